@@ -1,0 +1,43 @@
+"""AlmondGod/tinyworlds."""
+
+from optx import schedules
+from optx.spec import checks
+from optx.spec.algorithms import AdamW, Muon
+from optx.spec.recipe import Group, Recipe
+from optx.spec.selectors import Name, Ndim
+
+
+@checks.checked_keywords
+def tinyworlds(
+    *,
+    learning_rate: float,
+    n_updates: int,
+    optimizer: str = "adamw",
+    muon_momentum: float = 0.95,
+    muon_backend_steps: int = 5,
+) -> Recipe:
+    """AdamW, or sum-form Muon beside it; 5 % warm-up, then a cosine to 1 % of the peak."""
+    total = checks.whole("n_updates", n_updates, least=1)
+    schedule = schedules.warmup_cosine(
+        checks.non_negative("learning_rate", learning_rate),
+        total_steps=total,
+        warmup_steps=int(0.05 * total),
+        end_ratio=0.01,
+    )
+    muon = Muon(
+        momentum=checks.beta("muon_momentum", muon_momentum),
+        ns_steps=checks.whole("muon_backend_steps", muon_backend_steps, most=99),
+        form="sum",
+    )
+    groups = [Group(AdamW(), weight_decay=0.01)]
+    decay = ~(Ndim(min=1, max=1) | Name(r"\.bias$|norm"))
+    notes = []
+    if checks.choice("optimizer", optimizer, ("adamw", "muon")) == "muon":
+        matrices = Ndim(min=2, max=2) & ~Name("embed")
+        groups.insert(0, Group(muon, where=matrices, weight_decay=0.01))
+        decay = matrices | decay
+        notes.append(
+            "tinyworlds gives Muon every 2-D parameter without 'embed' in its name, and always "
+            "decays it: output heads and 2-D norm weights too"
+        )
+    return Recipe(groups, schedule, decay=decay, clip_norm=1.0, notes=notes)

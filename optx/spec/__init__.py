@@ -1,0 +1,1 @@
+"""A training set-up as plain data. Nothing here imports a framework."""

@@ -1,0 +1,248 @@
+"""Apply a `Layout`: from the leaves of a Flax tree to logical tensors, and back."""
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from optx.spec import axes
+from optx.spec.errors import OptxError, listing
+from optx.spec.layout import Layout
+from optx.spec.tensors import ROLES, Tensor
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """An array in a Flax tree."""
+
+    path: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    module_role: str | None = None
+    """For a leaf called `weight`, the role that its module's class tells (Equinox)."""
+    keeps_key: bool = False
+    """Set for a `scale` or `embedding` beside the module's real weight, whose name is taken."""
+
+    @property
+    def key(self) -> str:
+        return self.path[-1] if self.path else ""
+
+    @property
+    def role(self) -> str | None:
+        return self.key if self.key in (*ROLES, "bias") else self.module_role
+
+    def __str__(self) -> str:
+        return "/".join(self.path)
+
+
+@dataclass(frozen=True)
+class View:
+    """One leaf, seen as a stack of tensors in torch's orientation."""
+
+    index: int
+    leaf: Leaf
+    stack_axes: tuple[int, ...]
+    merges: axes.Merges
+    """Counted among the axes that are not stacked."""
+    names: tuple[str, ...]
+    """Before fusion, one for each layer of the stack."""
+    declared: bool = False
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return tuple(self.leaf.shape[axis] for axis in self.stack_axes)
+
+    @property
+    def tensor_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.leaf.shape)) if axis not in self.stack_axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sizes = [self.leaf.shape[axis] for axis in self.tensor_axes]
+        return tuple(math.prod(sizes[axis] for axis in group) for group in self.merges)
+
+    @property
+    def output_axis(self) -> int:
+        """The logical axis that counts outputs. A Flax kernel keeps them last."""
+        if self.leaf.key != "kernel" or not self.merges:
+            return 0
+        return next(i for i, group in enumerate(self.merges) if len(self.tensor_axes) - 1 in group)
+
+    @property
+    def _order(self) -> tuple[int, ...]:
+        inner = self.tensor_axes
+        return (*self.stack_axes, *(inner[axis] for group in self.merges for axis in group))
+
+    def to_logical(self, array: Any) -> Any:
+        """The leaf as an array of `(layers, *shape)`."""
+        return array.transpose(self._order).reshape(len(self.names), *self.shape)
+
+    def from_logical(self, array: Any) -> Any:
+        order = self._order
+        moved = array.reshape([self.leaf.shape[axis] for axis in order])
+        return moved.transpose([order.index(axis) for axis in range(len(order))])
+
+
+@dataclass(frozen=True)
+class Block:
+    """Leaves that make up the same logical tensors: one leaf, or the parts of a fused tensor."""
+
+    views: tuple[View, ...]
+    tensors: tuple[Tensor, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensors[0].shape
+
+    def to_logical(self, xp: Any, arrays: Sequence[Any]) -> Any:
+        """One array for each view, as one of `(layers, *shape)`."""
+        parts = [view.to_logical(array) for view, array in zip(self.views, arrays, strict=True)]
+        axis = self.views[0].output_axis + 1
+        return parts[0] if len(parts) == 1 else xp.concatenate(parts, axis=axis)
+
+    def from_logical(self, xp: Any, array: Any) -> list[Any]:
+        axis = self.views[0].output_axis
+        cuts = list(itertools.accumulate(view.shape[axis] for view in self.views[:-1]))
+        parts = xp.split(array, cuts, axis=axis + 1) if cuts else [array]
+        return [view.from_logical(part) for view, part in zip(self.views, parts, strict=True)]
+
+
+def resolve(leaves: Sequence[Leaf], layout: Layout) -> list[Block]:
+    """Group a tree's leaves into logical tensors."""
+    members: dict[tuple[str, ...], dict[int, View]] = {}
+    wholes: dict[tuple[str, ...], str] = {}
+    blocks = []
+    for index, leaf in enumerate(leaves):
+        view = view_of(index, leaf, layout)
+        fusions = [_fusion(name, layout) for name in view.names]
+        if not any(fusions):
+            blocks.append(_block([view], view.names))
+            continue
+        if len({fusion and fusion[1:] for fusion in fusions}) > 1:
+            raise OptxError(f"fused must treat every layer of {leaf} alike")
+        names = tuple(fusion[0] for fusion in fusions if fusion)
+        _, whole, position = next(filter(None, fusions))
+        if position in members.setdefault(names, {}):
+            raise OptxError(f"two leaves are the same part of {names[0]}; one is {leaf}")
+        members[names][position], wholes[names] = view, whole
+    for names, views in members.items():
+        parts = layout.fused[wholes[names]]
+        if missing := [part for position, part in enumerate(parts) if position not in views]:
+            raise OptxError(f"fused {names[0]} lacks {listing(missing)} in this tree")
+        blocks.append(_block([views[position] for position in sorted(views)], names))
+    counts = Counter(tensor.name for block in blocks for tensor in block.tensors)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise OptxError(
+            f"several leaves are spelled {listing(repeated)}: tell them apart with Layout(rename=)"
+        )
+    return sorted(blocks, key=lambda block: block.views[0].index)
+
+
+def view_of(index: int, leaf: Leaf, layout: Layout) -> View:
+    stacks = _stacks(leaf, layout)
+    stack_axes = tuple(stacks.values())
+    names = []
+    for layer in itertools.product(*(range(leaf.shape[axis]) for axis in stack_axes)):
+        parts = list(leaf.path)
+        parts[-1:] = ["weight" if leaf.key in ROLES and not leaf.keeps_key else leaf.key]
+        for position, number in zip(stacks, layer, strict=True):
+            parts[position] += f".{number}"
+        name = ".".join(parts)
+        for pattern, replacement in layout.rename.items():
+            name = re.sub(pattern, replacement, name)
+        names.append(name)
+    ndim = len(leaf.shape) - len(stack_axes)
+    patterns = {_pattern(name, layout) for name in names}
+    if len(patterns) != 1:
+        raise OptxError(f"axes must treat every layer of {leaf} alike")
+    (pattern,) = patterns
+    if pattern == "conv" or (pattern is None and leaf.key == "kernel" and ndim == 2):
+        merges = axes.conv(ndim)
+    else:
+        merges = axes.unchanged(ndim) if pattern is None else axes.parse_pattern(pattern)
+    if sum(map(len, merges)) != ndim:
+        raise OptxError(
+            f"axes pattern {pattern!r} does not fit {names[0]}: {leaf} has shape {leaf.shape}, "
+            f"so {ndim} axes besides the stacked ones"
+        )
+    return View(index, leaf, stack_axes, merges, tuple(names), declared=pattern is not None)
+
+
+def _stacks(leaf: Leaf, layout: Layout) -> dict[int, int]:
+    """For each path component that is a stack, from the outside in, its axis."""
+    found = {}
+    for module, axis in layout.stacked.items():
+        parts = tuple(re.split(r"[./]", module))
+        for end in range(len(parts), len(leaf.path) + 1):
+            if leaf.path[end - len(parts) : end] == parts:
+                found[end - 1] = axis
+                break
+    stacks: dict[int, int] = {}
+    for position, declared in sorted(found.items()):
+        axis = declared + len(leaf.shape) if declared < 0 else declared
+        while axis in stacks.values():
+            axis += -1 if declared < 0 else 1
+        if not 0 <= axis < len(leaf.shape):
+            raise OptxError(f"stacked names axis {declared}, but {leaf} has shape {leaf.shape}")
+        stacks[position] = axis
+    return stacks
+
+
+def _pattern(name: str, layout: Layout) -> str | None:
+    return next((axes for pattern, axes in layout.axes.items() if re.search(pattern, name)), None)
+
+
+def _fusion(name: str, layout: Layout) -> tuple[str, str, int] | None:
+    """The fused name, its key in the layout, and this part's position."""
+    for whole, parts in layout.fused.items():
+        for position, part in enumerate(parts):
+            before, found, after = f".{name}.".rpartition(f".{part}.")
+            if found:
+                return f"{before}.{whole}.{after}"[1:-1], whole, position
+    return None
+
+
+def _block(views: Sequence[View], names: Sequence[str]) -> Block:
+    first = views[0]
+    shape, axis = list(first.shape), first.output_axis
+    if len(views) > 1:
+        others = {(v.shape[:axis], v.shape[axis + 1 :], v.output_axis, v.leaf.dtype) for v in views}
+        if len(others) > 1 or not shape:
+            parts = listing(f"{view.leaf} {view.leaf.dtype}{list(view.shape)}" for view in views)
+            raise OptxError(f"the parts of fused {names[0]} do not join: {parts}")
+        shape[axis] = sum(view.shape[axis] for view in views)
+    leaf = first.leaf
+    tensor = Tensor(
+        "",
+        tuple(shape),
+        leaf.dtype,
+        role=leaf.role,
+        trainable=leaf.dtype.startswith(("float", "bfloat", "complex")),
+        fan_in_first=len(shape) == 2 and axis == 1,
+        path=leaf.path,
+    )
+    return Block(tuple(views), tuple(replace(tensor, name=name) for name in names))
+
+
+def unused(blocks: Sequence[Block], layout: Layout) -> list[str]:
+    """The entries of a layout that apply to no leaf."""
+    views = [view for block in blocks for view in block.views]
+    names = [name for view in views for name in view.names]
+    idle = [
+        f"stacked {module!r}"
+        for module in layout.stacked
+        if not any(_stacks(view.leaf, Layout({module: 0})) for view in views if view.leaf.shape)
+    ]
+    idle += [f"axes {key!r}" for key in layout.axes if not any(re.search(key, n) for n in names)]
+    fused = {fusion[1] for name in names if (fusion := _fusion(name, layout))}
+    idle += [f"fused {whole!r}" for whole in layout.fused if whole not in fused]
+    unnamed = Layout(layout.stacked)
+    names = [name for view in views for name in view_of(0, view.leaf, unnamed).names]
+    for pattern, replacement in layout.rename.items():
+        if not any(re.search(pattern, name) for name in names):
+            idle.append(f"rename {pattern!r}")
+        names = [re.sub(pattern, replacement, name) for name in names]
+    return idle

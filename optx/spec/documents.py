@@ -1,0 +1,204 @@
+"""YAML and JSON files, read as people really save them and within fixed limits."""
+
+import codecs
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from optx.spec.errors import OptxError
+from optx.spec.files import replacing
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 64
+MAX_NODES = 200_000
+"""Counted with every alias expanded."""
+
+_INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,40}\Z")
+_FLOAT = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?\Z")
+_LONGEST_NUMBER = 64
+_ENCODINGS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+
+
+def unquote(value: Any) -> Any:
+    """The number or boolean that a string spells, or else the value as it is."""
+    if not isinstance(value, str) or len(value) > _LONGEST_NUMBER:
+        return value
+    text = value.strip()
+    if _INTEGER.match(text):
+        return int(text.replace("_", ""))
+    if _FLOAT.match(text):
+        return float(text.replace("_", ""))
+    return {"true": True, "false": False}.get(text.lower(), value)
+
+
+class _Loader(_SafeLoader):  # type: ignore[misc]
+    """Builds plain data and nothing else: a tag that names code becomes a `Tagged`."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _refuse_duplicates(node, set())
+        return super().construct_document(node)
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        # YAML 1.1 would read 0100 as octal and 1:30 as 90.
+        number = unquote(node.value)
+        if isinstance(number, str) and number.lower().lstrip("+-") in (".inf", ".nan"):
+            return float(number.replace(".", ""))
+        return number
+
+
+class Tagged(str):
+    """Stands where a file had a value with a tag of its own, such as `!!python/object`."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequence)
+_Loader.add_constructor(None, lambda _, node: Tagged(f"<{node.tag}>"))
+
+
+def _refuse_duplicates(node: yaml.Node, visited: set[int]) -> None:
+    if id(node) in visited or isinstance(node, yaml.ScalarNode):
+        return
+    visited.add(id(node))
+    seen = set()
+    for child in node.value:
+        if isinstance(node, yaml.MappingNode):
+            key, child = child
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise OptxError(
+                        f"duplicate key {key.value!r} on line {key.start_mark.line + 1}"
+                    )
+                seen.add(key.value)
+        _refuse_duplicates(child, visited)
+
+
+def _check_yaml_limits(text: str) -> None:
+    """Measure the document from the parser's events, before anything is built or expanded."""
+    anchors: dict[str, tuple[int, int]] = {}
+    open_nodes: list[list[Any]] = []  # Each holds its anchor, the count at its start, its height.
+    count = 0
+    for event in yaml.parse(text, Loader=_SafeLoader):
+        height = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append([event.anchor, count, 0])
+            count += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start, height = open_nodes.pop()
+            height += 1
+            anchors[anchor] = (count - start, height)
+        elif isinstance(event, yaml.AliasEvent):
+            if any(event.anchor == anchor for anchor, _, _ in open_nodes):
+                raise OptxError(f"the alias *{event.anchor} contains itself")
+            size, height = anchors.get(str(event.anchor), (1, 0))
+            count += size
+        elif isinstance(event, yaml.ScalarEvent):
+            count += 1
+        if open_nodes:
+            open_nodes[-1][2] = max(open_nodes[-1][2], height)
+        _check_size(count, len(open_nodes) + height)
+
+
+def _check_size(count: int, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise OptxError(f"nesting is deeper than the limit of {MAX_DEPTH} levels")
+    if count > MAX_NODES:
+        raise OptxError(f"with aliases expanded it passes the limit of {MAX_NODES:,} values")
+
+
+def _parse_json(text: str) -> Any:
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                raise OptxError(f"duplicate key {key!r}")
+            result[key] = value
+        return result
+
+    try:
+        data = json.loads(text, object_pairs_hook=mapping)
+    except RecursionError:
+        _check_size(0, MAX_DEPTH + 1)
+    level, depth, count = [data], 0, 0
+    while level := [node for node in level if isinstance(node, dict | list)]:
+        depth, count = depth + 1, count + sum(map(len, level))
+        _check_size(count, depth)
+        level = [x for node in level for x in (node.values() if isinstance(node, dict) else node)]
+    return data
+
+
+def parse(text: str, *, as_json: bool = False) -> Any:
+    """The data in a YAML or JSON text."""
+    try:
+        if as_json:
+            return _parse_json(text)
+        _check_yaml_limits(text)
+        return yaml.load(text, Loader=_Loader)
+    except OptxError:
+        raise
+    except json.JSONDecodeError as error:
+        raise OptxError(f"bad or cut-off JSON on line {error.lineno}: {error.msg}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        if re.match(r" *\t", "".join(text.splitlines()[line : line + 1])):
+            raise OptxError(f"line {line + 1} is indented with a tab; YAML needs spaces") from None
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise OptxError(f"bad or cut-off YAML on line {line + 1}: {problem}") from None
+    except (yaml.YAMLError, ValueError, TypeError, LookupError) as error:
+        raise OptxError(f"it cannot be parsed: {' '.join(str(error).split())}") from None
+
+
+def _decode(raw: bytes) -> str:
+    encoding = next((name for mark, name in _ENCODINGS if raw.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and 0 in raw[:2]:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise OptxError(f"it is not UTF-8 or UTF-16 text (at byte {error.start})") from None
+
+
+def read(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) -> dict[Any, Any]:
+    """The mapping in a file. Every error names the file."""
+    try:
+        with open(os.fspath(path), "rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > max_bytes
+            raw = b"" if too_large else file.read(max_bytes + 1)
+        if too_large or len(raw) > max_bytes:
+            raise OptxError(f"its size passes the limit of {max_bytes >> 20} MiB")
+        text = _decode(raw)
+        data = parse(text, as_json=Path(path).suffix.lower() == ".json") if text.strip() else None
+        if data is None or data == {}:
+            raise OptxError("the file is empty")
+        if not isinstance(data, dict):
+            raise OptxError("it does not hold 'key: value' settings; is it cut off?")
+    except OSError as error:
+        raise OptxError(f"{path}: {error.strerror}") from None
+    except OptxError as error:
+        raise OptxError(f"{path}: {error}") from None
+    return data
+
+
+def write(path: str | os.PathLike[str], data: dict[str, Any]) -> None:
+    """Write JSON or YAML, by the file's suffix."""
+    suffix = Path(path).suffix.lower()
+    if suffix == ".json":
+        text = json.dumps(data, indent=2) + "\n"
+    elif suffix in (".yaml", ".yml"):
+        text = yaml.dump(data, Dumper=_SafeDumper, sort_keys=False, allow_unicode=True, width=100)
+    else:
+        raise OptxError(f"{path}: the name must end in .json, .yaml or .yml")
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")

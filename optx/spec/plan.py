@@ -1,0 +1,176 @@
+"""What a recipe decides for each parameter of a model."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from optx.spec.algorithms import Algorithm, Frozen
+from optx.spec.errors import OptxError, listing, suggestion
+from optx.spec.recipe import Recipe, state_slots
+from optx.spec.tensors import Tensor, fold
+from optx.spec.text import byte_size, table
+
+_ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One logical tensor's line in a `Plan`."""
+
+    name: str
+    shape: tuple[int, ...]
+    algorithm: Algorithm
+    weight_decay: float
+    lr_scale: float
+    group: int | None = field(compare=False)
+    """The position of its group in the recipe; `None` where the model itself freezes it."""
+    tensor: Tensor = field(compare=False, repr=False)
+
+    @property
+    def treatment(self) -> tuple[Algorithm, float, float]:
+        return self.algorithm, self.weight_decay, self.lr_scale
+
+
+def decide(recipe: Recipe, tensor: Tensor) -> Entry | None:
+    """A tensor's entry, or `None` if no group takes it."""
+    if not tensor.trainable:
+        return Entry(tensor.name, tensor.shape, Frozen(), 0.0, 1.0, None, tensor)
+    for index, group in enumerate(recipe.groups):
+        if group.where.matches(tensor):
+            decays = not isinstance(group.algorithm, Frozen) and recipe.decay.matches(tensor)
+            decay = group.weight_decay if decays else 0.0
+            return Entry(
+                tensor.name, tensor.shape, group.algorithm, decay, group.lr_scale, index, tensor
+            )
+    return None
+
+
+def assign(recipe: Recipe, tensors: Sequence[Tensor]) -> list[Entry]:
+    """Every tensor's entry, or an error that names those that the recipe cannot train."""
+    decided = [decide(recipe, tensor) for tensor in tensors]
+    if left := [t.name for t, entry in zip(tensors, decided, strict=True) if entry is None]:
+        raise OptxError(
+            f"no group takes {listing(left)}: end the recipe with a group for the rest, "
+            "such as Group(AdamW()) or Group(Frozen())"
+        )
+    entries = [entry for entry in decided if entry is not None]
+    trained = [entry for entry in entries if entry.algorithm.slots]
+    if odd := [
+        f"{e.name} ({e.tensor.dtype})" for e in trained if e.tensor.dtype not in _ITEM_BYTES
+    ]:
+        raise OptxError(f"only real floats of 16 to 64 bits can be trained, not {listing(odd)}")
+    flat = [e for e in trained if e.algorithm.sees == "matrix" and len(e.shape) < 2]
+    if flat:
+        raise OptxError(
+            f"Muon needs two or more dimensions, but got {listing(e.name for e in flat)}: "
+            "narrow its group with where=Ndim(min=2)"
+        )
+    taken = {entry.group for entry in entries}
+    for index, group in enumerate(recipe.groups):
+        if group.required and tensors and index not in taken:
+            raise OptxError(
+                f"the required group {index} ({group.algorithm}, where={group.where!r}) "
+                "takes no parameter"
+            )
+    return entries
+
+
+class Plan(Mapping[str, Entry]):
+    """Each parameter's algorithm and decay, by torch name. It prints as a table.
+
+    Two plans are equal if they treat the same tensors alike, whichever framework they came from.
+
+    Attributes:
+        recipe: The recipe that was applied.
+        warnings: What looks like a mistake, followed by the recipe's notes.
+    """
+
+    def __init__(self, recipe: Recipe, entries: Iterable[Entry], warnings: Iterable[str]) -> None:
+        self.recipe = recipe
+        self.warnings = tuple(warnings)
+        self._entries = {entry.name: entry for entry in entries}
+
+    def __getitem__(self, name: str) -> Entry:
+        if name in self._entries:
+            return self._entries[name]
+        for entry in self._entries.values():
+            if name in entry.tensor.aliases:
+                return entry
+        raise KeyError(f"no parameter {name!r}: {suggestion(name, list(self._entries)[:1000])}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def state_bytes(self) -> int:
+        """The memory that the optimizer's state takes."""
+        return sum(
+            entry.tensor.size * _ITEM_BYTES[dtype]
+            for entry in self.values()
+            for dtype in state_slots(self.recipe, entry.algorithm, entry.tensor.dtype).values()
+        )
+
+    def rule(self, name: str) -> str:
+        """The parts of the recipe that decided a parameter's algorithm and decay."""
+        entry = self[name]
+        if entry.group is None:
+            return "not trainable"
+        group = self.recipe.groups[entry.group]
+        reason = group.where.reason(entry.tensor)
+        rule = f"group {entry.group}" + ("" if reason == "Everything()" else f": {reason}")
+        if group.weight_decay and not entry.weight_decay and entry.algorithm.slots:
+            rule += f"; no decay: {self.recipe.decay.reason(entry.tensor)}"
+        return rule
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plan as data for JSON."""
+        parameters = {
+            name: {
+                "shape": list(entry.shape),
+                "algorithm": type(entry.algorithm).__name__,
+                "settings": dataclasses.asdict(entry.algorithm),
+                "weight_decay": entry.weight_decay,
+                "lr_scale": entry.lr_scale,
+                "rule": self.rule(name),
+            }
+            for name, entry in self.items()
+        }
+        return {
+            "parameters": parameters,
+            "state_bytes": self.state_bytes,
+            "warnings": list(self.warnings),
+        }
+
+    def _rows(self) -> list[list[str]]:
+        """The table's header and rows, with repeated layers folded."""
+        alike: dict[tuple[object, ...], list[Entry]] = {}
+        for name, entry in self.items():
+            key = (fold(name), entry.shape, entry.treatment, self.rule(name))
+            alike.setdefault(key, []).append(entry)
+        rows = [["parameter", "shape", "algorithm", "decay", "rule"]]
+        for entry, *more in alike.values():
+            name = f"{fold(entry.name)} ×{len(more) + 1}" if more else entry.name
+            scale = "" if entry.lr_scale == 1 else f" at {entry.lr_scale:g}× rate"
+            shape = "×".join(map(str, entry.shape)) or "scalar"
+            algorithm = type(entry.algorithm).__name__ + scale
+            rows.append([name, shape, algorithm, f"{entry.weight_decay:g}", self.rule(entry.name)])
+        return rows
+
+    def _totals(self) -> list[str]:
+        sizes: dict[Algorithm, list[int]] = {}
+        for entry in self.values():
+            sizes.setdefault(entry.algorithm, []).append(entry.tensor.size)
+        decayed = sum(entry.tensor.size for entry in self.values() if entry.weight_decay)
+        return [
+            *(f"{key}: {sum(n):,} parameters in {len(n)} tensors" for key, n in sizes.items()),
+            f"decayed: {decayed:,} of {sum(map(sum, sizes.values())):,} parameters",
+            f"optimizer state: {byte_size(self.state_bytes)}",
+        ]
+
+    def __repr__(self) -> str:
+        warnings = [f"warning: {warning}" for warning in self.warnings]
+        return "\n".join([table(self._rows()), "", *self._totals(), *warnings])

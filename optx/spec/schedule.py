@@ -1,0 +1,225 @@
+"""Learning-rate curves, evaluated in float64 on the host so that every framework gets the same."""
+
+import bisect
+import functools
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optx.spec import checks
+from optx.spec.errors import OptxError
+
+Floats = NDArray[np.float64]
+
+MAX_PHASES = 10_000
+
+
+@checks.checked_keywords
+@dataclass(frozen=True)
+class Phase:
+    """One stretch of a curve, in multiples of the peak.
+
+    It is in force from the end of the phase before it up to, but not including, step `until`.
+    Its shape goes from `start` to `end` as `x = (step - origin) / length` goes from 0 to 1.
+    The two are separate because published curves join a shape in its middle, or between steps.
+
+    | shape | value |
+    |---|---|
+    | `constant` | `start` |
+    | `linear` | `start + (end - start)·x` |
+    | `cosine` | `end + (start - end)·(1 + cos(π·x^power / period)) / 2` |
+    | `one_minus_sqrt` | `end + (start - end)·(1 - √x)` |
+    | `inverse_power` | `max(start / x^power, end)`; here alone `x` may pass 1 |
+    | `reciprocal` | `1 / ((1 - x) / start + x / end)` |
+    """
+
+    shape: str
+    _: KW_ONLY
+    until: int
+    start: float = 1.0
+    end: float = 1.0
+    origin: float = 0.0
+    length: float = 1.0
+    power: float = 1.0
+    period: float = 1.0
+
+    def __post_init__(self) -> None:
+        checks.settle(self, shape=checks.one_of(*_SHAPES), until=checks.whole, origin=checks.finite)
+        level = checks.positive if self.shape == "reciprocal" else checks.non_negative
+        checks.settle(self, start=level, end=level, power=checks.non_negative)
+        checks.settle(self, length=checks.non_negative, period=checks.positive)
+
+    def at(self, steps: Floats) -> Floats:
+        x = (steps - self.origin) / self.length
+        return _SHAPES[self.shape](self, x if self.shape == "inverse_power" else np.clip(x, 0, 1))
+
+
+_SHAPES: dict[str, Callable[[Phase, Any], Any]] = {
+    "constant": lambda p, x: np.full_like(x, p.start),
+    "linear": lambda p, x: p.start + (p.end - p.start) * x,
+    "cosine": lambda p, x: (
+        p.end + (p.start - p.end) * (1 + np.cos(np.pi * x**p.power / p.period)) / 2
+    ),
+    "one_minus_sqrt": lambda p, x: p.end + (p.start - p.end) * (1 - np.sqrt(x)),
+    "inverse_power": lambda p, x: np.maximum(p.start / x**p.power, p.end),
+    "reciprocal": lambda p, x: 1 / ((1 - x) / p.start + x / p.end),
+}
+
+
+class Schedule(ABC):
+    """A learning rate for every step. It is also an Optax schedule.
+
+    From `total_steps` on it holds the value that the curve approaches there.
+    """
+
+    peak: float
+
+    @property
+    @abstractmethod
+    def total_steps(self) -> int | None:
+        """The length of the run, or `None` for a constant rate that has none."""
+
+    @abstractmethod
+    def _rates(self, steps: NDArray[np.int64]) -> Floats:
+        """The rates at ascending steps from 0 to `total_steps`."""
+
+    @overload
+    def __call__(self, step: int) -> float: ...
+    @overload
+    def __call__(self, step: Any) -> Any: ...
+    def __call__(self, step: Any) -> Any:
+        """The rate of update number `step + 1`: a float for an int, an array for an array."""
+        last = self.total_steps or 0
+        if isinstance(step, numbers.Real):
+            return float(self._rates(np.array([min(max(int(float(step)), 0), last)]))[0])
+        xp = step.__array_namespace__() if hasattr(step, "__array_namespace__") else np
+        try:
+            steps = np.asarray(step)
+        except TypeError:  # A tracer has no value yet.
+            return self._look_up(xp, step)
+        unique, back = np.unique(np.clip(steps.astype(np.int64), 0, last), return_inverse=True)
+        return xp.asarray(self._rates(unique)[back].reshape(steps.shape))
+
+    def curve(self, steps: int) -> Floats:
+        """The rates of the first `steps` updates."""
+        rates = np.empty(steps)
+        for first in range(0, steps, 1 << 18):  # In pieces, to keep the temporaries small.
+            piece = np.arange(first, min(first + (1 << 18), steps))
+            rates[piece] = self._rates(np.minimum(piece, self.total_steps or 0))
+        return rates
+
+    def _look_up(self, xp: Any, step: Any) -> Any:
+        # Arithmetic on the device would round differently on each backend; a table cannot.
+        table, flat_from, skipped = self._table
+        index = xp.clip(step, 0, self.total_steps or 0).astype("int32")
+        # A copy, since JAX remembers an array's conversion even after float64 is switched on.
+        rates = xp.asarray(table.astype(xp.result_type(float)))
+        return rates[index - xp.clip(index - flat_from, 0, skipped)]
+
+    @functools.cached_property
+    def _table(self) -> tuple[Floats, int, int]:
+        """Every rate, less the longest flat stretch; where that begins; how much was left out."""
+        rates = self.curve((self.total_steps or 0) + 1)
+        edges = np.flatnonzero(np.concatenate([[True], rates[1:] != rates[:-1], [True]]))
+        longest = int(np.argmax(np.diff(edges)))
+        first, stop = int(edges[longest]), int(edges[longest + 1])
+        return np.concatenate([rates[: first + 1], rates[stop:]]), first, stop - first - 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_table"}
+
+
+@dataclass(frozen=True)
+class Phased(Schedule):
+    """A curve with a formula: a peak and its phases. Phases that hold no step are dropped."""
+
+    peak: float
+    phases: tuple[Phase, ...] = ()
+
+    def __post_init__(self) -> None:
+        checks.settle(self, peak=checks.non_negative)
+        kept: list[Phase] = []
+        for phase in self.phases:
+            if not isinstance(phase, Phase):
+                raise checks.refuse("each phase", phase, "a Phase")
+            first = kept[-1].until if kept else 0
+            if phase.until > first:
+                with np.errstate(all="ignore"):
+                    ends = self.peak * phase.at(np.array([first, phase.until], dtype=float))
+                if not phase.length or not np.isfinite(ends).all():
+                    raise OptxError(f"{phase} has no finite rate between its first and last step")
+                kept.append(phase)
+        checks.whole("the number of phases", len(kept), most=MAX_PHASES)
+        object.__setattr__(self, "phases", tuple(kept))
+
+    @property
+    def total_steps(self) -> int | None:
+        return self.phases[-1].until if self.phases else None
+
+    def _rates(self, steps: NDArray[np.int64]) -> Floats:
+        ratios = np.ones(len(steps))
+        done = 0
+        while self.phases and done < len(steps):
+            index = bisect.bisect_right(self.phases, steps[done], key=lambda phase: phase.until)
+            if index >= len(self.phases) - 1:
+                phase, stop = self.phases[-1], len(steps)
+            else:
+                phase = self.phases[index]
+                stop = int(np.searchsorted(steps, phase.until))
+            ratios[done:stop] = phase.at(steps[done:stop].astype(float))
+            done = stop
+        return self.peak * ratios
+
+
+@dataclass(frozen=True, eq=False)
+class Tabulated(Schedule):
+    """A curve without a formula: one rate per step."""
+
+    values: Floats
+    peak: float
+
+    @property
+    def total_steps(self) -> int:
+        return len(self.values)
+
+    def _rates(self, steps: NDArray[np.int64]) -> Floats:
+        return self.values[np.minimum(steps, len(self.values) - 1)]
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Tabulated)
+            and self.peak == other.peak
+            and np.array_equal(self.values, other.values)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.peak, len(self.values)))
+
+
+def tabulate(values: Any, peak: float | None) -> Tabulated:
+    """Validate and copy one rate per step."""
+    wanted = f"a list of 1 to {checks.MAX_STEPS:,} numbers"
+    try:
+        rates = np.array(values)
+    except (ValueError, TypeError):
+        raise checks.refuse("values", values, wanted) from None
+    if rates.dtype.kind not in "fiu" or rates.ndim != 1 or not 0 < len(rates) <= checks.MAX_STEPS:
+        raise checks.refuse("values", values, wanted)
+    if isinstance(values, list | tuple) and bool in set(map(type, values)):
+        raise checks.refuse("values", values, wanted)
+    rates = rates.astype(np.float64, copy=False)
+    for step in np.flatnonzero(~(np.isfinite(rates) & (rates >= 0)))[:1]:
+        checks.non_negative(f"values[{step}]", float(rates[step]))
+    rates.flags.writeable = False
+    peak = float(rates.max()) if peak is None else checks.non_negative("peak", peak)
+    return Tabulated(rates, peak)
+
+
+def ramp(shape: str, first: int, until: int, start: float, end: float) -> Phase:
+    """A phase whose shape spans exactly its own steps."""
+    return Phase(shape, until=until, start=start, end=end, origin=first, length=until - first)

@@ -1,0 +1,66 @@
+"""What a rule may know about a parameter."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+ROLES = ("kernel", "embedding", "scale")
+"""The Flax keys that torch spells `weight`."""
+
+_ROLE_BY_CLASS_NAME = {
+    "scale": re.compile(r"(RMS|Rms|Layer|Group|Batch)Norm|Norm(\d[dD])?$"),
+    "embedding": re.compile(r"Embed(dings?)?(Bag)?$"),
+    "kernel": re.compile(r"(Linear|Dense|Conv(Transpose)?(\d[dD])?)$"),
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A logical tensor: a parameter as torch stores it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    role: str | None = None
+    """The last Flax key, where it is one of `ROLES` or `bias`."""
+    trainable: bool = True
+    fan_in_first: bool = False
+    """A kernel stored as (in, out), as GPT-2's `Conv1D` is."""
+    path: tuple[str, ...] | None = None
+    """The raw path of the Flax leaf it came from."""
+    aliases: tuple[str, ...] = ()
+    """The other names of a tied weight."""
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """The Flax spelling of the name."""
+        *modules, last = self.name.split(".")
+        return (*modules, self.role or last)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def role_by_class_name(classes: Iterable[type]) -> str | None:
+    """The role of a module's `weight`, from the first of its classes whose name tells."""
+    for cls in classes:
+        for role, pattern in _ROLE_BY_CLASS_NAME.items():
+            if pattern.search(cls.__name__):
+                return role
+    return None
+
+
+def is_half(dtype: str) -> bool:
+    return dtype in ("bfloat16", "float16")
+
+
+def working_dtype(dtype: str) -> str:
+    """The dtype that a parameter's update is computed in."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def fold(name: str) -> str:
+    """A name with its layer numbers replaced, so that repeated layers share it."""
+    return re.sub(r"(?<=[._])\d+(?=\.)|^\d+(?=\.)", "*", name)

@@ -1,0 +1,1 @@
+"""Carry out a recipe in JAX, as Optax transformations."""

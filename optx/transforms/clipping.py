@@ -1,0 +1,42 @@
+"""Clipping by the global norm."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optx.spec import checks
+
+
+def widen(x: Any) -> jax.Array:
+    """At least float32: squares of 16-bit gradients overflow, and their sums stall."""
+    return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
+
+
+def global_norm(arrays: Iterable[Any]) -> jax.Array:
+    squares = [
+        jnp.sum(jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else x)) for x in map(widen, arrays)
+    ]
+    return jnp.sqrt(jnp.sum(jnp.stack(squares))) if squares else jnp.zeros((), jnp.float32)
+
+
+def clip_factor(norm: jax.Array, limit: Any, eps: float) -> jax.Array:
+    return jnp.minimum(1.0, limit / (norm + eps))
+
+
+@checks.checked_keywords
+def clip_grad_norm(max_norm: float | jax.Array) -> optax.GradientTransformation:
+    """Scale gradients by `min(1, max_norm / (norm + 1e-6))`, as torch's `clip_grad_norm_` does.
+
+    `optax.clip_by_global_norm` is the same without the 1e-6.
+    """
+    if not isinstance(max_norm, jax.Array):
+        checks.positive("max_norm", max_norm)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        factor = clip_factor(global_norm(jax.tree.leaves(updates)), max_norm, 1e-6)
+        return jax.tree.map(lambda g: (g * factor).astype(jnp.result_type(g)), updates), state
+
+    return optax.GradientTransformation(lambda params: optax.EmptyState(), update)

@@ -1,0 +1,71 @@
+"""Decay masks with Flax's `wd_mask` semantics."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from optx.schedules import constant
+from optx.spec import checks
+from optx.spec.algorithms import AdamW
+from optx.spec.ambiguity import refuse_ambiguous
+from optx.spec.recipe import Group, Recipe
+from optx.spec.blocks import resolve
+from optx.spec.errors import OptxError
+from optx.spec.layout import Layout, check_layout
+from optx.spec.selectors import NO_DECAY_KEYS, Key, Selector
+from optx.transforms.trees import describe, walk
+
+
+@checks.checked_keywords
+def wd_mask(
+    params: Any,
+    *,
+    no_decay: Iterable[str] | Selector = NO_DECAY_KEYS,
+    layout: Layout | None = None,
+) -> Any:
+    """A tree like `params` that is `True` where a leaf decays. Use it as `mask=optx.wd_mask`.
+
+    A leaf is spared if any whole component of its path, at any depth, is in `no_decay`. Keys
+    read the raw path, exactly as in Flax, unless there is a `layout`. A selector that has more
+    than keys reads the logical tensors.
+
+    >>> wd_mask({"mlp": {"kernel": 1.0, "bias": 1.0}, "gate": {"kernel": 1.0}})
+    {'gate': {'kernel': False}, 'mlp': {'bias': False, 'kernel': True}}
+    """
+    if not isinstance(no_decay, Selector):
+        keys = (no_decay,) if isinstance(no_decay, str) else tuple(no_decay)
+        if not keys:
+            return jax.tree.map(lambda _: True, params)
+        no_decay = Key(*keys)
+    if layout is None and isinstance(no_decay, Key):
+        decays = [not any(key in no_decay.keys for key in leaf.path) for leaf in walk(params)]
+    else:
+        decays = _logical_mask(params, no_decay, check_layout(layout))
+    if decays and not any(decays):
+        warnings.warn(
+            f"wd_mask decays nothing: every leaf matches {no_decay!r}. Where matrices are called "
+            "'weight', as in Equinox, pass no_decay=optx.Ndim(max=1)",
+            stacklevel=3,
+        )
+    return jax.tree.unflatten(jax.tree.structure(params), decays)
+
+
+def _logical_mask(params: Any, no_decay: Selector, layout: Layout) -> list[bool]:
+    leaves = describe(params)
+    blocks = resolve(leaves, layout)
+    refuse_ambiguous(
+        Recipe([Group(AdamW(), weight_decay=1)], constant(1), decay=~no_decay), blocks, layout
+    )
+    decays = [False] * len(leaves)
+    for block in blocks:
+        verdicts = {not no_decay.matches(tensor) for tensor in block.tensors}
+        if len(verdicts) > 1:
+            raise OptxError(
+                f"{no_decay!r} spares only some layers of {block.views[0].leaf}, and a mask has "
+                "one value per leaf: pass the selector itself as the mask of optx.adamw"
+            )
+        for view in block.views:
+            decays[view.index] = True in verdicts
+    return decays

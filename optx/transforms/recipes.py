@@ -1,0 +1,36 @@
+"""A recipe as an Optax transformation."""
+
+from typing import Any
+
+import optax
+
+from optx.spec import checks
+from optx.spec.layout import Layout, check_layout
+from optx.spec.plan import Plan
+from optx.spec.recipe import Recipe, check_recipe
+from optx.spec.review import plan_leaves
+from optx.transforms.engine import Settings, transformation
+from optx.transforms.trees import describe
+
+
+@checks.checked_keywords
+def build(recipe: Recipe, *, layout: Layout | None = None) -> optax.GradientTransformationExtraArgs:
+    """The recipe as an Optax transformation: clipping, schedule, decay and all.
+
+    Its `update` needs `params`. Masks and labels are worked out from the tree it is given.
+
+    >>> import jax.numpy as jnp, optx
+    >>> tx = build(optx.presets.blt(steps=100, lr=0.1, scheduler="constant"))
+    >>> params = {"bias": jnp.ones(())}
+    >>> updates, state = tx.update(params, tx.init(params), params)
+    >>> print(f"{optax.apply_updates(params, updates)['bias']:.2f}")
+    0.89
+    """
+    schedule = check_recipe(recipe).schedule
+    return transformation(Settings(recipe, check_layout(layout), schedule, schedule.peak))
+
+
+@checks.checked_keywords
+def explain(recipe: Recipe, params: Any, *, layout: Layout | None = None) -> Plan:
+    """What the recipe does with each logical tensor. `jax.eval_shape` parameters will do."""
+    return plan_leaves(check_recipe(recipe), describe(params), check_layout(layout))

@@ -1,0 +1,78 @@
+"""Parameters that take the same step, and the pieces in which their memory is walked."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from optx.spec.algorithms import Algorithm, Step
+from optx_torch.shards import Split
+
+# On a CPU, a piece's temporaries should stay in cache; elsewhere they only need a bound.
+_CPU_PIECE = 1 << 18
+_ACCELERATOR_PIECE = 1 << 23
+
+Clip = torch.Tensor | None
+"""What to multiply gradients by. It stays on the device, so that nothing waits for it."""
+
+
+@dataclass
+class Bucket:
+    """Parameters that share an algorithm, a step count, a device, dtypes and a sharding."""
+
+    algorithm: Algorithm
+    step: Step
+    count: int
+    split: Split
+    params: list[torch.Tensor]
+    arrays: dict[str, list[torch.Tensor]]
+    """The local shards of `p`, `g` and each slot of the state."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.params[0].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype to compute in."""
+        return torch.promote_types(self.params[0].dtype, torch.float32)
+
+    @property
+    def piece(self) -> int:
+        return _CPU_PIECE if self.device.type == "cpu" else _ACCELERATOR_PIECE
+
+    def rows(self) -> Iterator[dict[str, torch.Tensor]]:
+        """Each parameter's arrays."""
+        for row in zip(*self.arrays.values(), strict=True):
+            yield dict(zip(self.arrays, row, strict=True))
+
+
+def pieces(arrays: dict[str, torch.Tensor], size: int) -> Iterator[dict[str, torch.Tensor]]:
+    """Matching views of arrays of one shape, of about `size` elements each."""
+    first = next(iter(arrays.values()))
+    if first.numel() <= size:
+        yield arrays
+        return
+    rows = max(1, size * len(first) // first.numel())
+    for views in zip(*(x.split(rows) for x in arrays.values()), strict=True):
+        yield dict(zip(arrays, views, strict=True))
+
+
+def batches(tensors: Sequence[torch.Tensor], size: int) -> Iterator[list[int]]:
+    """The positions of tensors of one shape, up to `size` elements at a time, or one tensor."""
+    by_shape: dict[torch.Size, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        by_shape.setdefault(tensor.shape, []).append(index)
+    for shape, indices in by_shape.items():
+        count = max(1, size // max(shape.numel(), 1))
+        for first in range(0, len(indices), count):
+            yield indices[first : first + count]
+
+
+def widened(bucket: Bucket, arrays: dict[str, torch.Tensor], clip: Clip) -> dict[str, torch.Tensor]:
+    """The arrays in the dtype to compute in, with the gradient clipped. Nothing is written to."""
+    dtype = bucket.dtype
+    wide = {name: x.to(dtype) for name, x in arrays.items()}
+    if clip is not None and "g" in wide:
+        wide["g"] = wide["g"] * clip
+    return wide

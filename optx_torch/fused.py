@@ -1,0 +1,75 @@
+"""Run the Adam kinds on torch's fused AdamW kernel, with the `Rates` that each works out."""
+
+from typing import Any
+
+import torch
+
+from optx.spec.algorithms import Adam
+from optx_torch.buckets import Bucket, Clip, pieces
+
+_NAMES = ("p", "g", "mu", "nu")
+
+
+def applies(bucket: Bucket) -> bool:
+    """Not to float64, which is the contract's main gate: the kernel keeps some scalars in float32."""
+    return (
+        isinstance(bucket.algorithm, Adam)
+        and bucket.device.type in ("cpu", "cuda")
+        and bucket.dtype == torch.float32
+        # The kernel walks memory in order, and computes nonsense from any other layout.
+        and all(x.is_contiguous() for xs in bucket.arrays.values() for x in xs)
+    )
+
+
+def update(bucket: Bucket, clip: Clip, means: torch.Tensor | None) -> None:
+    algorithm, arrays, device = bucket.algorithm, bucket.arrays, bucket.device
+    assert isinstance(algorithm, Adam)
+    count = torch.full((), bucket.count, dtype=torch.float32, device=device)
+    options: dict[str, Any] = {
+        "beta1": algorithm.b1,
+        "beta2": algorithm.b2,
+        "amsgrad": False,
+        "maximize": False,
+        # The kernel divides by this, and leaves the gradients clipped, as clip_grad_norm_ does.
+        "grad_scale": None if clip is None else (1 / clip).float(),
+    }
+    direct = "residue" not in arrays and len({xs[0].dtype for xs in arrays.values()}) == 1
+
+    def run(lists: list[list[torch.Tensor]], rate: Any, shrink: Any) -> None:
+        # A rate that lives on the device cannot be divided into the decay without waiting for it.
+        if isinstance(rate, torch.Tensor) or not rate:
+            if bucket.step.decay:
+                torch._foreach_mul_(lists[0], 1 - shrink)
+            decay = 0.0
+        else:
+            decay = shrink / rate
+        steps = [count] * len(lists[0])
+        torch._fused_adamw_(*lists, [], steps, lr=rate, weight_decay=decay, **options)  # type: ignore[call-overload]
+
+    on_host = device.type == "cpu"
+    precise = means.double() if means is not None and on_host else means
+    rate, shrink, options["eps"] = algorithm.rates(torch, bucket.step, precise)
+    if direct and means is None:
+        run([arrays[name] for name in _NAMES], rate, shrink)
+        return
+
+    def each(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return [value] * len(bucket.params)
+        return value.tolist() if on_host else value.unbind()
+
+    for row, own_rate, own_shrink in zip(bucket.rows(), each(rate), each(shrink), strict=True):
+        if direct:
+            run([[row[name]] for name in _NAMES], own_rate, own_shrink)
+            continue
+        # The kernel takes one dtype, so 16-bit arrays pass through float32, a piece at a time.
+        for piece in pieces(row, bucket.piece):
+            wide = {name: piece[name].float() for name in _NAMES}
+            if "residue" in piece:
+                wide["p"] += piece["residue"]
+            run([[wide[name]] for name in _NAMES], own_rate, own_shrink)
+            for name in ("p", "mu", "nu"):
+                if wide[name] is not piece[name]:
+                    piece[name].copy_(wide[name])
+            if "residue" in piece:
+                torch.sub(wide["p"], piece["p"], out=piece["residue"])

@@ -1,0 +1,79 @@
+"""Read a torch model's parameters as logical tensors."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TypeAlias
+
+import torch
+from torch import nn
+
+from optx.spec import checks
+from optx.spec.errors import OptxError
+from optx.spec.tensors import ROLES, Tensor, role_by_class_name
+
+Roles: TypeAlias = Mapping[type[nn.Module], str]
+
+_ROLE_BY_TYPE = {
+    "kernel": (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd),
+    "embedding": (nn.Embedding, nn.EmbeddingBag),
+    "scale": (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase),
+}
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def describe(model: nn.Module, roles: Roles | None = None) -> dict[torch.Tensor, Tensor]:
+    """Each parameter once, in the model's order. A tied weight keeps its first name."""
+    if not isinstance(model, nn.Module):
+        raise checks.refuse("model", model, "a torch.nn.Module, since rules read its names")
+    for cls, role in (roles or {}).items():
+        if not isinstance(cls, type) or role not in ROLES:
+            raise checks.refuse("roles", roles, f"a dict from module classes to one of {ROLES}")
+    tensors: dict[torch.Tensor, Tensor] = {}
+    for prefix, module in _modules(model, ""):
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if first := tensors.get(parameter):
+                tensors[parameter] = replace(first, aliases=(*first.aliases, prefix + key))
+                continue
+            tensors[parameter] = replace(
+                bare(prefix + key, parameter),
+                role=_role(module, key, roles or {}),
+                fan_in_first=parameter.ndim == 2 and _is_conv1d(module),
+            )
+    return tensors
+
+
+def bare(name: str, parameter: torch.Tensor) -> Tensor:
+    """A parameter whose module is not known."""
+    if nn.parameter.is_lazy(parameter):
+        raise OptxError(f"{name} has no shape yet: run the lazy model once first")
+    dtype = dtype_name(parameter.dtype)
+    return Tensor(name, tuple(parameter.shape), dtype, trainable=parameter.requires_grad)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    yield prefix, module
+    for key, child in module._modules.items():
+        if child is not None:
+            wraps = key in _WRAPPED or (key == "module" and isinstance(module, _PARALLEL))
+            yield from _modules(child, prefix if wraps else f"{prefix}{key}.")
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, which is no convolution and stores its weight as (in, out)."""
+    return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
+
+
+def _role(module: nn.Module, key: str, roles: Roles) -> str | None:
+    if isinstance(module, nn.MultiheadAttention) and "_proj_" in key:
+        return "kernel" if key.endswith("weight") else "bias"
+    if key != "weight":
+        return key if key in (*ROLES, "bias") else None
+    classes = type(module).__mro__
+    given = (roles[cls] for cls in classes if cls in roles)
+    by_type = (role for role, types in _ROLE_BY_TYPE.items() if isinstance(module, types))
+    return next(given, None) or next(by_type, None) or role_by_class_name(classes)

@@ -1,0 +1,38 @@
+"""A recipe's schedule as a torch scheduler."""
+
+from typing import Any
+
+import torch
+
+from optx.spec.errors import OptxError
+from optx.spec.schedule import Schedule
+from optx_torch.checkpoint import VERSION, VERSION_KEY, check_version
+
+
+class RecipeScheduler(torch.optim.lr_scheduler.LRScheduler):
+    """Sets each group's rate to `schedule(step) × lr_scale`. `optx_torch.build` makes it.
+
+    Its saved state is the step alone: the curve belongs to the recipe.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, schedule: Schedule) -> None:
+        self.schedule = schedule
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[float | torch.Tensor]:
+        rate = self.schedule(self.last_epoch)
+        return [rate * group["lr_scale"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {VERSION_KEY: VERSION, "last_epoch": self.last_epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go to the saved step and set the rates, so that the order of loading does not matter."""
+        check_version(state_dict, "scheduler")
+        step = state_dict.get("last_epoch")
+        if not isinstance(step, int) or step < 0:
+            raise OptxError(f"the scheduler's state has no step: last_epoch is {step!r}")
+        self.last_epoch, self._step_count = step, step + 1
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = rate

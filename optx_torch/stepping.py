@@ -1,0 +1,33 @@
+"""One step of all buckets: clip, then take each bucket's quickest path."""
+
+from collections.abc import Sequence
+
+import torch
+
+from optx_torch import fused, orthogonal, plain, reductions
+from optx_torch.buckets import Bucket, Clip
+
+
+def take_step(buckets: Sequence[Bucket], limit: float | None, eps: float) -> torch.Tensor:
+    """Update the parameters and their state in place, and return the gradients' norm."""
+    norm = reductions.global_norm(buckets)
+    clip: Clip = None
+    if limit is not None:
+        clip = (limit / (norm + eps)).clamp(max=1.0)
+        if norm.device.type == "cpu":  # Reading it is free here, and often spares the scaling.
+            clip = None if float(clip) == 1 else clip
+    for bucket in buckets:
+        _update(bucket, None if clip is None else clip.to(bucket.device))
+    return norm
+
+
+def _update(bucket: Bucket, clip: Clip) -> None:
+    if bucket.algorithm.sees == "matrix":
+        orthogonal.update(bucket, clip)
+        return
+    means = reductions.means(bucket, clip) if bucket.algorithm.sees == "mean" else None
+    if fused.applies(bucket):
+        fused.update(bucket, clip, means)
+        return
+    for index, arrays in enumerate(bucket.rows()):
+        plain.update(bucket, arrays, clip, None if means is None else means[index])

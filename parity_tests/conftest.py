@@ -1,0 +1,49 @@
+import os
+from importlib.metadata import version
+
+# Before JAX starts. The tests spend most of their time compiling, so unless XLA_FLAGS is set they
+# skip LLVM's optimisations. XLA's own simplifications, which can change results, still run.
+_QUICK = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):
+    _QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _QUICK)
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+
+import hypothesis
+import jax
+import pytest
+import torch
+
+import optx.transforms.orthogonal
+import optx.transforms.tasks
+import optx_torch.orthogonal
+
+# The tensors are tiny, and the tests run in several processes.
+torch.set_num_threads(1)
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def bfloat16_products(monkeypatch):
+    """Muon as accelerators run it."""
+    monkeypatch.setattr(optx.transforms.orthogonal, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(optx_torch.orthogonal, "has_bfloat16", lambda device: True)
+    optx.transforms.tasks.make_tasks.cache_clear()  # Compiled steps are cached by their tasks.
+    yield
+    optx.transforms.tasks.make_tasks.cache_clear()
