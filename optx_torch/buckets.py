@@ -38,8 +38,13 @@ class Bucket:
         return torch.promote_types(self.params[0].dtype, torch.float32)
 
     @property
+    def on_host(self) -> bool:
+        """Whether values can be read without waiting for a device."""
+        return self.device.type == "cpu"
+
+    @property
     def piece(self) -> int:
-        return _CPU_PIECE if self.device.type == "cpu" else _ACCELERATOR_PIECE
+        return _CPU_PIECE if self.on_host else _ACCELERATOR_PIECE
 
     def rows(self) -> Iterator[dict[str, torch.Tensor]]:
         """Each parameter's arrays."""

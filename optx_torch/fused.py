@@ -46,8 +46,7 @@ def update(bucket: Bucket, clip: Clip, means: torch.Tensor | None) -> None:
         steps = [count] * len(lists[0])
         torch._fused_adamw_(*lists, [], steps, lr=rate, weight_decay=decay, **options)  # type: ignore[call-overload]
 
-    on_host = device.type == "cpu"
-    precise = means.double() if means is not None and on_host else means
+    precise = means.double() if means is not None and bucket.on_host else means
     rate, shrink, options["eps"] = algorithm.rates(torch, bucket.step, precise)
     if direct and means is None:
         run([arrays[name] for name in _NAMES], rate, shrink)
@@ -56,7 +55,7 @@ def update(bucket: Bucket, clip: Clip, means: torch.Tensor | None) -> None:
     def each(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return [value] * len(bucket.params)
-        return value.tolist() if on_host else value.unbind()
+        return value.tolist() if bucket.on_host else value.unbind()
 
     for row, own_rate, own_shrink in zip(bucket.rows(), each(rate), each(shrink), strict=True):
         if direct:

@@ -69,7 +69,7 @@ def update(bucket: Bucket, clip: Clip) -> None:
         return x.reshape(batch.shape)  # type: ignore[no-any-return]
 
     arrays = list(bucket.rows())
-    alone = bucket.device.type == "cpu" and bucket.split is None
+    alone = bucket.on_host and bucket.split is None
     for batch in batches(bucket.params, _CPU_BATCH_ELEMENTS if alone else BATCH_ELEMENTS):
         results = shards.on_whole_tensors(
             orthogonalize, [direction(arrays[i]) for i in batch], [bucket.params[i] for i in batch]

@@ -22,7 +22,7 @@ def global_norm(buckets: Sequence[Bucket]) -> torch.Tensor:
 
 def _squared_norm(bucket: Bucket) -> torch.Tensor:
     grads, dtype = bucket.arrays["g"], bucket.dtype
-    if bucket.device.type != "cpu":
+    if not bucket.on_host:
         return torch.stack(torch._foreach_norm(grads, 2, dtype=dtype)).square().sum()
     norms, short = [], []
     for g in grads:

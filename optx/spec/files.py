@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from optx.spec.errors import OptxError
 
@@ -42,3 +43,12 @@ def _move(draft: Path, target: Path) -> None:
     finally:
         if not target.exists():
             old.rename(target)
+
+
+def save_figure(figure: Any, path: str | os.PathLike[str]) -> None:
+    """Write a Matplotlib figure as PNG or SVG, by the file's suffix."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".png", ".svg"):
+        raise OptxError(f"{path}: the name of a plot must end in .png or .svg")
+    with replacing(path) as draft:
+        figure.savefig(draft, format=suffix[1:], dpi=110)

@@ -10,10 +10,10 @@ from optx.schedules import constant
 from optx.spec import checks
 from optx.spec.algorithms import AdamW
 from optx.spec.ambiguity import refuse_ambiguous
-from optx.spec.recipe import Group, Recipe
 from optx.spec.blocks import resolve
 from optx.spec.errors import OptxError
 from optx.spec.layout import Layout, check_layout
+from optx.spec.recipe import Group, Recipe
 from optx.spec.selectors import NO_DECAY_KEYS, Key, Selector
 from optx.transforms.trees import describe, walk
 

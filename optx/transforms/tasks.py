@@ -14,6 +14,7 @@ from optx.spec.layout import Layout
 from optx.spec.plan import assign
 from optx.spec.recipe import Recipe, state_slots
 from optx.spec.tensors import working_dtype
+from optx.transforms.sharding import replicated
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,4 +78,4 @@ def spread(view: View, values: Any) -> Any:
 def layer_sums(view: View, x: Any) -> Any:
     """The sum over each layer of a leaf, in the shape of its stack."""
     ranks = np.argsort(np.argsort(view.stack_axes)).tolist()
-    return jnp.sum(x, axis=view.tensor_axes).transpose(ranks)
+    return replicated(jnp.sum(x, axis=view.tensor_axes)).transpose(ranks)

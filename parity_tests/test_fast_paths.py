@@ -1,0 +1,149 @@
+"""Every fast path against the plain one, and the GPU's promises where there is a GPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import optx
+import optx_torch
+from optx.spec import contract
+from optx_torch import buckets, fused
+from parity_tests.twins import ALGORITHMS, MATRICES, SMALL, Twins, recipe_for, train, weights
+
+STEPS = 8
+ADAMS = ["adamw", "decoupled", "stable", "scale"]
+MIXED = Twins.random(
+    {f"same.{i}.weight": ("linear", (5, 12)) for i in range(3)}
+    | {"long.weight": ("linear", (129, 70)), "scalar": ("bare", ()), "empty": ("bare", (0,))}
+)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize("kind", ["ordinary", "zero", "tiny", "spiky"])
+@pytest.mark.parametrize("name", ADAMS)
+def test_the_fused_kernel_equals_the_plain_path(name, kind, monkeypatch):
+    recipe, gradients = recipe_for(ALGORITHMS[name]), MIXED.gradients(STEPS, kind)
+    exact = MIXED.run_torch(recipe, gradients)
+    monkeypatch.setattr(buckets, "_CPU_PIECE", 2048)
+    kernel, calls = torch._fused_adamw_, []
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda *a, **k: calls.append(kernel(*a, **k)))
+    quick = MIXED.run_torch(recipe, gradients, "float32")
+    assert calls
+    monkeypatch.setattr(fused, "applies", lambda bucket: False)
+    MIXED.assert_close(quick, MIXED.run_torch(recipe, gradients, "float32"), STEPS, "float32")
+    MIXED.assert_close(quick, exact, STEPS, "float32")
+    MIXED.assert_close(MIXED.run_torch(recipe, gradients), exact, STEPS)
+
+
+@pytest.mark.parametrize("name", ADAMS)
+def test_rates_that_stay_on_the_device(name, monkeypatch):
+    recipe, gradients = recipe_for(ALGORITHMS[name]), MIXED.gradients(STEPS, "spiky")
+    monkeypatch.setattr(buckets.Bucket, "on_host", False)
+    got = MIXED.run_torch(recipe, gradients, "float32")
+    MIXED.assert_close(got, MIXED.run_torch(recipe, gradients), STEPS, "float32")
+
+
+@pytest.mark.parametrize("name", ADAMS)
+def test_widened_pieces_equal_the_plain_path(name, monkeypatch):
+    recipe, gradients = recipe_for(ALGORITHMS[name], kahan=True), MIXED.gradients(STEPS)
+    monkeypatch.setattr(buckets, "_CPU_PIECE", 2048)
+
+    def exact_weights():
+        model = MIXED.model("bfloat16")
+        optimizer, scheduler = optx_torch.build(recipe, model)
+        train(model, (optimizer, scheduler), gradients)
+        named = model.named_parameters()
+        return {n: (p + optimizer.state[p]["kahan_comp"]).detach().numpy() for n, p in named}
+
+    quick = exact_weights()
+    monkeypatch.setattr(fused, "applies", lambda bucket: False)
+    start = Twins({}, weights(MIXED.model("bfloat16")))
+    assert max(start.errors(quick, exact_weights(), STEPS, None).values()) < contract.BFLOAT16
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_any_memory_layout(name):
+    twins = Twins.random({"a.weight": ("conv", (6, 4, 3, 3)), "b.weight": ("linear", (6, 4))})
+    recipe, gradients = recipe_for(ALGORITHMS[name]), twins.gradients(STEPS)
+    model = twins.model("float32").to(memory_format=torch.channels_last)
+    model.b.weight.data = model.b.weight.data.T.contiguous().T
+    train(model, optx_torch.build(recipe, model), gradients)
+    twins.assert_close(weights(model), twins.run_torch(recipe, gradients), STEPS, "float32")
+
+
+def test_sums_over_a_large_tensor_keep_their_digits():
+    twins = Twins({"w": "bare"}, {"w": np.full(6_000_001, 0.1, "float32")})
+    model = twins.model("float32")
+    recipe = optx.Recipe([optx.Group(optx.AdamWScale(eps=0))], optx.schedules.constant(0.5))
+    optimizer, _ = optx_torch.build(recipe, model)
+    train(model, optimizer, [twins.values])
+    assert optimizer.grad_norm.item() == pytest.approx(0.1 * 6_000_001**0.5, rel=1e-5)
+    assert model.w[-1].item() == pytest.approx(0.05, rel=1e-5)
+
+
+@pytest.mark.parametrize("ns_steps", [1, 5, 12])
+@pytest.mark.parametrize("rank", [1, 4, 48])
+def test_the_gram_form_holds_even_at_low_rank(rank, ns_steps):
+    twins = Twins.random({f"m.{i}.weight": ("linear", (48, 192)) for i in range(2)})
+    rng = np.random.default_rng(0)
+
+    def gradient():
+        low = rng.normal(size=(48, rank)) @ rng.normal(size=(rank, 192))
+        return (low + 1e-3 * rng.normal(size=low.shape)).astype("float32")
+
+    gradients = [{name: gradient() for name in twins.values}]
+    recipe = recipe_for(optx.Muon(ns_steps=ns_steps), peak=1.0, weight_decay=0.0)
+    expected = twins.run_torch(recipe, gradients)
+    if optx_torch.orthogonal.has_bfloat16(torch.device("cpu")) or jax.default_backend() != "cpu":
+        pytest.skip("the Gram form is for float32 products")
+    for run in (twins.run_torch, twins.run_jax):
+        twins.assert_close(run(recipe, gradients, "float32"), expected, 1, "float32", twins.values)
+
+
+def test_a_long_flat_stretch_stays_out_of_the_compiled_table():
+    schedule = optx.schedules.wsd(1, total_steps=2_000_000, warmup_steps=100, decay_steps=100)
+    steps = jnp.array([0, 99, 100, 101, 1_999_899, 1_999_900, 1_999_901, 2_000_000, 2_000_001])
+    assert np.array_equal(jax.jit(schedule)(steps), schedule(steps))
+    assert len(jax.jit(schedule).lower(steps).as_text()) < 10_000
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_a_step_off_the_cpu_reads_no_value(name):
+    # A meta tensor has no values, so reading one, which would wait for a GPU, raises.
+    model = SMALL.model("bfloat16", "meta")
+    optimizer, scheduler = optx_torch.build(recipe_for(ALGORITHMS[name], kahan=True), model)
+    train(model, (optimizer, scheduler), SMALL.gradients(2))
+    assert optimizer.grad_norm.is_meta
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_parity_on_a_gpu_even_with_tf32(name, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    recipe, gradients = recipe_for(ALGORITHMS[name]), SMALL.gradients(STEPS)
+    expected = SMALL.run_torch(recipe, gradients)
+    muon = MATRICES if name.startswith("muon") else ()
+    for got in (
+        SMALL.run_torch(recipe, gradients, dtype, "cuda"),
+        SMALL.run_jax(recipe, gradients, dtype),
+    ):
+        SMALL.assert_close(got, expected, STEPS, dtype, muon)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_a_step_never_waits_for_the_gpu(name, dtype):
+    model = SMALL.model(dtype, "cuda")
+    steppers = optx_torch.build(recipe_for(ALGORITHMS[name], kahan=True), model)
+    train(model, steppers, SMALL.gradients(1))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for stepper in steppers:
+            stepper.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert steppers[0].grad_norm.is_cuda

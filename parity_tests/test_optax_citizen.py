@@ -1,0 +1,124 @@
+"""Our transformations in Optax's chains and wrappers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optx
+from parity_tests.twins import ALGORITHMS, SMALL, recipe_for
+
+STEPS = 6
+GRADIENTS = SMALL.gradients(STEPS, "spiky")
+
+
+def alias(name, recipe, rate=None, wrap=lambda function: function, **options):
+    function, settings = {
+        "adamw": (optx.adamw, {}),
+        "decoupled": (optx.adamw, {"b2": 0.95, "decay_by": "schedule"}),
+        "stable": (optx.stable_adamw, {}),
+        "scale": (optx.adamw_scale, {}),
+        "muon": (optx.muon, {}),
+        "muon_sum": (optx.muon, {"form": "sum", "adjust_lr": "match_rms_adamw"}),
+    }[name]
+    options = {"mask": optx.Ndim(min=2), **settings, **options}
+    return wrap(function)(
+        rate or recipe.schedule, weight_decay=recipe.groups[0].weight_decay, **options
+    )
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_the_functions_equal_their_recipes_inside_a_chain(name):
+    recipe = recipe_for(ALGORITHMS[name])
+    chain = optax.chain(optx.clip_grad_norm(1.0), alias(name, recipe), optax.identity())
+    SMALL.assert_close(SMALL.run_jax(chain, GRADIENTS), SMALL.run_torch(recipe, GRADIENTS), STEPS)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        optx.wd_mask,
+        optx.wd_mask(SMALL.tree("float32")),
+        {"embed": True, "up": False, "mix": True, "down": True, "norm": False},
+    ],
+)
+def test_any_optax_schedule_and_mask(mask):
+    rate = optax.join_schedules(
+        [optax.constant_schedule(0.01), optx.schedules.warmup_linear(0.02, total_steps=9)], [2]
+    )
+    ours, theirs = (adamw(rate, weight_decay=0.1, mask=mask) for adamw in (optx.adamw, optax.adamw))
+    SMALL.assert_close(SMALL.run_jax(ours, GRADIENTS), SMALL.run_jax(theirs, GRADIENTS), STEPS)
+
+
+@pytest.mark.parametrize("jit", [True, False])
+@pytest.mark.parametrize(
+    ("name", "static"), [("decoupled", ("b1", "b2", "eps")), ("muon", ("momentum", "ns_steps"))]
+)
+def test_inject_hyperparams(name, static, jit):
+    recipe = recipe_for(ALGORITHMS[name], clip_norm=None)
+    tx = alias(name, recipe, wrap=lambda f: optax.inject_hyperparams(f, static), peak_lr=0.01)
+    got = SMALL.run_jax(tx, GRADIENTS, jit=jit)
+    SMALL.assert_close(got, SMALL.run_torch(recipe, GRADIENTS), STEPS)
+
+
+def test_inject_hyperparams_says_what_it_needs():
+    params = jnp.ones(1, "bfloat16")
+    with pytest.raises(optx.OptxError, match=r"static_args=\('b1', 'b2', 'eps'\)"):
+        optax.inject_hyperparams(optx.adamw)(0.1, weight_decay=0.0).init(params)
+    static = ("b1", "b2", "eps")
+    with pytest.raises(optx.OptxError, match="hyperparam_dtype"):
+        optax.inject_hyperparams(optx.adamw, static)(0.1, weight_decay=0.0).init(params)
+    tx = optax.inject_hyperparams(optx.adamw, static, jnp.float32)(0.5, weight_decay=0.0)
+    state = tx.init(params)
+    state.hyperparams["learning_rate"] = jnp.float32(0.1)
+    updates, state = jax.jit(tx.update)(params, state, params)
+    assert optax.apply_updates(params, updates).item() == 0.8984375
+    assert optx.metrics(state)["learning_rate"] == jnp.float32(0.1)
+
+
+def test_partition_and_masked():
+    recipe = recipe_for(optx.Muon(), clip_norm=None)
+
+    def matrices(params):
+        return optx.wd_mask(params, no_decay=("embedding", "bias", "scale"))
+
+    def others(params):
+        return jax.tree.map(lambda flag: not flag, matrices(params))
+
+    muon, adamw = alias("muon", recipe), alias("adamw", recipe)
+    expected = SMALL.run_torch(recipe, GRADIENTS)
+    for tx in (
+        optax.partition({1: muon, 0: adamw, 2: adamw}, lambda p: jax.tree.map(int, matrices(p))),
+        optax.chain(optax.masked(muon, matrices), optax.masked(adamw, others)),
+    ):
+        SMALL.assert_close(SMALL.run_jax(tx, GRADIENTS), expected, STEPS)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_apply_if_finite_skips_a_step_whole(dtype):
+    recipe = recipe_for(optx.StableAdamW(), kahan=True)
+    spoilt = {name: np.full_like(g, np.nan) for name, g in GRADIENTS[0].items()}
+    tx = optax.apply_if_finite(optx.build(recipe), 3)
+    got = SMALL.run_jax(tx, [*GRADIENTS[:2], spoilt, *GRADIENTS[2:]], dtype)
+    expected = SMALL.run_jax(tx, GRADIENTS, dtype)
+    assert all(np.array_equal(got[name], expected[name]) for name in got)
+
+
+def test_the_state_tells_the_rate_and_the_norm():
+    recipe = recipe_for(optx.AdamW())
+    tx, params = optax.chain(optax.identity(), optx.build(recipe)), SMALL.tree("float32")
+    state = tx.init(params)
+    for step in range(3):
+        _, state = tx.update(params, state, params)
+        assert optx.metrics(state)["learning_rate"] == np.float32(recipe.schedule(step))
+    assert optx.metrics(state)["grad_norm"] == pytest.approx(optax.tree.norm(params))
+    assert optax.tree.get(state, "count") == 3
+
+
+def test_trees_without_leaves_and_tree_map_params():
+    tx = optx.build(optx.presets.irodori())
+    assert tx.update({}, tx.init({}), {})[0] == {}
+    state = optax.tree_map_params(tx, jnp.ones_like, tx.init(SMALL.tree("float32")))
+    assert state.momentum["up"]["kernel"].all()
+    assert state.count == 0
