@@ -1,0 +1,1 @@
+"""The command line. A command imports a framework only when it runs."""

@@ -1,0 +1,42 @@
+"""`optx check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from optx.cli.output import AsJson, progress_bar, show, show_json
+from optx.cli.user_code import blaming, run_file
+from optx.spec.errors import OptxError
+
+_REQUIRED = ("model", "make_optimizer", "params", "tx")
+_OPTIONAL = ("layout", "total_steps", "torch_clip_norm")
+
+
+def command(
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE.py", help=f"Defines {', '.join(_REQUIRED)}; and may define {', '.join(_OPTIONAL)}."
+        ),
+    ],
+    plot: Annotated[Path | None, typer.Option(help="Write a .png or .svg picture.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare a torch optimizer with an Optax chain, and name the cause of a difference."""
+    with progress_bar() as progress:
+        from optx import parity
+
+        defined = run_file(file)
+        if missing := [name for name in _REQUIRED if name not in defined]:
+            raise OptxError(f"{file} must define {', '.join(missing)}")
+        arguments = {name: defined[name] for name in (*_REQUIRED, *_OPTIONAL) if name in defined}
+        with blaming(str(file)):
+            report = parity.check(**arguments, progress=progress)
+    if as_json:
+        show_json(report.to_dict())
+    else:
+        show(str(report))
+    if plot:
+        report.plot(plot)
+    raise typer.Exit(0 if report.ok else 1)

@@ -1,0 +1,59 @@
+"""`optx demo`."""
+
+import itertools
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from optx.cli.output import progress_bar, show, show_table
+from optx.demo.setup import demo_recipe, read_tokens
+from optx.spec import checks, contract
+from optx.spec.errors import OptxError
+from optx.spec.extras import require
+
+_SHORTEST_TEXT = 100
+
+
+def command(
+    preset: Annotated[str, typer.Option(metavar="NAME", help="A source; see `optx presets`.")] = "irodori",
+    steps: Annotated[int, typer.Option(metavar="N", help="The run's length.")] = 150,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The text to learn.", show_default="Python's manual")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where demo.png goes.")] = Path("optx-demo"),
+    switch_at: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Also move the torch run to Flax at this step, with and without its state."),
+    ] = None,
+) -> None:
+    """Train one small language model in Flax and in torch from one recipe, and compare."""
+    recipe = demo_recipe(preset, checks.whole("--steps", steps, least=1))
+    if switch_at is not None:
+        checks.whole("--switch-at", switch_at, least=1, most=steps - 1)
+    tokens = read_tokens(text, _SHORTEST_TEXT)
+    require("optx demo", "torch", "flax", extra="all")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OptxError(f"cannot make the folder {out}: {error.strerror}") from None
+
+    with progress_bar() as progress:
+        from optx.demo.picture import draw
+        from optx.demo.training import train
+
+        done = itertools.count(1)
+        result = train(recipe, tokens, steps, switch_at, lambda: progress("training", next(done) / steps))
+    draw(result, f"One {preset} recipe in Flax and in torch", out / "demo.png")
+
+    rows = [["run", "first loss", "last loss", "largest gap to torch"]]
+    for name in sorted(result.losses, key=len):
+        losses = result.losses[name]
+        gap = max(abs(a - b) for a, b in zip(losses[::-1], result.losses["torch"][::-1], strict=False))
+        rows.append([name, f"{losses[0]:.4f}", f"{losses[-1]:.4f}", "" if name == "torch" else f"{gap:.1e}"])
+    show_table(rows)
+    show(f"\nsteps whose rate differs: {result.rate_mismatches} of {steps}")
+    show(f"largest update error, same gradients in float64: {max(result.errors):.1e} (contract: {contract.FLOAT64:g})")
+    show(f"wrote {out / 'demo.png'}")
+    show("the contract holds" if result.ok else "the contract is broken", style="green" if result.ok else "red")
+    raise typer.Exit(0 if result.ok else 1)

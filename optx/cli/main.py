@@ -1,0 +1,48 @@
+"""The `optx` command. It exits with 0 for fine, 1 for a difference found, 2 for bad input."""
+
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import optx
+from optx.cli import check, convert, demo, explain, export, lr, presets
+from optx.cli.output import show
+from optx.spec.errors import OptxError
+from optx.spec.extras import MissingExtra
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        show(f"optx {optx.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    """One optimizer recipe, the same training run in JAX and in PyTorch, and proof of it."""
+
+
+def _reporting(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except (OptxError, MissingExtra) as error:
+            show(f"error: {error}", error=True)
+            raise typer.Exit(2) from None
+
+    return run
+
+
+for _module in (demo, presets, lr, explain, export, check, convert):
+    app.command(_module.__name__.rpartition(".")[2])(_reporting(_module.command))
+
+
+def main() -> None:
+    app(prog_name="optx")

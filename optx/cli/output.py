@@ -1,0 +1,55 @@
+"""Terminal output. Names come from users' files, so everything prints as text, never as markup."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from optx.spec.text import printable
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+def _console(*, error: bool = False) -> Console:
+    console = Console(stderr=error, markup=False, emoji=False, highlight=False)
+    if hasattr(console.file, "reconfigure"):
+        console.file.reconfigure(errors="replace")  # A terminal may lack η or ×.
+    if not console.is_terminal:
+        console.width = 400  # Lines in a pipe stay whole, for grep.
+    return console
+
+
+def show(text: str, *, error: bool = False, style: str = "") -> None:
+    _console(error=error).print(Text(printable(text), style), soft_wrap=True)
+
+
+def show_json(data: Any) -> None:
+    sys.stdout.write(json.dumps(data, indent=2) + "\n")
+
+
+def show_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first row is the header."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in rows[0]:
+        table.add_column(Text(printable(title)), overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    _console().print(table)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """Gives a function of a stage's name and the share of it that is done."""
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("starting", total=1.0)
+        yield lambda stage, done: bar.update(task, description=stage, completed=min(done, 0.999))

@@ -1,0 +1,38 @@
+"""`optx presets`."""
+
+import textwrap
+from typing import Annotated
+
+import typer
+
+from optx.cli.output import AsJson, show, show_json
+from optx.presets._sources import SOURCES
+from optx.spec import checks
+
+
+def command(
+    name: Annotated[str | None, typer.Argument(help="Only this preset.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List each source, its keywords and their defaults."""
+    about = {}
+    for preset in SOURCES if name is None else [checks.choice("preset", name, SOURCES)]:
+        source = SOURCES[preset]
+        about[preset] = {
+            "source": source.origin,
+            "summary": (source.preset.__doc__ or "").partition("\n")[0],
+            "section": source.section,
+            "required": [key for key, p in source.keywords.items() if p.default is p.empty],
+            "defaults": {key: p.default for key, p in source.keywords.items() if p.default is not p.empty},
+        }
+        if not as_json:
+            show(f"{preset}  ({source.origin})", style="bold")
+            keywords = [
+                f"{key} (required)" if p.default is p.empty else f"{key}={p.default!r}"
+                for key, p in source.keywords.items()
+            ]
+            for text in (about[preset]["summary"], ", ".join(keywords)):
+                show(textwrap.fill(str(text), 88, initial_indent="  ", subsequent_indent="  "))
+            show("")
+    if as_json:
+        show_json(about)

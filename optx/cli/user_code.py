@@ -1,0 +1,87 @@
+"""Run the Python that a user names on the command line."""
+
+import contextlib
+import functools
+import importlib
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from optx.spec import checks, documents
+from optx.spec.errors import OptxError
+from optx.spec.extras import MissingExtra
+from optx.spec.layout import Layout, check_layout
+
+LayoutOption = Annotated[
+    str | None,
+    typer.Option(
+        "--layout",
+        metavar="LAYOUT",
+        help="MODULE:NAME of an optx.Layout, or a YAML or JSON file with its four parts.",
+    ),
+]
+
+
+@contextlib.contextmanager
+def blaming(source: str) -> Iterator[None]:
+    """Turn what the block raises into one message, and keep its prints out of `--json`."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (OptxError, MissingExtra):
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).stem in source]
+        line = f" on line {frames[-1].lineno}" if frames else ""
+        first = next(iter(str(error).splitlines()), "")
+        raise OptxError(f"{source} raised {type(error).__name__}{line}: {first}") from None
+
+
+@functools.cache
+def _run(path: Path) -> dict[str, Any]:
+    sys.path.insert(0, str(path.parent))
+    return runpy.run_path(str(path), run_name=path.stem)
+
+
+def run_file(path: Path) -> dict[str, Any]:
+    """What a Python file defines."""
+    if not path.is_file():
+        raise OptxError(f"{path}: no such file")
+    with blaming(str(path)):
+        return _run(path.resolve())
+
+
+def named(spec: str) -> Any:
+    """The value of `module:name` or `file.py:name`. A function is called for its result."""
+    source, _, name = spec.rpartition(":")
+    if not source or not name.isidentifier():
+        raise OptxError(f"{spec}: no such file, and not of the form MODULE:NAME")
+    with blaming(spec):
+        if source.endswith(".py"):
+            namespace = run_file(Path(source))
+        else:
+            sys.path.insert(0, str(Path.cwd()))
+            namespace = vars(importlib.import_module(source))
+        if name not in namespace:
+            raise OptxError(f"{source} does not define {name}")
+        value = namespace[name]
+        is_model = hasattr(value, "named_parameters") and not isinstance(value, type)
+        return value() if callable(value) and not is_model else value
+
+
+def read_layout(spec: str | None) -> Layout | None:
+    if spec is None:
+        return None
+    if Path(spec).suffix.lower() not in (".json", ".yaml", ".yml"):
+        return check_layout(named(spec))
+    data = documents.read(spec)
+    try:
+        checks.keywords("a layout", data, ("stacked", "rename", "axes", "fused"))
+        return Layout(**data)
+    except OptxError as error:
+        raise OptxError(f"{spec}: {error}") from None

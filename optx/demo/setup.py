@@ -1,0 +1,57 @@
+"""The demo's text and recipes."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optx import presets
+from optx.spec import checks
+from optx.spec.errors import OptxError
+from optx.spec.recipe import Recipe
+
+_MOST_BYTES = 32 << 20
+
+
+def read_tokens(path: Path | None, least: int) -> NDArray[np.int32]:
+    """The text's bytes, numbered from 0. The default text is Python's own reference manual."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        raw = "\n".join(topics.values()).encode()
+    else:
+        try:
+            with path.open("rb") as file:
+                raw = file.read(_MOST_BYTES)
+        except OSError as error:
+            raise OptxError(f"{path}: {error.strerror}") from None
+    if len(raw) < least or len(set(raw)) < 2:
+        raise OptxError(f"{path}: the text needs {least} bytes or more, not all alike; it has {len(raw)}")
+    return np.unique(np.frombuffer(raw, np.uint8), return_inverse=True)[1].astype(np.int32)
+
+
+def demo_recipe(preset: str, steps: int) -> Recipe:
+    """Each preset, with its most distinctive algorithm and a rate that suits a short run."""
+    warmup = steps // 10
+    recipes = {
+        "tinyworlds": lambda: presets.tinyworlds(learning_rate=0.01, n_updates=steps, optimizer="muon"),
+        "irodori": lambda: presets.irodori(
+            learning_rate=0.01, lr_scheduler="wsd", warmup_steps=warmup, stable_steps=steps // 2, max_steps=steps
+        ),
+        "echo": lambda: presets.echo(learning_rate=0.01, num_steps=steps, weight_decay=0.1, clip_by_global_norm=1.0),
+        "flasht5": lambda: presets.flasht5(learning_rate=0.05, max_steps=steps, warmup_steps=warmup, weight_decay=0.01),
+        "modernbert": lambda: presets.modernbert(
+            optimizer={
+                "name": "decoupled_stableadamw",
+                "lr": 0.01,
+                "betas": [0.9, 0.98],
+                "eps": 1e-6,
+                "weight_decay": 1e-4,
+                "filter_bias_norm_wd": True,
+            },
+            scheduler={"name": "warmup_stable_decay", "t_warmup": "0.1dur", "t_decay": "0.3dur"},
+            max_duration=f"{steps}ba",
+        ),
+        "blt": lambda: presets.blt(steps=steps, lr=0.01, warmup=warmup),
+    }
+    return recipes[checks.choice("preset", preset, recipes)]()

@@ -1,0 +1,29 @@
+"""Compare a torch optimizer with an Optax chain, and carry a run from one to the other.
+
+Neither side needs to be built with optx.
+"""
+
+from optx.spec.extras import require
+
+require("optx.parity", "torch", extra="torch")
+
+from optx.parity._check import check  # noqa: E402
+from optx.parity._checkpoints import load_checkpoint  # noqa: E402
+from optx.parity._convert import to_optax, to_torch  # noqa: E402
+from optx.parity._matching import match  # noqa: E402
+from optx.parity._report import Finding, Report  # noqa: E402
+from optx.parity._translate import recipe_from_torch  # noqa: E402
+from optx.parity._weights import weights_to_flax, weights_to_torch  # noqa: E402
+
+__all__ = [
+    "Finding",
+    "Report",
+    "check",
+    "load_checkpoint",
+    "match",
+    "recipe_from_torch",
+    "to_optax",
+    "to_torch",
+    "weights_to_flax",
+    "weights_to_torch",
+]
