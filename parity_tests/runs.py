@@ -50,7 +50,11 @@ class JaxRun:
         return {
             tensor.name: layer
             for block in self.blocks
-            for tensor, layer in zip(block.tensors, block.to_logical(np, [leaves[v.index] for v in block.views]), strict=True)
+            for tensor, layer in zip(
+                block.tensors,
+                block.to_logical(np, [leaves[v.index] for v in block.views]),
+                strict=True,
+            )
         }
 
 

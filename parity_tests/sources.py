@@ -12,7 +12,16 @@ class SummingMuon(Optimizer):
     """tinyworlds' keys."""
 
     def __init__(self, params, lr):
-        super().__init__(params, {"lr": lr, "momentum": 0.95, "backend_steps": 5, "nesterov": True, "weight_decay": 0.01})
+        super().__init__(
+            params,
+            {
+                "lr": lr,
+                "momentum": 0.95,
+                "backend_steps": 5,
+                "nesterov": True,
+                "weight_decay": 0.01,
+            },
+        )
 
     @torch.no_grad()
     def step(self):
@@ -39,9 +48,14 @@ class AdamWScale(Optimizer):
         for group in self.param_groups:
             for p in (p for p in group["params"] if p.grad is not None):
                 fresh = {key: torch.zeros_like(p) for key in ("exp_avg", "exp_avg_sq")}
-                state = self.state[p] = fresh | {"step": torch.tensor(0), "kahan_comp": None} | self.state[p]
+                state = self.state[p] = (
+                    fresh | {"step": torch.tensor(0), "kahan_comp": None} | self.state[p]
+                )
                 t = int(state["step"].add_(1))
-                m, v = state["exp_avg"].lerp_(p.grad, 0.1), state["exp_avg_sq"].lerp_(p.grad**2, 1 - 0.999)
+                m, v = (
+                    state["exp_avg"].lerp_(p.grad, 0.1),
+                    state["exp_avg_sq"].lerp_(p.grad**2, 1 - 0.999),
+                )
                 size = (1 - 0.999**t) ** 0.5 / (1 - 0.9**t) * max(1e-3, p.square().mean().sqrt())
                 p -= group["lr"] * size * m / (v.sqrt() + 1e-6)
                 p *= 1 - group["lr"] * group["weight_decay"]
@@ -83,10 +97,17 @@ def original(case, recipe, model):
     plan, peak = optx_torch.explain(recipe, model), recipe.schedule.peak
 
     def groups(muon=False):
-        named = [(plan[n], p) for n, p in model.named_parameters() if isinstance(plan[n].algorithm, optx.Muon) == muon]
+        named = [
+            (plan[n], p)
+            for n, p in model.named_parameters()
+            if isinstance(plan[n].algorithm, optx.Muon) == muon
+        ]
         decay = recipe.groups[-1].weight_decay
         split = [
-            {"params": [p for e, p in named if recipe.decay.matches(e.tensor) == decays], "weight_decay": decay * decays}
+            {
+                "params": [p for e, p in named if recipe.decay.matches(e.tensor) == decays],
+                "weight_decay": decay * decays,
+            }
             for decays in (True, False)
         ]
         return [group for group in split if group["params"]]
@@ -96,9 +117,16 @@ def original(case, recipe, model):
         wrapper = MuonWithAux(muon, AdamW(groups(), peak))
         return [wrapper], [ScalarScheduler(wrapper, recipe.schedule)]
     optimizers = {
-        "tinyworlds": lambda: [SummingMuon(groups(True)[0]["params"], peak), AdamW(groups(), peak, fused=True)],
+        "tinyworlds": lambda: [
+            SummingMuon(groups(True)[0]["params"], peak),
+            AdamW(groups(), peak, fused=True),
+        ],
         "flasht5": lambda: [AdamWScale(groups(), peak)],
-        "modernbert": lambda: [optimi.StableAdamW(groups()[::-1], peak, (0.9, 0.98), decouple_lr=True)],
+        "modernbert": lambda: [
+            optimi.StableAdamW(groups()[::-1], peak, (0.9, 0.98), decouple_lr=True)
+        ],
         "blt": lambda: [AdamW(model.parameters(), peak, (0.9, 0.95), weight_decay=0.1)],
     }[case.partition("_")[0]]()
-    return optimizers, [lr_scheduler.LambdaLR(o, lambda s: recipe.schedule(s) / peak) for o in optimizers]
+    return optimizers, [
+        lr_scheduler.LambdaLR(o, lambda s: recipe.schedule(s) / peak) for o in optimizers
+    ]

@@ -31,7 +31,9 @@ def run(make, tx, twins=SMALL, causes=None, says="", **options):
 def test_a_planted_fault_gets_its_cause_and_no_other(fault):
     report = run(**ports.FAULTS[fault])
     assert not report.ok
-    assert sorted(finding.cause for finding in report.findings) == ports.FAULTS[fault]["causes"], report
+    assert sorted(finding.cause for finding in report.findings) == ports.FAULTS[fault]["causes"], (
+        report
+    )
 
 
 @pytest.mark.parametrize("port", ports.CORRECT)
@@ -52,12 +54,21 @@ ONE = Twins({"w": "bare"}, {"w": np.ones(1)})
 
 
 def test_l2_is_named():
-    (finding,) = run(lambda m: torch.optim.Adam(m.parameters(), 0.1, weight_decay=0.1), optax.adamw(0.1, weight_decay=0.1), ONE).findings
-    assert (finding.cause, finding.torch_value) == ("weight_decay", "L2, added to the gradient (0.1)")
+    (finding,) = run(
+        lambda m: torch.optim.Adam(m.parameters(), 0.1, weight_decay=0.1),
+        optax.adamw(0.1, weight_decay=0.1),
+        ONE,
+    ).findings
+    assert (finding.cause, finding.torch_value) == (
+        "weight_decay",
+        "L2, added to the gradient (0.1)",
+    )
 
 
 def test_no_tolerance_hides_a_lost_decay():
-    (finding,) = run(lambda m: torch.optim.AdamW(m.parameters(), 1e-3), optax.adam(1e-3), ONE).findings
+    (finding,) = run(
+        lambda m: torch.optim.AdamW(m.parameters(), 1e-3), optax.adam(1e-3), ONE
+    ).findings
     assert (finding.cause, finding.torch_value, finding.jax_value) == ("weight_decay", 0.01, 0)
 
 
@@ -81,7 +92,11 @@ def test_a_report_in_each_of_its_forms(tmp_path):
     with pytest.raises(AssertionError, match=r"norm\.weight decays in JAX"):
         report.raise_if_failed()
     data = json.loads(json.dumps(report.to_dict(), allow_nan=False))
-    assert (data["ok"], data["findings"][0]["jax_value"], round(data["errors"]["norm.weight"], 6)) == (False, 0.1, 1)
+    assert (
+        data["ok"],
+        data["findings"][0]["jax_value"],
+        round(data["errors"]["norm.weight"], 6),
+    ) == (False, 0.1, 1)
     assert "<td>weight_decay</td>" in report._repr_html_()
     report.plot(tmp_path / "report.png")
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
@@ -110,7 +125,9 @@ def test_nothing_of_the_users_is_disturbed():
 
 def test_an_abstract_model_gets_its_labels_from_the_real_shapes():
     with torch.device("meta"):
-        model = torch.nn.ModuleDict({"big": torch.nn.Linear(8192, 30_000), "small": torch.nn.Linear(8192, 16)})
+        model = torch.nn.ModuleDict(
+            {"big": torch.nn.Linear(8192, 30_000), "small": torch.nn.Linear(8192, 16)}
+        )
     shape = jax.ShapeDtypeStruct
     params = {
         name: {"kernel": shape((8192, n), "float32"), "bias": shape((n,), "float32")}
@@ -118,18 +135,27 @@ def test_an_abstract_model_gets_its_labels_from_the_real_shapes():
     }
 
     def make(model):
-        groups = [{"params": [p], "weight_decay": 0.1 * (p.numel() > 1e6)} for p in model.parameters()]
+        groups = [
+            {"params": [p], "weight_decay": 0.1 * (p.numel() > 1e6)} for p in model.parameters()
+        ]
         return torch.optim.AdamW(groups, fused=True)
 
     def tx(size):
-        return optax.adamw(1e-3, weight_decay=0.1, mask=lambda p: jax.tree.map(lambda x: x.size > size, p))
+        return optax.adamw(
+            1e-3, weight_decay=0.1, mask=lambda p: jax.tree.map(lambda x: x.size > size, p)
+        )
 
     report = check(model, make, params, tx(1e6))
     assert report.ok
     assert "stand-ins; not covered" in " ".join(report.notes)
     (finding,) = check(model, make, params, tx(1e5)).findings
     assert (finding.cause, finding.parameters) == ("weight_decay", ("small.weight",))
-    adagrad = check(model, lambda m: torch.optim.Adagrad(m.parameters(), 0.1, 0, 0, 0.1, 0), params, optax.adagrad(0.1, eps=0))
+    adagrad = check(
+        model,
+        lambda m: torch.optim.Adagrad(m.parameters(), 0.1, 0, 0, 0.1, 0),
+        params,
+        optax.adagrad(0.1, eps=0),
+    )
     assert adagrad.ok
     assert "needs real tensors" in " ".join(adagrad.notes)
 
@@ -144,7 +170,12 @@ def test_misuse_is_named():
         (plateau, params, ports.adamw(), "ReduceLROnPlateau"),
         (short, params, ports.adamw(), "total_steps"),
         (ports.torch_adamw, params, optax.adamw, "Optax transformation"),
-        (ports.torch_adamw, params | {"extra": jnp.ones(3)}, ports.adamw(), "not be paired: Flax extra"),
+        (
+            ports.torch_adamw,
+            params | {"extra": jnp.ones(3)},
+            ports.adamw(),
+            "not be paired: Flax extra",
+        ),
         (lambda m: torch.optim.SGD(m.parameters(), 0), params, optax.sgd(0), "nothing to compare"),
     ]:
         with pytest.raises(optx.OptxError, match=message):

@@ -21,7 +21,7 @@ from optx import Layout, parity
 from optx.parity import _torch_state
 from optx.parity._precision import in_float64
 from optx.parity._torch_setup import as_list
-from parity_tests import ports, sources, transformer
+from parity_tests import sources, transformer
 from parity_tests.ports import LR, WD
 from parity_tests.runs import JaxRun, assert_same_run, run_torch
 from parity_tests.transformer import LAYOUTS
@@ -49,11 +49,16 @@ def there_and_back(start, make, shapes, tx, layout, leg=20, repeat=1):
         run_torch(last, as_list([optimizer, scheduler]), range(2 * leg, 3 * leg))
     assert_same_run(start, last, straight, 3 * leg)
     params = parity.weights_to_flax(start, shapes, layout=layout)
-    assert_same_run(start, last, run.weights(run(params, tx.init(params), range(3 * leg), repeat)[0]), 3 * leg)
+    assert_same_run(
+        start, last, run.weights(run(params, tx.init(params), range(3 * leg), repeat)[0]), 3 * leg
+    )
 
 
 def stock(model):
-    groups = [{"params": [p], "weight_decay": WD * (not name.endswith("bias"))} for name, p in model.named_parameters()]
+    groups = [
+        {"params": [p], "weight_decay": WD * (not name.endswith("bias"))}
+        for name, p in model.named_parameters()
+    ]
     optimizer = AdamW(groups, LR, fused=True)
     return optimizer, transformers.get_cosine_schedule_with_warmup(optimizer, 5, 60)
 
@@ -75,17 +80,30 @@ def test_20_steps_here_20_there_and_20_here_again(case, way, x64):
     model, layout = transformer.torch_model(), LAYOUTS[way]
     make, tx = stock, adamw()
     if case != "stock":
-        lengths = {"n_updates": 60, "max_steps": 60, "num_steps": 60, "steps": 60, "max_duration": "60ba"}
-        recipe = preset(case, **{k: v for k, v in lengths.items() if k in CASES["updates"][case]["config"]})
+        lengths = {
+            "n_updates": 60,
+            "max_steps": 60,
+            "num_steps": 60,
+            "steps": 60,
+            "max_duration": "60ba",
+        }
+        recipe = preset(
+            case, **{k: v for k, v in lengths.items() if k in CASES["updates"][case]["config"]}
+        )
         make, tx = (lambda m: optx_torch.build(recipe, m)), optx.build(recipe, layout=layout)
     there_and_back(model, make, transformer.twin(way, model), tx, layout)
 
 
 WRAPPED = {
     "partition": lambda: optax.partition({True: adamw(), False: optax.adam(RATE)}, no_bias),
-    "masked": lambda: optax.chain(optax.masked(adamw(), no_bias), optax.masked(optax.adam(RATE), lambda p: jax.tree.map(lambda x: not x, no_bias(p)))),
+    "masked": lambda: optax.chain(
+        optax.masked(adamw(), no_bias),
+        optax.masked(optax.adam(RATE), lambda p: jax.tree.map(lambda x: not x, no_bias(p))),
+    ),
     "MultiSteps": lambda: optax.MultiSteps(adamw(), 3, accumulator_dtype="float64"),
-    "inject_hyperparams": lambda: optax.apply_if_finite(optax.inject_hyperparams(optax.adamw, "mask")(RATE, weight_decay=WD, mask=no_bias), 1),
+    "inject_hyperparams": lambda: optax.apply_if_finite(
+        optax.inject_hyperparams(optax.adamw, "mask")(RATE, weight_decay=WD, mask=no_bias), 1
+    ),
     "ours": lambda: optx.adamw(RATE, weight_decay=WD, mask=no_bias),
 }
 
@@ -93,13 +111,24 @@ WRAPPED = {
 @pytest.mark.filterwarnings("ignore:wd_mask decays nothing")
 @pytest.mark.parametrize("wrapper", WRAPPED)
 def test_stock_adamw_and_optaxs_wrappers(wrapper, x64):
-    there_and_back(SMALL.model(), stock, SMALL.tree(), WRAPPED[wrapper](), Layout(), 4, 3 if wrapper == "MultiSteps" else 1)
+    there_and_back(
+        SMALL.model(),
+        stock,
+        SMALL.tree(),
+        WRAPPED[wrapper](),
+        Layout(),
+        4,
+        3 if wrapper == "MultiSteps" else 1,
+    )
 
 
 def test_a_scheduler_that_must_be_stepped_there(x64):
     def make(model):
         optimizer = AdamW(model.parameters(), LR)
-        phases = [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=5), lr_scheduler.CosineAnnealingLR(optimizer, 20)]
+        phases = [
+            lr_scheduler.LinearLR(optimizer, 0.1, total_iters=5),
+            lr_scheduler.CosineAnnealingLR(optimizer, 20),
+        ]
         return optimizer, lr_scheduler.SequentialLR(optimizer, phases, [5])
 
     recipe = parity.recipe_from_torch(SMALL.model(), make, total_steps=20)
@@ -112,7 +141,14 @@ SOURCES = [case for case in PRESETS if case != "echo"]
 @pytest.mark.parametrize("case", SOURCES)
 def test_the_sources_own_optimizers(case, x64):
     recipe = dataclasses.replace(preset(case), clip_norm=None)
-    there_and_back(SMALL.model(), lambda m: sources.original(case, recipe, m), SMALL.tree(), optx.build(recipe), Layout(), 4)
+    there_and_back(
+        SMALL.model(),
+        lambda m: sources.original(case, recipe, m),
+        SMALL.tree(),
+        optx.build(recipe),
+        Layout(),
+        4,
+    )
 
 
 def saved(parts):
@@ -123,10 +159,14 @@ def saved(parts):
 
 
 @pytest.mark.parametrize(
-    ("case", "changes"), [(case, {}) for case in SOURCES] + [("flasht5_cosine", {"weight_decay": 0})]
+    ("case", "changes"),
+    [(case, {}) for case in SOURCES] + [("flasht5_cosine", {"weight_decay": 0})],
 )
 def test_the_sources_own_checkpoints(case, changes):
-    recipe, start = dataclasses.replace(preset(case, **changes), clip_norm=None), transformer.torch_model()
+    recipe, start = (
+        dataclasses.replace(preset(case, **changes), clip_norm=None),
+        transformer.torch_model(),
+    )
     start.position_embedding.requires_grad_(not case.startswith(("blt", "flasht5")))
     model = copy.deepcopy(start)
     optimizers, schedulers = sources.original(case, recipe, model)
@@ -161,7 +201,11 @@ def test_a_checkpoint_whose_positions_do_not_fit_is_refused():
 @pytest.mark.parametrize("ours", [True, False])
 def test_there_and_back_returns_the_same_bits(ours, dtype):
     recipe, layout = recipe_for(optx.Muon(), kahan=True), LAYOUTS["scanned"]
-    make, tx = ((lambda m: optx_torch.build(recipe, m)), optx.build(recipe, layout=layout)) if ours else (stock, adamw())
+    make, tx = (
+        ((lambda m: optx_torch.build(recipe, m)), optx.build(recipe, layout=layout))
+        if ours
+        else (stock, adamw())
+    )
     model, other = transformer.torch_model(dtype), transformer.torch_model(dtype)
     first, second = make(model), make(other)
     run_torch(model, first, range(7))
@@ -170,7 +214,9 @@ def test_there_and_back_returns_the_same_bits(ours, dtype):
     parity.weights_to_torch(params, other, layout=layout)
     parity.to_torch(params, state, other, *second)
     np.testing.assert_equal(weights(other), weights(model))
-    torch.testing.assert_close(second[0].state_dict()["state"], first[0].state_dict()["state"], rtol=0, atol=0)
+    torch.testing.assert_close(
+        second[0].state_dict()["state"], first[0].state_dict()["state"], rtol=0, atol=0
+    )
     assert second[1].get_last_lr() == first[1].get_last_lr()
 
     # What went wrong by hand: strided moments, one shared step, memory shared with the other side.
@@ -195,9 +241,13 @@ def test_state_follows_names_and_a_square_kernel_follows_its_values(stopped):
     model, optimizer, _, params = stopped
     optimizer.param_groups.reverse()
     expected = optimizer.state[model.mix.weight]["exp_avg"].numpy()
-    np.testing.assert_array_equal(parity.to_optax(model, optimizer, params, adamw())[0].mu["mix"]["kernel"], expected.T)
+    np.testing.assert_array_equal(
+        parity.to_optax(model, optimizer, params, adamw())[0].mu["mix"]["kernel"], expected.T
+    )
     params["mix"]["kernel"] = params["mix"]["kernel"].T
-    np.testing.assert_array_equal(parity.to_optax(model, optimizer, params, adamw())[0].mu["mix"]["kernel"], expected)
+    np.testing.assert_array_equal(
+        parity.to_optax(model, optimizer, params, adamw())[0].mu["mix"]["kernel"], expected
+    )
 
 
 @pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit])
@@ -208,7 +258,10 @@ def test_the_state_is_sharded_like_params(stopped, axes):
     with jax.set_mesh(mesh):
         params = parity.weights_to_flax(model, jax.device_put(params, sharding))
         state = parity.to_optax(model, optimizer, params, adamw())
-    assert {x.sharding.is_equivalent_to(sharding, x.ndim) for x in jax.tree.leaves((params, state[0].mu))} == {True}
+    assert {
+        x.sharding.is_equivalent_to(sharding, x.ndim)
+        for x in jax.tree.leaves((params, state[0].mu))
+    } == {True}
 
 
 def test_an_nnx_optimizers_state():
@@ -269,5 +322,7 @@ def test_to_torch_changes_nothing_when_it_fails(stopped, monkeypatch):
         lambda x: x | {"exp_avg": x["exp_avg"] / (1 - 0.9**7)},
         lambda x: x | {"exp_avg": x["exp_avg"].t().contiguous().t()},
     ):
-        monkeypatch.setattr(_torch_state.Member, "state_from", lambda *a, spoil=spoil: spoil(honest(*a)))
+        monkeypatch.setattr(
+            _torch_state.Member, "state_from", lambda *a, spoil=spoil: spoil(honest(*a))
+        )
         refused("probe step differs", state)

@@ -41,10 +41,12 @@ WRAPPERS = {
     "alone": lambda: optx.build(RECIPE),
     "MultiSteps": lambda: optax.MultiSteps(optx.build(RECIPE), 2).gradient_transformation(),
     "apply_if_finite": lambda: optax.apply_if_finite(optx.build(RECIPE), 1),
-    "inject_hyperparams": lambda: optax.inject_hyperparams(optx.stable_adamw, ("b1", "b2", "eps"), "float32")(
-        RECIPE.schedule, weight_decay=0.1, kahan=True
+    "inject_hyperparams": lambda: optax.inject_hyperparams(
+        optx.stable_adamw, ("b1", "b2", "eps"), "float32"
+    )(RECIPE.schedule, weight_decay=0.1, kahan=True),
+    "partition": lambda: optax.partition(
+        {True: optx.build(RECIPE), False: optax.sgd(0.1)}, is_kernel
     ),
-    "partition": lambda: optax.partition({True: optx.build(RECIPE), False: optax.sgd(0.1)}, is_kernel),
     "masked": lambda: optax.masked(optx.build(RECIPE), is_kernel),
 }
 
@@ -52,10 +54,14 @@ WRAPPERS = {
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_train_state(wrapper, tmp_path):
     tx = WRAPPERS[wrapper]()
-    step = jax.jit(lambda state: state.apply_gradients(grads=jax.tree.map(jax.numpy.cos, state.params)))
+    step = jax.jit(
+        lambda state: state.apply_gradients(grads=jax.tree.map(jax.numpy.cos, state.params))
+    )
 
     def start():
-        return TrainState.create(apply_fn=None, params=SMALL.tree("bfloat16"), tx=tx).replace(step=np.int32(0))
+        return TrainState.create(apply_fn=None, params=SMALL.tree("bfloat16"), tx=tx).replace(
+            step=jax.numpy.int32(0)
+        )
 
     stopped = step(step(step(start())))
     straight = step(step(step(stopped)))

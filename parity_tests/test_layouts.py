@@ -54,7 +54,9 @@ def test_every_preset_on_every_spelling(case, way, x64):
 @pytest.mark.parametrize("case", ["irodori_muon", "flasht5_cosine"])
 def test_a_scanned_model_in_float32(case):
     model = transformer.torch_model(torch.float32)
-    assert_twins(preset(case), model, transformer.twin("scanned", model), LAYOUTS["scanned"], "float32")
+    assert_twins(
+        preset(case), model, transformer.twin("scanned", model), LAYOUTS["scanned"], "float32"
+    )
 
 
 def test_rules_may_tell_the_layers_of_a_stack_apart(x64):
@@ -62,7 +64,12 @@ def test_rules_may_tell_the_layers_of_a_stack_apart(x64):
         [
             optx.Group(optx.Frozen(), where=optx.Name(r"blocks\.0\.up")),
             optx.Group(optx.Muon(), where=optx.Name(r"blocks\.1\.attn\..*weight"), lr_scale=0.5),
-            optx.Group(optx.StableAdamW(decay_by="schedule"), where=optx.Key("0"), weight_decay=0.01, lr_scale=2),
+            optx.Group(
+                optx.StableAdamW(decay_by="schedule"),
+                where=optx.Key("0"),
+                weight_decay=0.01,
+                lr_scale=2,
+            ),
             optx.Group(optx.StableAdamW(decay_by="schedule"), weight_decay=0.02),
         ],
         optx.schedules.warmup_linear(0.01, total_steps=9),
@@ -73,13 +80,22 @@ def test_rules_may_tell_the_layers_of_a_stack_apart(x64):
 
 
 def _small(name, **settings):
-    return getattr(transformers, f"{name}Config")(vocab_size=12, bos_token_id=0, eos_token_id=0, pad_token_id=0, **settings)
+    return getattr(transformers, f"{name}Config")(
+        vocab_size=12, bos_token_id=0, eos_token_id=0, pad_token_id=0, **settings
+    )
 
 
-_HEADS = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+_HEADS = {
+    "hidden_size": 8,
+    "intermediate_size": 12,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 PUBLISHED = {
     "gpt2": (
-        lambda: transformers.GPT2LMHeadModel(_small("GPT2", n_embd=8, n_layer=2, n_head=2, n_positions=6)),
+        lambda: transformers.GPT2LMHeadModel(
+            _small("GPT2", n_embd=8, n_layer=2, n_head=2, n_positions=6)
+        ),
         Layout(
             stacked={"h": 0},
             axes={r"(attn\.[qkv]|c_proj|c_fc)\.weight": "i o -> i o"},
@@ -87,11 +103,15 @@ PUBLISHED = {
         ),
     ),
     "t5": (
-        lambda: transformers.T5ForConditionalGeneration(_small("T5", d_model=8, d_kv=4, d_ff=12, num_layers=1, num_heads=2)),
+        lambda: transformers.T5ForConditionalGeneration(
+            _small("T5", d_model=8, d_kv=4, d_ff=12, num_layers=1, num_heads=2)
+        ),
         Layout(),
     ),
     "modernbert": (
-        lambda: transformers.ModernBertForMaskedLM(_small("ModernBert", cls_token_id=0, sep_token_id=0, **_HEADS)),
+        lambda: transformers.ModernBertForMaskedLM(
+            _small("ModernBert", cls_token_id=0, sep_token_id=0, **_HEADS)
+        ),
         Layout(),
     ),
     "llama": (
@@ -108,16 +128,23 @@ def flax_tree(model, layout):
         module, key = name.rsplit(".", 1)
         x = p.detach().numpy()
         if key == "weight":
-            is_table = re.search(r"wte|wpe|shared|embed.*(tokens|embeddings)$|attention_bias", module)
+            is_table = re.search(
+                r"wte|wpe|shared|embed.*(tokens|embeddings)$|attention_bias", module
+            )
             key = "scale" if x.ndim == 1 else "embedding" if is_table else "kernel"
             x = x.T if key == "kernel" and ".c_" not in module else x
         module = re.sub(r"\.\d+\.", ".", module) if layout.stacked else module
         parts = {module: x}
         if module.endswith("c_attn"):
-            parts = {module.replace("c_attn", k): y for k, y in zip("qkv", np.split(x, 3, -1), strict=True)}
+            parts = {
+                module.replace("c_attn", k): y
+                for k, y in zip("qkv", np.split(x, 3, -1), strict=True)
+            }
         for path, part in parts.items():
             layers.setdefault((*path.split("."), key), []).append(part)
-    return flax.traverse_util.unflatten_dict({k: np.stack(v) if len(v) > 1 else v[0] for k, v in layers.items()})
+    return flax.traverse_util.unflatten_dict(
+        {k: np.stack(v) if len(v) > 1 else v[0] for k, v in layers.items()}
+    )
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -128,15 +155,22 @@ def test_published_architectures(name, x64):
     for case in PRESETS:
         assert_twins(preset(case), model, params, layout)
     found = parity.match(model, params)
-    assert optx.explain(preset("echo"), params, layout=found) == optx_torch.explain(preset("echo"), model)
+    assert optx.explain(preset("echo"), params, layout=found) == optx_torch.explain(
+        preset("echo"), model
+    )
     warnings = " ".join(optx_torch.explain(preset("tinyworlds_muon"), model).warnings)
     assert ("fan-in first" in warnings) == (name == "gpt2")
 
 
-@pytest.mark.parametrize("stacked", [{"blocks": 0, "experts": 0}, {"blocks": 0, "experts": 1}, {"blocks": 1, "experts": 0}])
+@pytest.mark.parametrize(
+    "stacked",
+    [{"blocks": 0, "experts": 0}, {"blocks": 0, "experts": 1}, {"blocks": 1, "experts": 0}],
+)
 def test_stacked_experts(stacked, x64):
     def experts():
-        return nn.ModuleDict({"experts": nn.ModuleList(nn.Linear(4, 6, bias=False) for _ in range(3))})
+        return nn.ModuleDict(
+            {"experts": nn.ModuleList(nn.Linear(4, 6, bias=False) for _ in range(3))}
+        )
 
     model = nn.ModuleDict({"blocks": nn.ModuleList([experts(), experts()])}).double()
     kernels = np.array([[e.weight.detach().numpy().T for e in b.experts] for b in model.blocks])
@@ -147,10 +181,16 @@ def test_stacked_experts(stacked, x64):
 
 def test_equinox_modules(x64):
     keys = jax.random.split(jax.random.key(0))
-    module = {"embed": eqx.nn.Embedding(5, 4, key=keys[0]), "norm": eqx.nn.LayerNorm(4), "mlp": eqx.nn.MLP(4, 2, 6, 1, key=keys[1])}
+    module = {
+        "embed": eqx.nn.Embedding(5, 4, key=keys[0]),
+        "norm": eqx.nn.LayerNorm(4),
+        "mlp": eqx.nn.MLP(4, 2, 6, 1, key=keys[1]),
+    }
     params = eqx.filter(module, eqx.is_array)
     mlp = nn.ModuleDict({"layers": nn.ModuleList([nn.Linear(4, 6), nn.Linear(6, 2)])})
-    model = nn.ModuleDict({"embed": nn.Embedding(5, 4), "norm": nn.LayerNorm(4), "mlp": mlp}).double()
+    model = nn.ModuleDict(
+        {"embed": nn.Embedding(5, 4), "norm": nn.LayerNorm(4), "mlp": mlp}
+    ).double()
     parity.weights_to_torch(params, model)
     for recipe in (preset("echo"), recipe_for(optx.Muon())):
         assert_twins(recipe, model, params, Layout())
@@ -167,11 +207,19 @@ def test_equinox_modules(x64):
 @pytest.mark.parametrize("box", [lambda x: x, lambda x: linen.Partitioned(x, (None,)), nnx.Param])
 @pytest.mark.parametrize("container", [dict, flax.core.freeze, nnx.State])
 def test_wd_mask_reads_whole_components_in_any_container(container, box):
-    decays = {"mlp/gate/kernel": False, "mlp/wgate/kernel": True, "embed/embedding": True, "value/kernel": True, "a/bias": False}
+    decays = {
+        "mlp/gate/kernel": False,
+        "mlp/wgate/kernel": True,
+        "embed/embedding": True,
+        "value/kernel": True,
+        "a/bias": False,
+    }
     tree = container(flax.traverse_util.unflatten_dict({k: box(jnp.ones(2)) for k in decays}, "/"))
     assert jax.tree.leaves(optx.wd_mask(tree)) == [decays[k] for k in sorted(decays)]
     assert jax.tree.structure(optx.wd_mask(tree)) == jax.tree.structure(tree)
-    assert jax.tree.leaves(optx.wd_mask(tree, no_decay=["value"])) == [k[0] != "v" for k in sorted(decays)]
+    assert jax.tree.leaves(optx.wd_mask(tree, no_decay=["value"])) == [
+        k[0] != "v" for k in sorted(decays)
+    ]
 
 
 def test_key_reads_the_logical_name_and_says_where_that_matters():
@@ -190,25 +238,34 @@ def test_roles_come_from_the_module():
 
     recipe = preset("echo")
     assert any("roles=" in warning for warning in optx_torch.explain(recipe, Table()).warnings)
-    assert optx_torch.explain(recipe, Table(), roles={Table: "kernel"})["weight"].weight_decay == 0.1
+    assert (
+        optx_torch.explain(recipe, Table(), roles={Table: "kernel"})["weight"].weight_decay == 0.1
+    )
     attention = optx_torch.explain(recipe, nn.MultiheadAttention(4, 2))
-    assert (attention["in_proj_weight"].weight_decay, attention["in_proj_bias"].weight_decay) == (0.1, 0)
+    assert (attention["in_proj_weight"].weight_decay, attention["in_proj_bias"].weight_decay) == (
+        0.1,
+        0,
+    )
     tied = optx_torch.explain(recipe, transformer.torch_model())
     assert tied["head.weight"] is tied["token_embedding.weight"]
 
 
-@pytest.mark.parametrize("case", ["irodori_muon", "flasht5_cosine", "tinyworlds_adamw"])
+@pytest.mark.parametrize("case", ["irodori_muon", "flasht5_cosine", "modernbert_decoupled_adamw"])
 def test_an_ambiguous_leaf_gets_a_layout_to_paste(case):
     params = transformer.abstract("scanned")[1]
     with pytest.raises(optx.OptxError, match="blocks/") as error:
         optx.build(preset(case)).init(params)
     pasted = eval(str(error.value)[str(error.value).index("optx.Layout") :])
-    expected = optx.explain(preset(case), params, layout=Layout({"blocks": 0}, axes=LAYOUTS["scanned"].axes))
+    expected = optx.explain(
+        preset(case), params, layout=Layout({"blocks": 0}, axes=LAYOUTS["scanned"].axes)
+    )
     assert optx.explain(preset(case), params, layout=pasted) == expected
 
 
 def test_nothing_is_asked_where_the_answer_changes_nothing():
-    assert optx.explain(preset("echo"), transformer.abstract("scanned")[1])["blocks.up.weight"].weight_decay
+    assert optx.explain(preset("echo"), transformer.abstract("scanned")[1])[
+        "blocks.up.weight"
+    ].weight_decay
 
 
 def test_a_stack_without_biases_is_not_taken_for_matrices():

@@ -45,9 +45,13 @@ def test_swapped_names_and_a_square_kernel_that_was_not_transposed():
 
 
 def test_linens_automatic_names_convolutions_and_torchs_attention():
-    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.MultiheadAttention(4, 2), nn.Linear(4, 4), nn.LayerNorm(4))
+    model = nn.Sequential(
+        nn.Conv2d(2, 3, 2), nn.MultiheadAttention(4, 2), nn.Linear(4, 4), nn.LayerNorm(4)
+    )
     conv, attention, linear, norm = model
-    parts = zip(("query", "key", "value"), np.split(values(attention.in_proj_weight), 3), strict=True)
+    parts = zip(
+        ("query", "key", "value"), np.split(values(attention.in_proj_weight), 3), strict=True
+    )
     heads = {name: {"kernel": x.T.reshape(4, 2, 2), "bias": np.zeros((2, 2))} for name, x in parts}
     out = {"kernel": values(attention.out_proj.weight).T.reshape(2, 2, 4), "bias": np.zeros(4)}
     params = {
@@ -66,16 +70,32 @@ def test_shapes_alone_find_stacks_and_heads_but_never_guess():
     found = parity.match(model, params)
     assert found.stacked == {"blocks": 0}
     assert len(found.unpaired) == 10
-    assert all(any(part in name for part in ("qkv", "attn/q", "attn/k", "attn/v")) for name in found.unpaired)
+    assert all(
+        any(part in name for part in ("qkv", "attn/q", "attn/k", "attn/v"))
+        for name in found.unpaired
+    )
     assert "# not paired: Flax blocks/attn/k/bias" in repr(found)
     assert not parity.match(model, params, layout=transformer.LAYOUTS["scanned"]).unpaired
 
 
 def test_two_candidates_are_none():
-    model = nn.ModuleDict({"a": nn.Linear(4, 4, bias=False), "b": nn.Linear(4, 4, bias=False), "c": nn.Linear(2, 3, bias=False)})
+    model = nn.ModuleDict(
+        {
+            "a": nn.Linear(4, 4, bias=False),
+            "b": nn.Linear(4, 4, bias=False),
+            "c": nn.Linear(2, 3, bias=False),
+        }
+    )
     kernel = {"kernel": jax.ShapeDtypeStruct((4, 4), "float32")}
-    found = parity.match(model, {"x": kernel, "y": kernel, "z": {"kernel": jax.ShapeDtypeStruct((2, 3), "float32")}})
-    assert sorted(name.split()[1] for name in found.unpaired) == ["a.weight", "b.weight", "x/kernel", "y/kernel"]
+    found = parity.match(
+        model, {"x": kernel, "y": kernel, "z": {"kernel": jax.ShapeDtypeStruct((2, 3), "float32")}}
+    )
+    assert sorted(name.split()[1] for name in found.unpaired) == [
+        "a.weight",
+        "b.weight",
+        "x/kernel",
+        "y/kernel",
+    ]
 
 
 def test_a_tied_weight_under_its_second_name():

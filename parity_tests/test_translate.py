@@ -22,7 +22,10 @@ def two_rates(model):
 
 
 def warm_then_step(optimizer):
-    phases = [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=5), lr_scheduler.StepLR(optimizer, 7)]
+    phases = [
+        lr_scheduler.LinearLR(optimizer, 0.1, total_iters=5),
+        lr_scheduler.StepLR(optimizer, 7),
+    ]
     return lr_scheduler.SequentialLR(optimizer, phases, [5])
 
 
@@ -39,7 +42,9 @@ SETUPS = {
     "Muon and AdamW": muon_and_adamw,
     "StableAdamW by the schedule": scheduled(
         lambda o: lr_scheduler.LinearLR(o, 0.1, 0.5),
-        lambda m: optimi.StableAdamW(m.parameters(), LR, weight_decay=1e-4, decouple_lr=True, max_lr=2 * LR),
+        lambda m: optimi.StableAdamW(
+            m.parameters(), LR, weight_decay=1e-4, decouple_lr=True, max_lr=2 * LR
+        ),
     ),
     "a home-made scheduler": scheduled(ports.HomeMadeScheduler),
     "ours": lambda m: optx_torch.build(preset("modernbert_decoupled_stableadamw"), m),
@@ -55,7 +60,9 @@ def test_the_recipe_makes_the_same_run(name):
     assert all(p.requires_grad and p.grad is None for p in model.parameters())
     with in_float64():
         expected = SMALL.run_torch(lambda m: as_list(SETUPS[name](m)), gradients)
-    SMALL.assert_close(SMALL.run_jax(optx.Recipe.from_dict(recipe.to_dict()), gradients), expected, 30)
+    SMALL.assert_close(
+        SMALL.run_jax(optx.Recipe.from_dict(recipe.to_dict()), gradients), expected, 30
+    )
 
 
 def test_clipping_in_the_loop_and_a_model_without_weights():
@@ -78,7 +85,10 @@ class SecretlyDoubled(AdamW):
         (lambda m: optimi.AdamW(m.parameters(), LR), "no algorithm for AdamW"),
         (scheduled(lr_scheduler.ReduceLROnPlateau), "ReduceLROnPlateau"),
         (scheduled(lambda o: lr_scheduler.OneCycleLR(o, LR, 30)), "cycling betas"),
-        (scheduled(lambda o: lr_scheduler.CosineAnnealingLR(o, 30, 1e-4), two_rates), "not a multiple"),
+        (
+            scheduled(lambda o: lr_scheduler.CosineAnnealingLR(o, 30, 1e-4), two_rates),
+            "not a multiple",
+        ),
         (lambda m: SecretlyDoubled(m.parameters()), "settings do not show"),
     ],
 )

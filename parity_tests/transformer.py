@@ -45,12 +45,16 @@ class NnxBlock(nnx.Module):
     def __init__(self, rngs):
         width = SIZE.width
         self.attn_norm, self.mlp_norm = (nnx.LayerNorm(width, rngs=rngs) for _ in range(2))
-        self.attn = nnx.Dict({k: nnx.Linear(width, width, rngs=rngs) for k in ("q", "k", "v", "out")})
+        self.attn = nnx.Dict(
+            {k: nnx.Linear(width, width, rngs=rngs) for k in ("q", "k", "v", "out")}
+        )
         self.up = nnx.Linear(width, 3 * width, rngs=rngs)
         self.down = nnx.Linear(3 * width, width, rngs=rngs)
 
     def __call__(self, x):
-        q, k, v = (self.attn[k](self.attn_norm(x)).reshape(*x.shape[:2], SIZE.heads, -1) for k in "qkv")
+        q, k, v = (
+            self.attn[k](self.attn_norm(x)).reshape(*x.shape[:2], SIZE.heads, -1) for k in "qkv"
+        )
         x += self.attn["out"](attend(q, k, v).reshape(x.shape))
         return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x))))
 

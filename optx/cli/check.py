@@ -17,7 +17,8 @@ def command(
     file: Annotated[
         Path,
         typer.Argument(
-            metavar="FILE.py", help=f"Defines {', '.join(_REQUIRED)}; and may define {', '.join(_OPTIONAL)}."
+            metavar="FILE.py",
+            help=f"Defines {', '.join(_REQUIRED)}; and may define {', '.join(_OPTIONAL)}.",
         ),
     ],
     plot: Annotated[Path | None, typer.Option(help="Write a .png or .svg picture.")] = None,

@@ -18,7 +18,9 @@ _MODEL_HELP = "MODULE:FUNCTION that returns (torch model, Flax params), or the t
 
 
 def command(
-    source: Annotated[Path, typer.Argument(help="A torch checkpoint file, or an Orbax checkpoint folder.")],
+    source: Annotated[
+        Path, typer.Argument(help="A torch checkpoint file, or an Orbax checkpoint folder.")
+    ],
     target: Annotated[Path, typer.Argument(help="The other kind, to write.")],
     model: Annotated[str, typer.Option("--model", metavar="MODEL", help=_MODEL_HELP)],
     file: RecipeFile = None,
@@ -26,13 +28,17 @@ def command(
     configs: Configs = None,
     settings: Settings = None,
     layout: LayoutOption = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace the target if it exists.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace the target if it exists.")
+    ] = False,
 ) -> None:
     """Carry weights and optimizer state from torch to Orbax, or back."""
     recipe = read_recipe(file, preset, configs, settings)
     _check_paths(source, target, force)
     require("optx convert", "torch", "orbax", extra="all")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that drafts are removed.
+    signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # So that drafts are removed.
     with progress_bar() as progress:
         from optx.parity import _files
 
@@ -49,7 +55,9 @@ def command(
 def _check_paths(source: Path, target: Path, force: bool) -> None:
     if not source.exists():
         raise OptxError(f"{source}: no such file or folder")
-    if source.resolve().is_relative_to(target.resolve()) or target.resolve().is_relative_to(source.resolve()):
+    if source.resolve().is_relative_to(target.resolve()) or target.resolve().is_relative_to(
+        source.resolve()
+    ):
         raise OptxError(f"{target} and {source} must lie apart, so that the source stays whole")
     if (target.exists() or target.is_symlink()) and not force:
         raise OptxError(f"{target} exists: pass --force to replace it")

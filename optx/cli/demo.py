@@ -16,15 +16,23 @@ _SHORTEST_TEXT = 100
 
 
 def command(
-    preset: Annotated[str, typer.Option(metavar="NAME", help="A source; see `optx presets`.")] = "irodori",
+    preset: Annotated[
+        str, typer.Option(metavar="NAME", help="A source; see `optx presets`.")
+    ] = "irodori",
     steps: Annotated[int, typer.Option(metavar="N", help="The run's length.")] = 150,
     text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The text to learn.", show_default="Python's manual")
+        Path | None,
+        typer.Option(metavar="FILE", help="The text to learn.", show_default="Python's manual"),
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where demo.png goes.")] = Path("optx-demo"),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where demo.png goes.")] = Path(
+        "optx-demo"
+    ),
     switch_at: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Also move the torch run to Flax at this step, with and without its state."),
+        typer.Option(
+            metavar="N",
+            help="Also move the torch run to Flax at this step, with and without its state.",
+        ),
     ] = None,
 ) -> None:
     """Train one small language model in Flax and in torch from one recipe, and compare."""
@@ -43,17 +51,28 @@ def command(
         from optx.demo.training import train
 
         done = itertools.count(1)
-        result = train(recipe, tokens, steps, switch_at, lambda: progress("training", next(done) / steps))
+        result = train(
+            recipe, tokens, steps, switch_at, lambda: progress("training", next(done) / steps)
+        )
     draw(result, f"One {preset} recipe in Flax and in torch", out / "demo.png")
 
     rows = [["run", "first loss", "last loss", "largest gap to torch"]]
     for name in sorted(result.losses, key=len):
         losses = result.losses[name]
-        gap = max(abs(a - b) for a, b in zip(losses[::-1], result.losses["torch"][::-1], strict=False))
-        rows.append([name, f"{losses[0]:.4f}", f"{losses[-1]:.4f}", "" if name == "torch" else f"{gap:.1e}"])
+        gap = max(
+            abs(a - b) for a, b in zip(losses[::-1], result.losses["torch"][::-1], strict=False)
+        )
+        rows.append(
+            [name, f"{losses[0]:.4f}", f"{losses[-1]:.4f}", "" if name == "torch" else f"{gap:.1e}"]
+        )
     show_table(rows)
     show(f"\nsteps whose rate differs: {result.rate_mismatches} of {steps}")
-    show(f"largest update error, same gradients in float64: {max(result.errors):.1e} (contract: {contract.FLOAT64:g})")
+    show(
+        f"largest update error, same gradients in float64: {max(result.errors):.1e} (contract: {contract.FLOAT64:g})"
+    )
     show(f"wrote {out / 'demo.png'}")
-    show("the contract holds" if result.ok else "the contract is broken", style="green" if result.ok else "red")
+    show(
+        "the contract holds" if result.ok else "the contract is broken",
+        style="green" if result.ok else "red",
+    )
     raise typer.Exit(0 if result.ok else 1)

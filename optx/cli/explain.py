@@ -46,7 +46,9 @@ def _plan(recipe: Recipe, model: str, layout: Layout | None) -> Plan:
     if files := shapes.safetensors_files(path):
         return _plan_of_files(recipe, files, layout)
     if path.is_file():
-        raise OptxError(f"{model}: name a function in it, as {model}:FUNCTION, or give a .safetensors file")
+        raise OptxError(
+            f"{model}: name a function in it, as {model}:FUNCTION, or give a .safetensors file"
+        )
     value: Any = shapes.read_orbax(path) if path.is_dir() else named(model)
     if isinstance(value, tuple) and value and hasattr(value[0], "named_parameters"):
         value = value[0]  # The pair that `optx convert` takes.
@@ -63,7 +65,12 @@ def _plan(recipe: Recipe, model: str, layout: Layout | None) -> Plan:
 def _plan_of_files(recipe: Recipe, files: list[Path], layout: Layout | None) -> Plan:
     tensors = shapes.read_safetensors(files)
     if any(tensor.role == "kernel" or tensor.name.endswith("/kernel") for tensor in tensors):
-        leaves = [Leaf(tuple(t.name.replace("/", ".").removeprefix("params.").split(".")), t.shape, t.dtype) for t in tensors]
+        leaves = [
+            Leaf(
+                tuple(t.name.replace("/", ".").removeprefix("params.").split(".")), t.shape, t.dtype
+            )
+            for t in tensors
+        ]
         return plan_leaves(recipe, leaves, layout or Layout())
     if unknown := [tensor.name for tensor in tensors if needs_role(recipe, tensor)]:
         raise OptxError(

@@ -24,12 +24,15 @@ Curves = Sequence[tuple[str, Floats]]
 
 def command(
     files: Annotated[
-        list[Path] | None, typer.Argument(metavar="[RECIPE]...", help="Recipe files. Several overlay.")
+        list[Path] | None,
+        typer.Argument(metavar="[RECIPE]...", help="Recipe files. Several overlay."),
     ] = None,
     preset: Preset = None,
     configs: Configs = None,
     settings: Settings = None,
-    steps: Annotated[int | None, typer.Option(help="How many steps to show.", show_default="the run")] = None,
+    steps: Annotated[
+        int | None, typer.Option(help="How many steps to show.", show_default="the run")
+    ] = None,
     plot: Annotated[Path | None, typer.Option(help="Write a .png or .svg picture.")] = None,
     table: Annotated[Path | None, typer.Option("--csv", help="Write every step's rate.")] = None,
     as_json: AsJson = False,
@@ -58,10 +61,17 @@ def command(
         return
     show(_chart(curves))
     for index, (label, recipe) in enumerate(recipes):
-        show(f"\n{_MARKS[index % len(_MARKS)]} {label}: peak {recipe.schedule.peak:g}", style="bold")
+        show(
+            f"\n{_MARKS[index % len(_MARKS)]} {label}: peak {recipe.schedule.peak:g}", style="bold"
+        )
         phases = _phases(recipe.schedule, total)
         rows = [
-            [p["shape"], f"{p['first_step']:,} to {p['last_step']:,}", f"{p['first_rate']:.4g}", f"{p['last_rate']:.4g}"]
+            [
+                p["shape"],
+                f"{p['first_step']:,} to {p['last_step']:,}",
+                f"{p['first_rate']:.4g}",
+                f"{p['last_rate']:.4g}",
+            ]
             for p in phases[:_MOST_PHASES]
         ]
         rows += [[f"{len(phases) - len(rows)} more", "", "", ""]] * (len(phases) > len(rows))
@@ -99,11 +109,15 @@ def _chart(curves: Curves) -> str:
     top = max(float(rates.max()) for _, rates in curves) or 1.0
     grid = np.full((_ROWS, _COLUMNS), " ")
     for index, (_, rates) in enumerate(curves):
-        _, lows, highs = (np.rint(x / top * (_ROWS - 1)).astype(int) for x in _envelope(rates, _COLUMNS))
+        _, lows, highs = (
+            np.rint(x / top * (_ROWS - 1)).astype(int) for x in _envelope(rates, _COLUMNS)
+        )
         for column, (low, high) in enumerate(zip(lows, highs, strict=True)):
             grid[low : high + 1, column] = _MARKS[index % len(_MARKS)]
     labels = {0: "0", _ROWS - 1: f"{top:.3g}"}
-    lines = [f"{labels.get(row, ''):>9} |{''.join(grid[row])}".rstrip() for row in reversed(range(_ROWS))]
+    lines = [
+        f"{labels.get(row, ''):>9} |{''.join(grid[row])}".rstrip() for row in reversed(range(_ROWS))
+    ]
     last = f"step {len(curves[0][1]) - 1:,}"
     return "\n".join([*lines, f"{'':>9} +{'-' * _COLUMNS}", f"{'':>11}0{last:>{_COLUMNS - 1}}"])
 
@@ -127,7 +141,10 @@ def _write_csv(curves: Curves, path: Path) -> None:
     # A spreadsheet would run a cell that begins like a formula.
     labels = ["'" * label.startswith(tuple("=+-@\t\r")) + label for label, _ in curves]
     total = len(curves[0][1])
-    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
+    with (
+        replacing(path) as draft,
+        draft.open("w", newline="", encoding="utf-8", errors="replace") as file,
+    ):
         writer = csv.writer(file)
         writer.writerow(["step", *labels])
         for first in range(0, total, 1 << 16):

@@ -23,7 +23,9 @@ def command(
             "summary": (source.preset.__doc__ or "").partition("\n")[0],
             "section": source.section,
             "required": [key for key, p in source.keywords.items() if p.default is p.empty],
-            "defaults": {key: p.default for key, p in source.keywords.items() if p.default is not p.empty},
+            "defaults": {
+                key: p.default for key, p in source.keywords.items() if p.default is not p.empty
+            },
         }
         if not as_json:
             show(f"{preset}  ({source.origin})", style="bold")

@@ -17,16 +17,23 @@ RecipeFile = Annotated[
 Preset = Annotated[str | None, typer.Option(metavar="NAME", help="A source; see `optx presets`.")]
 Configs = Annotated[
     list[Path] | None,
-    typer.Option("--config", metavar="FILE", help="The source's config file. Repeat it; later ones win."),
+    typer.Option(
+        "--config", metavar="FILE", help="The source's config file. Repeat it; later ones win."
+    ),
 ]
 Settings = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="A keyword of the preset, such as optimizer.lr=3e-4."),
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="A keyword of the preset, such as optimizer.lr=3e-4."
+    ),
 ]
 
 
 def read_recipes(
-    files: Sequence[Path], preset: str | None, configs: Sequence[Path] | None, settings: Sequence[str] | None
+    files: Sequence[Path],
+    preset: str | None,
+    configs: Sequence[Path] | None,
+    settings: Sequence[str] | None,
 ) -> list[tuple[str, Recipe]]:
     """Each recipe with a label for it."""
     if preset is None and (configs or settings):
@@ -41,7 +48,10 @@ def read_recipes(
 
 
 def read_recipe(
-    file: Path | None, preset: str | None, configs: Sequence[Path] | None, settings: Sequence[str] | None
+    file: Path | None,
+    preset: str | None,
+    configs: Sequence[Path] | None,
+    settings: Sequence[str] | None,
 ) -> Recipe:
     if file is not None and preset is not None:
         raise OptxError("give a recipe file or --preset, not both")

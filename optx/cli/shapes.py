@@ -22,7 +22,10 @@ def safetensors_files(path: Path) -> list[Path]:
         shards = documents.read(path, max_bytes=64 << 20).get("weight_map")
         if not isinstance(shards, dict):
             raise OptxError(f"{path}: it has no weight_map")
-        return [path.with_name(Path(str(name)).name) for name in dict.fromkeys(map(str, shards.values()))]
+        return [
+            path.with_name(Path(str(name)).name)
+            for name in dict.fromkeys(map(str, shards.values()))
+        ]
     return [path] if path.suffix.lower() == ".safetensors" else []
 
 
@@ -34,7 +37,9 @@ def read_safetensors(files: list[Path]) -> list[Tensor]:
         try:
             with safe_open(path, "numpy") as file:
                 slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                headers = {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+                headers = {
+                    name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()
+                }
         except (SafetensorError, OSError) as error:
             raise OptxError(f"{path}: it is not a readable safetensors file: {error}") from None
         for name, (shape, dtype) in headers.items():
@@ -55,8 +60,14 @@ def read_orbax(path: Path) -> Any:
     found = [m.parent for depth in ("", "*/", "*/*/") for m in path.glob(f"{depth}_METADATA")]
     if not found:
         raise OptxError(f"{path}: it holds neither an Orbax checkpoint nor safetensors files")
-    steps = {folder: [int(p) for p in folder.relative_to(path).parts if p.isdecimal()] for folder in found}
-    latest = max(found, key=lambda folder: (steps[folder], folder.name in ("params", "model", "default", "state")))
+    steps = {
+        folder: [int(p) for p in folder.relative_to(path).parts if p.isdecimal()]
+        for folder in found
+    }
+    latest = max(
+        found,
+        key=lambda folder: (steps[folder], folder.name in ("params", "model", "default", "state")),
+    )
     with blaming(str(path)):
         tree = ocp.PyTreeCheckpointer().metadata(latest.resolve()).item_metadata.tree
     if "params" in tree:

@@ -36,7 +36,9 @@ def blaming(source: str) -> Iterator[None]:
     except (OptxError, MissingExtra):
         raise
     except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).stem in source]
+        frames = [
+            f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).stem in source
+        ]
         line = f" on line {frames[-1].lineno}" if frames else ""
         first = next(iter(str(error).splitlines()), "")
         raise OptxError(f"{source} raised {type(error).__name__}{line}: {first}") from None

@@ -43,7 +43,9 @@ class TorchBlock(nn.Module):
         q, k, v = qkv.permute(2, 0, 3, 1, 4)
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.attn["out"](mixed.transpose(1, 2).flatten(2))
-        hidden: torch.Tensor = self.down(functional.gelu(self.up(self.mlp_norm(x)), approximate="tanh"))
+        hidden: torch.Tensor = self.down(
+            functional.gelu(self.up(self.mlp_norm(x)), approximate="tanh")
+        )
         return x + hidden
 
 

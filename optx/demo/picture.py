@@ -28,7 +28,9 @@ def draw(result: Result, title: str, path: Path) -> None:
                 axes.plot(steps[-len(curves[name]) :], curves[name], label=name, **style)
     losses.set(title="loss, each with its own gradients", xlabel="step")
     rates.set(title=f"learning rate: {result.rate_mismatches} steps differ", xlabel="step")
-    errors.semilogy(steps, np.where(result.errors, result.errors, np.nan), "C4", label="worst tensor")
+    errors.semilogy(
+        steps, np.where(result.errors, result.errors, np.nan), "C4", label="worst tensor"
+    )
     errors.axhline(contract.FLOAT64, color="grey", ls=":", label="the contract")
     errors.set(title="update error, same gradients in float64", xlabel="step", ylim=(1e-17, None))
     for axes in (losses, rates, errors):

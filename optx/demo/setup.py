@@ -26,7 +26,9 @@ def read_tokens(path: Path | None, least: int) -> NDArray[np.int32]:
         except OSError as error:
             raise OptxError(f"{path}: {error.strerror}") from None
     if len(raw) < least or len(set(raw)) < 2:
-        raise OptxError(f"{path}: the text needs {least} bytes or more, not all alike; it has {len(raw)}")
+        raise OptxError(
+            f"{path}: the text needs {least} bytes or more, not all alike; it has {len(raw)}"
+        )
     return np.unique(np.frombuffer(raw, np.uint8), return_inverse=True)[1].astype(np.int32)
 
 
@@ -34,12 +36,22 @@ def demo_recipe(preset: str, steps: int) -> Recipe:
     """Each preset, with its most distinctive algorithm and a rate that suits a short run."""
     warmup = steps // 10
     recipes = {
-        "tinyworlds": lambda: presets.tinyworlds(learning_rate=0.01, n_updates=steps, optimizer="muon"),
-        "irodori": lambda: presets.irodori(
-            learning_rate=0.01, lr_scheduler="wsd", warmup_steps=warmup, stable_steps=steps // 2, max_steps=steps
+        "tinyworlds": lambda: presets.tinyworlds(
+            learning_rate=0.01, n_updates=steps, optimizer="muon"
         ),
-        "echo": lambda: presets.echo(learning_rate=0.01, num_steps=steps, weight_decay=0.1, clip_by_global_norm=1.0),
-        "flasht5": lambda: presets.flasht5(learning_rate=0.05, max_steps=steps, warmup_steps=warmup, weight_decay=0.01),
+        "irodori": lambda: presets.irodori(
+            learning_rate=0.01,
+            lr_scheduler="wsd",
+            warmup_steps=warmup,
+            stable_steps=steps // 2,
+            max_steps=steps,
+        ),
+        "echo": lambda: presets.echo(
+            learning_rate=0.01, num_steps=steps, weight_decay=0.1, clip_by_global_norm=1.0
+        ),
+        "flasht5": lambda: presets.flasht5(
+            learning_rate=0.05, max_steps=steps, warmup_steps=warmup, weight_decay=0.01
+        ),
         "modernbert": lambda: presets.modernbert(
             optimizer={
                 "name": "decoupled_stableadamw",

@@ -68,7 +68,9 @@ class _Replay:
     def _by_name(self, tree: Any) -> dict[str, NDArray[np.float64]]:
         leaves = jax.tree.leaves(self._in_float64(tree))
         return {
-            block.tensors[0].name: block.to_logical(np, [leaves[view.index] for view in block.views])[0]
+            block.tensors[0].name: block.to_logical(
+                np, [leaves[view.index] for view in block.views]
+            )[0]
             for block in self.blocks
         }
 
@@ -90,7 +92,11 @@ class _Replay:
 
 
 def train(
-    recipe: Recipe, tokens: NDArray[np.int32], steps: int, switch_at: int | None, advance: Callable[[], None]
+    recipe: Recipe,
+    tokens: NDArray[np.int32],
+    steps: int,
+    switch_at: int | None,
+    advance: Callable[[], None],
 ) -> Result:
     size, rng = Size(vocabulary=int(tokens.max()) + 1), np.random.default_rng(0)
     torch.manual_seed(0)
@@ -111,7 +117,11 @@ def train(
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss, grads
 
-    runs, replay, result = {"Flax": (params, tx.init(params))}, _Replay(recipe, model, params), Result()
+    runs, replay, result = (
+        {"Flax": (params, tx.init(params))},
+        _Replay(recipe, model, params),
+        Result(),
+    )
     for step in range(steps):
         if step == switch_at:
             moved = parity.weights_to_flax(model, shapes, layout=LAYOUT)

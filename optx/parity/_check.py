@@ -215,7 +215,9 @@ class _Investigation:
         if self.clips[0].on_updates != self.clips[1].on_updates:
             # It scales all tensors by one number that changes from step to step, and hides the rate.
             for name in failing:
-                runs = zip(*(side.observe(name).updates for side in (torch_side, jax_side)), strict=True)
+                runs = zip(
+                    *(side.observe(name).updates for side in (torch_side, jax_side)), strict=True
+                )
                 if any(_diagnosis.step_ratios(a[None], b[None], 1e-3) is None for a, b in runs):
                     self.unconfirmed.add(name)
             return {}

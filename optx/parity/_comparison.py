@@ -90,4 +90,8 @@ def _rounding(side: Side, grads: Array, values: Array, updates: Array) -> Array:
     nudge = grads * 2e-3 * np.random.default_rng(4).choice([-1, 1], grads.shape[1])
     smooth = (side.run(grads + nudge, values) + side.run(grads - nudge, values)) / 2
     roughness = relative_errors(side.space, smooth, updates, values).max(axis=0)
-    return np.where(roughness > 2e-4, np.maximum(contract.BFLOAT16, 2 * roughness), 0)
+    # Where a momentum cancels, the rounding of its earlier, larger values remains.
+    sizes = side.space.norms(updates)
+    cancelled = np.maximum.accumulate(sizes, axis=0) / np.where(sizes > 0, sizes, np.inf)
+    allowed = np.maximum(contract.BFLOAT16 * np.clip(cancelled, 1, 3), 2 * roughness)
+    return np.where(roughness > 2e-4, allowed, 0)

@@ -1,5 +1,6 @@
 """Carry a run's optimizer state from one framework to the other."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ from optx.spec.blocks import Block
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
 from optx.transforms.orthogonal import has_bfloat16
+from optx_torch import RecipeOptimizer
 
 _KINDS = {"mu": "Adam", "nu": "Adam", "momentum": "Muon", "momentum_sum": "Muon"}
 
@@ -76,7 +78,7 @@ def to_optax(
             for view in block.views:
                 gradients[view.index] = size
     state = structure.unflatten(leaves)
-    _verify(tx, state, params, pairing, trained, gradients)
+    _verify(tx, state, params, pairing, trained, _unclipped(gradients, pairing, trained))
     return state
 
 
@@ -129,6 +131,20 @@ def _fill(
         arrays = to_leaves(block, read, [leaves[own[slot]] for own in slots])
         for own, array in zip(slots, arrays, strict=True):
             leaves[own[slot]] = array
+
+
+def _unclipped(
+    gradients: list[float], pairing: Pairing, trained: Mapping[str, Member]
+) -> list[float]:
+    """Our optimizer may hold a foreign checkpoint's momentum, which its limit never clipped."""
+    recipes = (
+        m.optimizer.recipe for m in trained.values() if isinstance(m.optimizer, RecipeOptimizer)
+    )
+    limit = min((recipe.clip_norm for recipe in recipes if recipe.clip_norm), default=math.inf)
+    norm = math.hypot(
+        *(g * math.prod(x.shape) ** 0.5 for g, x in zip(gradients, pairing.leaves, strict=True))
+    )
+    return [g * limit / (2 * norm) for g in gradients] if 2 * norm > limit else gradients
 
 
 def _verify(

@@ -44,7 +44,9 @@ def twins(value: Any, layout: Layout | None, label: str) -> Twins:
     """The two models, from what the user's function returned."""
     model, params = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
     if not isinstance(model, torch.nn.Module) or (params is None and layout is not None):
-        raise OptxError(f"{label} must return (torch model, Flax params); the model alone will do without --layout")
+        raise OptxError(
+            f"{label} must return (torch model, Flax params); the model alone will do without --layout"
+        )
     if params is None:
         params = _default_tree(list(describe(model).values()))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
@@ -52,7 +54,9 @@ def twins(value: Any, layout: Layout | None, label: str) -> Twins:
     if any(p.is_meta for p in model.parameters()):
         # Unlike `to_empty`, this keeps tied weights tied.
         for p in model.parameters():
-            torch.utils.swap_tensors(p, torch.nn.Parameter(torch.zeros(p.shape, dtype=p.dtype), p.requires_grad))
+            torch.utils.swap_tensors(
+                p, torch.nn.Parameter(torch.zeros(p.shape, dtype=p.dtype), p.requires_grad)
+            )
     return Twins(model, shapes, layout)
 
 
@@ -68,7 +72,9 @@ def _default_tree(tensors: list[Tensor]) -> dict[str, Any]:
         node = tree
         for module in modules:
             node = node.setdefault(module, {})
-        node[key if tensor.name.endswith(".weight") else tensor.name.rpartition(".")[2]] = jax.ShapeDtypeStruct(shape, jnp.dtype(tensor.dtype))
+        node[key if tensor.name.endswith(".weight") else tensor.name.rpartition(".")[2]] = (
+            jax.ShapeDtypeStruct(shape, jnp.dtype(tensor.dtype))
+        )
     return tree
 
 
@@ -88,15 +94,23 @@ def _read_torch(source: Path) -> tuple[dict[str, Any], list[str]]:
             f"{source}: it is not a torch checkpoint of tensors and plain values alone, and nothing else is unpickled"
         ) from None
     except Exception as error:
-        raise OptxError(f"{source}: it is not a readable torch checkpoint: {_first_line(error)}") from None
+        raise OptxError(
+            f"{source}: it is not a readable torch checkpoint: {_first_line(error)}"
+        ) from None
     if isinstance(saved, Mapping) and "optimizers" in saved.get("state", ()):  # Composer
         saved = saved["state"]
     keys = list(saved) if isinstance(saved, Mapping) else []
-    found = {part: next((key for key in names if key in keys), None) for part, names in _KEYS.items()}
+    found = {
+        part: next((key for key in names if key in keys), None) for part, names in _KEYS.items()
+    }
     if not found["model"] or not found["optimizer"]:
-        raise OptxError(f"{source}: it needs the keys 'model' and 'optimizer', and has {listing(map(str, keys)) or 'none'}")
+        raise OptxError(
+            f"{source}: it needs the keys 'model' and 'optimizer', and has {listing(map(str, keys)) or 'none'}"
+        )
     parts = {part: saved[key] if key else None for part, key in found.items()}
-    if isinstance(parts["scheduler"], Mapping) and all(isinstance(x, Mapping) for x in parts["scheduler"].values()):
+    if isinstance(parts["scheduler"], Mapping) and all(
+        isinstance(x, Mapping) for x in parts["scheduler"].values()
+    ):
         parts["scheduler"] = list(parts["scheduler"].values())
     return parts, [str(key) for key in keys if key not in found.values()]
 
@@ -109,33 +123,50 @@ def _load_weights(model: torch.nn.Module, saved: Mapping[str, Any], source: Path
         weights = {key.removeprefix("module."): x for key, x in weights.items()}
     for p, tensor in tensors.items():
         held = [weights.pop(name) for name in (tensor.name, *tensor.aliases) if name in weights]
-        if not held or (getattr(held[0], "shape", None), getattr(held[0], "dtype", None)) != (p.shape, p.dtype):
+        if not held or (getattr(held[0], "shape", None), getattr(held[0], "dtype", None)) != (
+            p.shape,
+            p.dtype,
+        ):
             got = f"{held[0].dtype} {tuple(held[0].shape)}" if held else "nothing"
-            raise OptxError(f"{source}: the model's {tensor.name} is {p.dtype} {tensor.shape}, and the checkpoint has {got}")
+            raise OptxError(
+                f"{source}: the model's {tensor.name} is {p.dtype} {tensor.shape}, and the checkpoint has {got}"
+            )
         p.detach().copy_(held[0])
     return list(weights)
 
 
-def torch_to_orbax(source: Path, target: Path, recipe: Recipe, twins: Twins, progress: Progress) -> tuple[int, list[str]]:
+def torch_to_orbax(
+    source: Path, target: Path, recipe: Recipe, twins: Twins, progress: Progress
+) -> tuple[int, list[str]]:
     """Returns the step, and what the checkpoint holds besides."""
     progress("reading", 0.0)
     saved, left = _read_torch(source)
     left += _load_weights(twins.model, saved.pop("model"), source)
     progress("loading the optimizer", 0.2)
     optimizer, scheduler = optx_torch.build(recipe, twins.model)
-    load_checkpoint(saved.pop("optimizer"), twins.model, optimizer, scheduler, scheduler_state=saved["scheduler"])
+    load_checkpoint(
+        saved.pop("optimizer"),
+        twins.model,
+        optimizer,
+        scheduler,
+        scheduler_state=saved["scheduler"],
+    )
     progress("converting and verifying", 0.5)
     with _precision(twins):
         params = weights_to_flax(twins.model, twins.shapes, layout=twins.layout)
         tx = build(recipe, layout=twins.layout)
-        state = to_optax(twins.model, optimizer, params, tx, scheduler=scheduler, layout=twins.layout)
+        state = to_optax(
+            twins.model, optimizer, params, tx, scheduler=scheduler, layout=twins.layout
+        )
         progress("writing", 0.8)
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(target, {"params": params, "opt_state": state})
     return int(state.count), left
 
 
-def orbax_to_torch(source: Path, target: Path, recipe: Recipe, twins: Twins, progress: Progress) -> tuple[int, list[str]]:
+def orbax_to_torch(
+    source: Path, target: Path, recipe: Recipe, twins: Twins, progress: Progress
+) -> tuple[int, list[str]]:
     """Returns the step, and what the checkpoint holds besides."""
     progress("reading", 0.0)
     with _precision(twins):
@@ -144,17 +175,33 @@ def orbax_to_torch(source: Path, target: Path, recipe: Recipe, twins: Twins, pro
         progress("converting and verifying", 0.4)
         optimizer, scheduler = optx_torch.build(recipe, twins.model)
         weights_to_torch(saved["params"], twins.model, layout=twins.layout)
-        to_torch(saved["params"], saved["opt_state"], twins.model, optimizer, scheduler, layout=twins.layout)
+        to_torch(
+            saved["params"],
+            saved["opt_state"],
+            twins.model,
+            optimizer,
+            scheduler,
+            layout=twins.layout,
+        )
     progress("writing", 0.8)
     weights = {name: x for name, x in twins.model.state_dict().items() if not x.is_meta}
-    torch.save({"model": weights, "optimizer": optimizer.state_dict(), "scheduler": scheduler.state_dict()}, target)
+    torch.save(
+        {
+            "model": weights,
+            "optimizer": optimizer.state_dict(),
+            "scheduler": scheduler.state_dict(),
+        },
+        target,
+    )
     return scheduler.last_epoch, left
 
 
 def _read_orbax(source: Path, wanted: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     folder = next((f for f in (source, source / "default") if (f / "_METADATA").exists()), None)
     if folder is None:
-        raise OptxError(f"{source}: it is not an Orbax checkpoint; of a manager's, give one step's folder")
+        raise OptxError(
+            f"{source}: it is not an Orbax checkpoint; of a manager's, give one step's folder"
+        )
     cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
     # Without a dtype, so that Orbax converts nothing on the way.
     arguments = jax.tree.map(lambda _: ocp.ArrayRestoreArgs(sharding=cpu), wanted)
@@ -162,12 +209,23 @@ def _read_orbax(source: Path, wanted: dict[str, Any]) -> tuple[dict[str, Any], l
         checkpointer = ocp.PyTreeCheckpointer()
         keys = list(checkpointer.metadata(folder.resolve()).item_metadata.tree)
         saved = checkpointer.restore(
-            folder.resolve(), ocp.args.PyTreeRestore(wanted, restore_args=arguments, partial_restore=True)
+            folder.resolve(),
+            ocp.args.PyTreeRestore(wanted, restore_args=arguments, partial_restore=True),
         )
     except Exception as error:
-        raise OptxError(f"{source}: it does not hold this model's params and this recipe's opt_state: {_first_line(error)}") from None
-    for (path, x), like in zip(jax.tree.leaves_with_path(saved), jax.tree.leaves(wanted), strict=False):
-        if not isinstance(x, jax.Array) or x.shape != like.shape or (path[0].key == "params" and x.dtype != like.dtype):
+        raise OptxError(
+            f"{source}: it does not hold this model's params and this recipe's opt_state: {_first_line(error)}"
+        ) from None
+    for (path, x), like in zip(
+        jax.tree.leaves_with_path(saved), jax.tree.leaves(wanted), strict=False
+    ):
+        if (
+            not isinstance(x, jax.Array)
+            or x.shape != like.shape
+            or (path[0].key == "params" and x.dtype != like.dtype)
+        ):
             got = f"{x.dtype} {x.shape}" if isinstance(x, jax.Array) else "nothing"
-            raise OptxError(f"{source}: {jax.tree_util.keystr(path)} should be {like.dtype} {like.shape}, and the checkpoint has {got}")
+            raise OptxError(
+                f"{source}: {jax.tree_util.keystr(path)} should be {like.dtype} {like.shape}, and the checkpoint has {got}"
+            )
     return saved, [key for key in keys if key not in (*wanted, "step")]

@@ -90,8 +90,8 @@ def _algorithm(group: Mapping[str, Any], optimizer: Any, name: str) -> Algorithm
     if "betas" in group and "eps" in group:
         b1, b2 = map(float, group["betas"])
         if (
-            "correct_bias" in group
-            and "use_state_dtype" in group
+            ("correct_bias" in group
+            and "use_state_dtype" in group)
             or (optimizer and is_a("AdamWScale"))
         ):
             return AdamWScale(

@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -101,10 +101,11 @@ class Member:
             else copy.deepcopy(x)
             for key, x in state.items()
         }
-        if isinstance(self.optimizer, RecipeOptimizer):
-            wide.pop("kahan_comp", None)
         clone = object.__new__(type(self.optimizer))
         vars(clone).update({key: x for key, x in vars(self.optimizer).items() if key != "step"})
+        if isinstance(clone, RecipeOptimizer):
+            clone.recipe = replace(clone.recipe, clip_norm=None)
+            wide.pop("kahan_comp", None)
         for key in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
             setattr(clone, key, {})
         own = copy.deepcopy(

@@ -155,6 +155,8 @@ def parse(text: str, *, as_json: bool = False) -> Any:
         if re.match(r" *\t", "".join(text.splitlines()[line : line + 1])):
             raise OptxError(f"line {line + 1} is indented with a tab; YAML needs spaces") from None
         problem = ", ".join(filter(None, (error.context, error.problem)))
+        if "nesting depth" in problem:  # The parser looks ahead, and can reach its own limit first.
+            _check_size(0, MAX_DEPTH + 1)
         raise OptxError(f"bad or cut-off YAML on line {line + 1}: {problem}") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError) as error:
         raise OptxError(f"it cannot be parsed: {' '.join(str(error).split())}") from None

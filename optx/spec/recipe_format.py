@@ -26,11 +26,12 @@ def encode(recipe: Recipe) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
-        **_fields(recipe),
+        "notes": list(recipe.notes),
         "groups": [_encode_group(group) for group in recipe.groups],
         "schedule": _encode_schedule(recipe.schedule),
         "decay": _encode_selector(recipe.decay),
-        "notes": list(recipe.notes),
+        # A flag comes last: no part of one is valid, so a file that was cut off cannot pass.
+        **{key: getattr(recipe, key) for key in ("clip_norm", "clip_eps", "state_dtype", "kahan")},
     }
 
 

@@ -1,0 +1,41 @@
+# Every target sets up .venv by itself. Pass options as ARGS, as in: make demo ARGS="--preset blt"
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
+EXAMPLES := linen nnx_model sharded_jax plain_torch hf_trainer fsdp2
+
+.PHONY: demo test lint examples docs bench wheel-test
+
+demo: .venv/.product
+	$(BIN)/optx demo $(ARGS)
+
+test: .venv/.tools
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+lint: .venv/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+examples: .venv/.tools
+	set -e; for name in $(EXAMPLES); do echo "examples/$$name.py"; $(BIN)/python examples/$$name.py; done
+
+docs: .venv/.tools
+	$(BIN)/mkdocs build --strict
+
+bench: .venv/.tools
+	$(BIN)/python -m benchmarks.steps $(ARGS)
+	$(BIN)/python -m benchmarks.migration $(filter --quick,$(ARGS))
+
+wheel-test: .venv/.tools
+	PYTHON=$(PYTHON) bash .ci/wheel-test
+
+.venv/.product: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable '.[all]'
+	touch $@
+
+.venv/.tools: .venv/.product requirements-dev.txt
+	$(INSTALL) -r requirements-dev.txt
+	touch $@

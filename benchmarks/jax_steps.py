@@ -1,0 +1,77 @@
+"""Ours and its peers in JAX: jitted, with donation and the same clipping."""
+
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import optx
+from benchmarks.recipes import CLIP, DECAY, RATE, recipe
+from benchmarks.shapes import Shapes, is_matrix
+from benchmarks.timing import Contender
+
+
+def transformations(algorithm: str, shapes: Shapes, dtype: str) -> dict[str, Any]:
+    peer = {"optax.adamw": optax.adamw(RATE, weight_decay=DECAY)}
+    if algorithm == "Muon":
+        numbers = {
+            name: optax.contrib.MuonDimensionNumbers() if is_matrix(name, shape) else None
+            for name, shape in shapes.items()
+        }
+        peer = {
+            "optax.contrib.muon": optax.contrib.muon(
+                RATE,
+                weight_decay=DECAY,
+                adam_weight_decay=DECAY,
+                muon_weight_dimension_numbers=lambda _: numbers,
+            )
+        }
+    clipped = {name: optax.chain(optax.clip_by_global_norm(CLIP), tx) for name, tx in peer.items()}
+    return {"optx": optx.build(recipe(algorithm, dtype)), **clipped}
+
+
+def compile_step(tx: Any, shapes: Shapes, dtype: str) -> tuple[Any, float]:
+    """The step, and the seconds that tracing and compiling it took from cold."""
+
+    def step(params: Any, state: Any, grads: Any) -> Any:
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
+    jax.clear_caches()
+    start = time.perf_counter()
+    state = jax.eval_shape(tx.init, params)
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
+    return compiled, time.perf_counter() - start
+
+
+def _contender(name: str, tx: Any, shapes: Shapes, dtype: str, grads: Any) -> Contender:
+    compiled, seconds = compile_step(tx, shapes, dtype)
+    params = jax.tree.map(jnp.copy, grads)
+    carry = [params, tx.init(params)]
+
+    def step() -> None:
+        carry[:] = jax.block_until_ready(compiled(*carry, grads))
+
+    def state_bytes() -> int:
+        return sum(x.nbytes for x in jax.tree.leaves(carry[1]))
+
+    return Contender(
+        name, step, state_bytes, lambda: compiled.memory_analysis().temp_size_in_bytes, seconds
+    )
+
+
+def contenders(algorithm: str, shapes: Shapes, dtype: str, peers: bool = True) -> list[Contender]:
+    rng = np.random.default_rng(0)
+    grads = {
+        name: jnp.asarray(rng.random(shape, np.float32) / 5 - 0.1, dtype)
+        for name, shape in shapes.items()
+    }
+    return [
+        _contender(name, tx, shapes, dtype, grads)
+        for name, tx in transformations(algorithm, shapes, dtype).items()
+        if peers or name == "optx"
+    ]

@@ -1,0 +1,172 @@
+"""Step time, memory and compile time of ours beside each peer. It prints Markdown tables."""
+
+import argparse
+import gc
+import statistics
+from collections.abc import Sequence
+
+import jax
+import torch
+
+from benchmarks import jax_steps, shapes, torch_steps
+from benchmarks.recipes import ALGORITHMS
+from benchmarks.shapes import Shapes
+from benchmarks.timing import Contender, race
+
+SIDES = {
+    "torch": torch_steps.contenders,
+    "JAX": jax_steps.contenders,
+}
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def models(algorithm: str, quick: bool) -> dict[str, Shapes]:
+    if quick:
+        return {"tiny": shapes.gpt2(1, 32, 100)}
+    if algorithm == "Muon" and torch_steps.DEVICE == "cpu":
+        # Without bfloat16 instructions, torch's Muon takes minutes for each layer of these.
+        return {
+            "GPT-2 small, 1 layer": shapes.gpt2(1, vocabulary=1024),
+            "ModernBERT-base, 1 layer": shapes.modernbert(1, 1024),
+            "2,000 small": shapes.small(),
+        }
+    return {
+        "GPT-2 small": shapes.gpt2(),
+        "ModernBERT-base": shapes.modernbert(),
+        "2,000 small": shapes.small(),
+    }
+
+
+def measure(contenders: Sequence[Contender], budget: float) -> tuple[Contender, Contender]:
+    """Ours, and the fastest peer."""
+    for contender, seconds in zip(
+        contenders, race([c.step for c in contenders], budget), strict=True
+    ):
+        contender.seconds = seconds
+    return contenders[0], min(contenders[1:], key=lambda contender: contender.median)
+
+
+def step_table(options: argparse.Namespace) -> None:
+    bandwidth, throughput = torch_steps.machine()
+    print(
+        f"\nA copy moves {bandwidth / 1e9:.1f} GB/s; a product does {throughput / 1e9:.0f} GFLOP/s."
+    )
+    header(
+        "step",
+        "model",
+        "dtype",
+        "ours, ms",
+        "peer",
+        "its ms",
+        "ratio",
+        "of the machine",
+        "extra memory",
+        "state",
+        "compile, s",
+    )
+    for side in options.side or SIDES:
+        for algorithm in options.algorithm or ALGORITHMS:
+            for model, own in models(algorithm, options.quick).items():
+                for dtype in options.dtype or ("float32", "bfloat16"):
+                    if options.model and not any(word in model for word in options.model):
+                        continue
+                    ours, peer = measure(
+                        SIDES[side](algorithm, own, dtype), 0 if options.quick else 3
+                    )
+                    copy = shapes.count(own) * jax.numpy.dtype(dtype).itemsize
+                    ideal = (
+                        shapes.muon_flops(own) / throughput
+                        if algorithm == "Muon"
+                        else 7 * copy / bandwidth
+                    )
+                    times = [f"{c.median * 1e3:,.1f} ±{c.spread:.0%}" for c in (ours, peer)]
+                    row(
+                        f"{side} {algorithm}",
+                        model,
+                        dtype,
+                        times[0],
+                        peer.name,
+                        times[1],
+                        f"**{ours.median / peer.median:.2g}**"
+                        if ours.median < 0.1 * peer.median
+                        else f"**{ours.median / peer.median:.2f}**",
+                        f"{ideal / ours.median:.0%}",
+                        f"{ours.extra_bytes() / copy:.2f}",
+                        f"{ours.state_bytes() / peer.state_bytes():.2f}",
+                        f"{ours.compile_seconds:.1f} / {peer.compile_seconds:.1f}"
+                        if side == "JAX"
+                        else "",
+                    )
+                    del ours, peer
+                    gc.collect()
+
+
+def compile_table(options: argparse.Namespace) -> None:
+    layers = 1 if options.quick else 48
+    header(f"JAX, {layers} unrolled layers", "ours, s", "peer", "its s", "ratio")
+    own = shapes.gpt2(layers)
+    for algorithm in options.algorithm or ALGORITHMS:
+        pair = jax_steps.transformations(algorithm, own, "float32")
+        rounds = [
+            [jax_steps.compile_step(tx, own, "float32")[1] for tx in pair.values()]
+            for _ in range(options.compiles)
+        ]
+        ours, peer = map(statistics.median, zip(*rounds, strict=True))
+        row(algorithm, f"{ours:.1f}", list(pair)[1], f"{peer:.1f}", f"**{ours / peer:.2f}**")
+
+
+def scaling_table(options: argparse.Namespace) -> None:
+    header("step", "10 × the tensors", "10 × the parameters")
+    tensors, rows = (4, 64) if options.quick else (100, 16_384)
+    for side in options.side or SIDES:
+        for algorithm in options.algorithm or ALGORITHMS:
+            # Both sizes are beyond the cache, and Muon's work grows in step with a matrix's long side.
+            length, width = (rows, 64) if algorithm == "Muon" else (rows, 256)
+            pairs = [
+                [shapes.small(n) for n in (tensors, 10 * tensors)],
+                [
+                    {f"h.w{i}": (n, width) for i in range(4)} | {"h.bias": (width,)}
+                    for n in (length, 10 * length)
+                ],
+            ]
+            ratios = []
+            for pair in pairs:
+                steps = [
+                    SIDES[side](algorithm, own, "float32", peers=False)[0].step for own in pair
+                ]
+                less, more = map(statistics.median, race(steps, 0 if options.quick else 2))
+                ratios.append(f"{more / less:.1f}")
+            row(f"{side} {algorithm}", *ratios)
+
+
+TABLES = {"steps": step_table, "compile": compile_table, "scaling": scaling_table}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="tiny shapes: it shows that all runs")
+    parser.add_argument("--table", action="append", choices=TABLES)
+    parser.add_argument("--side", action="append", choices=SIDES)
+    parser.add_argument("--algorithm", action="append", choices=ALGORITHMS)
+    parser.add_argument("--dtype", action="append", choices=("float32", "bfloat16"))
+    parser.add_argument("--model", action="append", help="a part of the model's name")
+    parser.add_argument("--compiles", type=int, default=1, help="rounds of the compile table")
+    options = parser.parse_args()
+    print(
+        f"torch {torch.__version__} on {torch_steps.DEVICE}, JAX {jax.__version__} on {jax.default_backend()}"
+    )
+    for table in options.table or TABLES:
+        TABLES[table](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""The README's and the manual's examples run, and print what they are shown to print."""
+
+import re
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from optx.cli.main import app
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/index.md", "docs/migration.md"])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for code in blocks(page, "python"):
+        exec(code, namespace)
+    assert "optx" in namespace
+
+
+def test_the_readmes_report_is_real_and_so_is_its_fix(tmp_path):
+    example = ROOT / "examples/port.py"
+    result = CliRunner().invoke(app, ["check", str(example)])
+    assert result.exit_code == 1
+    assert result.stdout in blocks("README.md", "text")
+
+    (diff,) = blocks("README.md", "diff")
+    old, new = (
+        "".join(line[1:] for line in diff.splitlines(True) if line[0] == sign) for sign in "-+"
+    )
+    (fixed := tmp_path / "fixed.py").write_text(example.read_text().replace(old, new))
+    assert CliRunner().invoke(app, ["check", str(fixed)]).exit_code == 0
