@@ -15,13 +15,17 @@ def gpt2(layers: int = 12, width: int = 768, vocabulary: int = 50_257) -> Shapes
     return shapes | {"final.norm0": (width,), "final.norm1": (width,)}
 
 
-def modernbert(layers: int = 22, vocabulary: int = 50_368) -> Shapes:
-    shapes: Shapes = {"embed.tokens": (vocabulary, 768), "embed.norm": (768,)}
+def modernbert(layers: int = 22, width: int = 768, vocabulary: int = 50_368) -> Shapes:
+    shapes: Shapes = {"embed.tokens": (vocabulary, width), "embed.norm": (width,)}
     for layer in range(layers):
-        matrices = {"qkv": (2304, 768), "out": (768, 768), "up": (2304, 768), "down": (768, 1152)}
-        shapes |= {f"h{layer}.{name}": shape for name, shape in matrices.items()}
-        shapes |= {f"h{layer}.norm{index}": (768,) for index in range(2)}
-    return shapes | {"head.dense": (768, 768), "head.norm": (768,), "head.bias": (vocabulary,)}
+        for name, rows, cols in (("qkv", 3, 1), ("out", 1, 1), ("up", 3, 1), ("down", 1, 1.5)):
+            shapes[f"h{layer}.{name}"] = (rows * width, int(cols * width))
+        shapes |= {f"h{layer}.norm{index}": (width,) for index in range(2)}
+    return shapes | {
+        "head.dense": (width, width),
+        "head.norm": (width,),
+        "head.bias": (vocabulary,),
+    }
 
 
 def small(tensors: int = 2000, width: int = 64) -> Shapes:

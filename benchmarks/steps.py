@@ -12,6 +12,7 @@ from benchmarks import jax_steps, shapes, torch_steps
 from benchmarks.recipes import ALGORITHMS
 from benchmarks.shapes import Shapes
 from benchmarks.timing import Contender, race
+from optx_torch.orthogonal import has_bfloat16
 
 SIDES = {
     "torch": torch_steps.contenders,
@@ -29,21 +30,19 @@ def header(*cells: str) -> None:
     row(*["---"] * len(cells))
 
 
-def models(algorithm: str, quick: bool) -> dict[str, Shapes]:
+def models(side: str, algorithm: str, quick: bool) -> dict[str, Shapes]:
     if quick:
         return {"tiny": shapes.gpt2(1, 32, 100)}
+    large = {"GPT-2 small": shapes.gpt2(), "ModernBERT-base": shapes.modernbert()}
     if algorithm == "Muon" and torch_steps.DEVICE == "cpu":
-        # Without bfloat16 instructions, torch's Muon takes minutes for each layer of these.
-        return {
-            "GPT-2 small, 1 layer": shapes.gpt2(1, vocabulary=1024),
-            "ModernBERT-base, 1 layer": shapes.modernbert(1, 1024),
-            "2,000 small": shapes.small(),
+        # A CPU takes a second for each layer; torch's Muon, without bfloat16 instructions, minutes.
+        slow = side == "torch" and not has_bfloat16(torch.device("cpu"))
+        width, layers = (256, 1) if slow else (768, 2)
+        large = {
+            f"GPT-2, {layers} × {width}": shapes.gpt2(layers, width, 6 * width),
+            f"ModernBERT, {layers} × {width}": shapes.modernbert(layers, width, 6 * width),
         }
-    return {
-        "GPT-2 small": shapes.gpt2(),
-        "ModernBERT-base": shapes.modernbert(),
-        "2,000 small": shapes.small(),
-    }
+    return large | {"2,000 small": shapes.small()}
 
 
 def measure(contenders: Sequence[Contender], budget: float) -> tuple[Contender, Contender]:
@@ -75,7 +74,7 @@ def step_table(options: argparse.Namespace) -> None:
     )
     for side in options.side or SIDES:
         for algorithm in options.algorithm or ALGORITHMS:
-            for model, own in models(algorithm, options.quick).items():
+            for model, own in models(side, algorithm, options.quick).items():
                 for dtype in options.dtype or ("float32", "bfloat16"):
                     if options.model and not any(word in model for word in options.model):
                         continue

@@ -1,6 +1,6 @@
 """Parameters that take the same step, and the pieces in which their memory is walked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +18,10 @@ Clip = torch.Tensor | None
 
 @dataclass
 class Bucket:
-    """Parameters that share an algorithm, a step count, a device, dtypes and a sharding."""
+    """Parameters that share an algorithm, a step count, a device, dtypes and a sharding.
+
+    Where the algorithm looks at whole tensors they share a shape too, so that they stack.
+    """
 
     algorithm: Algorithm
     step: Step
@@ -63,21 +66,37 @@ def pieces(arrays: dict[str, torch.Tensor], size: int) -> Iterator[dict[str, tor
         yield dict(zip(arrays, views, strict=True))
 
 
-def batches(tensors: Sequence[torch.Tensor], size: int) -> Iterator[list[int]]:
-    """The positions of tensors of one shape, up to `size` elements at a time, or one tensor."""
-    by_shape: dict[torch.Size, list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        by_shape.setdefault(tensor.shape, []).append(index)
-    for shape, indices in by_shape.items():
-        count = max(1, size // max(shape.numel(), 1))
-        for first in range(0, len(indices), count):
-            yield indices[first : first + count]
+def batches(bucket: Bucket, size: int) -> Iterator[slice]:
+    """Runs of parameters with up to `size` elements in all, or of one parameter."""
+    count = max(1, size // max(bucket.params[0].numel(), 1))
+    return (slice(first, first + count) for first in range(0, len(bucket.params), count))
 
 
-def widened(bucket: Bucket, arrays: dict[str, torch.Tensor], clip: Clip) -> dict[str, torch.Tensor]:
+def stacked(bucket: Bucket, names: Iterable[str], batch: slice) -> dict[str, torch.Tensor]:
+    """A run of arrays along a new first axis: a copy, or a view if there is only one."""
+    runs = {name: bucket.arrays[name][batch] for name in names}
+    return {name: torch.stack(xs) if len(xs) > 1 else xs[0][None] for name, xs in runs.items()}
+
+
+def widened(
+    arrays: dict[str, torch.Tensor], clip: Clip, dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
     """The arrays in the dtype to compute in, with the gradient clipped. Nothing is written to."""
-    dtype = bucket.dtype
     wide = {name: x.to(dtype) for name, x in arrays.items()}
     if clip is not None and "g" in wide:
         wide["g"] = wide["g"] * clip
     return wide
+
+
+def gathered(
+    algorithm: Algorithm,
+    arrays: dict[str, torch.Tensor],
+    clip: Clip,
+    step: Step,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """What the algorithm wants to see of a whole tensor, for these of its elements."""
+    wide = widened(arrays, clip, dtype)
+    g = wide.get("g")
+    x: torch.Tensor = algorithm.gather(torch, wide.get("p"), g, algorithm.advance(g, wide), step)
+    return x

@@ -37,7 +37,7 @@ def update(bucket: Bucket, clip: Clip, means: torch.Tensor | None) -> None:
 
     def run(lists: list[list[torch.Tensor]], rate: Any, shrink: Any) -> None:
         # A rate that lives on the device cannot be divided into the decay without waiting for it.
-        if isinstance(rate, torch.Tensor) or not rate:
+        if type(rate) is not float or not rate:
             if bucket.step.decay:
                 torch._foreach_mul_(lists[0], 1 - shrink)
             decay = 0.0
@@ -57,10 +57,12 @@ def update(bucket: Bucket, clip: Clip, means: torch.Tensor | None) -> None:
             return [value] * len(bucket.params)
         return value.tolist() if bucket.on_host else value.unbind()
 
+    if direct:
+        lists = [arrays[name] for name in _NAMES]
+        for p, g, m, v, own_rate, own_shrink in zip(*lists, each(rate), each(shrink), strict=True):
+            run([[p], [g], [m], [v]], own_rate, own_shrink)
+        return
     for row, own_rate, own_shrink in zip(bucket.rows(), each(rate), each(shrink), strict=True):
-        if direct:
-            run([[row[name]] for name in _NAMES], own_rate, own_shrink)
-            continue
         # The kernel takes one dtype, so 16-bit arrays pass through float32, a piece at a time.
         for piece in pieces(row, bucket.piece):
             wide = {name: piece[name].float() for name in _NAMES}

@@ -142,7 +142,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
     def _buckets(self, group: dict[str, Any]) -> Iterable[Bucket]:
         algorithm = from_settings(group)
         members: dict[tuple[Any, ...], tuple[list[Any], list[Any], list[Any]]] = {}
-        first = STATE_KEYS[algorithm.slots[0]]
+        first, by_shape = STATE_KEYS[algorithm.slots[0]], algorithm.sees != "elements"
         for name, p in zip(group["param_names"], group["params"], strict=True):
             if (g := p.grad) is None:
                 continue
@@ -159,6 +159,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
                 g.dtype,
                 state[first].dtype,
                 len(state),
+                p.shape if by_shape else None,
                 shards.split_of(p),
             )
             if key not in members:

@@ -9,9 +9,9 @@ import torch
 from optx.spec.algorithms import Muon
 from optx.spec.algorithms.muon import BATCH_ELEMENTS, matrix_shape
 from optx_torch import plain, shards
-from optx_torch.buckets import Bucket, Clip, batches, widened
+from optx_torch.buckets import Bucket, Clip, batches, gathered, stacked
 
-_CPU_BATCH_ELEMENTS = 1 << 20
+_SMALL_BATCH = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -55,24 +55,33 @@ def update(bucket: Bucket, clip: Clip) -> None:
     narrow = bucket.dtype == torch.float32 and has_bfloat16(bucket.device)
     ops = _Products(torch.bfloat16 if narrow else bucket.dtype)
 
-    def direction(row: dict[str, torch.Tensor]) -> torch.Tensor:
-        wide = widened(bucket, {name: row[name] for name in ("g", *algorithm.slots)}, clip)
-        return ops.narrow(algorithm.gather(torch, None, wide["g"], wide, bucket.step))
+    rows, cols = matrix_shape(tuple(bucket.params[0].shape))
 
     def orthogonalize(batch: torch.Tensor) -> torch.Tensor:
-        rows, cols = matrix_shape(tuple(batch.shape[1:]))
         u = batch.reshape(len(batch), rows, cols)
-        x = algorithm.orthogonalize(
-            ops, u.mT if rows > cols else u, gram=ops.dtype == torch.float32
-        )
-        x = (x.mT if rows > cols else x).to(bucket.dtype) * algorithm.factor(rows, max(cols, 1))
-        return x.reshape(batch.shape)  # type: ignore[no-any-return]
+        gram = ops.dtype == torch.float32
+        x: torch.Tensor = algorithm.orthogonalize(ops, u.mT if rows > cols else u, gram=gram)
+        return (x.mT if rows > cols else x).reshape(batch.shape)
 
-    arrays = list(bucket.rows())
+    def direction(arrays: dict[str, torch.Tensor]) -> torch.Tensor:
+        needed = {name: arrays[name] for name in ("g", *algorithm.slots)}
+        return ops.narrow(gathered(algorithm, needed, clip, bucket.step, bucket.dtype))
+
+    def update_all(arrays: dict[str, torch.Tensor], x: torch.Tensor) -> None:
+        plain.update(bucket, arrays, clip, x.to(bucket.dtype) * algorithm.factor(rows, cols or 1))
+
+    like, each = bucket.params[0], list(bucket.rows())
+    if 2 * like.numel() <= _SMALL_BATCH:
+        # Small matrices cost calls rather than memory traffic, so they are updated as a stack too.
+        for batch in batches(bucket, _SMALL_BATCH):
+            stacks = stacked(bucket, bucket.arrays, batch)
+            update_all(stacks, shards.on_whole_tensors(orthogonalize, direction(stacks), like))
+            for name in stacks.keys() - {"g"}:
+                torch._foreach_copy_(bucket.arrays[name][batch], stacks[name].unbind())
+        return
     alone = bucket.on_host and bucket.split is None
-    for batch in batches(bucket.params, _CPU_BATCH_ELEMENTS if alone else BATCH_ELEMENTS):
-        results = shards.on_whole_tensors(
-            orthogonalize, [direction(arrays[i]) for i in batch], [bucket.params[i] for i in batch]
-        )
-        for index, result in zip(batch, results, strict=True):
-            plain.update(bucket, arrays[index], clip, result)
+    for batch in batches(bucket, 1 if alone else BATCH_ELEMENTS):
+        us = torch.stack([direction(arrays) for arrays in each[batch]])
+        results = shards.on_whole_tensors(orthogonalize, us, like)
+        for arrays, x in zip(each[batch], results, strict=True):
+            update_all(arrays, x)

@@ -12,11 +12,10 @@ def update(
     elementwise = whole is not None and whole.ndim > 0
     row = {**arrays, "whole": whole} if whole is not None and elementwise else arrays
     for piece in pieces(row, bucket.piece):
-        wide = widened(bucket, piece, clip)
+        wide = widened(piece, clip, bucket.dtype)
         p = wide["p"]
-        delta, moments = bucket.algorithm.update(
-            torch, p, wide["g"], wide, bucket.step, wide.get("whole", whole)
-        )
+        moments = bucket.algorithm.advance(wide["g"], wide)
+        delta = bucket.algorithm.change(torch, p, moments, bucket.step, wide.get("whole", whole))
         for name, moment in moments.items():
             piece[name].copy_(moment)
         if "residue" in piece:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from optx_torch import shards
-from optx_torch.buckets import Bucket, Clip, batches, pieces, widened
+from optx_torch import compiled, shards
+from optx_torch.buckets import Bucket, Clip, batches, gathered, pieces, stacked
 
 # torch's CPU norm adds up in float32 from left to right, and is 0.3 % off on 38 million
 # elements. Rows of this length keep it exact to 1e-6, and let it use every core.
@@ -33,8 +33,11 @@ def _squared_norm(bucket: Bucket) -> torch.Tensor:
         end = len(flat) // _ROW * _ROW
         short += [flat[end:]] * (end < len(flat))
         rows = flat[:end].view(-1, _ROW)
-        for piece in [rows] if g.dtype == dtype else rows.split(bucket.piece // _ROW):
-            norms.append(torch.linalg.vector_norm(piece, dim=1, dtype=dtype))
+        if g.dtype == torch.float16:  # Its norms could overflow.
+            parts = rows.split(bucket.piece // _ROW)
+            norms += [torch.linalg.vector_norm(part, dim=1, dtype=dtype) for part in parts]
+        else:
+            norms.append(torch.linalg.vector_norm(rows, dim=1).to(dtype))
     if short:
         norms.append(torch.stack(torch._foreach_norm(short, 2, dtype=dtype)))
     return torch.cat(norms).square().sum()
@@ -42,27 +45,21 @@ def _squared_norm(bucket: Bucket) -> torch.Tensor:
 
 def means(bucket: Bucket, clip: Clip) -> torch.Tensor:
     """For each parameter, the mean of what the algorithm gathers, over all of its shards."""
-    algorithm = bucket.algorithm
-    arrays = {name: bucket.arrays[name] for name in algorithm.gathers}
+    algorithm, size, sums = bucket.algorithm, bucket.arrays["p"][0].numel(), []
 
-    def gathered(piece: dict[str, torch.Tensor]) -> torch.Tensor:
-        wide = widened(bucket, piece, clip)
-        result: torch.Tensor = algorithm.gather(
-            torch, wide.get("p"), wide.get("g"), wide, bucket.step
-        )
-        return result
+    def terms(arrays: dict[str, torch.Tensor]) -> torch.Tensor:
+        return gathered(algorithm, arrays, clip, bucket.step, bucket.dtype)
 
-    sums: dict[int, torch.Tensor] = {}
-    for batch in batches(bucket.arrays["p"], bucket.piece):
-        if len(batch) > 1:
-            stacks = {name: torch.stack([xs[i] for i in batch]) for name, xs in arrays.items()}
-            rows = gathered(stacks).reshape(len(batch), bucket.arrays["p"][batch[0]].numel())
-            sums.update(zip(batch, rows.sum(1).unbind(), strict=True))
-        else:
-            row = {name: xs[batch[0]] for name, xs in arrays.items()}
-            parts = [gathered(piece).sum() for piece in pieces(row, bucket.piece)]
-            sums[batch[0]] = torch.stack(parts).sum() if len(parts) > 1 else parts[0]
-    totals = list(shards.total(torch.stack([sums[i] for i in sorted(sums)]), bucket.split).unbind())
-    # Python numbers, since sending a tensor of sizes to an accelerator would wait for it.
-    torch._foreach_div_(totals, [float(max(p.numel(), 1)) for p in bucket.params])
-    return torch.stack(totals)
+    for batch in batches(bucket, bucket.piece):
+        stacks = stacked(bucket, algorithm.gathers, batch)
+        if (count := len(bucket.params[batch])) > 1:
+            sums.append(terms(stacks).reshape(count, size).sum(1))
+            continue
+        arrays = {name: x[0] for name, x in stacks.items()}
+        total = compiled.gathered_sum(bucket, arrays, clip)
+        if total is None:
+            total = torch.stack(
+                [terms(piece).sum() for piece in pieces(arrays, bucket.piece)]
+            ).sum()
+        sums.append(total[None])
+    return shards.total(torch.cat(sums), bucket.split) / max(bucket.params[0].numel(), 1)

@@ -13,15 +13,12 @@ else:
         """This build of torch has none."""
 
 
-Split = tuple[Any, tuple[int, ...]] | None
-"""A device mesh and those of its dimensions that split a tensor."""
+Split = tuple[Any, tuple[Any, ...]] | None
+"""A device mesh, and how each of its dimensions places a tensor."""
 
 
 def split_of(p: torch.Tensor) -> Split:
-    if not isinstance(p, DTensor):
-        return None
-    dims = tuple(dim for dim, placement in enumerate(p.placements) if not placement.is_replicate())
-    return p.device_mesh, dims
+    return (p.device_mesh, p.placements) if isinstance(p, DTensor) else None
 
 
 def local(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -36,9 +33,10 @@ def local(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def total(sums: torch.Tensor, split: Split) -> torch.Tensor:
     """Add up sums over shards, in place."""
     if split is not None:
-        mesh, dims = split
-        for dim in dims:
-            torch.distributed.all_reduce(sums, group=mesh.get_group(dim))
+        mesh, placements = split
+        for dim, placement in enumerate(placements):
+            if not placement.is_replicate():
+                torch.distributed.all_reduce(sums, group=mesh.get_group(dim))
     return sums
 
 
@@ -57,33 +55,25 @@ def copy_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def on_whole_tensors(
-    function: Callable[[torch.Tensor], torch.Tensor],
-    parts: Sequence[torch.Tensor],
-    params: Sequence[torch.Tensor],
-) -> Sequence[torch.Tensor]:
-    """Apply a batched function to the tensors of which `parts` are the local shards.
+    function: Callable[[torch.Tensor], torch.Tensor], batch: torch.Tensor, like: torch.Tensor
+) -> torch.Tensor:
+    """Apply a batched function to the tensors whose local shards, split as `like` is, are `batch`.
 
     The processes share the batch out between them, instead of each doing all of it.
     """
-    like = params[0]
     if not isinstance(like, DTensor):
-        return function(torch.stack(list(parts)) if len(parts) > 1 else parts[0][None]).unbind()
+        return function(batch)
     mesh = like.device_mesh
-    batch = torch.stack(
-        [
-            DTensor.from_local(
-                part, mesh, p.placements, shape=p.shape, stride=p.stride()
-            ).full_tensor()  # type: ignore[attr-defined]
-            for part, p in zip(parts, params, strict=True)
-        ]
-    )
-    sharing = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
-    mine = distribute_tensor(batch, mesh, sharing, src_data_rank=None).to_local()
-    done = function(mine).contiguous()
-    batch = DTensor.from_local(
-        done, mesh, sharing, shape=batch.shape, stride=batch.stride()
-    ).full_tensor()
-    return [
-        distribute_tensor(x, mesh, p.placements, src_data_rank=None).to_local()  # type: ignore[attr-defined]
-        for x, p in zip(batch, params, strict=True)
-    ]
+
+    def gathered(part: torch.Tensor, placements: Sequence[Any], shape: torch.Size) -> torch.Tensor:
+        stride = torch.empty(shape, device="meta").stride()
+        spread = DTensor.from_local(part.contiguous(), mesh, placements, shape=shape, stride=stride)
+        return spread.full_tensor()
+
+    def share(x: torch.Tensor, placements: Sequence[Any]) -> torch.Tensor:
+        return distribute_tensor(x, mesh, placements, src_data_rank=None).to_local()
+
+    wholes = torch.stack([gathered(part, like.placements, like.shape) for part in batch])
+    by_matrix = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
+    done = gathered(function(share(wholes, by_matrix)), by_matrix, wholes.shape)
+    return torch.stack([share(x, like.placements) for x in done])

@@ -1,6 +1,9 @@
 """Every fast path against the plain one, and the GPU's promises where there is a GPU."""
 
+import shutil
+
 import jax
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ import torch
 import optx
 import optx_torch
 from optx.spec import contract
-from optx_torch import buckets, fused
+from optx_torch import buckets, compiled, fused
 from parity_tests.twins import ALGORITHMS, MATRICES, SMALL, Twins, recipe_for, train, weights
 
 STEPS = 8
@@ -73,7 +76,31 @@ def test_any_memory_layout(name):
     twins.assert_close(weights(model), twins.run_torch(recipe, gradients), STEPS, "float32")
 
 
-def test_sums_over_a_large_tensor_keep_their_digits():
+@pytest.mark.parametrize("compiler", [True, False])
+def test_compiled_sums_equal_plain_ones_and_need_no_compiler(compiler, monkeypatch):
+    recipe, gradients = recipe_for(optx.StableAdamW()), MIXED.gradients(STEPS, "spiky")
+    monkeypatch.setattr(compiled, "_WORTHWHILE", 5000)
+    monkeypatch.setattr(compiled, "_kernels", {})
+    if not compiler:
+        monkeypatch.setattr(torch, "compile", lambda *args, **options: lambda *inputs: 1 / 0)
+    elif not shutil.which("g++"):
+        pytest.skip("needs a C++ compiler")
+    got = MIXED.run_torch(recipe, gradients, "float32")
+    assert [kernel is not None for kernel in compiled._kernels.values()] == [compiler]
+    MIXED.assert_close(got, MIXED.run_torch(recipe, gradients), STEPS, "float32")
+
+
+@pytest.mark.parametrize("name", ["muon", "muon_sum"])
+def test_muon_in_batches_equals_one_at_a_time(name, monkeypatch):
+    recipe, gradients = recipe_for(ALGORITHMS[name]), MIXED.gradients(STEPS)
+    batched = MIXED.run_torch(recipe, gradients)
+    monkeypatch.setattr(optx_torch.orthogonal, "_SMALL_BATCH", 1)
+    MIXED.assert_close(batched, MIXED.run_torch(recipe, gradients), STEPS)
+
+
+@pytest.mark.parametrize("worthwhile", [1, 10**9], ids=["compiled", "plain"])
+def test_sums_over_a_large_tensor_keep_their_digits(worthwhile, monkeypatch):
+    monkeypatch.setattr(compiled, "_WORTHWHILE", worthwhile)
     twins = Twins({"w": "bare"}, {"w": np.full(6_000_001, 0.1, "float32")})
     model = twins.model("float32")
     recipe = optx.Recipe([optx.Group(optx.AdamWScale(eps=0))], optx.schedules.constant(0.5))

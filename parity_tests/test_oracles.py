@@ -96,10 +96,9 @@ def test_against_optax(kind):
 
 @dataclasses.dataclass(frozen=True)
 class EpsInsideTheRoot(optx.AdamW):
-    def update(self, xp, p, g, state, step, whole):
-        _, new = super().update(xp, p, g, state, step, whole)
+    def change(self, xp, p, new, step, whole):
         direction = new["mu"] / step.c1 / jnp.sqrt(new["nu"] / step.c2 + self.eps)
-        return -step.lr * (direction + step.decay * p), new
+        return -step.lr * (direction + step.decay * p)
 
 
 @dataclasses.dataclass(frozen=True)

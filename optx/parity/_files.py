@@ -205,27 +205,37 @@ def _read_orbax(source: Path, wanted: dict[str, Any]) -> tuple[dict[str, Any], l
     cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
     # Without a dtype, so that Orbax converts nothing on the way.
     arguments = jax.tree.map(lambda _: ocp.ArrayRestoreArgs(sharding=cpu), wanted)
+    checkpointer = ocp.PyTreeCheckpointer()
     try:
-        checkpointer = ocp.PyTreeCheckpointer()
-        keys = list(checkpointer.metadata(folder.resolve()).item_metadata.tree)
-        saved = checkpointer.restore(
-            folder.resolve(),
-            ocp.args.PyTreeRestore(wanted, restore_args=arguments, partial_restore=True),
-        )
+        held = checkpointer.metadata(folder.resolve()).item_metadata.tree
+        problem = _misfit({key: held.get(key) for key in wanted}, wanted)
+        if not problem:
+            request = ocp.args.PyTreeRestore(wanted, restore_args=arguments, partial_restore=True)
+            saved = checkpointer.restore(folder.resolve(), request)
     except Exception as error:
+        problem = _first_line(error)
+    if problem:
         raise OptxError(
-            f"{source}: it does not hold this model's params and this recipe's opt_state: {_first_line(error)}"
-        ) from None
-    for (path, x), like in zip(
-        jax.tree.leaves_with_path(saved), jax.tree.leaves(wanted), strict=False
-    ):
-        if (
-            not isinstance(x, jax.Array)
-            or x.shape != like.shape
-            or (path[0].key == "params" and x.dtype != like.dtype)
-        ):
-            got = f"{x.dtype} {x.shape}" if isinstance(x, jax.Array) else "nothing"
-            raise OptxError(
-                f"{source}: {jax.tree_util.keystr(path)} should be {like.dtype} {like.shape}, and the checkpoint has {got}"
-            )
-    return saved, [key for key in keys if key not in (*wanted, "step")]
+            f"{source}: it does not hold this model's params and this recipe's opt_state: {problem}"
+        )
+    return saved, [key for key in held if key not in (*wanted, "step")]
+
+
+def _misfit(held: Any, wanted: Any) -> str:
+    def arrays(tree: Any) -> dict[str, str]:
+        paths = jax.tree.leaves_with_path(tree)
+        names = (jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in paths)
+        return {
+            # State may be kept in another dtype than the recipe's; weights may not.
+            name: f"{x.dtype if name.startswith('params') else 'shape'} {tuple(x.shape)}"
+            for name, (_, x) in zip(names, paths, strict=True)
+            if getattr(x, "shape", None) is not None
+        }
+
+    ours, theirs = arrays(wanted), arrays(held)
+    problems = (
+        f"{name} should be {ours.get(name, 'absent')}, and is {theirs.get(name, 'absent')}"
+        for name in {**ours, **theirs}
+        if ours.get(name) != theirs.get(name)
+    )
+    return next(problems, "")

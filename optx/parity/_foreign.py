@@ -89,10 +89,8 @@ def _algorithm(group: Mapping[str, Any], optimizer: Any, name: str) -> Algorithm
         return StableAdamW(group["beta1"], b2=group["beta2"], eps=group["eps"], decay_by=decay_by)
     if "betas" in group and "eps" in group:
         b1, b2 = map(float, group["betas"])
-        if (
-            ("correct_bias" in group
-            and "use_state_dtype" in group)
-            or (optimizer and is_a("AdamWScale"))
+        if ("correct_bias" in group and "use_state_dtype" in group) or (
+            optimizer and is_a("AdamWScale")
         ):
             return AdamWScale(
                 b1, b2=b2, eps=group["eps"], correct_bias=group.get("correct_bias", True)

@@ -36,22 +36,20 @@ class Adam(Algorithm):
         # 1 - 0.999**t loses five digits in float32; expm1 loses none.
         return tuple(-xp.expm1(t * math.log(b)) if b else 1.0 for b in (self.b1, self.b2))
 
-    def second_moment(self, g: Array, state: Moments) -> Array:
-        return self.b2 * state["nu"] + (1 - self.b2) * (g * g)
-
     def rates(self, xp: Any, step: Step, mean: Array) -> Rates:
         return Rates(step.lr, step.lr * step.decay, self.eps)
 
-    def update(
-        self, xp: Any, p: Array, g: Array, state: Moments, step: Step, whole: Array
-    ) -> tuple[Array, Moments]:
-        m = self.b1 * state["mu"] + (1 - self.b1) * g
-        v = self.second_moment(g, state)
+    def moment(self, slot: str, g: Array, old: Array) -> Array:
+        if slot == "mu":
+            return self.b1 * old + (1 - self.b1) * g
+        return self.b2 * old + (1 - self.b2) * (g * g)
+
+    def change(self, xp: Any, p: Array, new: Moments, step: Step, whole: Array) -> Array:
         rate, shrink, eps = self.rates(xp, step, whole)
         # m̂/(√v̂ + ε), with the corrections moved into the scalars.
         root = step.c2**0.5
-        delta = (-rate * root / step.c1) * m / (xp.sqrt(v) + eps * root) - shrink * p
-        return delta, {"mu": m, "nu": v}
+        size = rate * root / step.c1
+        return -size * new["mu"] / (xp.sqrt(new["nu"]) + eps * root) - shrink * p
 
 
 @checks.checked_keywords

@@ -28,7 +28,7 @@ class AdamWScale(Adam):
         super().__post_init__()
         checks.settle(self, correct_bias=checks.flag)
 
-    def gather(self, xp: Any, p: Array, g: Array, state: Moments, step: Step) -> Array:
+    def gather(self, xp: Any, p: Array, g: Array, new: Moments, step: Step) -> Array:
         return p * p
 
     def rates(self, xp: Any, step: Step, mean: Array) -> Rates:

@@ -1,8 +1,9 @@
 """What the frameworks need from an algorithm.
 
 An update is elementwise, except for one look at the whole logical tensor: a mean, or Muon's
-iteration. `gather` says what to look at and `update` receives the result, so the framework alone
-deals with tensors that are stacked, fused or sharded. `xp` is `numpy`, `jax.numpy` or `torch`.
+iteration. `advance` gives the new moments, `gather` says what to look at, and `change` receives
+the result, so the framework alone deals with tensors that are stacked, fused or sharded.
+`xp` is `numpy`, `jax.numpy` or `torch`.
 """
 
 import dataclasses
@@ -47,15 +48,21 @@ class Algorithm(ABC):
         """`Step.c1` and `Step.c2` of update number `t`, if it uses them."""
         return ()
 
-    def gather(self, xp: Any, p: Array, g: Array, state: Moments, step: Step) -> Array:
-        """The array whose mean or orthogonalisation `update` takes as `whole`."""
-        return None
+    def moment(self, slot: str, g: Array, old: Array) -> Array:
+        """A moment after the gradient `g`."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def update(
-        self, xp: Any, p: Array, g: Array, state: Moments, step: Step, whole: Array
-    ) -> tuple[Array, Moments]:
-        """The change to `p`, decay included, and the new moments."""
+    def advance(self, g: Array, state: Moments) -> dict[str, Array]:
+        """Those of its moments that are in `state`, after the gradient `g`."""
+        return {slot: self.moment(slot, g, state[slot]) for slot in self.slots if slot in state}
+
+    def gather(self, xp: Any, p: Array, g: Array, new: Moments, step: Step) -> Array:
+        """The array whose mean or orthogonalisation `change` takes as `whole`."""
+        raise NotImplementedError
+
+    def change(self, xp: Any, p: Array, new: Moments, step: Step, whole: Array) -> Array:
+        """What to add to `p`, decay included."""
+        raise NotImplementedError
 
     def __str__(self) -> str:
         changed = [
@@ -73,8 +80,3 @@ class Frozen(Algorithm):
     @property
     def slots(self) -> tuple[str, ...]:
         return ()
-
-    def update(
-        self, xp: Any, p: Array, g: Array, state: Moments, step: Step, whole: Array
-    ) -> tuple[Array, Moments]:
-        return xp.zeros_like(p), {}

@@ -74,19 +74,16 @@ class Muon(Algorithm):
             return math.sqrt(max(1, rows / cols))
         return 0.2 * math.sqrt(max(rows, cols))
 
-    def _blend(self, buffer: Array, g: Array) -> Array:
-        return self.momentum * buffer + ((1 - self.momentum) * g if self.form == "torch" else g)
+    def moment(self, slot: str, g: Array, old: Array) -> Array:
+        return self.momentum * old + ((1 - self.momentum) * g if self.form == "torch" else g)
 
-    def gather(self, xp: Any, p: Array, g: Array, state: Moments, step: Step) -> Array:
-        buffer = self._blend(state[self.slots[0]], g)
-        return self._blend(buffer, g) if self.nesterov else buffer
-
-    def update(
-        self, xp: Any, p: Array, g: Array, state: Moments, step: Step, whole: Array
-    ) -> tuple[Array, Moments]:
-        """`whole` is `k·NS(u)`."""
+    def gather(self, xp: Any, p: Array, g: Array, new: Moments, step: Step) -> Array:
         (slot,) = self.slots
-        return -step.lr * whole - (step.lr * step.decay) * p, {slot: self._blend(state[slot], g)}
+        return self.moment(slot, g, new[slot]) if self.nesterov else new[slot]
+
+    def change(self, xp: Any, p: Array, new: Moments, step: Step, whole: Array) -> Array:
+        """`whole` is `k·NS(u)`."""
+        return -step.lr * whole - (step.lr * step.decay) * p
 
     def orthogonalize(self, ops: Products, u: Array, *, gram: bool = False) -> Array:
         """`NS(u)` for a batch of matrices with no more rows than columns.

@@ -27,9 +27,9 @@ class StableAdamW(Adam):
         super().__post_init__()
         checks.settle(self, decay_by=checks.one_of("lr", "schedule"))
 
-    def gather(self, xp: Any, p: Array, g: Array, state: Moments, step: Step) -> Array:
-        return g * g / xp.clip(self.second_moment(g, state) * (1 / step.c2), self.eps**2, None)
+    def gather(self, xp: Any, p: Array, g: Array, new: Moments, step: Step) -> Array:
+        return g * g / xp.clip(new["nu"], self.eps**2 * step.c2, None)  # `rates` corrects the bias.
 
     def rates(self, xp: Any, step: Step, mean: Array) -> Rates:
-        rate = step.lr / xp.clip(xp.sqrt(mean), 1.0, None)
+        rate = step.lr / xp.clip(xp.sqrt(mean * step.c2), 1.0, None)
         return Rates(rate, rate * step.decay, self.eps)
