@@ -65,7 +65,8 @@ def check_llama(size: str) -> None:
     causes = ", ".join(finding.cause for finding in reports[0].findings)
     count = sum(p.numel() for p in model.parameters())
     print(
-        f"| check, {count:,} parameters | {seconds:.1f} | {peak / 1e9:.2f} GB, whole process | {causes} |"
+        f"| check, {count:,} parameters | {seconds:.1f} | {peak / 1e9:.2f} GB, "
+        f"whole process | {causes} |"
     )
 
 
@@ -92,7 +93,8 @@ def convert(layers: int) -> None:
         growth = peak_resident_growth(lambda: seconds.append(clock(work)))
         print(
             f"| {name}, {shapes.count(own):,} parameters | {seconds[0]:.1f} | "
-            f"{(growth - state_bytes) / 1e6:,.0f} MB beyond the new state's {state_bytes / 1e6:,.0f} | |"
+            f"{(growth - state_bytes) / 1e6:,.0f} MB beyond the new state's "
+            f"{state_bytes / 1e6:,.0f} | |"
         )
 
     report("to_optax", lambda: state.append(parity.to_optax(model, optimizer, params, tx)))

@@ -128,9 +128,9 @@ def scaling_table(options: argparse.Namespace) -> None:
     tensors, rows = (4, 64) if options.quick else (100, 16_384)
     for side in options.side or SIDES:
         for algorithm in options.algorithm or ALGORITHMS:
-            # Both sizes are beyond the cache, and Muon's work grows in step with a matrix's long side.
+            # Both sizes pass the cache, and Muon's work grows in step with the long side.
             length, width = (rows, 64) if algorithm == "Muon" else (rows, 256)
-            pairs = [
+            pairs: list[list[Shapes]] = [
                 [shapes.small(n) for n in (tensors, 10 * tensors)],
                 [
                     {f"h.w{i}": (n, width) for i in range(4)} | {"h.bias": (width,)}
@@ -161,7 +161,8 @@ def main() -> None:
     parser.add_argument("--compiles", type=int, default=1, help="rounds of the compile table")
     options = parser.parse_args()
     print(
-        f"torch {torch.__version__} on {torch_steps.DEVICE}, JAX {jax.__version__} on {jax.default_backend()}"
+        f"torch {torch.__version__} on {torch_steps.DEVICE}, "
+        f"JAX {jax.__version__} on {jax.default_backend()}"
     )
     for table in options.table or TABLES:
         TABLES[table](options)

@@ -90,7 +90,7 @@ def contenders(algorithm: str, shapes: Shapes, dtype: str, peers: bool = True) -
 
 
 def machine() -> tuple[float, float]:
-    """Bytes per second of a copy, counting reads and writes; and operations per second of a product."""
+    """A copy's bytes per second, reads and writes together; a product's operations per second."""
     source = torch.ones(1 << 26, device=DEVICE)
     target = torch.empty_like(source)
     size, dtype = (8192, torch.bfloat16) if DEVICE == "cuda" else (1536, torch.float32)

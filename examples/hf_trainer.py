@@ -1,6 +1,7 @@
 """The Hugging Face `Trainer`, with gradient accumulation."""
 
 import tempfile
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
@@ -21,6 +22,8 @@ model = AutoModelForCausalLM.from_config(config)
 recipe = optx.presets.blt(steps=STEPS, lr=0.01, warmup=2)
 rows = [{"input_ids": row, "labels": row} for row in torch.arange(64).view(4, 16).repeat(8, 1)]
 
+optimizers: Any = optx_torch.build(recipe, model)
+
 with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(
         folder,
@@ -30,6 +33,4 @@ with tempfile.TemporaryDirectory() as folder:
         logging_steps=5,
         disable_tqdm=True,
     )
-    Trainer(
-        model, arguments, train_dataset=rows, optimizers=optx_torch.build(recipe, model)
-    ).train()
+    Trainer(model, arguments, train_dataset=rows, optimizers=optimizers).train()

@@ -1,6 +1,7 @@
 """A plain torch loop that stops and resumes."""
 
 import io
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,7 +16,7 @@ checkpoint = io.BytesIO()
 for first in (0, 25):
     model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
     optimizer, scheduler = optx_torch.build(recipe, model)
-    parts = (model, optimizer, scheduler)
+    parts: tuple[Any, ...] = (model, optimizer, scheduler)
     if first:
         checkpoint.seek(0)
         for part, state in zip(parts, torch.load(checkpoint, weights_only=True), strict=True):

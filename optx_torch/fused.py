@@ -11,7 +11,7 @@ _NAMES = ("p", "g", "mu", "nu")
 
 
 def applies(bucket: Bucket) -> bool:
-    """Not to float64, which is the contract's main gate: the kernel keeps some scalars in float32."""
+    """Not to float64, the contract's main gate: the kernel keeps some scalars in float32."""
     return (
         isinstance(bucket.algorithm, Adam)
         and bucket.device.type in ("cpu", "cuda")

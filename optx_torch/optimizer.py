@@ -191,7 +191,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's usual format, with names. Every parameter has state, even before its first step."""
+        """torch's usual format, with names. Every parameter has state, even before a step."""
         states = {
             p: self.state[p] if len(self.state[p]) > 1 else self._fresh_state(group, p)
             for group in self.param_groups

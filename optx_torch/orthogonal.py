@@ -46,7 +46,7 @@ class _Products:
 @functools.cache
 def has_bfloat16(device: torch.device) -> bool:
     """Without instructions for it, a CPU's bfloat16 products are 30 to 100 times slower."""
-    return device.type != "cpu" or bool(torch.cpu._is_avx512_bf16_supported())
+    return device.type != "cpu" or bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 def update(bucket: Bucket, clip: Clip) -> None:

@@ -1,5 +1,6 @@
 """One of two processes for test_sharding: every algorithm under DDP and FSDP2, with a restart."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def make_model(dtype):
     """Odd row counts shard unevenly, and the last layer leaves one process with nothing."""
     torch.manual_seed(0)
     sizes = [5, 7, 7, 7, 7, 1]
-    layers = [nn.Linear(a, b) for a, b in zip(sizes, sizes[1:], strict=False)]
+    layers = [nn.Linear(a, b) for a, b in itertools.pairwise(sizes)]
     return nn.Sequential(*layers[:-1], nn.Tanh(), layers[-1]).to(dtype)
 
 

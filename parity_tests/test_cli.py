@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -34,6 +35,14 @@ def torch_model():
 
 def flax_params():
     return transformer.abstract("scanned")[1]
+
+
+def huge_model():
+    return torch.nn.Linear(10**6, 10**6)
+
+
+def huge_params():
+    return {"kernel": jax.numpy.zeros((10**6, 10**6))}
 
 
 def both_models():
@@ -103,6 +112,11 @@ def test_bad_input_gets_one_message(arguments, message):
     error = optx_(*arguments, status=2)
     assert error.startswith("error: ")
     assert message in error
+
+
+@pytest.mark.parametrize("model", ["huge_model", "huge_params"])
+def test_explain_allocates_no_weights(model):
+    assert optx_("explain", *BLT, "--model", f"{HERE}:{model}", "--json")["state_bytes"] >= 8e12
 
 
 def test_explain_reads_models_and_checkpoints(tmp_path):
@@ -258,15 +272,18 @@ def python(code):
     [
         (
             "import torch, optx, optx_torch; m = torch.nn.Linear(2, 2); "
-            "o, _ = optx_torch.build(optx.presets.irodori(), m); m.weight.sum().backward(); o.step()",
+            "o, _ = optx_torch.build(optx.presets.irodori(), m); m.weight.sum().backward(); "
+            "o.step()",
             {"jax", "optax"},
         ),
         (
-            "from optx import *; import jax; p = jax.numpy.ones((2, 2)); t = build(presets.irodori()); t.update(p, t.init(p), p)",
+            "from optx import *; import jax; p = jax.numpy.ones((2, 2)); "
+            "t = build(presets.irodori()); t.update(p, t.init(p), p)",
             {"torch", "flax"},
         ),
         (
-            "from optx.cli.main import app; app(['--help'], standalone_mode=False); app(['lr', '--preset', 'irodori'], standalone_mode=False)",
+            "from optx.cli.main import app; app(['--help'], standalone_mode=False); app(['lr', "
+            "'--preset', 'irodori'], standalone_mode=False)",
             {"jax", "torch"},
         ),
     ],

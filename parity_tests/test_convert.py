@@ -299,7 +299,7 @@ def test_what_cannot_be_carried_is_named(stopped):
 
 
 def test_to_torch_changes_nothing_when_it_fails(stopped, monkeypatch):
-    model, optimizer, scheduler, params = stopped
+    model, optimizer, _, params = stopped
     state = parity.to_optax(model, optimizer, params, adamw())
     fresh = stock(model)
     ahead = lr_scheduler.StepLR(fresh[0], 100)

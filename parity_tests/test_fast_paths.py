@@ -3,7 +3,6 @@
 import shutil
 
 import jax
-
 import jax.numpy as jnp
 import numpy as np
 import pytest

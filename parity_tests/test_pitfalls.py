@@ -59,7 +59,8 @@ def test_no_gradient_is_not_a_zero_gradient():
     model = Twins({"w": "bare"}, {"w": np.ones(1)}).model()
     recipe = Recipe([Group(AdamW(), weight_decay=0.1)], schedules.constant(0.1))
     optimizer, _ = optx_torch.build(recipe, model)
-    for model.w.grad in (torch.ones_like(model.w), None):
+    for gradient in (torch.ones_like(model.w), None):
+        model.w.grad = gradient
         optimizer.step()
     assert model.w.item() == pytest.approx(0.89)
     assert optimizer.state[model.w]["step"] == 1

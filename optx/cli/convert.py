@@ -14,7 +14,10 @@ from optx.spec.errors import OptxError, listing
 from optx.spec.extras import require
 from optx.spec.files import replacing
 
-_MODEL_HELP = "MODULE:FUNCTION that returns (torch model, Flax params), or the torch model alone if the default layout fits."
+_MODEL_HELP = (
+    "MODULE:FUNCTION that returns (torch model, Flax params), "
+    "or the torch model alone if the default layout fits."
+)
 
 
 def command(

@@ -68,7 +68,8 @@ def command(
     show_table(rows)
     show(f"\nsteps whose rate differs: {result.rate_mismatches} of {steps}")
     show(
-        f"largest update error, same gradients in float64: {max(result.errors):.1e} (contract: {contract.FLOAT64:g})"
+        f"largest update error, same gradients in float64: {max(result.errors):.1e} (contract: "
+        f"{contract.FLOAT64:g})"
     )
     show(f"wrote {out / 'demo.png'}")
     show(

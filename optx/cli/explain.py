@@ -16,7 +16,10 @@ from optx.spec.plan import Plan
 from optx.spec.recipe import Recipe
 from optx.spec.review import make_plan, needs_role, plan_leaves
 
-_MODEL_HELP = "MODULE:FUNCTION that returns a torch model or Flax parameters, a safetensors file, or an Orbax checkpoint."
+_MODEL_HELP = (
+    "MODULE:FUNCTION that returns a torch model or Flax parameters, a safetensors file, "
+    "or an Orbax checkpoint."
+)
 
 
 def command(
@@ -49,7 +52,7 @@ def _plan(recipe: Recipe, model: str, layout: Layout | None) -> Plan:
         raise OptxError(
             f"{model}: name a function in it, as {model}:FUNCTION, or give a .safetensors file"
         )
-    value: Any = shapes.read_orbax(path) if path.is_dir() else named(model)
+    value: Any = shapes.read_orbax(path) if path.is_dir() else named(model, shapes_only=True)
     if isinstance(value, tuple) and value and hasattr(value[0], "named_parameters"):
         value = value[0]  # The pair that `optx convert` takes.
     with blaming(model):
@@ -74,8 +77,13 @@ def _plan_of_files(recipe: Recipe, files: list[Path], layout: Layout | None) -> 
         return plan_leaves(recipe, leaves, layout or Layout())
     if unknown := [tensor.name for tensor in tensors if needs_role(recipe, tensor)]:
         raise OptxError(
-            f"the recipe treats kernels, embeddings and norm weights differently, and a file does not "
-            f"say which of them {listing(unknown, 3)} are: give the model, as --model MODULE:FUNCTION"
+            "the recipe treats kernels, embeddings and norm weights differently, "
+            "and a file does not "
+            f"say which of them {listing(unknown, 3)} are: give the model, "
+            "as --model MODULE:FUNCTION"
         )
-    caveat = "a file has no module types and does not mark buffers, so norms and embeddings went unchecked"
+    caveat = (
+        "a file has no module types and does not mark buffers, "
+        "so norms and embeddings went unchecked"
+    )
     return make_plan(recipe, tensors, [caveat])

@@ -6,7 +6,7 @@ import importlib
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -58,7 +58,19 @@ def run_file(path: Path) -> dict[str, Any]:
         return _run(path.resolve())
 
 
-def named(spec: str) -> Any:
+def _without_weights(function: Callable[[], Any]) -> Any:
+    """Its result as shapes alone, where the function allows that."""
+    with contextlib.ExitStack() as stack, contextlib.suppress(Exception):
+        if torch := sys.modules.get("torch"):
+            stack.enter_context(torch.device("meta"))
+        if jax := sys.modules.get("jax"):
+            with contextlib.suppress(TypeError):  # It returns something else than arrays.
+                return jax.eval_shape(function)
+        return function()
+    return function()
+
+
+def named(spec: str, *, shapes_only: bool = False) -> Any:
     """The value of `module:name` or `file.py:name`. A function is called for its result."""
     source, _, name = spec.rpartition(":")
     if not source or not name.isidentifier():
@@ -73,7 +85,9 @@ def named(spec: str) -> Any:
             raise OptxError(f"{source} does not define {name}")
         value = namespace[name]
         is_model = hasattr(value, "named_parameters") and not isinstance(value, type)
-        return value() if callable(value) and not is_model else value
+        if is_model or not callable(value):
+            return value
+        return _without_weights(value) if shapes_only else value()
 
 
 def read_layout(spec: str | None) -> Layout | None:

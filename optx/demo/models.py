@@ -43,10 +43,8 @@ class TorchBlock(nn.Module):
         q, k, v = qkv.permute(2, 0, 3, 1, 4)
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.attn["out"](mixed.transpose(1, 2).flatten(2))
-        hidden: torch.Tensor = self.down(
-            functional.gelu(self.up(self.mlp_norm(x)), approximate="tanh")
-        )
-        return x + hidden
+        hidden = functional.gelu(self.up(self.mlp_norm(x)), approximate="tanh")
+        return torch.add(x, self.down(hidden))
 
 
 class TorchModel(nn.Module):
@@ -72,7 +70,7 @@ class TorchModel(nn.Module):
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     """Causal attention over `(batch, position, head, feature)`."""
-    return linen.dot_product_attention(q, k, v, mask=jnp.tri(q.shape[1], dtype=bool))
+    return jnp.asarray(linen.dot_product_attention(q, k, v, mask=jnp.tri(q.shape[1], dtype=bool)))
 
 
 class FlaxAttention(linen.Module):

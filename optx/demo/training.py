@@ -35,7 +35,8 @@ class Result:
 
     @property
     def rate_mismatches(self) -> int:
-        return int(np.sum(np.float32(self.rates["Flax"]) != np.float32(self.rates["torch"])))
+        in_flax, in_torch = (np.array(rates, np.float32) for rates in self.rates.values())
+        return int(np.sum(in_flax != in_torch))
 
     @property
     def ok(self) -> bool:

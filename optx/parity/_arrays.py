@@ -19,7 +19,7 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     """A view where that is possible, so only for reading."""
     tensor = shards.whole(tensor.detach()).cpu()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
+        return np.asarray(tensor.view(torch.int16).numpy().view(jnp.bfloat16))
     return tensor.numpy()
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -144,7 +143,8 @@ def _scope(view: View, views: Sequence[View], readings: Readings) -> str:
             if views[index].leaf.path[:depth] == path[:depth]
         ]
         if modules:
-            return "".join(f"{part}." for part in os.path.commonprefix(modules))
+            shared = itertools.takewhile(lambda x: len(set(x)) == 1, zip(*modules, strict=False))
+            return "".join(f"{parts[0]}." for parts in shared)
     return ""
 
 

@@ -125,10 +125,10 @@ class _Investigation:
         self.clips = [_probes.Clipping()] * 2
         if self.both:
             source = min(self.both, key=lambda name: len(self.space.shape(name)))
-            for index, side in enumerate(self.sides):
+            for index in range(2):
                 self.progress("probing", 0.2 + 0.4 * index)
                 self.clips[index] = _probes.clipping(
-                    side, source, next(iter(self.still), None), self.steps
+                    self.sides[index], source, next(iter(self.still), None), self.steps
                 )
         self.limits = [clip.limit for clip in self.clips if clip.limit]
         self.quiet = min([1.0, *self.limits]) / 2
@@ -209,11 +209,10 @@ class _Investigation:
         if not failing:
             return known
         torch_side, jax_side = (
-            Profiler(side, self.runs, matrices, self.quiet)
-            for side, matrices in zip(self.sides, self.matrices, strict=True)
+            Profiler(self.sides[i], self.runs, self.matrices[i], self.quiet) for i in range(2)
         )
         if self.clips[0].on_updates != self.clips[1].on_updates:
-            # It scales all tensors by one number that changes from step to step, and hides the rate.
+            # It scales all tensors by one number that changes with each step, and hides the rate.
             for name in failing:
                 runs = zip(
                     *(side.observe(name).updates for side in (torch_side, jax_side)), strict=True

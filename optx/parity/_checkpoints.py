@@ -115,9 +115,9 @@ def _by_position(
     problem = ""
     for order in _orders(groups, spoken, tensors, optimizer, trained):
         if list(map(len, order)) != list(map(len, states)):
-            problem = (
-                problem
-                or f"its groups hold {list(map(len, states))} parameters, and the recipe's {list(map(len, order))}"
+            problem = problem or (
+                f"its groups hold {list(map(len, states))} parameters, "
+                f"and the recipe's {list(map(len, order))}"
             )
             continue
         rows = [
@@ -183,5 +183,6 @@ def _check_settings(name: str, spoken: Dialect, group: Mapping[str, Any]) -> Non
     for key in ("algorithm", "betas", "momentum"):
         if settings.get(key, group.get(key)) != group.get(key):
             raise OptxError(
-                f"the checkpoint has {key}={settings[key]} for {name}, and the recipe {group.get(key)}"
+                f"the checkpoint has {key}={settings[key]} for {name}, "
+                f"and the recipe {group.get(key)}"
             )

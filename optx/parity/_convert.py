@@ -63,11 +63,11 @@ def to_optax(
     _check_kinds(pairing, trained, positions)
     if not count:
         return fresh
+    accumulates = bool(_optax_state.fields(fresh, "mini_step"))
     leaves, structure = jax.tree.flatten(fresh)
     del fresh  # Each zero leaf is then freed as its moment arrives.
 
     gradients = [0.0] * len(pairing.leaves)
-    accumulates = bool(_optax_state.fields(structure.unflatten(leaves), "mini_step"))
     for block in pairing.blocks:
         _fill(block, trained, count, positions, leaves)
         own = [trained[t.name] for t in block.tensors if t.name in trained]
@@ -77,7 +77,7 @@ def to_optax(
             )
             for view in block.views:
                 gradients[view.index] = size
-    state = structure.unflatten(leaves)
+    state = jax.tree.unflatten(structure, leaves)
     _verify(tx, state, params, pairing, trained, _unclipped(gradients, pairing, trained))
     return state
 
@@ -97,7 +97,10 @@ def _check_kinds(pairing: Pairing, trained: Mapping[str, Member], positions: Pos
             if tensor.name in trained:
                 ours = _KINDS[trained[tensor.name].dialect.algorithm.slots[0]]
                 if ours not in theirs:
-                    problem = f"{ours} in torch and {' or '.join(sorted(theirs)) or 'without moments'} in JAX"
+                    problem = (
+                        f"{ours} in torch and {' or '.join(sorted(theirs)) or 'without moments'} "
+                        "in JAX"
+                    )
                     problems.setdefault(problem, []).append(tensor.name)
     if problems:
         found = "; ".join(f"{what}: {listing(names, 4)}" for what, names in problems.items())
@@ -167,7 +170,8 @@ def _verify(
                 expected = sampled(member.probe(p, gradients[block.views[0].index], member.state))
             comparison.add(name, member, got[name], expected, values, narrow_state)
     comparison.raise_if_failed(
-        "So tx and the torch optimizer do not do the same at this step: optx.parity.check names the cause"
+        "So tx and the torch optimizer do not do the same at this step: "
+        "optx.parity.check names the cause"
     )
 
 
@@ -220,7 +224,8 @@ def to_torch(
                     yield trained[tensor.name], _own(moments, trained[tensor.name])
                 elif any(x.any() for x in moments.values()):
                     raise OptxError(
-                        f"{tensor.name} is trained in JAX and frozen in torch, which would lose its state"
+                        f"{tensor.name} is trained in JAX and frozen in torch, "
+                        "which would lose its state"
                     )
 
     install(incoming, next(iter(counts.values())), scheduler)
@@ -231,7 +236,8 @@ def _by_leaf(block: Block, positions: Positions, slot: str, leaves: list[Any]) -
     for view in block.views:
         if arrays[view.index].shape != view.leaf.shape:
             raise OptxError(
-                f"the Optax state has {slot} of shape {arrays[view.index].shape} for {view.leaf} {view.leaf.shape}"
+                f"the Optax state has {slot} of shape {arrays[view.index].shape} "
+                f"for {view.leaf} {view.leaf.shape}"
             )
     return arrays
 

@@ -53,7 +53,10 @@ def clipping_difference(
 
     fix = "remove the clipping, or pass torch_clip_norm if the torch loop clips"
     if torch.limit:
-        fix = f"put optx.clip_grad_norm({short(torch.limit):g}) first in the chain, outside any partition"
+        fix = (
+            f"put optx.clip_grad_norm({short(torch.limit):g}) first in the chain, "
+            "outside any partition"
+        )
     a, b = words(torch), words(jax)
     if torch.limit and jax.limit and abs(torch.limit - jax.limit) <= 2e-6 + slack * torch.limit:
         if (torch.reach ^ jax.reach) & set(both):
@@ -68,7 +71,7 @@ def clipping_difference(
             return None
     elif (torch.limit, torch.on_updates) == (jax.limit, jax.on_updates):
         return None
-    values = [side.limit and short(side.limit) for side in (torch, jax)]
+    values = torch.limit and short(torch.limit), jax.limit and short(jax.limit)
     return Difference("clipping", "", f"are clipped {a} in torch and {b} in JAX", *values, fix)
 
 
@@ -132,7 +135,7 @@ def diagnose(
 
 
 def step_ratios(a: Array, b: Array, tolerance: float) -> Array | None:
-    """For `(runs, steps, elements)`, the number that `a` is times `b` at each step, if there is one."""
+    """For `(runs, steps, elements)`, each step's one factor from `b` to `a`, if there is one."""
     power = (b * b).sum(axis=(0, 2))
     factors = (a * b).sum(axis=(0, 2)) / np.where(power > 0, power, 1)
     misses = np.linalg.norm(a - factors[:, None] * b, axis=2)

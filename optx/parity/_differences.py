@@ -54,13 +54,13 @@ def short(x: float) -> float:
 def missing_corrections(rule: Rule, left_out: tuple[bool, bool], steps: int) -> Array:
     """The factor on the step of an Adam that leaves bias corrections out."""
     first, second = corrections(rule.b1, steps), corrections(rule.b2, steps) ** -0.5
-    return first ** left_out[0] * second ** left_out[1]
+    return np.asarray(first ** left_out[0] * second ** left_out[1])
 
 
 def compare_profiles(
     torch: Profile, jax: Profile, declared: Array | None, common: float | None, tolerance: float
 ) -> Verdict:
-    """`declared` is the torch group's rate; `common` is JAX's rate over torch's on other tensors."""
+    """`declared` is the torch group's rate; `common` is JAX's over torch's on other tensors."""
     assert torch.rule is not None and jax.rule is not None
     t, j = torch.rule, jax.rule
     verdict = Verdict()
@@ -146,15 +146,16 @@ def _settings(torch: Profile, t: Rule, j: Rule, tolerance: float) -> Iterator[Di
             fix = "use optx.muon: optax.contrib.muon has another Nesterov form"
         yield Difference("nesterov", t.family, text, t.nesterov, j.nesterov, fix)
     if matters("eps", "eps_root", "raw_eps"):
-        a, b = _epsilon(t), _epsilon(j)
+        roots = _epsilon(t), _epsilon(j)
         fix = f"pass eps={short(t.eps):g}" + f", eps_root={short(t.eps_root):g}" * bool(
             t.eps_root or j.eps_root
         )
         if t.raw_eps != j.raw_eps:
             fix = "add ε on the same side of the bias correction"
         plain = not any(rule.eps_root or rule.raw_eps for rule in (t, j))
-        values = (short(t.eps), short(j.eps)) if plain else (a, b)
-        yield Difference("epsilon", "", f"divide by {a} in torch and by {b} in JAX", *values, fix)
+        values = (short(t.eps), short(j.eps)) if plain else roots
+        text = f"divide by {roots[0]} in torch and by {roots[1]} in JAX"
+        yield Difference("epsilon", "", text, *values, fix)
 
 
 def _epsilon(rule: Rule) -> str:

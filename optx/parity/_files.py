@@ -45,7 +45,8 @@ def twins(value: Any, layout: Layout | None, label: str) -> Twins:
     model, params = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
     if not isinstance(model, torch.nn.Module) or (params is None and layout is not None):
         raise OptxError(
-            f"{label} must return (torch model, Flax params); the model alone will do without --layout"
+            f"{label} must return (torch model, Flax params); "
+            "the model alone will do without --layout"
         )
     if params is None:
         params = _default_tree(list(describe(model).values()))
@@ -91,7 +92,8 @@ def _read_torch(source: Path) -> tuple[dict[str, Any], list[str]]:
         saved = torch.load(source, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise OptxError(
-            f"{source}: it is not a torch checkpoint of tensors and plain values alone, and nothing else is unpickled"
+            f"{source}: it is not a torch checkpoint of tensors and plain values alone, "
+            "and nothing else is unpickled"
         ) from None
     except Exception as error:
         raise OptxError(
@@ -105,7 +107,8 @@ def _read_torch(source: Path) -> tuple[dict[str, Any], list[str]]:
     }
     if not found["model"] or not found["optimizer"]:
         raise OptxError(
-            f"{source}: it needs the keys 'model' and 'optimizer', and has {listing(map(str, keys)) or 'none'}"
+            f"{source}: it needs the keys 'model' and 'optimizer', "
+            f"and has {listing(map(str, keys)) or 'none'}"
         )
     parts = {part: saved[key] if key else None for part, key in found.items()}
     if isinstance(parts["scheduler"], Mapping) and all(
@@ -129,7 +132,8 @@ def _load_weights(model: torch.nn.Module, saved: Mapping[str, Any], source: Path
         ):
             got = f"{held[0].dtype} {tuple(held[0].shape)}" if held else "nothing"
             raise OptxError(
-                f"{source}: the model's {tensor.name} is {p.dtype} {tensor.shape}, and the checkpoint has {got}"
+                f"{source}: the model's {tensor.name} is {p.dtype} {tensor.shape}, "
+                f"and the checkpoint has {got}"
             )
         p.detach().copy_(held[0])
     return list(weights)

@@ -47,7 +47,7 @@ class Dialect:
 
 
 def dialect(group: Mapping[str, Any], optimizer: torch.optim.Optimizer | None = None) -> Dialect:
-    """Recognise a group by its keys, which a checkpoint has too; and by its class, if there is one."""
+    """Recognise a group by its keys, which a checkpoint has too, and by its optimizer's class."""
     name = type(optimizer).__name__ if optimizer else "this checkpoint's optimizer"
     for option in ("amsgrad", "maximize", "gradient_release"):
         if group.get(option):

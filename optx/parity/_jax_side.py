@@ -1,7 +1,6 @@
 """An Optax chain as a black box: gradients in, updates out. It needs float64 switched on."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,10 +15,16 @@ from optx.spec.errors import OptxError
 _MOST_MICRO_STEPS = 4096
 
 
-def _wiring(tx: Any, params: Any) -> list[str]:
-    """The operations of an update, without their shapes."""
-    jaxpr = jax.make_jaxpr(lambda p: tx.update(p, tx.init(p), p))(params)
-    return [f"{eqn.primitive}/{len(eqn.invars)}" for eqn in jaxpr.eqns]
+def _floats(jaxpr: Any, seen: set[int]) -> Iterator[int]:
+    """The width in bits of each float that a traced function computes."""
+    if id(jaxpr) not in seen:
+        seen.add(id(jaxpr))
+        for eqn in jaxpr.eqns:
+            dtypes = (getattr(var.aval, "dtype", bool) for var in eqn.outvars)
+            yield from (8 * d.itemsize for d in dtypes if jnp.issubdtype(d, jnp.floating))
+            for inner in jax.tree.leaves(list(eqn.params.values())):
+                if hasattr(inner, "eqns"):
+                    yield from _floats(inner, seen)
 
 
 class JaxSide:
@@ -29,44 +34,46 @@ class JaxSide:
         self.tx, self.space = tx, space
         self.notes: list[str] = []
         self._back = np.argsort(space.order)
-        zeros = np.zeros(space.size)
-        self._fresh = tx.init(jax.device_put(space.tree(zeros)))
-        self._update: Callable[..., Any] = jax.jit(self._flat_update)
-        self.precision = self._prepare(zeros)
+        self._zeros = jax.device_put(space.tree(np.zeros(space.size)))
+        self._fresh = tx.init(self._zeros)
+        self._traceable = True
+        self.precision = self._widen_counts()
         """The narrowest float that the chain computes in, in bits."""
-        self.micro_steps = self._count_micro_steps(zeros)
+        self._update = jax.jit(tx.update) if self._traceable else tx.update
+        self.micro_steps = self._count_micro_steps()
 
-    def _prepare(self, zeros: Array) -> int:
-        # An int32 count makes Optax's schedules compute in float32; an int64 one, in float64.
-        narrow = self._fresh
-        wide = jax.tree.map(
-            lambda x: x.astype("int64") if getattr(x, "dtype", None) == "int32" else x, narrow
-        )
-        for state in (wide, narrow):
-            try:
-                text = str(jax.make_jaxpr(self._update)(zeros, state, zeros))
-            except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # It branches on values.
-                self._update = self._flat_update
-                return 64
-            except TypeError:
-                if state is narrow:
-                    raise
-                continue
-            self._fresh = state
-            break
-        bits = min(map(int, re.findall(r":b?f(16|32|64)\[", text)), default=64)
-        if bits == 64 and ":f32[" in str(jax.make_jaxpr(self._update)(zeros, narrow, zeros)):
-            self.notes.append(
-                "the Optax schedule rounds in float32, which is harmless: it was compared in float64"
+    def _trace(self, state: Any, params: Any) -> Any:
+        return jax.make_jaxpr(self.tx.update)(params, state, params)
+
+    def _widen_counts(self) -> int:
+        """An int32 count makes Optax's schedules compute in float32; an int64 one, in float64."""
+        try:
+            bits = min(_floats(self._trace(self._fresh, self._zeros), set()), default=64)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # It branches on values.
+            self._traceable = False
+            return 64
+        wide = _optax_state.map_counts(lambda count: count.astype("int64"), self._fresh)
+        try:
+            wide_bits = (
+                min(_floats(self._trace(wide, self._zeros), set()), default=64) if bits < 64 else 64
             )
-        return bits
+        except TypeError:  # Its branches insist on int32.
+            return bits
+        if bits < 64:
+            self._fresh = wide
+        if bits < wide_bits:
+            self.notes.append(
+                "the Optax schedule rounds in float32, which is harmless: "
+                "it was compared in float64"
+            )
+        return wide_bits
 
-    def _count_micro_steps(self, zeros: Array) -> int:
+    def _count_micro_steps(self) -> int:
         state = self._fresh
         if not _optax_state.fields(state, "mini_step"):
             return 1
         for count in range(1, _MOST_MICRO_STEPS):
-            _, state = self._update(zeros, state, zeros)
+            _, state = self._update(self._zeros, state, self._zeros)
             if not _optax_state.is_accumulating(state):
                 self.notes.append(f"one torch step was compared with {count} steps of MultiSteps")
                 return count
@@ -74,36 +81,34 @@ class JaxSide:
 
     def depends_on_sizes(self, real: Any) -> bool:
         """Whether the chain does something else on the real shapes than on the stand-ins."""
-        if not self._traceable:
-            return False
-        small = jax.eval_shape(self.space.tree, jax.ShapeDtypeStruct((self.space.size,), "float64"))
-        return _wiring(self.tx, real) != _wiring(self.tx, small)
 
-    @property
-    def _traceable(self) -> bool:
-        return self._update != self._flat_update
+        def wiring(params: Any) -> list[tuple[str, int]]:
+            jaxpr = self._trace(jax.eval_shape(self.tx.init, params), params)
+            return [(eqn.primitive.name, len(eqn.invars)) for eqn in jaxpr.eqns]
 
-    def _flat_update(self, grads: Any, state: Any, values: Any) -> tuple[Any, Any]:
-        params = self.space.tree(jnp.asarray(values))
-        updates, state = self.tx.update(self.space.tree(jnp.asarray(grads)), state, params)
-        return jnp.concatenate([x.ravel() for x in jax.tree.leaves(updates)]), state
+        return self._traceable and wiring(real) != wiring(self._zeros)
 
-    def _step(self, grads: Array, state: Any, values: Array) -> tuple[Array, Any]:
+    def _tree(self, logical: Array) -> Any:
+        tree = self.space.tree(logical[self.space.order])
+        return tree if self._traceable else jax.device_put(tree)
+
+    def _step(self, grads: Array, state: Any, params: Any) -> tuple[Array, Any]:
         for _ in range(self.micro_steps):
-            updates, state = self._update(grads[self.space.order], state, values[self.space.order])
-        return np.asarray(updates)[self._back], state
+            updates, state = self._update(self._tree(grads), state, params)
+        flat = np.concatenate([np.asarray(x).ravel() for x in jax.tree.leaves(updates)])
+        return flat[self._back], state
 
     def run(self, grads: Array, values: Array) -> Array:
         """The update of each step. Every step starts from `values`, so that errors do not echo."""
         updates, state = np.empty_like(grads), self._fresh
+        params = jax.device_put(self._tree(values)) if values.any() else self._zeros
         for step, gradient in enumerate(grads):
-            updates[step], state = self._step(gradient, state, values)
+            updates[step], state = self._step(gradient, state, params)
         return updates
 
     def homes(self) -> dict[str, tuple[str, ...]]:
         """For each tensor, the parts of the state that hold it: its partition, in effect."""
-        tree = self.space.tree(np.zeros(self.space.size))
-        index = {path: i for i, (path, _) in enumerate(jax.tree.leaves_with_path(tree))}
+        index = {path: i for i, (path, _) in enumerate(jax.tree.leaves_with_path(self._zeros))}
         homes: dict[int, list[str]] = {}
         for path, _ in jax.tree.leaves_with_path(self._fresh):
             for cut in range(len(path)):
@@ -114,12 +119,10 @@ class JaxSide:
 
     def samples(self, names: Sequence[str], size: float, steps: Array) -> Array:
         """As `curves`, at some steps only, for algorithms that a constant gradient leaves alone."""
-        grads, values = np.full(self.space.size, size), np.zeros(self.space.size)
+        grads = np.full(self.space.size, size)
         firsts = [self.space.slices[name].start for name in names]
-        at_step = jax.jit(_optax_state.at_step)
-        return np.array(
-            [self._step(grads, at_step(self._fresh, s), values)[0][firsts] for s in steps]
-        )
+        states = (_optax_state.at_step(self._fresh, step) for step in steps)
+        return np.array([self._step(grads, state, self._zeros)[0][firsts] for state in states])
 
     def curves(
         self, names: Sequence[str], size: float, steps: int, progress: Callable[[float], None]

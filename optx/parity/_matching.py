@@ -97,7 +97,7 @@ class _Matcher:
         return replace(spell(self.leaves, readings, base), unpaired=[*left, *alone.values()])
 
     def _fits(self, block: Block) -> bool:
-        """Whether the layout, as it stands, gives this block the names and shapes that torch has."""
+        """Whether the layout, as it stands, gives this block torch's names and shapes."""
         for ours in block.tensors:
             theirs = self.tensors.get(ours.name)
             if theirs is None or theirs.shape != ours.shape:

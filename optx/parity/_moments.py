@@ -52,7 +52,8 @@ def find_moments(state: Any, params: Any) -> Positions:
                 )
             if slot in slots[leaf]:
                 raise OptxError(
-                    f"the Optax state has {slot} twice for {jax.tree_util.keystr(path[len(owner) + 1 :])}"
+                    f"the Optax state has {slot} twice for "
+                    f"{jax.tree_util.keystr(path[len(owner) + 1 :])}"
                 )
             slots[leaf][slot] = position
         elif getattr(x, "ndim", 0) and not any(

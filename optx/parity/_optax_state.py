@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optx.spec import checks
 
@@ -42,11 +43,13 @@ def map_fields(function: Callable[[Any], Any], state: Any, *names: str) -> Any:
     )
 
 
+def map_counts(function: Callable[[Any], Any], state: Any) -> Any:
+    return map_fields(function, state, *_COUNTS)
+
+
 def at_step(state: Any, step: Any) -> Any:
     """The state with all of its counts set."""
-    return map_fields(
-        lambda count: jnp.zeros_like(count) + jnp.asarray(step, count.dtype), state, *_COUNTS
-    )
+    return map_counts(lambda count: jnp.zeros_like(count) + np.asarray(step, count.dtype), state)
 
 
 def is_accumulating(state: Any) -> bool:

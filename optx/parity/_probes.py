@@ -39,7 +39,7 @@ def moving(side: Side, steps: int) -> set[str]:
 
 
 def orthogonalized(side: Side, norm: float, steps: int) -> set[str]:
-    """The matrices whose update ignores the gradient's size, and is no function of single elements."""
+    """The matrices whose update ignores the gradient's size, and is not elementwise."""
     space = side.space
     g = np.random.default_rng(1).normal(size=space.size)
     g[[where.start for where in space.slices.values() if where.stop - where.start > 1]] = 0
@@ -57,7 +57,7 @@ def orthogonalized(side: Side, norm: float, steps: int) -> set[str]:
 
 
 def clipping(side: Side, source: str, frozen: str | None, steps: int) -> Clipping:
-    """Give one element of `source` a spike, and find how large it must be for the others to notice."""
+    """Give one element of `source` a spike, and find from what size the others notice."""
     space = side.space
     faint = np.random.default_rng(2).normal(size=(min(steps, 3), space.size))
     faint *= _FAINT / np.linalg.norm(faint, axis=1, keepdims=True)

@@ -4,6 +4,7 @@ import numpy as np
 
 from optx.parity._arrays import Array
 from optx.parity._differences import Difference, short
+from optx.spec.text import counted
 
 
 def rate_difference(torch: Array, jax: Array, steps: Array, tolerance: float) -> Difference | None:
@@ -32,7 +33,8 @@ def rate_difference(torch: Array, jax: Array, steps: Array, tolerance: float) ->
     for shift in (1, -1, 2, -2):
         inside = (steps + shift >= 0) & (steps + shift < len(torch))
         if inside.sum() > 2 and np.all(np.abs(jax[inside] - torch[steps[inside] + shift]) <= floor):
-            text = f"is shifted: JAX is {abs(shift)} step{'s' * (abs(shift) > 1)} {'ahead' if shift > 0 else 'behind'}"
+            where_to = "ahead" if shift > 0 else "behind"
+            text = f"is shifted: JAX is {counted(abs(shift), 'step')} {where_to}"
             return found(
                 "shift",
                 text,

@@ -122,7 +122,8 @@ class Report:
             for row, f in zip(rows, self.findings, strict=True)
         )
         grid = f"<table><tr>{tags('th', [*header, 'what differs', 'fix'])}</tr>{body}</table>"
-        return f"<p>{tags('b', [self._headline()])}</p>{grid * bool(rows)}<ul>{tags('li', self.notes)}</ul>"
+        headline, notes = tags("b", [self._headline()]), tags("li", self.notes)
+        return f"<p>{headline}</p>{grid * bool(rows)}<ul>{notes}</ul>"
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Both rate curves, and the error of each tensor at each step. `path` is a PNG or SVG."""

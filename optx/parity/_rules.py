@@ -81,7 +81,7 @@ def _momentum(rule: Rule, g: Array) -> Array:
 def direction(
     rule: Rule, g: Array, form: Form | None = None, weights: Any = None
 ) -> tuple[Array, Any]:
-    """For gradients of `(..., steps, elements)`: minus the update at rate 1, and StableAdamW's brake.
+    """For `g` of `(..., steps, elements)`: minus the update at rate 1, and StableAdamW's brake.
 
     `weights` says how often each element occurs in the tensor.
     """
@@ -136,7 +136,7 @@ class Observation:
     weights: Any = None
 
     def residuals(self, rule: Rule) -> tuple[Array, Array]:
-        """What the rule leaves unexplained, relative to each element's size; and each step's length."""
+        """What the rule leaves unexplained, relative to each element; and each step's length."""
         lengths = np.abs(self.updates).max(axis=(0, 2), keepdims=True)
         seen = -self.updates / np.where(lengths > 0, lengths, 1)
         size = (

@@ -40,7 +40,7 @@ def move_schedulers(schedulers: Any, count: int, groups: Sequence[dict[str, Any]
     nested = list(schedulers)
     for scheduler in nested:
         nested += getattr(scheduler, "_schedulers", [])
-    saved = [
+    saved: list[tuple[Any, Any]] = [
         (held, {k: x.clone() if torch.is_tensor(x) else x for k, x in held.items()})
         for held in (*map(vars, nested), *groups)
     ]

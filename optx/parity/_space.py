@@ -1,4 +1,4 @@
-"""The parameters that the check runs on: one flat float64 vector, in the model's shapes or in small ones."""
+"""The parameters that the check runs on: one float64 vector, in real shapes or small ones."""
 
 import math
 from dataclasses import dataclass, replace

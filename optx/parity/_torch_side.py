@@ -145,5 +145,6 @@ def _advance(setup: Setup, step: int) -> None:
         setup.step_schedulers()
     except (ValueError, ZeroDivisionError, IndexError) as error:
         raise OptxError(
-            f"the torch scheduler fails at step {step} ({error}): pass the run's length as total_steps"
+            f"the torch scheduler fails at step {step} ({error}): "
+            "pass the run's length as total_steps"
         ) from error

@@ -150,7 +150,9 @@ def members(parameters: Mapping[str, torch.Tensor], optimizer: Any) -> dict[str,
     optimizers = real_optimizers(optimizer)
     if not optimizers:
         raise checks.refuse(
-            "optimizer", optimizer, "a torch optimizer, a list of them or a wrapper"
+            "optimizer",
+            optimizer,
+            "a torch optimizer, a list of them or a wrapper (load_checkpoint reads saved state)",
         )
     names = {p: name for name, p in parameters.items()}
     found: dict[str, Member] = {}
@@ -182,7 +184,8 @@ def common_count(counts: Mapping[str, int | None], scheduler_steps: Sequence[int
         parts = [f"{count} for {listing(names, 4)}" for count, names in sorted(by_count.items())]
         parts += [f"some for {listing(uncounted, 4)}"] * (len(by_count) == 1)
         raise OptxError(
-            f"the parameters have had different numbers of updates, and JAX keeps one count: {'; '.join(parts)}. "
+            "the parameters have had different numbers of updates, and JAX keeps one count: "
+            f"{'; '.join(parts)}. "
             "Freeze those that never get a gradient"
         )
     count = next(iter(by_count), next(iter(scheduler_steps), None))

@@ -77,8 +77,8 @@ def jax_probe(
     def run(state: Any, params: Any, sizes: Any, places: Any) -> tuple[Any, Any]:
         leaves, structure = jax.tree.flatten(jax.tree.map(wide, params))
         grads = [jnp.full_like(p, size) for p, size in zip(leaves, sizes, strict=True)]
-        tree = structure.unflatten
-        updates, new = tx.update(tree(grads), jax.tree.map(wide, state), tree(leaves))
+        grads, params = (jax.tree.unflatten(structure, x) for x in (grads, leaves))
+        updates, new = tx.update(grads, jax.tree.map(wide, state), params)
         flat = jax.tree.leaves(updates)
         picks = [
             [_pick(flat[v.index], at) for v, at in zip(b.views, ats, strict=True)]
@@ -93,7 +93,7 @@ def jax_probe(
         picks, pending = run(primed, params, np.array(gradients), places)
         if not any(map(int, pending)):
             break
-    samples = {}
+    samples: dict[str, Array] = {}
     for block, views, parts in zip(blocks, located, picks, strict=True):
         merged = sum(
             np.where(inside, np.asarray(part, np.float64), 0)
@@ -146,7 +146,7 @@ def reference_update(
     count: int,
     lr: float,
 ) -> torch.Tensor:
-    """The update that optx's own mathematics makes from raw moments, without decay. It overwrites `p`."""
+    """The update that our mathematics makes from raw moments, without decay. It overwrites `p`."""
     algorithm, before = member.dialect.algorithm, p.clone()
     arrays = {"p": [p], "g": [torch.full_like(p, g)]}
     arrays |= {slot: [working_copy(moments[slot], p)] for slot in algorithm.slots}

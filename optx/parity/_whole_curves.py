@@ -75,7 +75,7 @@ def compare_curves(
     lengths = {name: where.stop - where.start for name, where in torch.space.slices.items()}
     members = {min(names, key=lengths.__getitem__): names for names in classes.values()}
 
-    # Under a constant gradient most algorithms step in proportion to the rate that the group states.
+    # Under a constant gradient most algorithms step in proportion to their group's rate.
     opening = dict(
         zip(members, torch.curves(list(members), size, early, lambda _: None).T, strict=True)
     )

@@ -15,7 +15,7 @@ def _span(
 ) -> Phase:
     """A phase between two times that need not be whole steps, nor inside the run."""
     until = min(max(math.ceil(last), 0), clock.total_steps)
-    length = float(max(last - first, 0))
+    length = max(float(last - first), 0.0)
     return Phase(shape, until=until, start=start, end=end, origin=float(first), length=length)
 
 
@@ -97,7 +97,7 @@ def cosine_inverse_sqrt(
     # γ/√(u + δ) is (1 + f)/2 where the half cosine ends, and has its slope there.
     delta = cosine * (1 + f - math.pi * (1 - f)) / (math.pi * (1 - f))
     middle, origin, length = (1 + f) / 2, warmup - delta, cosine + delta
-    reached = max(cooldown_from - warmup, 0) + delta
+    reached = max(float(cooldown_from - warmup), 0.0) + delta
     if reached <= 0:
         raise OptxError(
             f"t_cooldown={t_cooldown!r} begins too soon after t_warmup={t_warmup!r}: "

@@ -158,17 +158,17 @@ def view_of(index: int, leaf: Leaf, layout: Layout) -> View:
     patterns = {_pattern(name, layout) for name in names}
     if len(patterns) != 1:
         raise OptxError(f"axes must treat every layer of {leaf} alike")
-    (pattern,) = patterns
-    if pattern == "conv" or (pattern is None and leaf.key == "kernel" and ndim == 2):
+    (given,) = patterns
+    if given == "conv" or (given is None and leaf.key == "kernel" and ndim == 2):
         merges = axes.conv(ndim)
     else:
-        merges = axes.unchanged(ndim) if pattern is None else axes.parse_pattern(pattern)
+        merges = axes.unchanged(ndim) if given is None else axes.parse_pattern(given)
     if sum(map(len, merges)) != ndim:
         raise OptxError(
-            f"axes pattern {pattern!r} does not fit {names[0]}: {leaf} has shape {leaf.shape}, "
+            f"axes pattern {given!r} does not fit {names[0]}: {leaf} has shape {leaf.shape}, "
             f"so {ndim} axes besides the stacked ones"
         )
-    return View(index, leaf, stack_axes, merges, tuple(names), declared=pattern is not None)
+    return View(index, leaf, stack_axes, merges, tuple(names), declared=given is not None)
 
 
 def _stacks(leaf: Leaf, layout: Layout) -> dict[int, int]:

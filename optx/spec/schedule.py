@@ -59,7 +59,7 @@ class Phase:
         return _SHAPES[self.shape](self, x if self.shape == "inverse_power" else np.clip(x, 0, 1))
 
 
-_SHAPES: dict[str, Callable[[Phase, Any], Any]] = {
+_SHAPES: dict[str, Callable[[Phase, Any], Floats]] = {
     "constant": lambda p, x: np.full_like(x, p.start),
     "linear": lambda p, x: p.start + (p.end - p.start) * x,
     "cosine": lambda p, x: (

@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
     grads: list[Any]
     slots: Slots
     rate: Any
-    count: jax.Array
+    t: jax.Array
     decay_scale: Any
     peak: Any
     mask: list[Any] | None
@@ -52,7 +52,7 @@ def take_step(
 
     @functools.cache
     def scalars(algorithm: Algorithm, dtype: str) -> Step:
-        corrections = algorithm.corrections(jnp, inputs.count.astype(dtype))
+        corrections = algorithm.corrections(jnp, inputs.t.astype(dtype))
         return Step(jnp.asarray(inputs.rate, dtype), 0.0, *corrections)
 
     @functools.cache

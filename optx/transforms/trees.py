@@ -1,7 +1,6 @@
 """Read any parameter container: dicts, `FrozenDict`, boxes, NNX state, Equinox modules."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,10 +25,10 @@ def walk(
     node: Any, path: tuple[str, ...] = (), role: str | None = None, keeps_key: bool = False
 ) -> Iterator[Leaf]:
     """The tree's leaves, with their raw paths."""
-    children, structure = jax.tree_util.tree_flatten_with_path(
+    children, _ = jax.tree_util.tree_flatten_with_path(
         node, is_leaf=lambda child: child is not node
     )
-    if structure.num_nodes == 1 and children:
+    if children and not children[0][0]:  # Only a leaf is its own child, with an empty path.
         dtype = node.dtype if hasattr(node, "dtype") else jax.numpy.result_type(node)
         yield Leaf(path, tuple(np.shape(node)), str(dtype), role, keeps_key)
     elif _is_box(node):
@@ -60,4 +59,4 @@ def _is_box(node: Any) -> bool:
 def _components(entry: Any) -> tuple[str, ...]:
     key = next(getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name))
     # `flatten_dict` leaves whole paths as keys, in tuples or joined by slashes.
-    return tuple(map(str, key)) if isinstance(key, tuple) else tuple(re.split("/", str(key)))
+    return tuple(map(str, key)) if isinstance(key, tuple) else tuple(str(key).split("/"))

@@ -20,7 +20,8 @@ _GRAM_RESTART = 5
 class Products(Protocol):
     """Batched matrix arithmetic, in the precision that a framework chooses for its device."""
 
-    xp: Any
+    @property
+    def xp(self) -> Any: ...
 
     def norm(self, x: Array) -> Array:
         """Frobenius norms, with the two matrix axes kept."""

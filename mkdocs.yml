@@ -1,0 +1,28 @@
+site_name: optx
+theme:
+  name: material
+  font: false
+nav:
+  - Getting started: index.md
+  - Recipes: recipes.md
+  - Layouts: layouts.md
+  - Trainers: trainers.md
+  - The parity contract: contract.md
+  - Migration guide: migration.md
+  - Commands: commands.md
+  - Performance: performance.md
+  - Architecture: architecture.md
+  - API reference: api.md
+markdown_extensions:
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_root_heading: true
+            separate_signature: true
+            show_signature_annotations: true
+            heading_level: 2
