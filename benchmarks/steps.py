@@ -30,8 +30,8 @@ def header(*cells: str) -> None:
     row(*["---"] * len(cells))
 
 
-def models(side: str, algorithm: str, quick: bool) -> dict[str, Shapes]:
-    if quick:
+def models(side: str, algorithm: str, options: argparse.Namespace) -> dict[str, Shapes]:
+    if options.quick:
         return {"tiny": shapes.gpt2(1, 32, 100)}
     large = {"GPT-2 small": shapes.gpt2(), "ModernBERT-base": shapes.modernbert()}
     if algorithm == "Muon" and torch_steps.DEVICE == "cpu":
@@ -42,7 +42,9 @@ def models(side: str, algorithm: str, quick: bool) -> dict[str, Shapes]:
             f"GPT-2, {layers} × {width}": shapes.gpt2(layers, width, 6 * width),
             f"ModernBERT, {layers} × {width}": shapes.modernbert(layers, width, 6 * width),
         }
-    return large | {"2,000 small": shapes.small()}
+    # XLA's CPU backend takes from one to many minutes to compile a step of 2,000 leaves.
+    tensors = options.tensors or (200 if (side, jax.default_backend()) == ("JAX", "cpu") else 2000)
+    return large | {f"{tensors:,} small": shapes.small(tensors)}
 
 
 def measure(contenders: Sequence[Contender], budget: float) -> tuple[Contender, Contender]:
@@ -74,7 +76,7 @@ def step_table(options: argparse.Namespace) -> None:
     )
     for side in options.side or SIDES:
         for algorithm in options.algorithm or ALGORITHMS:
-            for model, own in models(side, algorithm, options.quick).items():
+            for model, own in models(side, algorithm, options).items():
                 for dtype in options.dtype or ("float32", "bfloat16"):
                     if options.model and not any(word in model for word in options.model):
                         continue
@@ -125,7 +127,7 @@ def compile_table(options: argparse.Namespace) -> None:
 
 def scaling_table(options: argparse.Namespace) -> None:
     header("step", "10 × the tensors", "10 × the parameters")
-    tensors, rows = (4, 64) if options.quick else (100, 16_384)
+    tensors, rows = (4, 64) if options.quick else (40, 16_384)
     for side in options.side or SIDES:
         for algorithm in options.algorithm or ALGORITHMS:
             # Both sizes pass the cache, and Muon's work grows in step with the long side.
@@ -158,6 +160,7 @@ def main() -> None:
     parser.add_argument("--algorithm", action="append", choices=ALGORITHMS)
     parser.add_argument("--dtype", action="append", choices=("float32", "bfloat16"))
     parser.add_argument("--model", action="append", help="a part of the model's name")
+    parser.add_argument("--tensors", type=int, help="how many the model of small tensors has")
     parser.add_argument("--compiles", type=int, default=1, help="rounds of the compile table")
     options = parser.parse_args()
     print(

@@ -1,7 +1,7 @@
 """Convert between a torch checkpoint file and an Orbax checkpoint folder."""
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 import optx_torch
 from optx.parity._checkpoints import load_checkpoint
 from optx.parity._convert import to_optax, to_torch
+from optx.parity._investigation import Progress
 from optx.parity._matching import pair
 from optx.parity._weights import weights_to_flax, weights_to_torch
 from optx.spec import axes
@@ -23,8 +24,6 @@ from optx.spec.recipe import Recipe
 from optx.spec.tensors import Tensor
 from optx.transforms.recipes import build
 from optx_torch.model import describe
-
-Progress = Callable[[str, float], None]
 
 _KEYS = {
     "model": ("model", "model_state_dict", "state_dict"),
