@@ -7,11 +7,9 @@ from typing import Any
 import torch
 
 from optx.spec.algorithms import Muon
-from optx.spec.algorithms.muon import BATCH_ELEMENTS, matrix_shape
+from optx.spec.algorithms.muon import BATCH_ELEMENTS, SMALL_BATCH, matrix_shape
 from optx_torch import plain, shards
 from optx_torch.buckets import Bucket, Clip, batches, gathered, stacked
-
-_SMALL_BATCH = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -71,9 +69,9 @@ def update(bucket: Bucket, clip: Clip) -> None:
         plain.update(bucket, arrays, clip, x.to(bucket.dtype) * algorithm.factor(rows, cols or 1))
 
     like, each = bucket.params[0], list(bucket.rows())
-    if 2 * like.numel() <= _SMALL_BATCH:
+    if 2 * like.numel() <= SMALL_BATCH:
         # Small matrices cost calls rather than memory traffic, so they are updated as a stack too.
-        for batch in batches(bucket, _SMALL_BATCH):
+        for batch in batches(bucket, SMALL_BATCH):
             stacks = stacked(bucket, bucket.arrays, batch)
             update_all(stacks, shards.on_whole_tensors(orthogonalize, direction(stacks), like))
             for name in stacks.keys() - {"g"}:

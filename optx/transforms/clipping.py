@@ -1,5 +1,6 @@
 """Clipping by the global norm."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,8 @@ import optax
 
 from optx.spec import checks
 
+_SMALL, _STACK = 4096, 16
+
 
 def widen(x: Any) -> jax.Array:
     """At least float32: squares of 16-bit gradients overflow, and their sums stall."""
@@ -16,8 +19,14 @@ def widen(x: Any) -> jax.Array:
 
 
 def global_norm(arrays: Iterable[Any]) -> jax.Array:
+    # Small leaves of one type are summed together: a kernel each would cost more than their work.
+    parts, small = [], defaultdict(list)
+    for x in map(jnp.asarray, arrays):
+        (small[jax.typeof(x)] if x.size <= _SMALL else parts).append(x)
+    for alike in small.values():
+        parts += [jnp.stack(alike[i : i + _STACK]) for i in range(0, len(alike), _STACK)]
     squares = [
-        jnp.sum(jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else x)) for x in map(widen, arrays)
+        jnp.sum(jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else x)) for x in map(widen, parts)
     ]
     return jnp.sqrt(jnp.sum(jnp.stack(squares))) if squares else jnp.zeros((), jnp.float32)
 

@@ -1,6 +1,7 @@
 """Muon's iteration in JAX: one traced body for all matrices of a shape."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from optx.spec.algorithms import Muon
-from optx.spec.algorithms.muon import BATCH_ELEMENTS, matrix_shape
+from optx.spec.algorithms.muon import BATCH_ELEMENTS, SMALL_BATCH, matrix_shape
 from optx.spec.tensors import is_half
 from optx.transforms.rounding import round_to
 from optx.transforms.sharding import replicated
@@ -72,18 +73,36 @@ def orthogonalize(tasks: Sequence[Task], directions: Sequence[list[jax.Array]]) 
         batches.setdefault((task.algorithm, products, held, u.shape[1:]), []).append((index, u))
 
     results: list[Any] = [None] * len(tasks)
-    for (algorithm, products, _, _), members in batches.items():
-        done = _iterate(jnp.concatenate([u for _, u in members]), algorithm, products)
-        first = 0
-        for index, u in members:
+    for (algorithm, products, held, shape), members in batches.items():
+        lengths = [len(u) for _, u in members]
+        offsets, total = _offsets(lengths), sum(lengths)
+        # Filled in place, since a concatenation would first store each of its parts.
+        batch = jnp.zeros((total, *shape), held)
+        for (_, u), offset in zip(members, offsets, strict=True):
+            batch = jax.lax.dynamic_update_slice_in_dim(
+                batch, u, offset, 0, allow_negative_indices=False
+            )
+        done = _iterate(batch, algorithm, products)
+        for (index, u), offset in zip(members, offsets, strict=True):
             block = tasks[index].block
             rows, cols = matrix_shape(block.shape)
-            x = jax.lax.slice_in_dim(done, first, first + len(u))
+            x = jax.lax.dynamic_slice_in_dim(done, offset, len(u), allow_negative_indices=False)
             x = (x.mT if rows > cols else x).reshape(len(u), *block.shape)
             scaled = x.astype(tasks[index].dtype) * algorithm.factor(rows, cols)
             results[index] = block.from_logical(jnp, scaled)
-            first += len(u)
     return results
+
+
+def _offsets(lengths: list[int]) -> list[Any]:
+    """Where each member of a batch starts."""
+    if jax.default_backend() != "cpu" or len(lengths) < 4:
+        return [0, *itertools.accumulate(lengths[:-1])]
+
+    # The CPU backend compiles a kernel for each constant offset, and one for all that a loop gives.
+    def settle(_: jax.Array, starts: list[Any]) -> list[Any]:
+        return [starts[0], *(start + n for start, n in zip(starts[:-1], lengths, strict=False))]
+
+    return list(jax.lax.fori_loop(0, len(lengths), settle, [jnp.int32(0)] * len(lengths)))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -94,8 +113,8 @@ def _iterate(batch: jax.Array, algorithm: Muon, products: str) -> jax.Array:
 
     if not batch.size:
         return batch
-    # An accelerator wants many matrices at once, a CPU one at a time; the loop works in place.
-    most = max(1, BATCH_ELEMENTS // batch[0].size) if has_bfloat16() else 1
+    # An accelerator wants many matrices at once, a CPU what fits its cache; the loop is in place.
+    most = max(1, (BATCH_ELEMENTS if has_bfloat16() else SMALL_BATCH) // batch[0].size)
     size = max(n for n in range(1, min(most, len(batch)) + 1) if len(batch) % n == 0)
     if size == len(batch):
         return run(batch)

@@ -12,6 +12,8 @@ COEFFICIENTS = A, B, C = 3.4445, -4.775, 2.0315
 NORM_GUARD = 1e-7
 BATCH_ELEMENTS = 1 << 25
 """The most that is orthogonalised at once, to bound the temporaries."""
+SMALL_BATCH = 1 << 17
+"""As many elements as a CPU's cache holds, with their temporaries."""
 
 # Rounding in the Gram matrix grows by A² an iteration; float32 can afford five before a restart.
 _GRAM_RESTART = 5
