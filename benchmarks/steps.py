@@ -130,7 +130,7 @@ def scaling_table(options: argparse.Namespace) -> None:
     tensors, rows = (4, 64) if options.quick else (40, 16_384)
     for side in options.side or SIDES:
         for algorithm in options.algorithm or ALGORITHMS:
-            # Both sizes pass the cache, and Muon's work grows in step with the long side.
+            # Only one side grows, since Muon's work is in proportion to a matrix's long side.
             length, width = (rows, 64) if algorithm == "Muon" else (rows, 256)
             pairs: list[list[Shapes]] = [
                 [shapes.small(n) for n in (tensors, 10 * tensors)],

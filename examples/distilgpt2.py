@@ -56,7 +56,7 @@ LAYOUT = optx.Layout(
 )
 
 model: Any = AutoModelForCausalLM.from_pretrained(NAME)  # In evaluation mode, so without dropout.
-tokens = AutoTokenizer.from_pretrained(NAME)(topics["specialnames"][:8000])["input_ids"]
+tokens = AutoTokenizer.from_pretrained(NAME)(topics["specialnames"], truncation=True)["input_ids"]
 batches = torch.tensor(tokens[: TOTAL * 2 * 48]).view(TOTAL, 2, 48)
 optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0.01)
 scheduler = get_linear_schedule_with_warmup(optimizer, 0, TOTAL)

@@ -72,6 +72,16 @@ def test_jax_meshes(name, axes, x64):
             assert x.sharding.is_equivalent_to(shardings[path], x.ndim), path
 
 
+def test_muon_on_explicit_axes_outside_a_mesh_context():
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    tx, rng = optx.muon(0.1, weight_decay=0), np.random.default_rng(0)
+    params = {name: rng.normal(size=(4, 6)).astype("float32") for name in "abcde"}
+    sharded = jax.device_put(params, NamedSharding(mesh, P("x")))
+    got, expected = (jax.jit(tx.update)(p, tx.init(p), p)[0] for p in (sharded, params))
+    for name in params:
+        np.testing.assert_allclose(got[name], expected[name], atol=1e-5)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_ddp_and_fsdp2(tmp_path):
     command = [sys.executable, "-m", "parity_tests.distributed_worker"]

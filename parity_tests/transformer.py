@@ -64,7 +64,7 @@ class NnxModel(nnx.Module):
         rngs = nnx.Rngs(0)
         self.token_embedding = nnx.Embed(SIZE.vocabulary, SIZE.width, rngs=rngs)
         self.position_embedding = nnx.Param(jnp.zeros((SIZE.context, SIZE.width)))
-        self.blocks = nnx.vmap(NnxBlock)(rngs.fork(split=SIZE.layers))
+        self.blocks = nnx.vmap(NnxBlock)(rngs.split(SIZE.layers))
         self.final_norm = nnx.LayerNorm(SIZE.width, rngs=rngs)
 
     def __call__(self, tokens):

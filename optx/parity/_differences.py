@@ -277,5 +277,5 @@ def _mask_difference(torch: float, jax: float) -> Difference:
         if torch
         else f"decay in JAX ({jax:g}) and not in torch"
     )
-    fix = f"pass mask=... that is {bool(torch)} for them"
+    fix = f"pass mask=..., {bool(torch)} there"
     return Difference("weight_decay", "mask", text, torch, jax, fix)

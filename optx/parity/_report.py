@@ -94,7 +94,7 @@ class Report:
         return [["cause", "tensors", "torch", "JAX"]] + [
             [
                 f.cause,
-                listing(dict.fromkeys(map(fold, f.parameters)), 2),
+                listing(f.parameters, 1),
                 str(f.torch_value),
                 str(f.jax_value),
             ]

@@ -11,7 +11,7 @@ def printable(text: str) -> str:
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Aligned columns; the first row is the header."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rule = ["-" * min(width, 40) for width in widths]
+    rule = ["-" * width for width in widths]
     lines = (
         "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         for row in (rows[0], rule, *rows[1:])

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from optx.spec.algorithms import Muon
 from optx.spec.algorithms.muon import BATCH_ELEMENTS, SMALL_BATCH, matrix_shape
-from optx.spec.tensors import is_half
 from optx.transforms.rounding import round_to
 from optx.transforms.sharding import replicated
 from optx.transforms.tasks import Task
@@ -66,23 +65,24 @@ def orthogonalize(tasks: Sequence[Task], directions: Sequence[list[jax.Array]]) 
     for index, (task, parts) in enumerate(zip(tasks, directions, strict=True)):
         rows, cols = matrix_shape(task.block.shape)
         products = "bfloat16" if task.dtype == "float32" and has_bfloat16() else task.dtype
-        held = "bfloat16" if is_half(task.block.tensors[0].dtype) else products
-        u = task.block.to_logical(jnp, [replicated(part.astype(held)) for part in parts])
+        u = task.block.to_logical(jnp, [replicated(part.astype(products)) for part in parts])
         u = u.reshape(len(u), rows, cols)
         u = u.mT if rows > cols else u
-        batches.setdefault((task.algorithm, products, held, u.shape[1:]), []).append((index, u))
+        batches.setdefault(
+            (task.algorithm, products, u.shape[1:], jax.typeof(u).sharding), []
+        ).append((index, u))
 
     results: list[Any] = [None] * len(tasks)
-    for (algorithm, products, held, shape), members in batches.items():
+    for (algorithm, *_), members in batches.items():
         lengths = [len(u) for _, u in members]
-        offsets, total = _offsets(lengths), sum(lengths)
+        offsets = _offsets(lengths)
         # Filled in place, since a concatenation would first store each of its parts.
-        batch = jnp.zeros((total, *shape), held)
-        for (_, u), offset in zip(members, offsets, strict=True):
+        batch = jnp.pad(members[0][1], ((0, sum(lengths[1:])), (0, 0), (0, 0)))
+        for (_, u), offset in zip(members[1:], offsets[1:], strict=True):
             batch = jax.lax.dynamic_update_slice_in_dim(
                 batch, u, offset, 0, allow_negative_indices=False
             )
-        done = _iterate(batch, algorithm, products)
+        done = _iterate(batch, algorithm)
         for (index, u), offset in zip(members, offsets, strict=True):
             block = tasks[index].block
             rows, cols = matrix_shape(block.shape)
@@ -105,11 +105,11 @@ def _offsets(lengths: list[int]) -> list[Any]:
     return list(jax.lax.fori_loop(0, len(lengths), settle, [jnp.int32(0)] * len(lengths)))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _iterate(batch: jax.Array, algorithm: Muon, products: str) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _iterate(batch: jax.Array, algorithm: Muon) -> jax.Array:
     def run(u: jax.Array) -> jax.Array:
-        x = algorithm.orthogonalize(_Products(products), u, gram=products == "float32")
-        return jnp.astype(x, batch.dtype)
+        ops = _Products(batch.dtype.name)
+        return jnp.asarray(algorithm.orthogonalize(ops, u, gram=ops.dtype == "float32"))
 
     if not batch.size:
         return batch
