@@ -3,8 +3,9 @@
 `total_steps` includes the warm-up. A run of `N` updates reads steps 0 to `N - 1`; from step `N`
 on a schedule holds the value that its curve approaches there.
 
->>> warmup_cosine(1.0, total_steps=10, warmup_steps=2)(6)
-0.5
+Examples:
+    >>> warmup_cosine(1.0, total_steps=10, warmup_steps=2)(6)
+    0.5
 """
 
 from collections.abc import Sequence

@@ -26,10 +26,11 @@ def build(
         roles: The Flax key (`"kernel"`, `"embedding"` or `"scale"`) of the `weight` of module
             classes whose type and name do not tell it.
 
-    >>> import optx
-    >>> optimizer, scheduler = build(optx.presets.irodori(learning_rate=3e-4), nn.Linear(4, 4))
-    >>> [group["algorithm"] for group in optimizer.param_groups]
-    ['Muon', 'AdamW']
+    Examples:
+        >>> import optx
+        >>> optimizer, scheduler = build(optx.presets.irodori(), nn.Linear(4, 4))
+        >>> [group["algorithm"] for group in optimizer.param_groups]
+        ['Muon', 'AdamW']
     """
     optimizer = RecipeOptimizer(check_recipe(recipe), model, roles=roles)
     return optimizer, RecipeScheduler(optimizer, recipe.schedule)

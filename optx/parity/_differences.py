@@ -153,7 +153,7 @@ def _settings(torch: Profile, t: Rule, j: Rule, tolerance: float) -> Iterator[Di
         if t.raw_eps != j.raw_eps:
             fix = "add ε on the same side of the bias correction"
         plain = not any(rule.eps_root or rule.raw_eps for rule in (t, j))
-        values = (short(t.eps), short(j.eps)) if plain else roots
+        values: tuple[Any, Any] = (short(t.eps), short(j.eps)) if plain else roots
         text = f"divide by {roots[0]} in torch and by {roots[1]} in JAX"
         yield Difference("epsilon", "", text, *values, fix)
 

@@ -20,7 +20,7 @@ def _floats(jaxpr: Any, seen: set[int]) -> Iterator[int]:
     if id(jaxpr) not in seen:
         seen.add(id(jaxpr))
         for eqn in jaxpr.eqns:
-            dtypes = (getattr(var.aval, "dtype", bool) for var in eqn.outvars)
+            dtypes = (var.aval.dtype for var in eqn.outvars if hasattr(var.aval, "dtype"))
             yield from (8 * d.itemsize for d in dtypes if jnp.issubdtype(d, jnp.floating))
             for inner in jax.tree.leaves(list(eqn.params.values())):
                 if hasattr(inner, "eqns"):

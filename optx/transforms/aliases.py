@@ -58,8 +58,10 @@ def adamw(
     Under `optax.inject_hyperparams`, the rate, `weight_decay` and `peak_lr` may be traced. The
     other numbers, and a mask function, go in its `static_args`.
 
-    >>> import optx
-    >>> tx = adamw(optax.cosine_decay_schedule(1e-3, 100), weight_decay=0.1, mask=optx.wd_mask)
+    Examples:
+        >>> import optx
+        >>> rate = optax.cosine_decay_schedule(1e-3, 100)
+        >>> tx = adamw(rate, weight_decay=0.1, mask=optx.wd_mask)
     """
     algorithm = AdamW(**_static(b1=b1, b2=b2, eps=eps), decay_by=decay_by)
     groups = [(algorithm, EVERYTHING)]

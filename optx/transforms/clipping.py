@@ -20,7 +20,8 @@ def widen(x: Any) -> jax.Array:
 
 def global_norm(arrays: Iterable[Any]) -> jax.Array:
     # Small leaves of one type are summed together: a kernel each would cost more than their work.
-    parts, small = [], defaultdict(list)
+    parts: list[jax.Array] = []
+    small: dict[object, list[jax.Array]] = defaultdict(list)
     for x in map(jnp.asarray, arrays):
         (small[jax.typeof(x)] if x.size <= _SMALL else parts).append(x)
     for alike in small.values():

@@ -31,8 +31,9 @@ def wd_mask(
     read the raw path, exactly as in Flax, unless there is a `layout`. A selector that has more
     than keys reads the logical tensors.
 
-    >>> wd_mask({"mlp": {"kernel": 1.0, "bias": 1.0}, "gate": {"kernel": 1.0}})
-    {'gate': {'kernel': False}, 'mlp': {'bias': False, 'kernel': True}}
+    Examples:
+        >>> wd_mask({"mlp": {"kernel": 1.0, "bias": 1.0}, "gate": {"kernel": 1.0}})
+        {'gate': {'kernel': False}, 'mlp': {'bias': False, 'kernel': True}}
     """
     if not isinstance(no_decay, Selector):
         keys = (no_decay,) if isinstance(no_decay, str) else tuple(no_decay)

@@ -19,12 +19,13 @@ def build(recipe: Recipe, *, layout: Layout | None = None) -> optax.GradientTran
 
     Its `update` needs `params`. Masks and labels are worked out from the tree it is given.
 
-    >>> import jax.numpy as jnp, optx
-    >>> tx = build(optx.presets.blt(steps=100, lr=0.1, scheduler="constant"))
-    >>> params = {"bias": jnp.ones(())}
-    >>> updates, state = tx.update(params, tx.init(params), params)
-    >>> print(f"{optax.apply_updates(params, updates)['bias']:.2f}")
-    0.89
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> tx = build(optx.presets.blt(steps=100, lr=0.1, scheduler="constant"))
+        >>> params = {"bias": jnp.ones(())}
+        >>> updates, state = tx.update(params, tx.init(params), params)
+        >>> print(f"{optax.apply_updates(params, updates)['bias']:.2f}")
+        0.89
     """
     schedule = check_recipe(recipe).schedule
     return transformation(Settings(recipe, check_layout(layout), schedule, schedule.peak))
