@@ -84,9 +84,18 @@ class Setup:
             for group in optimizer.param_groups
         ]
 
-    def step_schedulers(self) -> None:
-        for scheduler in self.schedulers:
-            scheduler.step()
+    def advance_to(self, step: int) -> None:
+        """Step the schedulers once."""
+        try:
+            for scheduler in self.schedulers:
+                scheduler.step()
+        except OptxError:
+            raise
+        except (ValueError, ZeroDivisionError, IndexError) as error:
+            raise OptxError(
+                f"the torch scheduler fails at step {step} ({error}): "
+                "pass the run's length as total_steps"
+            ) from error
 
     def rate_table(self, steps: int, progress: Callable[[float], None] | None = None) -> Any:
         """Each group's rate at each step, from stepping the schedulers alone."""
@@ -94,7 +103,7 @@ class Setup:
         table = np.empty((steps, len(groups)))
         for step in range(steps):
             if step:
-                self.step_schedulers()
+                self.advance_to(step)
             table[step] = [float(group["lr"]) for group in groups]
             if progress and step % 10_000 == 0:
                 progress(step / steps)

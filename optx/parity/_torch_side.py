@@ -8,7 +8,6 @@ import torch
 from optx.parity._arrays import Array
 from optx.parity._space import Space
 from optx.parity._torch_setup import MakeOptimizer, Setup, real_optimizers, set_up, skeleton
-from optx.spec.errors import OptxError
 
 _TRUSTED = ("torch.optim.", "optimi.", "optx_torch.")
 
@@ -89,7 +88,7 @@ class TorchSide:
         updates = np.empty_like(grads)
         for step, gradient in enumerate(grads):
             if step:
-                _advance(setup, step)
+                setup.advance_to(step)
             self._step(setup, names, gradient, values)
             updates[step] = np.concatenate(
                 [p.detach().numpy().ravel() for p in self.parameters.values()]
@@ -126,7 +125,7 @@ class TorchSide:
         stepped = list(names)
         for step in range(steps):
             if step:
-                _advance(setup, step)
+                setup.advance_to(step)
             try:
                 self._step(setup, stepped, grads, values)
             except (AttributeError, TypeError):
@@ -138,13 +137,3 @@ class TorchSide:
             if step % 5000 == 0:
                 progress(step / steps)
         return curves
-
-
-def _advance(setup: Setup, step: int) -> None:
-    try:
-        setup.step_schedulers()
-    except (ValueError, ZeroDivisionError, IndexError) as error:
-        raise OptxError(
-            f"the torch scheduler fails at step {step} ({error}): "
-            "pass the run's length as total_steps"
-        ) from error

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import NamedSharding, PartitionSpec
 
 
@@ -23,20 +22,16 @@ def replicated(x: jax.Array) -> jax.Array:
 
 
 def sharded_like(x: jax.Array, like: Any) -> jax.Array:
-    if not isinstance(like, jax.Array) or jax.device_count() == 1:
+    """`x` on the explicit axes of `like`. Automatic ones follow from what it is combined with."""
+    if not _is_explicit(like):
         return x
-    if not isinstance(like, jax.core.Tracer):
-        moves = len(like.sharding.device_set) > 1 and not isinstance(x, jax.core.Tracer)
-        return jax.device_put(x, like.sharding) if moves else x
-    result: jax.Array
-    if _is_explicit(like):
-        result = jax.sharding.reshard(x, jax.typeof(like).sharding)
-    elif jax.typeof(like).sharding.mesh.manual_axes:
-        result = x
-    else:
-        result = shard_alike(x, like)[0]
+    result: jax.Array = jax.sharding.reshard(x, jax.typeof(like).sharding)
     return result
 
 
 def zeros_like(p: Any, dtype: Any) -> jax.Array:
-    return sharded_like(jnp.zeros_like(p, dtype), p)
+    traced = isinstance(p, jax.core.Tracer)
+    if traced and jax.device_count() > 1 and jnp.issubdtype(p.dtype, jnp.floating):
+        # Under `jit`, only what is computed from `p` inherits its automatic sharding.
+        return (jnp.abs(jnp.nan_to_num(p)) * 0).astype(dtype)
+    return jnp.zeros_like(p, dtype)
