@@ -68,7 +68,7 @@ def update(bucket: Bucket, clip: Clip) -> None:
     def update_all(arrays: dict[str, torch.Tensor], x: torch.Tensor) -> None:
         plain.update(bucket, arrays, clip, x.to(bucket.dtype) * algorithm.factor(rows, cols or 1))
 
-    like, each = bucket.params[0], list(bucket.rows())
+    like = bucket.params[0]
     if 2 * like.numel() <= SMALL_BATCH:
         # Small matrices cost calls rather than memory traffic, so they are updated as a stack too.
         for batch in batches(bucket, SMALL_BATCH):
@@ -77,6 +77,7 @@ def update(bucket: Bucket, clip: Clip) -> None:
             for name in stacks.keys() - {"g"}:
                 torch._foreach_copy_(bucket.arrays[name][batch], stacks[name].unbind())
         return
+    each = list(bucket.rows())
     alone = bucket.on_host and bucket.split is None
     for batch in batches(bucket, 1 if alone else BATCH_ELEMENTS):
         us = torch.stack([direction(arrays) for arrays in each[batch]])

@@ -9,10 +9,9 @@ import numpy as np
 
 from optx.parity import _optax_state
 from optx.parity._arrays import Array
+from optx.parity._optax_state import MOST_MICRO_STEPS
 from optx.parity._space import Space
 from optx.spec.errors import OptxError
-
-_MOST_MICRO_STEPS = 4096
 
 
 def _floats(jaxpr: Any, seen: set[int]) -> Iterator[int]:
@@ -72,12 +71,12 @@ class JaxSide:
         state = self._fresh
         if not _optax_state.fields(state, "mini_step"):
             return 1
-        for count in range(1, _MOST_MICRO_STEPS):
+        for count in range(1, MOST_MICRO_STEPS):
             _, state = self._update(self._zeros, state, self._zeros)
             if not _optax_state.is_accumulating(state):
                 self.notes.append(f"one torch step was compared with {count} steps of MultiSteps")
                 return count
-        raise OptxError(f"MultiSteps applies no update within {_MOST_MICRO_STEPS} steps")
+        raise OptxError(f"MultiSteps applies no update within {MOST_MICRO_STEPS} steps")
 
     def depends_on_sizes(self, real: Any) -> bool:
         """Whether the chain does something else on the real shapes than on the stand-ins."""

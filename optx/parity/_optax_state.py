@@ -10,6 +10,8 @@ import numpy as np
 from optx.spec import checks
 
 _COUNTS = ("count", "gradient_step")
+MOST_MICRO_STEPS = 4096
+"""How long to wait for a `MultiSteps` to apply an update."""
 
 
 def _field(path: Any) -> str | None:

@@ -11,6 +11,7 @@ import torch
 
 from optx.parity import _optax_state
 from optx.parity._arrays import Array, to_numpy
+from optx.parity._optax_state import MOST_MICRO_STEPS
 from optx.parity._precision import AtLeast
 from optx.parity._torch_state import Member
 from optx.spec import contract
@@ -21,7 +22,6 @@ from optx_torch import shards, stepping
 from optx_torch.buckets import Bucket
 
 _SAMPLES = 512
-_MOST_MICRO_STEPS = 4096
 
 # A wrong conversion is off by 0.26 or more; float32 schedules early in a long warm-up, by 1e-3.
 _TOLERANCE = 3e-3
@@ -88,7 +88,7 @@ def jax_probe(
 
     located = [_locate(block) for block in blocks]
     places = [[at for at, _ in views] for views in located]
-    for micro_step in range(_MOST_MICRO_STEPS):
+    for micro_step in range(MOST_MICRO_STEPS):
         primed = _optax_state.map_fields(lambda x, n=micro_step: x + n, state, "mini_step")  # type: ignore[misc]
         picks, pending = run(primed, params, np.array(gradients), places)
         if not any(map(int, pending)):

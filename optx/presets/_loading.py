@@ -11,6 +11,7 @@ from optx.presets._sources import SOURCES, Source
 from optx.spec import checks, documents
 from optx.spec.errors import OptxError
 from optx.spec.recipe import Recipe
+from optx.spec.recipe_format import FORMAT
 
 
 def load(name: str, /, *config_files: str | os.PathLike[str], **overrides: Any) -> Recipe:
@@ -67,7 +68,7 @@ def _refuse_foreign(name: str, config: dict[Any, Any]) -> None:
     """A file of the wrong kind must not pass for one that leaves everything at its default."""
     source = SOURCES[name]
     present = set(_present(source, config)) - set(source.top_level)
-    if config.get("format") == "optx-recipe":
+    if config.get("format") == FORMAT:
         raise OptxError("this is a recipe file, not a trainer's config: read it with Recipe.load")
     scores = {other: len(_present(SOURCES[other], config)) for other in SOURCES}
     likeliest = max(scores, key=scores.__getitem__)
