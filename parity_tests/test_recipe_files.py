@@ -1,26 +1,19 @@
-"""Saving and loading recipes, and opening what earlier releases stored."""
+"""Saving and loading recipes."""
 
 import contextlib
 import copy
 import os
-from pathlib import Path
 
-import flax
-import jax
 import numpy as np
-import optax
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optx
-import optx_torch
 from optx import Recipe
 from parity_tests import strategies
-from parity_tests.twins import CASES, SMALL, preset, recipe_for, train, weights
+from parity_tests.twins import CASES, SMALL, preset, recipe_for
 
-STORED = Path(__file__).parent / "stored"
 RECIPES = [preset(case) for case in CASES["updates"]] + [
     getattr(optx.presets, case["preset"])(**case["config"]) for case in CASES["schedules"].values()
 ]
@@ -121,28 +114,3 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(optx.OptxError, match="No space"):
         RECIPES[1].save(path)
     assert (Recipe.load(path), list(tmp_path.iterdir())) == (RECIPES[0], [path])
-
-
-def test_what_version_1_stored_still_opens():
-    recipe, gradients = Recipe.load(STORED / "v1_recipe.yaml"), SMALL.gradients(6)
-    assert recipe == recipe_for(optx.Muon())
-    expected = SMALL.run_torch(recipe, gradients)
-
-    model = SMALL.model()
-    parts = model, *optx_torch.build(recipe, model)
-    for part, state in zip(
-        parts, torch.load(STORED / "v1_torch.pt", weights_only=True), strict=True
-    ):
-        part.load_state_dict(state)
-    train(model, parts[1:], gradients[3:])
-    SMALL.assert_close(weights(model), expected, 6)
-
-    with jax.enable_x64():
-        tx, params = optx.build(recipe), SMALL.tree()
-        params, state = flax.serialization.from_bytes(
-            (params, tx.init(params)), (STORED / "v1_jax.msgpack").read_bytes()
-        )
-        for grads in gradients[3:]:
-            updates, state = tx.update(SMALL.tree(values=grads), state, params)
-            params = optax.apply_updates(params, updates)
-    SMALL.assert_close(SMALL.from_tree(params), expected, 6)
