@@ -7,7 +7,12 @@ from typing import Any
 import torch
 
 from optx.spec.algorithms import Muon
-from optx.spec.algorithms.muon import BATCH_ELEMENTS, SMALL_BATCH, matrix_shape
+from optx.spec.algorithms.muon import (
+    BATCH_ELEMENTS,
+    SHORTEST_BFLOAT16_SIDE,
+    SMALL_BATCH,
+    matrix_shape,
+)
 from optx_torch import plain, shards
 from optx_torch.buckets import Bucket, Clip, batches, gathered, stacked
 
@@ -47,13 +52,29 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type != "cpu" or bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
+def _rounds_float32_products(device: torch.device) -> bool:
+    """Whether the user has let float32 products run in TF32 or bfloat16."""
+    backends: Any = torch.backends
+    backend = {"cuda": backends.cuda, "cpu": backends.mkldnn}.get(device.type)
+    return backend is not None and (
+        backend.matmul.fp32_precision in ("tf32", "bf16") or torch.is_autocast_enabled(device.type)
+    )
+
+
+def _product_dtype(bucket: Bucket, short_side: int) -> torch.dtype:
+    if bucket.dtype != torch.float32:
+        return bucket.dtype
+    if short_side >= SHORTEST_BFLOAT16_SIDE:
+        return torch.bfloat16 if has_bfloat16(bucket.device) else torch.float32
+    # The switch for TF32 is global, so it is not ours to flip; float64 products ignore it.
+    return torch.float64 if _rounds_float32_products(bucket.device) else torch.float32
+
+
 def update(bucket: Bucket, clip: Clip) -> None:
     algorithm = bucket.algorithm
     assert isinstance(algorithm, Muon)
-    narrow = bucket.dtype == torch.float32 and has_bfloat16(bucket.device)
-    ops = _Products(torch.bfloat16 if narrow else bucket.dtype)
-
     rows, cols = matrix_shape(tuple(bucket.params[0].shape))
+    ops = _Products(_product_dtype(bucket, min(rows, cols)))
 
     def orthogonalize(batch: torch.Tensor) -> torch.Tensor:
         u = batch.reshape(len(batch), rows, cols)

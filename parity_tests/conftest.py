@@ -39,11 +39,18 @@ def x64():
         yield
 
 
-@pytest.fixture
-def bfloat16_products(monkeypatch):
-    """Muon as accelerators run it."""
-    monkeypatch.setattr(optx.transforms.orthogonal, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(optx_torch.orthogonal, "has_bfloat16", lambda device: True)
+@pytest.fixture(autouse=True)
+def whatever_the_cpu(monkeypatch):
+    """torch's Muon follows the CPU's instructions, and no test's result may."""
+    monkeypatch.setattr(optx_torch.orthogonal, "has_bfloat16", lambda device: device.type != "cpu")
+
+
+@pytest.fixture(params=["float32", "bfloat16"])
+def products(request, monkeypatch):
+    """Muon on a device without bfloat16 products, and on one with them."""
+    narrow = request.param == "bfloat16"
+    monkeypatch.setattr(optx.transforms.orthogonal, "has_bfloat16", lambda: narrow)
+    monkeypatch.setattr(optx_torch.orthogonal, "has_bfloat16", lambda device: narrow)
     optx.transforms.tasks.make_tasks.cache_clear()  # Compiled steps are cached by their tasks.
-    yield
+    yield request.param
     optx.transforms.tasks.make_tasks.cache_clear()

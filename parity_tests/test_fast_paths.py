@@ -12,7 +12,7 @@ import optx
 import optx_torch
 from optx.spec import contract
 from optx_torch import buckets, compiled, fused
-from parity_tests.twins import ALGORITHMS, MATRICES, SMALL, Twins, recipe_for, train, weights
+from parity_tests.twins import ALGORITHMS, SMALL, Twins, recipe_for, train, weights
 
 STEPS = 8
 ADAMS = ["adamw", "decoupled", "stable", "scale"]
@@ -66,7 +66,7 @@ def test_widened_pieces_equal_the_plain_path(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_any_memory_layout(name):
+def test_any_memory_layout(name, products):
     twins = Twins.random({"a.weight": ("conv", (6, 4, 3, 3)), "b.weight": ("linear", (6, 4))})
     recipe, gradients = recipe_for(ALGORITHMS[name]), twins.gradients(STEPS)
     model = twins.model("float32").to(memory_format=torch.channels_last)
@@ -111,7 +111,8 @@ def test_sums_over_a_large_tensor_keep_their_digits(worthwhile, monkeypatch):
 
 @pytest.mark.parametrize("ns_steps", [1, 5, 12])
 @pytest.mark.parametrize("rank", [1, 4, 48])
-def test_the_gram_form_holds_even_at_low_rank(rank, ns_steps):
+@pytest.mark.parametrize("products", ["float32"], indirect=True)
+def test_the_gram_form_holds_even_at_low_rank(rank, ns_steps, products):
     twins = Twins.random({f"m.{i}.weight": ("linear", (48, 192)) for i in range(2)})
     rng = np.random.default_rng(0)
 
@@ -122,10 +123,33 @@ def test_the_gram_form_holds_even_at_low_rank(rank, ns_steps):
     gradients = [{name: gradient() for name in twins.values}]
     recipe = recipe_for(optx.Muon(ns_steps=ns_steps), peak=1.0, weight_decay=0.0)
     expected = twins.run_torch(recipe, gradients)
-    if optx_torch.orthogonal.has_bfloat16(torch.device("cpu")) or jax.default_backend() != "cpu":
-        pytest.skip("the Gram form is for float32 products")
     for run in (twins.run_torch, twins.run_jax):
         twins.assert_close(run(recipe, gradients, "float32"), expected, 1, "float32", twins.values)
+
+
+@pytest.mark.parametrize("kind", ["ordinary", "zero"])
+def test_muon_keeps_its_contract_on_both_sides_of_the_bfloat16_limit(kind, products):
+    shapes = [(4, 512), (16, 16), (200, 63), (64, 64), (160, 64)]
+    twins = Twins.random({f"m{i}.weight": ("linear", shape) for i, shape in enumerate(shapes)})
+    recipe, gradients = recipe_for(optx.Muon()), twins.gradients(STEPS, kind)
+    expected = twins.run_torch(recipe, gradients)
+    for run in (twins.run_torch, twins.run_jax):
+        got = run(recipe, gradients, "float32")
+        for name, error in twins.errors(got, expected, STEPS, "float32").items():
+            start = twins.values[name]
+            if products == "bfloat16" and min(start.shape) >= 64:
+                assert 10 * contract.FLOAT32 < error <= contract.BFLOAT16, name
+            else:
+                assert error <= contract.FLOAT32, name
+            moved, wanted = (np.linalg.norm(x[name] - start) for x in (got, expected))
+            assert moved == pytest.approx(wanted, rel=0.01)
+
+
+def test_small_matrices_keep_full_float32_under_autocast():
+    recipe, gradients = recipe_for(optx.Muon()), SMALL.gradients(STEPS)
+    with torch.autocast("cpu"):
+        got = SMALL.run_torch(recipe, gradients, "float32")
+    SMALL.assert_close(got, SMALL.run_torch(recipe, gradients), STEPS, "float32")
 
 
 def test_a_long_flat_stretch_stays_out_of_the_compiled_table():
@@ -151,12 +175,11 @@ def test_parity_on_a_gpu_even_with_tf32(name, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     recipe, gradients = recipe_for(ALGORITHMS[name]), SMALL.gradients(STEPS)
     expected = SMALL.run_torch(recipe, gradients)
-    muon = MATRICES if name.startswith("muon") else ()
     for got in (
         SMALL.run_torch(recipe, gradients, dtype, "cuda"),
         SMALL.run_jax(recipe, gradients, dtype),
     ):
-        SMALL.assert_close(got, expected, STEPS, dtype, muon)
+        SMALL.assert_close(got, expected, STEPS, dtype)
 
 
 @needs_gpu

@@ -8,7 +8,6 @@ import torch
 
 import optx
 import optx_torch
-from optx.spec import contract
 from parity_tests.twins import ARRAYS, CASES, golden_twins, preset
 
 TWINS = golden_twins()
@@ -42,11 +41,8 @@ def test_updates(case, dtype, side):
 @pytest.mark.parametrize(
     "case", [case for case, about in CASES["updates"].items() if about["muon"]]
 )
-def test_the_bfloat16_iteration_that_accelerators_run(case, side, bfloat16_products):
-    got = run(side, case, "float32")
-    assert_golden(got, case, "float32")
-    exact = {name: ARRAYS[f"final/{case}/{name}"] for name in TWINS.values}
-    assert max(TWINS.errors(got, exact, STEPS, "float32").values()) > 10 * contract.FLOAT32
+def test_muon_with_and_without_bfloat16_products(case, side, products):
+    assert_golden(run(side, case, "float32"), case, "float32")
 
 
 @pytest.mark.parametrize("case", CASES["updates"])

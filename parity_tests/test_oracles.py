@@ -65,14 +65,13 @@ def stock(recipe):
     ],
     ids=str,
 )
-def test_against_torch_and_optimi(algorithm, kind):
+def test_against_torch_and_optimi(algorithm, kind, products):
     recipe, gradients = recipe_for(algorithm), SMALL.gradients(STEPS, kind)
     with in_float64():
         expected = SMALL.run_torch(stock(recipe), gradients)
-    muon = MATRICES if isinstance(algorithm, optx.Muon) else ()
     for dtype in ("float64", "float32"):
-        SMALL.assert_close(SMALL.run_torch(recipe, gradients, dtype), expected, STEPS, dtype, muon)
-        SMALL.assert_close(SMALL.run_jax(recipe, gradients, dtype), expected, STEPS, dtype, muon)
+        SMALL.assert_close(SMALL.run_torch(recipe, gradients, dtype), expected, STEPS, dtype)
+        SMALL.assert_close(SMALL.run_jax(recipe, gradients, dtype), expected, STEPS, dtype)
 
 
 def test_against_torchs_muon_in_bfloat16():

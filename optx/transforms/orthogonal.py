@@ -10,7 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from optx.spec.algorithms import Muon
-from optx.spec.algorithms.muon import BATCH_ELEMENTS, SMALL_BATCH, matrix_shape
+from optx.spec.algorithms.muon import (
+    BATCH_ELEMENTS,
+    SHORTEST_BFLOAT16_SIDE,
+    SMALL_BATCH,
+    matrix_shape,
+)
 from optx.transforms.rounding import round_to
 from optx.transforms.sharding import replicated
 from optx.transforms.tasks import Task
@@ -45,7 +50,8 @@ class _Products:
 
     def _product(self, a: jax.Array, b: jax.Array) -> jax.Array:
         if a.dtype == self._wide:
-            return jnp.matmul(a, b)
+            # By default a GPU rounds float32 factors to TF32, and a TPU to bfloat16.
+            return jnp.matmul(a, b, precision="highest")
         # XLA's CPU backend has no bfloat16 product with a float32 result.
         product: jax.Array = jax.lax.platform_dependent(
             cpu=lambda: jnp.matmul(a.astype(self._wide), b.astype(self._wide)),
@@ -64,7 +70,8 @@ def orthogonalize(tasks: Sequence[Task], directions: Sequence[list[jax.Array]]) 
     batches: dict[tuple[Any, ...], list[tuple[int, jax.Array]]] = {}
     for index, (task, parts) in enumerate(zip(tasks, directions, strict=True)):
         rows, cols = matrix_shape(task.block.shape)
-        products = "bfloat16" if task.dtype == "float32" and has_bfloat16() else task.dtype
+        narrow = has_bfloat16() and min(rows, cols) >= SHORTEST_BFLOAT16_SIDE
+        products = "bfloat16" if task.dtype == "float32" and narrow else task.dtype
         u = task.block.to_logical(jnp, [replicated(part.astype(products)) for part in parts])
         u = u.reshape(len(u), rows, cols)
         u = u.mT if rows > cols else u

@@ -14,6 +14,8 @@ BATCH_ELEMENTS = 1 << 25
 """The most that is orthogonalised at once, to bound the temporaries."""
 SMALL_BATCH = 1 << 17
 """As many elements as a CPU's cache holds, with their temporaries."""
+SHORTEST_BFLOAT16_SIDE = 64
+"""With fewer singular values to average over, bfloat16 products miss the contract."""
 
 # Rounding in the Gram matrix grows by A² an iteration; float32 can afford five before a restart.
 _GRAM_RESTART = 5
