@@ -18,7 +18,7 @@ import optx
 import optx_torch
 from optx.cli.main import app
 from optx.demo import training
-from optx.parity import _files
+from optx.parity.conversion import files
 from parity_tests import sources, transformer
 from parity_tests.runs import run_torch
 from parity_tests.twins import SMALL, preset
@@ -256,7 +256,7 @@ def test_a_conversion_that_fails_leaves_nothing(checkpoint, monkeypatch):
         (target / "half").touch()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_files, "torch_to_orbax", interrupted)
+    monkeypatch.setattr(files, "torch_to_orbax", interrupted)
     optx_("convert", "run.pt", "run", *arguments, status=130)
     assert sorted(path.name for path in Path().iterdir()) == ["pickled.pt", "recipe.yaml", "run.pt"]
 

@@ -18,9 +18,9 @@ from torch.optim import AdamW, lr_scheduler
 import optx
 import optx_torch
 from optx import Layout, parity
-from optx.parity import _torch_state
-from optx.parity._precision import in_float64
-from optx.parity._torch_setup import as_list
+from optx.parity.adapters import torch_state
+from optx.parity.adapters.torch_precision import in_float64
+from optx.parity.adapters.torch_setup import as_list
 from parity_tests import sources, transformer
 from parity_tests.ports import LR, WD
 from parity_tests.runs import JaxRun, assert_same_run, run_torch
@@ -316,13 +316,13 @@ def test_to_torch_changes_nothing_when_it_fails(stopped, monkeypatch):
     refused("has not applied", accumulating)
     refused("cannot go back", state, [fresh[1], ahead])
     # The probe step catches each of the faults that were made by hand.
-    honest = _torch_state.Member.state_from
+    honest = torch_state.Member.state_from
     for spoil in (
         lambda x: x | {"step": torch.zeros(())},
         lambda x: x | {"exp_avg": x["exp_avg"] / (1 - 0.9**7)},
         lambda x: x | {"exp_avg": x["exp_avg"].t().contiguous().t()},
     ):
         monkeypatch.setattr(
-            _torch_state.Member, "state_from", lambda *a, spoil=spoil: spoil(honest(*a))
+            torch_state.Member, "state_from", lambda *a, spoil=spoil: spoil(honest(*a))
         )
         refused("probe step differs", state)

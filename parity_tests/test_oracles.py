@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import optx
-from optx.parity._precision import in_float64
+from optx.parity.adapters.torch_precision import in_float64
 from optx.spec import contract
 from parity_tests.twins import MATRICES, SMALL, recipe_for
 

@@ -9,8 +9,8 @@ from torch.optim import SGD, Adam, AdamW, lr_scheduler
 import optx
 import optx_torch
 from optx.parity import recipe_from_torch
-from optx.parity._precision import in_float64
-from optx.parity._torch_setup import as_list
+from optx.parity.adapters.torch_precision import in_float64
+from optx.parity.adapters.torch_setup import as_list
 from parity_tests import ports
 from parity_tests.ports import LR, groups, scheduled
 from parity_tests.twins import SMALL, preset, weights

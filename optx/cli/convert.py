@@ -43,10 +43,10 @@ def command(
         signal.SIGTERM, lambda number, _: sys.exit(128 + number)
     )  # So that drafts are removed.
     with progress_bar() as progress:
-        from optx.parity import _files
+        from optx.parity.conversion import files
 
-        twins = _files.twins(named(model), read_layout(layout), model)
-        convert = _files.orbax_to_torch if source.is_dir() else _files.torch_to_orbax
+        twins = files.twins(named(model), read_layout(layout), model)
+        convert = files.orbax_to_torch if source.is_dir() else files.torch_to_orbax
         with replacing(target, folders=True) as draft:
             step, left = convert(source, draft, recipe, twins, progress)
             _check_paths(source, target, force)

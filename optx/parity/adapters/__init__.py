@@ -1,0 +1,1 @@
+"""Read and drive other people's optimizers, schedulers and states."""

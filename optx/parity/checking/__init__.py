@@ -1,0 +1,1 @@
+"""Run a torch optimizer beside an Optax chain, and give a verdict."""

@@ -1,0 +1,1 @@
+"""Name the causes of a difference. Nothing here decides the verdict."""

@@ -1,0 +1,1 @@
+"""Step each side on given gradients, in float64 on the CPU."""

@@ -1,0 +1,1 @@
+"""Carry weights, state, recipes and checkpoints from one framework to the other."""

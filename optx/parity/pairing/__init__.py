@@ -1,0 +1,1 @@
+"""Work out which torch tensor is which Flax leaf."""
