@@ -16,7 +16,7 @@ from benchmarks import shapes
 from benchmarks.timing import clock, peak_resident_growth
 from optx import parity
 
-STEPS = 100_000
+STEPS = {"small": 10_000, "7B": 100_000}
 LLAMAS = {
     "small": {
         "hidden_size": 32,
@@ -31,6 +31,7 @@ LLAMAS = {
 
 def check_llama(size: str) -> None:
     """A port with a fault in its mask and one at the end of its schedule."""
+    steps = STEPS[size]
     config: Any = transformers.LlamaConfig(**LLAMAS[size])  # type: ignore[arg-type]
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
@@ -49,14 +50,14 @@ def check_llama(size: str) -> None:
             for decays in (True, False)
         ]
         optimizer = torch.optim.AdamW(groups, 3e-4, betas=(0.9, 0.95))
-        return optimizer, transformers.get_cosine_schedule_with_warmup(optimizer, 2000, STEPS)
+        return optimizer, transformers.get_cosine_schedule_with_warmup(optimizer, 2000, steps)
 
-    rate = optax.warmup_cosine_decay_schedule(0, 3e-4, 2000, STEPS + 2000)
+    rate = optax.warmup_cosine_decay_schedule(0, 3e-4, 2000, steps + 2000)
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.95, weight_decay=0.1))
     reports = []
     seconds = clock(
         lambda: reports.append(
-            parity.check(model, make, params, tx, total_steps=STEPS, torch_clip_norm=1.0)
+            parity.check(model, make, params, tx, total_steps=steps, torch_clip_norm=1.0)
         )
     )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
@@ -65,7 +66,7 @@ def check_llama(size: str) -> None:
     causes = ", ".join(finding.cause for finding in reports[0].findings)
     count = sum(p.numel() for p in model.parameters())
     print(
-        f"| check, {count:,} parameters | {seconds:.1f} | {peak / 1e9:.2f} GB, "
+        f"| check, {count:,} parameters, {steps:,} steps | {seconds:.1f} | {peak / 1e9:.2f} GB, "
         f"whole process | {causes} |"
     )
 

@@ -74,7 +74,7 @@ def test_no_tolerance_hides_a_lost_decay():
 
 def test_a_cosine_over_n_is_told_from_one_over_n_minus_1():
     report = run(**ports.FAULTS["a cosine over N - 1"])
-    (_, in_torch, in_jax), *_ = report._curves
+    (in_torch, in_jax), *_ = report._evidence.curves
     assert (in_torch[4], in_jax[4]) == pytest.approx((0.1859423, 0.1), abs=1e-6)
 
 
@@ -87,7 +87,7 @@ def test_a_report_in_each_of_its_forms(tmp_path):
     report = run(**ports.FAULTS["one wrong leaf in the mask"], total_steps=50)
     (finding,) = report.findings
     assert finding.parameters == ("norm.weight",)
-    sentence = "weight_decay: norm.weight decays in JAX (0.1) and not in torch: pass mask="
+    sentence = "weight_decay: norm.weight decays in JAX (0.1) and not in torch. Pass a mask"
     assert str(finding).startswith(sentence)
     with pytest.raises(AssertionError, match=r"norm\.weight decays in JAX"):
         report.raise_if_failed()
@@ -147,7 +147,7 @@ def test_an_abstract_model_gets_its_labels_from_the_real_shapes():
 
     report = check(model, make, params, tx(1e6))
     assert report.ok
-    assert "stand-ins; not covered" in " ".join(report.notes)
+    assert "stand-ins" in " ".join(report.notes)
     (finding,) = check(model, make, params, tx(1e5)).findings
     assert (finding.cause, finding.parameters) == ("weight_decay", ("small.weight",))
     adagrad = check(

@@ -20,7 +20,7 @@ import optx_torch
 from optx import Layout, parity
 from optx.parity.adapters import torch_state
 from optx.parity.adapters.torch_precision import in_float64
-from optx.parity.adapters.torch_setup import as_list
+from optx.parity.adapters.user_code import as_list
 from parity_tests import sources, transformer
 from parity_tests.ports import LR, WD
 from parity_tests.runs import JaxRun, assert_same_run, run_torch

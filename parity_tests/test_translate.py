@@ -10,7 +10,7 @@ import optx
 import optx_torch
 from optx.parity import recipe_from_torch
 from optx.parity.adapters.torch_precision import in_float64
-from optx.parity.adapters.torch_setup import as_list
+from optx.parity.adapters.user_code import as_list
 from parity_tests import ports
 from parity_tests.ports import LR, groups, scheduled
 from parity_tests.twins import SMALL, preset, weights

@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
-from optx.cli.output import AsJson, progress_bar, show, show_json
+from optx.cli.output import AsJson, show, show_json
 from optx.cli.user_code import blaming, run_file
+from optx.progress import progress_bar
 from optx.spec.errors import OptxError
 
 _REQUIRED = ("model", "make_optimizer", "params", "tx")
 _OPTIONAL = ("layout", "total_steps", "torch_clip_norm")
+_EXIT_STATUS = {"same": 0, "different": 1, "inconclusive": 3}
 
 
 def command(
@@ -24,7 +26,10 @@ def command(
     plot: Annotated[Path | None, typer.Option(help="Write a .png or .svg picture.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare a torch optimizer with an Optax chain, and name the cause of a difference."""
+    """Compare a torch optimizer with an Optax chain, and name the cause of a difference.
+
+    It exits with 0 if they are the same, 1 if they differ, and 3 if that could not be settled.
+    """
     with progress_bar() as progress:
         from optx import parity
 
@@ -40,4 +45,4 @@ def command(
         show(str(report))
     if plot:
         report.plot(plot)
-    raise typer.Exit(0 if report.ok else 1)
+    raise typer.Exit(_EXIT_STATUS[report.verdict])

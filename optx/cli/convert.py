@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
-from optx.cli.output import progress_bar, show
+from optx.cli.output import show
 from optx.cli.recipes import Configs, Preset, RecipeFile, Settings, read_recipe
 from optx.cli.user_code import LayoutOption, named, read_layout
+from optx.progress import progress_bar
 from optx.spec.errors import OptxError, listing
 from optx.spec.extras import require
 from optx.spec.files import replacing

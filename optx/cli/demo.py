@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from optx.cli.output import progress_bar, show, show_table
+from optx.cli.output import show, show_table
 from optx.demo.setup import demo_recipe, read_tokens
+from optx.progress import progress_bar
 from optx.spec import checks, contract
 from optx.spec.errors import OptxError
 from optx.spec.extras import require

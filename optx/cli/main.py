@@ -1,4 +1,6 @@
-"""The `optx` command. It exits with 0 for fine, 1 for a difference found, 2 for bad input."""
+"""The `optx` command. Its exit status is 0 for fine, 1 for a difference found, 2 for bad input
+and 3 for an inconclusive check.
+"""
 
 import functools
 from collections.abc import Callable

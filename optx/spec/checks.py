@@ -93,6 +93,11 @@ def regex(name: str, value: object) -> re.Pattern[str]:
         raise OptxError(f"{name} has a bad regular expression, {value!r}: {error}") from None
 
 
+def transformation(name: str, value: object) -> None:
+    if not all(callable(getattr(value, method, None)) for method in ("init", "update")):
+        raise refuse(name, value, "an Optax transformation, with init and update")
+
+
 def keywords(
     owner: str, given: Collection[object], known: Collection[str], required: Iterable[str] = ()
 ) -> None:

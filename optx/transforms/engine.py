@@ -14,7 +14,7 @@ from optx.spec.layout import Layout
 from optx.spec.recipe import Recipe
 from optx.transforms.sharding import zeros_like
 from optx.transforms.state import SLOTS, VERSION, RecipeState, check_version
-from optx.transforms.stepping import Inputs, Slots, take_step
+from optx.transforms.stepping import Inputs, Slots, optx_step
 from optx.transforms.tasks import Task, make_tasks
 from optx.transforms.trees import describe
 
@@ -74,7 +74,7 @@ def transformation(settings: Settings) -> optax.GradientTransformationExtraArgs:
         inputs = Inputs(
             leaves, trained, slots, rate, count, settings.decay_scale, settings.peak, mask
         )
-        changes, moved, norm = take_step(tasks, recipe.clip_norm, recipe.clip_eps, inputs)
+        changes, moved, norm = optx_step(tasks, recipe.clip_norm, recipe.clip_eps, inputs)
         changes = [
             _still(*pair) if x is None else x
             for x, *pair in zip(changes, leaves, grads, strict=True)

@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx.spec import checks
-
 _COUNTS = ("count", "gradient_step")
 MOST_MICRO_STEPS = 4096
 """How long to wait for a `MultiSteps` to apply an update."""
@@ -57,8 +55,3 @@ def at_step(state: Any, step: Any) -> Any:
 def is_accumulating(state: Any) -> bool:
     """Whether a `MultiSteps` holds gradients that it has not applied."""
     return any(map(int, fields(state, "mini_step").values()))
-
-
-def check_transformation(tx: Any) -> None:
-    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
-        raise checks.refuse("tx", tx, "an Optax transformation, with init and update")

@@ -1,14 +1,74 @@
-"""Read and set the step of any torch scheduler."""
+"""Step any torch scheduler, and read and set where it stands.
 
-from collections.abc import Mapping, Sequence
+A scheduler is torch's, timm's, a home-made object with `step`, or a function of the step.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from optx.parity.adapters.torch_setup import as_list, undisturbed
+from optx.parity.adapters.user_code import as_list, undisturbed
 from optx.spec.errors import OptxError
 from optx_torch import RecipeScheduler
+
+
+def _is_function(scheduler: Any) -> bool:
+    return callable(scheduler) and not hasattr(scheduler, "step")
+
+
+def _is_timm(scheduler: Any) -> bool:
+    return hasattr(scheduler, "step_update")
+
+
+def _is_told_the_step(scheduler: Any) -> bool:
+    """Whether it is given the step at each call, and so keeps no count of its own."""
+    if isinstance(scheduler, LRScheduler | Mapping):
+        return False
+    if _is_function(scheduler) or _is_timm(scheduler):
+        return True
+    if not callable(getattr(scheduler, "step", None)):
+        return False
+    first = next(iter(inspect.signature(scheduler.step).parameters.values()), None)
+    return first is not None and first.default is first.empty and first.kind < first.VAR_POSITIONAL
+
+
+def is_scheduler(value: Any) -> bool:
+    """Whether its type alone shows that it is one."""
+    is_function = _is_function(value) and not isinstance(value, torch.nn.Module | type)
+    return isinstance(value, LRScheduler) or is_function or _is_timm(value)
+
+
+def counts_epochs(scheduler: Any) -> bool:
+    return _is_timm(scheduler) and bool(getattr(scheduler, "t_in_epochs", False))
+
+
+def refuse_plateau(schedulers: Sequence[Any]) -> None:
+    for scheduler in schedulers:
+        for kind in type(scheduler).__mro__:
+            if kind.__name__ in ("ReduceLROnPlateau", "PlateauLRScheduler"):
+                raise OptxError(f"{kind.__name__} depends on the loss, not on the step alone")
+
+
+def step_functions(schedulers: Sequence[Any]) -> list[Callable[[int], object]]:
+    """For each scheduler, the function to call before update number `step`, from 0 up."""
+    counting = [_after_each_update(s) for s in schedulers if not _is_told_the_step(s)]
+    # A training loop steps those at the end of one iteration, and these at the start of the next.
+    return counting + [_before_each_update(s) for s in schedulers if _is_told_the_step(s)]
+
+
+def _after_each_update(scheduler: Any) -> Callable[[int], object]:
+    return lambda step: scheduler.step() if step else None
+
+
+def _before_each_update(scheduler: Any) -> Callable[[int], object]:
+    if _is_timm(scheduler):  # It heeds one of the two calls, by whether it counts in epochs.
+        return lambda step: (scheduler.step(step), scheduler.step_update(step))
+    function: Callable[[int], object] = scheduler if _is_function(scheduler) else scheduler.step
+    return function
 
 
 def _unwrapped(schedulers: Any) -> list[Any]:
@@ -19,9 +79,11 @@ def _unwrapped(schedulers: Any) -> list[Any]:
 
 
 def scheduler_steps(schedulers: Any) -> list[int]:
-    """Where each scheduler stands, from itself or from its saved state."""
+    """Where each scheduler that counts for itself stands, from itself or its saved state."""
     steps = []
     for scheduler in _unwrapped(schedulers):
+        if _is_told_the_step(scheduler):
+            continue
         held = scheduler if isinstance(scheduler, Mapping) else vars(scheduler)
         if "last_epoch" in held or "last_step" in held:
             steps.append(int(held.get("last_epoch", held.get("last_step"))))
@@ -34,28 +96,55 @@ def scheduler_steps(schedulers: Any) -> list[int]:
     return steps
 
 
+def _snapshot(dicts: Sequence[dict[str, Any]]) -> Callable[[], None]:
+    """Return a function that puts the dicts back as they are now."""
+    saved = [
+        {key: x.clone() if torch.is_tensor(x) else x for key, x in held.items()} for held in dicts
+    ]
+
+    def restore() -> None:
+        for held, values in zip(dicts, saved, strict=True):
+            held.clear()
+            held.update(values)
+
+    return restore
+
+
+@contextmanager
+def prepared_for(schedulers: Any, count: int, groups: Sequence[dict[str, Any]]) -> Iterator[None]:
+    """Inside the block, the groups hold the settings of update number `count`.
+
+    A scheduler that counts for itself has set them already; one that is told the step has not.
+    """
+    waiting = list(filter(_is_told_the_step, _unwrapped(schedulers)))
+    restore = _snapshot(groups if waiting else [])
+    try:
+        move_schedulers(waiting, count, groups)
+        yield
+    finally:
+        restore()
+
+
 def move_schedulers(schedulers: Any, count: int, groups: Sequence[dict[str, Any]]) -> None:
     """Bring schedulers to a step, or leave them and the groups as they were."""
-    schedulers = _unwrapped(schedulers)
-    nested = list(schedulers)
+    schedulers = sorted(_unwrapped(schedulers), key=_is_told_the_step)
+    nested = [scheduler for scheduler in schedulers if not _is_told_the_step(scheduler)]
     for scheduler in nested:
         nested += getattr(scheduler, "_schedulers", [])
-    saved: list[tuple[Any, Any]] = [
-        (held, {k: x.clone() if torch.is_tensor(x) else x for k, x in held.items()})
-        for held in (*map(vars, nested), *groups)
-    ]
+    restore = _snapshot([*(vars(scheduler) for scheduler in nested), *groups])
     try:
         with undisturbed():
             for scheduler in schedulers:
                 _move(scheduler, count)
     except BaseException:
-        for held, values in saved:
-            held.clear()
-            held.update(values)
+        restore()
         raise
 
 
 def _move(scheduler: Any, count: int) -> None:
+    if _is_told_the_step(scheduler):
+        _before_each_update(scheduler)(count)
+        return
     now = scheduler_steps(scheduler)[0]
     if isinstance(scheduler, RecipeScheduler):
         scheduler.load_state_dict(scheduler.state_dict() | {"last_epoch": count})

@@ -1,56 +1,21 @@
 """Call a user's `make_optimizer` on a copy of their model, and sort out what it returns."""
 
-import copy
-import random
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from optx.parity.adapters import torch_schedulers
+from optx.parity.adapters.user_code import as_list, failure
 from optx.spec import checks
 from optx.spec.errors import OptxError
-from optx_torch.model import describe
+from optx_torch import RecipeOptimizer
 
 MakeOptimizer = Callable[[Any], Any]
 
-
-@contextmanager
-def undisturbed() -> Iterator[None]:
-    """Run a user's code without moving their random state or showing its warnings."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-def skeleton(
-    model: torch.nn.Module, make: Callable[[str, torch.Tensor], torch.Tensor]
-) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
-    """A copy of the model with parameters from `make`. The real weights are never copied."""
-    memo: dict[int, Any] = {
-        id(b): torch.empty(b.shape, dtype=b.dtype, device="meta") for b in model.buffers()
-    }
-    parameters: dict[str, torch.Tensor] = {}
-    for p, tensor in describe(model).items():
-        twin = torch.nn.Parameter(make(tensor.name, p), p.requires_grad)
-        vars(twin).update(vars(p))  # Some trainers mark parameters with attributes.
-        memo[id(p)] = parameters[tensor.name] = twin
-    return copy.deepcopy(model, memo), parameters
-
-
-def as_list(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [item for part in value for item in as_list(part)]
-    return [] if value is None else [value]
+_STOCK_MODULES = ("torch.optim.", "optimi.", "transformers.optimization")
 
 
 def real_optimizers(optimizers: Any) -> list[torch.optim.Optimizer]:
@@ -69,6 +34,21 @@ def real_optimizers(optimizers: Any) -> list[torch.optim.Optimizer]:
     return list(found.values())
 
 
+def is_stock(optimizer: Any) -> bool:
+    """Whether this is a library's own optimizer, with no subclass, hook or patch of the user's.
+
+    Such an optimizer updates each parameter from its own gradient and its group's settings, and
+    skips those that have no gradient. Ours also clips, by the norm of all gradients.
+    """
+    kind = type(optimizer)
+    if kind is not RecipeOptimizer and not kind.__module__.startswith(_STOCK_MODULES):
+        return False
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return False
+    patch = vars(optimizer).get("step")  # Every torch scheduler wraps it, to count the calls.
+    return patch is None or getattr(patch, "__wrapped__", None) is kind.step
+
+
 @dataclass(frozen=True)
 class Setup:
     """What `make_optimizer` returned."""
@@ -78,56 +58,66 @@ class Setup:
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        return [
-            group
-            for optimizer in real_optimizers(self.optimizers)
-            for group in optimizer.param_groups
-        ]
+        return [group for optimizer in self._real_optimizers for group in optimizer.param_groups]
 
-    def advance_to(self, step: int) -> None:
-        """Step the schedulers once."""
+    @functools.cached_property
+    def _real_optimizers(self) -> list[torch.optim.Optimizer]:
+        return real_optimizers(self.optimizers)
+
+    @functools.cached_property
+    def _step_functions(self) -> list[Callable[[int], object]]:
+        return torch_schedulers.step_functions(self.schedulers)
+
+    def schedule(self, step: int) -> None:
+        """Let the schedulers prepare update number `step`. Call it for 0, 1, 2 and so on."""
         try:
-            for scheduler in self.schedulers:
-                scheduler.step()
-        except OptxError:
-            raise
-        except (ValueError, ZeroDivisionError, IndexError) as error:
-            raise OptxError(
-                f"the torch scheduler fails at step {step} ({error}): "
-                "pass the run's length as total_steps"
+            for function in self._step_functions:
+                function(step)
+        except Exception as error:
+            ran_out = step and isinstance(error, ValueError | ZeroDivisionError | IndexError)
+            advice = ". If its schedule has ended, pass the run's length as total_steps"
+            raise failure(
+                "the torch scheduler", f"at step {step:,}", error, advice if ran_out else ""
             ) from error
 
-    def rate_table(self, steps: int, progress: Callable[[float], None] | None = None) -> Any:
-        """Each group's rate at each step, from stepping the schedulers alone."""
-        groups = self.groups
-        table = np.empty((steps, len(groups)))
-        for step in range(steps):
-            if step:
-                self.advance_to(step)
-            table[step] = [float(group["lr"]) for group in groups]
-            if progress and step % 10_000 == 0:
-                progress(step / steps)
-        return table
+    def update(self, step: int) -> None:
+        """Step the optimizers. `step` is for the message, should one of them raise."""
+        try:
+            for optimizer in self.optimizers:
+                optimizer.step()
+        except Exception as error:
+            raise failure("the torch optimizer", f"at step {step:,}", error) from error
+
+    def rates(self) -> list[float]:
+        """Each group's learning rate as it stands, or NaN for a group that states none."""
+        stated = (group.get("lr") for group in self.groups)
+        return [float("nan" if rate is None else rate) for rate in stated]
 
 
 def set_up(make_optimizer: MakeOptimizer, model: torch.nn.Module) -> Setup:
     if not callable(make_optimizer):
         raise checks.refuse("make_optimizer", make_optimizer, "a function of the model")
-    made = make_optimizer(model)
+    try:
+        made = make_optimizer(model)
+    except Exception as error:
+        raise failure("torch's make_optimizer", "before step 0", error) from error
+    parts = as_list(list(made.values()) if isinstance(made, Mapping) else made)
     second = as_list(made[1]) if isinstance(made, tuple) and len(made) == 2 else []
-    parts = as_list(made)
-    schedulers = [
-        part
-        for part in parts
-        if isinstance(part, LRScheduler)
-        or (any(part is other for other in second) and not isinstance(part, torch.optim.Optimizer))
-    ]
-    setup = Setup([part for part in parts if not any(part is s for s in schedulers)], schedulers)
-    if not setup.optimizers or not all(hasattr(part, "step") for part in parts):
-        wanted = "an optimizer or (optimizer, scheduler); either may be a list"
+
+    def is_scheduler(part: Any) -> bool:
+        in_second_place = any(part is other for other in second) and hasattr(part, "step")
+        return torch_schedulers.is_scheduler(part) or (
+            in_second_place and not isinstance(part, torch.optim.Optimizer)
+        )
+
+    setup = Setup([p for p in parts if not is_scheduler(p)], list(filter(is_scheduler, parts)))
+    if not setup.optimizers or not all(hasattr(part, "step") for part in setup.optimizers):
+        wanted = (
+            "an optimizer or (optimizer, scheduler); either may be a list, "
+            "and the scheduler a function of the step"
+        )
         raise checks.refuse("what make_optimizer returns", made, wanted)
-    if any(isinstance(part, ReduceLROnPlateau) for part in parts):
-        raise OptxError("ReduceLROnPlateau depends on the loss, not on the step alone")
+    torch_schedulers.refuse_plateau(setup.schedulers)
     ours = set(model.parameters())
     if not all(p in ours for group in setup.groups for p in group["params"]):
         raise OptxError("make_optimizer must use the parameters of the model that it is given")

@@ -10,7 +10,8 @@ import torch
 
 from optx.parity.adapters.torch_groups import Dialect, dialect
 from optx.parity.adapters.torch_precision import AtLeast
-from optx.parity.adapters.torch_setup import real_optimizers, undisturbed
+from optx.parity.adapters.torch_setup import real_optimizers
+from optx.parity.adapters.user_code import undisturbed
 from optx.spec import checks
 from optx.spec.algorithms import Muon
 from optx.spec.errors import OptxError, listing

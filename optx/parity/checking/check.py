@@ -1,24 +1,23 @@
 """The migration check."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 
-from optx.parity.adapters.optax_state import check_transformation
-from optx.parity.adapters.torch_precision import in_float64
-from optx.parity.adapters.torch_setup import MakeOptimizer, undisturbed
-from optx.parity.checking.causes.investigation import Investigation, Progress
-from optx.parity.checking.real_labels import real_labels
+from optx.parity.adapters.torch_precision import default_dtype
+from optx.parity.adapters.torch_setup import MakeOptimizer
+from optx.parity.adapters.user_code import undisturbed
 from optx.parity.checking.report import Report
-from optx.parity.checking.runners.jax_side import JaxSide
-from optx.parity.checking.runners.torch_side import TorchSide
-from optx.parity.checking.space import make_space
+from optx.parity.checking.stand_ins.subject import Subject
+from optx.parity.checking.verdict import reach_verdict
 from optx.parity.pairing.matching import pair
+from optx.progress import Progress, progress_bar
 from optx.spec import checks
-from optx.spec.errors import OptxError
+from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
 
 
@@ -34,51 +33,62 @@ def check(
     torch_clip_norm: float | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Feed a torch optimizer and an Optax chain the same gradients, and name what differs.
+    """Run a torch optimizer and an Optax chain on the same gradients, and name what differs.
 
     Both are black boxes, and run in float64 on the CPU. There is no data and no forward pass; the
     model, the random state and JAX's settings stay as they were.
 
     Args:
-        model: The torch model. It may be on the `meta` device.
+        model: The torch model. It may be on any device, `meta` included.
         make_optimizer: Takes a copy of the model, and returns an optimizer or
-            `(optimizer, scheduler)`. Either may be a list, or home-made with only `step`.
+            `(optimizer, scheduler)`. Either may be a list, or home-made with only `step`. The
+            scheduler may also be timm's, or a function `fn(step)` that is called before update
+            number `step`, from 0. It is called several times, and must start afresh each time.
         params: The Flax parameters, or their `jax.eval_shape`.
         tx: The Optax transformation.
         layout: How the two pair up, where `match` cannot tell.
-        total_steps: The run's length. With it, the learning rate is compared at every step.
+        total_steps: The run's length. Every step of it is compared; without it, the first 16.
         torch_clip_norm: The limit, if the torch loop calls `clip_grad_norm_` itself.
-        progress: Called with the name of a stage and the share of it that is done.
+        progress: Called with the name of a stage and the share of it that is done. By default
+            a terminal shows a progress bar.
+
+    Returns:
+        A report whose `verdict` is `"same"`, `"different"` or `"inconclusive"`.
+
+    Raises:
+        OptxError: If the parameters cannot be paired, or if either side raises. The message then
+            names the side and the step.
     """
     total = None if total_steps is None else checks.whole("total_steps", total_steps, least=1)
     clip_norm = checks.optional(checks.positive)("torch_clip_norm", torch_clip_norm)
-    check_transformation(tx)
-    space = make_space(pair(model, params, layout), params)
-    if not space.size:
+    checks.transformation("tx", tx)
+    pairing = pair(model, params, layout, buffers=True)
+    tensors = [pairing.tensors[t.name] for block in pairing.blocks for t in block.tensors]
+    if not any(tensor.size for tensor in tensors):
         raise OptxError("the model has no parameters")
+    if complex_ones := [t.name for t in tensors if t.trainable and "complex" in t.dtype]:
+        raise OptxError(
+            f"the check cannot compare complex parameters, such as {listing(complex_ones, 3)}. "
+            "Expect them to differ: torch's optimizers treat the real and imaginary parts as two "
+            "numbers, and Optax's as one, unless wrapped in optax.contrib.split_real_and_imaginary"
+        )
+    subject = Subject(model, make_optimizer, params, tx, pairing, total, clip_norm)
+    with _in_float64_on_the_cpu(), ExitStack() as stack:
+        return reach_verdict(subject, progress or stack.enter_context(progress_bar()))
+
+
+@contextmanager
+def _in_float64_on_the_cpu() -> Iterator[None]:
     with ExitStack() as stack:
-        cpu = jax.default_device(jax.devices("cpu")[0])
+        if torch.get_default_device().type != "cpu":  # Only then, since it slows every call.
+            stack.enter_context(torch.device("cpu"))
         for context in (
             undisturbed(),
-            in_float64(),
+            default_dtype(torch.float64),
+            torch.compiler.set_stance("force_eager"),
             jax.enable_x64(),
-            cpu,
+            jax.default_device(jax.local_devices(backend="cpu")[0]),
             np.errstate(all="ignore"),
         ):
             stack.enter_context(context)
-        real = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), "float64"), params)
-        if space.shrunk:
-            stack.enter_context(real_labels(tx, real))
-        sides = TorchSide(model, make_optimizer, space, clip_norm), JaxSide(tx, space)
-        investigation = Investigation(sides, total, progress or (lambda stage, done: None))
-        if space.shrunk:
-            investigation.notes.append(
-                "groups and masks come from the real shapes and the numbers from small stand-ins; "
-                "not covered: constants that fit the real sizes only, such as a Muon factor"
-            )
-            if sides[1].depends_on_sizes(real):
-                investigation.notes.append(
-                    "not covered: the Optax chain does something else on the real shapes than on "
-                    "the stand-ins, outside its masks and labels"
-                )
-        return investigation.report()
+        yield

@@ -1,97 +1,169 @@
-"""The direct comparison, which alone gives the verdict: same gradients, same updates?"""
+"""Run both sides on the same gradients, and keep account of where their updates differ.
 
-from collections.abc import Collection
+torch runs freely, and JAX is handed torch's parameters at every step. While the two agree that is
+JAX's own run, and once they differ the fault cannot echo through the parameters.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from optx.parity.arrays import Array
-from optx.parity.checking.probes import Side
-from optx.parity.checking.space import Space
-from optx.spec import contract
-from optx.spec.algorithms.muon import NORM_GUARD
+from optx.parity.checking import tolerances
+from optx.parity.checking.gradients import OPENING_STEPS, Scales
+from optx.parity.checking.runners.jax_side import JaxSide
+from optx.parity.checking.runners.jax_steppers import Columns
+from optx.parity.checking.runners.torch_side import TorchSide
+from optx.parity.checking.space import Representatives, norms
 
-STEPS = 16
-TOLERANCE = 1e-6
-"""Far above float64's noise and torch's clipping ε, and far below any fault."""
-_EPS = float(np.finfo(np.float64).eps)
+Sides = tuple[TorchSide, JaxSide]
+
+_PLOTTED_STEPS = 64
+
+
+def update_tolerance(precision: int) -> float:
+    return tolerances.UPDATE if precision == 64 else tolerances.IN_FLOAT32
+
+
+def guard_allowance(gradient_norms: Array) -> Array:
+    """What Muon's guard may change in an update, where recent gradients had these norms."""
+    return tolerances.MUON_GUARD / np.where(gradient_norms > 0, gradient_norms, np.inf)
 
 
 @dataclass(frozen=True)
-class Run:
-    """One sequence of gradients, and each side's updates, as `(steps, elements)`."""
+class Snapshot:
+    """One tensor at one step."""
 
-    grads: Array
+    step: int
     values: Array
-    updates: dict[str, Array]
-    tolerances: Array
-    """For each step and tensor."""
-    errors: Array
+    torch: Array
+    jax: Array
 
 
-def design(space: Space, steps: int, quiet: float, loud: float) -> dict[str, tuple[Array, Array]]:
-    """Gradients and parameter values. All but the `large` gradients have a norm within `quiet`."""
-    rng = np.random.default_rng(3)
-    values = rng.uniform(0.25, 1.0, space.size) * rng.choice([-1, 1], space.size)
+class Comparison:
+    """One run. Its arrays have an entry for each of `columns`.
 
-    def with_norms(norms: Array) -> Array:
-        g = rng.normal(size=(steps, space.size))
-        return g * (norms[:, None] / np.linalg.norm(g, axis=1, keepdims=True))  # type: ignore[no-any-return]
+    Attributes:
+        gaps: For each step, the norm of the two updates' difference, or 0 within the tolerance.
+        worst: The step of each column's largest gap, if it has one.
+        opening_sizes: For each of the first steps, the norm of the larger update.
+        not_finite: The first step at which both sides gave NaN or infinity, if they did.
+        jax_skips: For each step, whether JAX moved nothing while torch did.
+        off_beat: As in `JaxRun`.
+        declared_rates: As in `TorchRun`.
+    """
 
-    step = np.arange(steps)
-    tiny = rng.normal(size=(steps, space.size)) * 10 ** rng.uniform(-12, -5, space.size)
-    spikes = step % 5 == min(3, steps - 1)
-    return {
-        "zero": (np.zeros((steps, space.size)), values),
-        "ordinary": (with_norms(quiet * rng.uniform(0.5, 1, steps) * (step < STEPS - 3)), values),
-        "tiny": (tiny * min(1, quiet / np.linalg.norm(tiny, axis=1).max()), 0 * values),
-        "spiky": (with_norms(np.where(spikes, quiet, quiet / 30)), values),
-        "large": (with_norms(np.where(spikes, loud * (1 + step), quiet)), values),
-    }
+    def __init__(
+        self, tensors: Representatives, columns: Columns, steps: int, scales: Scales
+    ) -> None:
+        self.columns, self._tensors, self._scales = columns, tensors, scales
+        count = len(columns.names)
+        self.gaps = np.zeros((steps, count), np.float32)
+        self.worst: dict[int, Snapshot] = {}
+        self.not_finite: int | None = None
+        self.jax_skips = np.zeros(steps, bool)
+        self.off_beat: int | None = None
+        self.declared_rates: dict[str, Array] = {}
+        self.opening_sizes = np.zeros((min(steps, OPENING_STEPS), count))
+        self._done, self._squares = 0, np.zeros(count)
+        self._gradient_squares = np.zeros(len(tensors.slices))
+        self._errors = np.zeros((2, min(steps, _PLOTTED_STEPS), count))
+        """The largest relative error in each stretch of steps: within the tolerance, and beyond."""
+        position = {name: index for index, name in enumerate(tensors.slices)}
+        self._representative = [position[tensors.of[names[0]]] for names in columns.names]
+        self._guarded = np.array([names[0] in scales.guarded for names in columns.names])
+
+    @property
+    def typical_size(self) -> Array:
+        """The root mean square of the update's norm over the run."""
+        return np.asarray(np.sqrt(self._squares / len(self.gaps)))
+
+    def add(self, grads: Array, values: Array, torch: Array, jax: Array, tolerance: float) -> None:
+        """Compare the next steps. `jax` is in columns, and the others in representatives."""
+        steps, slices = np.arange(self._done, self._done + len(grads)), self.columns.slices
+        self._done += len(grads)
+        self.jax_skips[steps] = torch.any(axis=1) & ~jax.any(axis=1)
+        rounding = tolerances.PARAMETER_ROUNDING * self._tensors.norms(values)
+        torch = torch[:, self.columns.sources]
+        if not (np.isfinite(torch).all() and np.isfinite(jax).all()):
+            both = ~np.isfinite(torch) & ~np.isfinite(jax)
+            if both.any() and self.not_finite is None:
+                self.not_finite = int(steps[np.argmax(both.any(axis=1))])
+            torch, jax = np.where(both, 0, torch), np.where(both, 0, jax)
+        gaps = norms(jax - torch, slices) - _finite(rounding)[:, self._representative]
+        gaps = np.maximum(np.nan_to_num(gaps, nan=np.inf), 0)
+        sizes = np.maximum(_finite(norms(torch, slices)), _finite(norms(jax, slices)))
+        errors = np.minimum(gaps / np.where(sizes > 0, sizes, 1), 1)
+        beyond = errors > tolerance + self._allowance(grads, steps)
+
+        self._squares += (sizes**2).sum(axis=0)
+        self.opening_sizes[steps[steps < OPENING_STEPS]] = sizes[steps < OPENING_STEPS]
+        stretches = steps * self._errors.shape[1] // len(self.gaps)
+        for stretch in np.unique(stretches):
+            own = stretches == stretch
+            largest = [(errors[own] * mask).max(axis=0) for mask in (~beyond[own], beyond[own])]
+            self._errors[:, stretch] = np.maximum(self._errors[:, stretch], largest)
+        gaps = np.where(beyond, gaps, 0).astype(np.float32)
+        for column in np.flatnonzero(beyond.any(axis=0)).tolist():
+            self.gaps[steps, column] = gaps[:, column]
+            row, where, known = np.argmax(gaps[:, column]), slices[column], self.worst.get(column)
+            if known is None or gaps[row, column] > self.gaps[known.step, column]:
+                own = values[row, self.columns.sources[where]]
+                updates = torch[row, where].copy(), jax[row, where].copy()
+                self.worst[column] = Snapshot(int(steps[row]), own, *updates)
+
+    def _allowance(self, grads: Array, steps: Array) -> Array | float:
+        if not self._guarded.any():
+            return 0.0
+        clipping = np.minimum(1, self._scales.limit / self._tensors.global_norm(grads))
+        squares = (self._tensors.norms(grads) * clipping[:, None]) ** 2
+        sums = self._gradient_squares + np.cumsum(squares, axis=0)
+        self._gradient_squares = sums[-1]
+        typical = np.sqrt(sums / (steps[:, None] + 1))[:, self._representative]
+        return np.where(self._guarded, guard_allowance(typical), 0)
+
+    def first_step(self, column: int, negligible: float) -> int | None:
+        """Where the first stretch of differing steps begins that has a gap above `negligible`."""
+        if column not in self.worst or self.gaps[self.worst[column].step, column] <= negligible:
+            return None
+        gaps = self.gaps[:, column]
+        agreeing = np.flatnonzero(gaps[: np.argmax(gaps > negligible)] == 0)
+        return int(agreeing[-1]) + 1 if len(agreeing) else 0
+
+    def errors(self, column: int, *, differs: bool) -> Array:
+        """The largest relative error in each stretch of steps, less the negligible ones."""
+        return np.asarray(self._errors[: 1 + differs, :, column].max(axis=0))
 
 
-def relative_errors(space: Space, a: Array, b: Array, values: Array) -> Array:
-    """The contract's measure, for each step and tensor, relative to the larger update."""
-    excess = space.norms(a - b) - 4 * _EPS * space.norms(values)
-    size = np.maximum(space.norms(a), space.norms(b))
-    with np.errstate(invalid="ignore"):
-        return np.nan_to_num(np.maximum(excess, 0) / np.where(size > 0, size, 1), nan=1.0)
+def _finite(x: Array) -> Array:
+    return np.where(np.isfinite(x), x, 0)
 
 
 def compare(
-    sides: tuple[Side, Side],
-    grads: Array,
+    sides: Sides,
+    tensors: Representatives,
     values: Array,
+    gradients: Iterable[Array],
+    steps: int,
+    scales: Scales,
     *,
-    precision: int,
-    matrices: Collection[str],
-    limit: float,
-) -> Run:
-    space, (torch, jax) = sides[0].space, sides
-    updates = {side.label: side.run(grads, values) for side in sides}
-    base = TOLERANCE if precision == 64 else contract.FLOAT32
-    tolerances = np.full((len(grads), len(space.slices)), base)
-    if matrices:
-        # Muon divides by ‖u‖ with a guard of 1e-7 or 1e-8, added or as a floor: all are harmless.
-        clipped = grads * np.minimum(
-            1, limit / (np.linalg.norm(grads, axis=1, keepdims=True) + 1e-300)
+    stock: bool = False,
+    progress: Callable[[float], None] = lambda share: None,
+) -> Comparison:
+    """Run both sides from `values` on the chunks of `gradients`, of `steps` rows in all."""
+    torch_run, jax_run = (
+        sides[0].start(tensors, values, stock=stock),
+        sides[1].start(tensors, values),
+    )
+    comparison, done = Comparison(tensors, jax_run.columns, steps, scales), 0
+    for grads in gradients:
+        before, torch_updates = torch_run.advance(grads)
+        jax_updates = jax_run.advance(grads, before)
+        comparison.add(
+            grads, before, torch_updates, jax_updates, update_tolerance(sides[1].precision)
         )
-        largest = np.maximum.accumulate(space.norms(clipped), axis=0)
-        guard = np.where(largest > 0, 50 * NORM_GUARD / (largest + 1e-300), 0)
-        tolerances += guard * [name in matrices for name in space.slices]
-    if precision == 16:
-        tolerances = np.maximum(tolerances, _rounding(jax, grads, values, updates[jax.label]))
-    errors = relative_errors(space, updates[jax.label], updates[torch.label], values)
-    return Run(grads, values, updates, tolerances, errors)
-
-
-def _rounding(side: Side, grads: Array, values: Array, updates: Array) -> Array:
-    """A tolerance for the tensors that pass through 16 bits. Rounding shows as roughness."""
-    nudge = grads * 2e-3 * np.random.default_rng(4).choice([-1, 1], grads.shape[1])
-    smooth = (side.run(grads + nudge, values) + side.run(grads - nudge, values)) / 2
-    roughness = relative_errors(side.space, smooth, updates, values).max(axis=0)
-    # Where a momentum cancels, the rounding of its earlier, larger values remains.
-    sizes = side.space.norms(updates)
-    cancelled = np.maximum.accumulate(sizes, axis=0) / np.where(sizes > 0, sizes, np.inf)
-    allowed = np.maximum(contract.BFLOAT16 * np.clip(cancelled, 1, 3), 2 * roughness)
-    return np.where(roughness > 2e-4, allowed, 0)
+        done += len(grads)
+        progress(done / steps)
+    comparison.off_beat, comparison.declared_rates = jax_run.off_beat, torch_run.declared_rates()
+    return comparison

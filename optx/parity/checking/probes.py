@@ -1,5 +1,7 @@
 """Experiments on one side that need no idea of its algorithm: who moves, and how it clips."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -7,17 +9,25 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.checking.space import Space
+from optx.spec.algorithms.muon import NORM_GUARD
 
-_FAINT = 1e-4
+_PROBE_STEPS = 3
+FAINT = 1e-4
 """A gradient norm below any limit that people clip at."""
-_LOWEST, _HIGHEST = 3e-4, 1e6
+_LOWEST_LIMIT, _HIGHEST_LIMIT = 3e-4, 1e6
+_LIMIT_PRECISION = 1e-7
+_PARALLEL = 1 - 1e-4
+"""The cosine from which an update counts as a multiple of its gradient."""
+_STEADY = 0.2
+"""The most that halving the gradient changes an update that ignores the gradient's size."""
 
 
 class Side(Protocol):
     label: str
     space: Space
 
-    def run(self, grads: Array, values: Array) -> Array: ...
+    def respond(self, grads: Array, values: Array) -> Array:
+        """Every tensor's update at each step, with the parameters held at `values`."""
 
 
 @dataclass(frozen=True)
@@ -31,36 +41,61 @@ class Clipping:
     counts_frozen: bool = False
 
 
+def calls_per_update(call: Callable[[], Array], most: int) -> int:
+    """How many micro-batches a side gathers for each update, from the calls at which it moves."""
+    moves: list[int] = []
+    for count in range(1, most + 1):
+        if call().any():
+            moves.append(count)
+            if math.gcd(*moves) == 1 or len(moves) == _PROBE_STEPS:
+                break
+    return math.gcd(*moves) if len(moves) > 1 else 1
+
+
 def moving(side: Side, steps: int) -> set[str]:
     space = side.space
     grads = np.random.default_rng(0).normal(size=(steps, space.size))
-    moved = (side.run(grads, np.ones(space.size)) != 0).any(axis=0)
+    moved = (side.respond(grads, np.ones(space.size)) != 0).any(axis=0)
     return {name for name, where in space.slices.items() if moved[where].any()}
+
+
+def _steady_gradients(space: Space, norm: float, steps: int) -> Array:
+    """The same at each step, with a 0 as each tensor's first element."""
+    g = np.random.default_rng(1).normal(size=space.size)
+    g[[where.start for name, where in space.slices.items() if space.count(name) > 1]] = 0
+    return np.tile(g * norm / np.linalg.norm(g), (min(steps, _PROBE_STEPS), 1))
 
 
 def orthogonalized(side: Side, norm: float, steps: int) -> set[str]:
     """The matrices whose update ignores the gradient's size, and is not elementwise."""
-    space = side.space
-    g = np.random.default_rng(1).normal(size=space.size)
-    g[[where.start for where in space.slices.values() if where.stop - where.start > 1]] = 0
-    grads = np.tile(g * norm / np.linalg.norm(g), (min(steps, 3), 1))
-    whole, half = (side.run(grads * scale, np.zeros(space.size))[-1] for scale in (1.0, 0.5))
+    space, grads = side.space, _steady_gradients(side.space, norm, steps)
+    full, half = (side.respond(grads * scale, np.zeros(space.size))[-1] for scale in (1.0, 0.5))
     found = set()
     for name, where in space.slices.items():
-        u = whole[where]
+        u, g = full[where], grads[0, where]
         if len(space.shape(name)) >= 2 and len(u) > 1 and u.any():
-            along = abs(u @ g[where]) > (1 - 1e-4) * np.linalg.norm(u) * np.linalg.norm(g[where])
-            steady = np.linalg.norm(u - half[where]) < 0.2 * np.linalg.norm(u)
-            if steady and (u[0] != 0 or along):
+            parallel = abs(u @ g) > _PARALLEL * np.linalg.norm(u) * np.linalg.norm(g)
+            steady = np.linalg.norm(u - half[where]) < _STEADY * np.linalg.norm(u)
+            if steady and (u[0] != 0 or parallel):
                 found.add(name)
     return found
+
+
+def guard_effect(side: Side, norm: float, steps: int) -> Array:
+    """For each tensor, the share of its update that is left at a gradient near Muon's guard."""
+    space = side.space
+    usual, faint = (
+        space.norms(side.respond(_steady_gradients(space, size, steps), np.zeros(space.size))[-1])
+        for size in (norm, NORM_GUARD)
+    )
+    return np.asarray(faint / usual)
 
 
 def clipping(side: Side, source: str, frozen: str | None, steps: int) -> Clipping:
     """Give one element of `source` a spike, and find from what size the others notice."""
     space = side.space
-    faint = np.random.default_rng(2).normal(size=(min(steps, 3), space.size))
-    faint *= _FAINT / np.linalg.norm(faint, axis=1, keepdims=True)
+    faint = np.random.default_rng(2).normal(size=(min(steps, _PROBE_STEPS), space.size))
+    faint *= FAINT / np.linalg.norm(faint, axis=1, keepdims=True)
 
     def respond(name: str, spike: float) -> Array:
         grads, element = faint.copy(), space.slices[name].start
@@ -68,22 +103,25 @@ def clipping(side: Side, source: str, frozen: str | None, steps: int) -> Clippin
         if spike:  # The step's whole norm is then `spike`.
             grads[step, element] = 0
             grads[step, element] = np.sqrt(spike**2 - grads[step] @ grads[step])
-        updates = side.run(grads, np.zeros(space.size))
+        updates = side.respond(grads, np.zeros(space.size))
         updates[:, space.slices[name] if len(space.slices) > 1 else element] = 0
-        return updates
+        return np.nan_to_num(updates)
 
-    calm = respond(source, 0)
-    noticed = (respond(source, _HIGHEST) != calm).any(axis=0)
+    baseline = respond(source, 0)
+    noticed = (respond(source, _HIGHEST_LIMIT) != baseline).any(axis=0)
     if not noticed.any():
         return Clipping()
     reach = frozenset(name for name, where in space.slices.items() if noticed[where].any())
-    if not np.array_equal(respond(source, _LOWEST), calm):
+    if not np.array_equal(respond(source, _LOWEST_LIMIT), baseline):
         return Clipping(reach=reach, on_updates=len(space.slices) > 1)
-    low, high = _LOWEST, _HIGHEST
-    while high / low > 1 + 1e-7:
+    low, high = _LOWEST_LIMIT, _HIGHEST_LIMIT
+    while high / low > 1 + _LIMIT_PRECISION:
         middle = (low * high) ** 0.5
-        low, high = (
-            (middle, high) if np.array_equal(respond(source, middle), calm) else (low, middle)
-        )
-    counts_frozen = frozen and not np.array_equal(respond(frozen, _HIGHEST), respond(frozen, 0))
-    return Clipping(high, reach, counts_frozen=bool(counts_frozen))
+        if np.array_equal(respond(source, middle), baseline):
+            low = middle
+        else:
+            high = middle
+    counts_frozen = frozen is not None and not np.array_equal(
+        respond(frozen, _HIGHEST_LIMIT), respond(frozen, 0)
+    )
+    return Clipping(high, reach, counts_frozen=counts_frozen)

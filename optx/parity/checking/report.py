@@ -4,18 +4,20 @@ import html
 import os
 import textwrap
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from optx.parity.arrays import Array
 from optx.spec.errors import listing
 from optx.spec.files import save_figure
-from optx.spec.tensors import fold
 from optx.spec.text import counted, table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+RateCurves = list[tuple[Array, Array]]
+"""Pairs of torch's and JAX's learning rate at every step."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Finding:
         torch_value: The setting in torch.
         jax_value: The setting in JAX.
         fix: What to change, on the JAX side unless it says otherwise.
+        step: The first step at which it shows, counted from 0.
     """
 
     cause: str
@@ -38,9 +41,25 @@ class Finding:
     torch_value: Any
     jax_value: Any
     fix: str
+    step: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.cause}: {self.message}: {self.fix}"
+        return f"{self.cause}: {self.message} {self.fix}"
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """What was compared."""
+
+    names: list[str] = field(default_factory=list)
+    steps: int = 0
+    errors: dict[str, Array] = field(default_factory=dict)
+    """For each kind of gradient, the largest relative error by stretch of steps and tensor."""
+    curves: RateCurves = field(default_factory=list)
+    doubt: str = ""
+    """Why there is no verdict, and what to do."""
+    unfinished_schedule: bool = False
+    """Whether torch has a scheduler, and the run's length was not given."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -49,21 +68,39 @@ class Report:
 
     Attributes:
         findings: One for each fault.
-        notes: Harmless differences, and what was not covered.
+        notes: Harmless differences, and how the sides were run.
     """
 
     findings: list[Finding]
     notes: list[str]
-    _names: list[str] = field(default_factory=list)
-    _errors: dict[str, Array] = field(default_factory=dict)
-    """For each kind of gradient, `(steps, tensors)`."""
-    _curves: list[tuple[Array, Array, Array]] = field(default_factory=list)
-    """Steps, torch's rates and JAX's."""
+    _evidence: Evidence = field(default_factory=Evidence)
+
+    @property
+    def verdict(self) -> Literal["same", "different", "inconclusive"]:
+        """Whether the sides make the same updates. If that is open, `reason` says why."""
+        if self.findings:
+            return "different"
+        return "inconclusive" if self._evidence.doubt else "same"
 
     @property
     def ok(self) -> bool:
-        """Whether both sides made the same updates."""
-        return not self.findings
+        """Whether the verdict is `"same"`."""
+        return self.verdict == "same"
+
+    @property
+    def reason(self) -> str | None:
+        """Why the verdict is `"inconclusive"`, and what to do about it."""
+        return self._evidence.doubt or None
+
+    @property
+    def steps(self) -> int:
+        """How many steps were compared."""
+        return self._evidence.steps
+
+    @property
+    def first_step(self) -> int | None:
+        """The first step at which the updates differ, counted from 0."""
+        return min((f.step for f in self.findings if f.step is not None), default=None)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -76,28 +113,42 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as data for JSON."""
-        worst = np.max([errors.max(axis=0) for errors in self._errors.values()], axis=0)
+        runs = [errors.max(axis=0) for errors in self._evidence.errors.values()]
+        worst = (
+            zip(self._evidence.names, np.max(runs, axis=0).tolist(), strict=True) if runs else ()
+        )
         return {
             "ok": self.ok,
+            "verdict": self.verdict,
+            "reason": self.reason,
+            "steps": self.steps,
+            "first_step": self.first_step,
             "findings": [asdict(f) | {"parameters": list(f.parameters)} for f in self.findings],
             "notes": list(self.notes),
-            "errors": dict(zip(self._names, worst.tolist(), strict=True)),
+            "errors": dict(worst),
         }
 
     def _headline(self) -> str:
-        tensors = counted(len(self._names), "tensor")
-        if self.ok:
-            return f"torch and JAX make the same updates on {tensors}"
-        return f"torch and JAX differ: {counted(len(self.findings), 'finding')} on {tensors}"
+        extent = (
+            f"{counted(len(self._evidence.names), 'tensor')} over {counted(self.steps, 'step')}"
+        )
+        onset = "" if self.first_step is None else f" from step {self.first_step:,}"
+        headline = {
+            "same": f"torch and JAX make the same updates on {extent}",
+            "different": f"torch and JAX differ{onset}: "
+            f"{counted(len(self.findings), 'finding')} on {extent}",
+            "inconclusive": f"the check is inconclusive after {counted(self.steps, 'step')}",
+        }[self.verdict]
+        if self._evidence.unfinished_schedule:
+            headline += " only: torch has a scheduler, and total_steps is missing"
+        return headline
 
     def _rows(self) -> list[list[str]]:
-        return [["cause", "tensors", "torch", "JAX"]] + [
-            [
-                f.cause,
-                listing(f.parameters, 1),
-                str(f.torch_value),
-                str(f.jax_value),
-            ]
+        def cell(value: Any) -> str:
+            return "" if value is None else str(value)
+
+        return [["cause", "tensors", "from step", "torch", "JAX"]] + [
+            [f.cause, listing(f.parameters, 1), *map(cell, (f.step, f.torch_value, f.jax_value))]
             for f in self.findings
         ]
 
@@ -106,6 +157,8 @@ class Report:
             return textwrap.fill(text, 100, subsequent_indent="  ", break_on_hyphens=False)
 
         blocks = [self._headline()]
+        if self.reason:
+            blocks.append(wrapped(self.reason))
         if self.findings:
             blocks += [table(self._rows()), "\n".join(wrapped(str(f)) for f in self.findings)]
         if self.notes:
@@ -122,41 +175,16 @@ class Report:
             for row, f in zip(rows, self.findings, strict=True)
         )
         grid = f"<table><tr>{tags('th', [*header, 'what differs', 'fix'])}</tr>{body}</table>"
+        reason = tags("p", [self.reason] if self.reason else [])
         headline, notes = tags("b", [self._headline()]), tags("li", self.notes)
-        return f"<p>{headline}</p>{grid * bool(rows)}<ul>{notes}</ul>"
+        return f"<p>{headline}</p>{reason}{grid if rows else ''}<ul>{notes}</ul>"
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Both rate curves, and the error of each tensor at each step. `path` is a PNG or SVG."""
-        from matplotlib.colors import LogNorm
-        from matplotlib.figure import Figure
+        """Both rate curves, and the error of each tensor over each run. `path` is a PNG or SVG."""
+        from optx.parity.checking.plot import draw
 
-        figure = Figure(figsize=(10, 8), layout="constrained")
-        rates, heat = figure.subplots(2, height_ratios=(1, 2))
-        for index, (steps, torch, jax) in enumerate(self._curves):
-            every = slice(None, None, max(1, len(steps) // 5000))
-            rates.plot(
-                steps[every], torch[every], "C1", lw=3, alpha=0.6, label=None if index else "torch"
-            )
-            rates.plot(steps[every], jax[every], "C0--", label=None if index else "JAX")
-        rates.set(xlabel="step", ylabel="learning rate", title=self._headline())
-        if self._curves:
-            rates.legend()
-
-        errors = np.concatenate(list(self._errors.values()))
-        folded: dict[str, Array] = {}
-        for name, column in zip(self._names, errors.T, strict=True):
-            folded[fold(name)] = np.maximum(folded.get(fold(name), 0), column)
-        shown = sorted(folded, key=lambda name: -folded[name].max())[:40]
-        image = np.maximum([folded[name] for name in shown], 1e-9)
-        drawn = heat.imshow(
-            image, aspect="auto", norm=LogNorm(1e-9, 1), cmap="magma_r", interpolation="nearest"
-        )
-        length = len(errors) / len(self._errors)
-        heat.set_xticks(length * (np.arange(len(self._errors)) + 0.5) - 0.5, list(self._errors))
-        heat.set_yticks(range(len(shown)), shown, fontsize=8, parse_math=False)
-        heat.vlines(length * np.arange(1, len(self._errors)) - 0.5, -0.5, len(shown) - 0.5, "grey")
-        heat.set_xlabel(f"{length:.0f} steps of each kind of gradient")
-        figure.colorbar(drawn, label="relative error of the update")
+        evidence = self._evidence
+        figure = draw(self._headline(), evidence.curves, evidence.names, evidence.errors)
         if path is not None:
             save_figure(figure, path)
         return figure

@@ -1,7 +1,11 @@
 """The parameters that the check runs on: one float64 vector, in real shapes or small ones."""
 
+import functools
+import itertools
 import math
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,84 +15,125 @@ from optx.parity.arrays import Array
 from optx.parity.pairing.matching import Pairing
 from optx.spec.blocks import Block, Leaf, resolve
 
-MOST_ELEMENTS = 100_000
-_SMALLEST_STAND_IN = 6
+
+def consecutive(sizes: Sequence[int]) -> list[slice]:
+    """Slices of these lengths, laid end to end."""
+    return list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(sizes)])))
+
+
+def norms(vectors: Array, slices: Sequence[slice]) -> Array:
+    """The norm of each of some consecutive, non-empty slices of the last axis."""
+    return np.asarray(np.sqrt(np.add.reduceat(vectors * vectors, [s.start for s in slices], -1)))
 
 
 @dataclass(frozen=True)
 class Space:
-    real: Pairing
+    """The logical tensors that have any elements, laid end to end."""
+
+    pairing: Pairing
     structure: Any
     leaves: tuple[Leaf, ...]
-    blocks: dict[str, Block]
-    """The block of each logical tensor."""
-    slices: dict[str, slice]
-    order: Array
-    """For each element of the Flax leaves, laid end to end, its position in the logical vector."""
+    """The Flax leaves, in the shapes that are run."""
+    all_blocks: list[Block]
 
-    @property
+    @functools.cached_property
+    def blocks(self) -> dict[str, Block]:
+        """The block of each logical tensor."""
+        return {t.name: block for block in self.all_blocks for t in block.tensors if t.size}
+
+    @functools.cached_property
+    def slices(self) -> dict[str, slice]:
+        return dict(zip(self.blocks, consecutive(list(map(self.count, self.blocks))), strict=True))
+
+    @functools.cached_property
     def size(self) -> int:
-        return len(self.order)
-
-    @property
-    def shrunk(self) -> bool:
-        return self.leaves != self.real.leaves
+        return sum(map(self.count, self.blocks))
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.blocks[name].shape
 
-    def tree(self, flat: Any) -> Any:
-        """A Flax tree from a vector in the leaves' order."""
-        arrays, first = [], 0
-        for leaf in self.leaves:
-            arrays.append(flat[first : first + math.prod(leaf.shape)].reshape(leaf.shape))
-            first += math.prod(leaf.shape)
-        return jax.tree.unflatten(self.structure, arrays)
+    def count(self, name: str) -> int:
+        """The number of a tensor's elements."""
+        return math.prod(self.shape(name))
 
     def norms(self, vectors: Array) -> Array:
         """The norm of each tensor, along a new last axis."""
-        return np.stack(
-            [np.linalg.norm(vectors[..., s], axis=-1) for s in self.slices.values()], -1
-        )
+        return norms(vectors, list(self.slices.values()))
+
+    def abstract_tree(self) -> Any:
+        """The Flax parameters without values, with every float as float64."""
+        shapes = [jax.ShapeDtypeStruct(leaf.shape, run_dtype(leaf)) for leaf in self.leaves]
+        return jax.tree.unflatten(self.structure, shapes)
 
 
-def make_space(pairing: Pairing, params: Any) -> Space:
-    leaves = pairing.leaves
-    if sum(math.prod(leaf.shape) for leaf in leaves) > MOST_ELEMENTS:
-        leaves = _stand_ins(pairing)
-    positions: list[Any] = [None] * len(leaves)
-    slices, blocks, first = {}, {}, 0
-    for block in resolve(leaves, pairing.layout):
-        size, count = math.prod(block.shape), len(block.tensors)
-        indices = np.arange(first, first + count * size).reshape(count, *block.shape)
-        for view, part in zip(block.views, block.from_logical(np, indices), strict=True):
-            positions[view.index] = part.ravel()
-        for tensor in block.tensors:
-            slices[tensor.name], blocks[tensor.name] = slice(first, first + size), block
-            first += size
-    order = np.concatenate(positions)
-    return Space(pairing, jax.tree.structure(params), leaves, blocks, slices, order)
+def run_dtype(leaf: Leaf) -> str:
+    return leaf.dtype if leaf.dtype.startswith(("int", "uint", "bool")) else "float64"
 
 
-def _stand_ins(pairing: Pairing) -> tuple[Leaf, ...]:
-    """Small leaves that keep ranks, layer counts, and which axes are equal or longer."""
-    views = [view for block in pairing.blocks for view in block.views]
-    factors = {}
-    for view in views:
-        for size, group in zip(view.shape, view.merges, strict=True):
-            parts = [view.leaf.shape[view.tensor_axes[axis]] for axis in group]
-            if size not in parts:
-                factors[size] = parts
-    small: dict[int, int] = {}
-    for size in sorted({view.leaf.shape[axis] for view in views for axis in view.tensor_axes}):
-        following = max([_SMALLEST_STAND_IN, *(n + 1 for n in small.values())])
-        # heads × head size must stay the model's width, or square matrices would not stay square.
-        product = math.prod(small[part] for part in factors[size]) if size in factors else None
-        small[size] = product or min(size, following)
-    leaves = list(pairing.leaves)
-    for view in views:
-        shape = [
-            n if axis in view.stack_axes else small[n] for axis, n in enumerate(view.leaf.shape)
-        ]
-        leaves[view.index] = replace(view.leaf, shape=tuple(shape))
-    return tuple(leaves)
+def make_space(pairing: Pairing, params: Any, leaves: Sequence[Leaf] | None = None) -> Space:
+    """The space of the real leaves, or of `leaves` in their place."""
+    if leaves is None:
+        return Space(pairing, jax.tree.structure(params), pairing.leaves, pairing.blocks)
+    return Space(
+        pairing, jax.tree.structure(params), tuple(leaves), resolve(leaves, pairing.layout)
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Representatives:
+    """The tensors that get gradients and values of their own; each other tensor copies one.
+
+    A run's vectors hold the representatives alone, laid end to end.
+    """
+
+    space: Space
+    of: Mapping[str, str]
+    """Each tensor's representative."""
+
+    @staticmethod
+    def by(space: Space, key: Callable[[str], Hashable]) -> "Representatives":
+        """One for each value of `key` and each shape."""
+        first: dict[Hashable, str] = {}
+        of = {n: first.setdefault((key(n), space.shape(n)), n) for n in space.slices}
+        return Representatives(space, of)
+
+    @staticmethod
+    def everyone(space: Space) -> "Representatives":
+        return Representatives(space, {name: name for name in space.slices})
+
+    @functools.cached_property
+    def counts(self) -> dict[str, int]:
+        """How many tensors each stands for, itself included."""
+        return Counter(self.of.values())
+
+    @functools.cached_property
+    def slices(self) -> dict[str, slice]:
+        sizes = list(map(self.space.count, self.counts))
+        return dict(zip(self.counts, consecutive(sizes), strict=True))
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(map(self.space.count, self.counts))
+
+    def norms(self, vectors: Array) -> Array:
+        """The norm of each representative, along a new last axis."""
+        return norms(vectors, list(self.slices.values()))
+
+    def global_norm(self, vectors: Array) -> Array:
+        """The norm over the whole model, in which a representative counts once for each tensor."""
+        return np.asarray(np.sqrt(self.norms(vectors) ** 2 @ list(self.counts.values())))
+
+    def positions(self, name: str) -> Array:
+        """Where the elements that a tensor copies are in a run's vectors."""
+        where = self.slices[self.of[name]]
+        return np.arange(where.start, where.stop)
+
+    def leaf_positions(self) -> list[Array]:
+        """For each Flax leaf, in its shape, where its elements are in a run's vectors."""
+        found = [np.zeros(leaf.shape, int) for leaf in self.space.leaves]
+        for block in self.space.all_blocks:
+            if block.tensors and block.tensors[0].size:
+                stack = np.stack([self.positions(t.name).reshape(t.shape) for t in block.tensors])
+                for view, part in zip(block.views, block.from_logical(np, stack), strict=True):
+                    found[view.index] = part
+        return found

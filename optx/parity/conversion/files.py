@@ -12,11 +12,11 @@ import orbax.checkpoint as ocp
 import torch
 
 import optx_torch
-from optx.parity.checking.causes.investigation import Progress
 from optx.parity.conversion.source_checkpoints import load_checkpoint
 from optx.parity.conversion.state import to_optax, to_torch
 from optx.parity.conversion.weights import weights_to_flax, weights_to_torch
 from optx.parity.pairing.matching import pair
+from optx.progress import Progress
 from optx.spec import axes
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout

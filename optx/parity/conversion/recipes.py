@@ -11,14 +11,14 @@ import torch
 
 from optx import schedules
 from optx.parity.adapters.torch_groups import dialect
+from optx.parity.adapters.torch_model import skeleton
 from optx.parity.adapters.torch_setup import (
     MakeOptimizer,
     Setup,
     real_optimizers,
     set_up,
-    skeleton,
-    undisturbed,
 )
+from optx.parity.adapters.user_code import undisturbed
 from optx.parity.arrays import Array
 from optx.parity.checking.check import check
 from optx.spec import checks
@@ -46,8 +46,8 @@ def recipe_from_torch(
     """The recipe that a torch set-up carries out, with exact groups and the exact curve.
 
     It reads `torch.optim.AdamW`, `Adam` without L2, `torch.optim.Muon`, `optimi.StableAdamW`,
-    ours, and lists of them, under any scheduler that depends on the step alone. The answer is
-    verified with `check`. What a recipe cannot express is refused, never approximated.
+    ours, and lists of them, under any scheduler or function that depends on the step alone. The
+    answer is verified with `check`. What a recipe cannot express is refused, never approximated.
 
     Args:
         model: The model, which stays untouched. It may be on the `meta` device.
@@ -72,6 +72,8 @@ def recipe_from_torch(
         total_steps=total,
         torch_clip_norm=clip_norm,
     )
+    if report.verdict == "inconclusive":
+        raise OptxError(f"the recipe could not be verified:\n{report}")
     if not report.ok:
         raise OptxError(f"the set-up does something that its settings do not show:\n{report}")
     return recipe
@@ -89,6 +91,7 @@ def _read(
         raise OptxError(
             "make_optimizer returned no torch.optim.Optimizer, so there are no groups to read"
         )
+    setup.schedule(0)
     owned = [(o, group) for o in optimizers for group in o.param_groups]
     algorithms = [dialect(group, o).algorithm for o, group in owned]
     ours = [o.recipe for o in optimizers if isinstance(o, RecipeOptimizer)]
@@ -141,8 +144,7 @@ def _curve(setup: Setup, total: int | None) -> tuple[schedules.Schedule, list[fl
     """One curve, and each group's multiple of it."""
     if setup.schedulers and total is None:
         raise OptxError("a scheduler's curve has no end of its own: pass total_steps")
-    watch = _Watch(setup.groups)
-    table: Array = Setup(setup.optimizers, [*setup.schedulers, watch]).rate_table(total or 1)
+    table = _rate_table(setup, total or 1)
     peaks = table.max(axis=0)
     curve = table[:, np.argmax(peaks)]
     if not curve.any():
@@ -159,21 +161,23 @@ def _curve(setup: Setup, total: int | None) -> tuple[schedules.Schedule, list[fl
     return schedules.constant(curve[0]) if flat else schedules.from_values(curve), scales.tolist()
 
 
-class _Watch:
-    """Steps beside the schedulers, and refuses any that changes more than the rate."""
-
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
-        self.watched = [
-            (group, key, group[key]) for group in groups for key in _CYCLED if key in group
-        ]
-
-    def step(self) -> None:
-        for group, key, value in self.watched:
+def _rate_table(setup: Setup, steps: int) -> Array:
+    """Each group's rate at each step. A scheduler that changes more than the rate is refused."""
+    watched = [
+        (group, key, group[key]) for group in setup.groups for key in _CYCLED if key in group
+    ]
+    table = np.empty((steps, len(setup.groups)))
+    for step in range(steps):
+        if step:
+            setup.schedule(step)
+        table[step] = setup.rates()
+        for group, key, value in watched:
             if group[key] != value:
                 raise OptxError(
                     f"the scheduler is cycling {key}, which a recipe cannot express "
                     "(OneCycleLR and CyclicLR take cycle_momentum=False)"
                 )
+    return table
 
 
 def _abstract_twin(tensors: Sequence[Tensor]) -> tuple[Mapping[str, Any], Layout]:

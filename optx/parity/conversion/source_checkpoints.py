@@ -8,8 +8,8 @@ import torch
 
 from optx.parity.adapters.torch_groups import Dialect, dialect
 from optx.parity.adapters.torch_schedulers import scheduler_steps
-from optx.parity.adapters.torch_setup import as_list
 from optx.parity.adapters.torch_state import common_count, members, raw_moments
+from optx.parity.adapters.user_code import as_list
 from optx.parity.conversion.installing import Incoming, install
 from optx.spec import checks
 from optx.spec.algorithms import Muon

@@ -10,7 +10,7 @@ import torch
 
 from optx.parity.adapters import optax_state
 from optx.parity.adapters.optax_moments import Positions, find_moments
-from optx.parity.adapters.torch_schedulers import scheduler_steps
+from optx.parity.adapters.torch_schedulers import prepared_for, scheduler_steps
 from optx.parity.adapters.torch_state import Member, common_count, in_slot, members, raw_moments
 from optx.parity.arrays import from_leaves, to_leaves, to_numpy, to_tensor
 from optx.parity.conversion import verification
@@ -49,10 +49,11 @@ def to_optax(
         params: The Flax parameters with the same weights: see `weights_to_flax`. The state is
             sharded like them.
         tx: Ours, or a chain that holds `optax.adamw`, inside any of Optax's wrappers.
-        scheduler: The scheduler or schedulers, which must be at the optimizer's step.
+        scheduler: The scheduler or schedulers, which must be at the optimizer's step; or a
+            function of the step.
         layout: How the two pair up, where `match` cannot tell.
     """
-    optax_state.check_transformation(tx)
+    checks.transformation("tx", tx)
     require_values(jax.tree.leaves(params), "params")
     pairing = pair(model, params, layout)
     trained = members(pairing.parameters, optimizer)
@@ -79,7 +80,9 @@ def to_optax(
             for view in block.views:
                 gradients[view.index] = size
     state = jax.tree.unflatten(structure, leaves)
-    _verify(tx, state, params, pairing, trained, _unclipped(gradients, pairing, trained))
+    groups = {id(member.group): member.group for member in trained.values()}
+    with prepared_for(scheduler, count, list(groups.values())):
+        _verify(tx, state, params, pairing, trained, _unclipped(gradients, pairing, trained))
     return state
 
 
@@ -197,7 +200,8 @@ def to_torch(
         opt_state: Ours, or that of a chain that holds `optax.adamw`.
         model: The torch model.
         optimizer: Ours, a stock one, a list of them, or a wrapper that holds them.
-        scheduler: The scheduler or schedulers. Without one, the groups' rates stay as they are.
+        scheduler: The scheduler or schedulers, or a function of the step. Without one, the
+            groups' rates stay as they are.
         layout: How the two pair up, where `match` cannot tell.
     """
     pairing = pair(model, params, layout)

@@ -1,6 +1,6 @@
 """Pair a torch model's parameters with a Flax tree's leaves."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, check_layout
 from optx.spec.tensors import Tensor
 from optx.transforms import trees
-from optx_torch.model import describe
+from optx_torch.model import bare, describe
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,23 @@ def match(model: torch.nn.Module, params: Any, *, layout: Layout | None = None) 
         params: The Flax parameters, or their `jax.eval_shape`.
         layout: What is known already. The result extends it.
     """
-    return _Matcher(model, params).run(check_layout(layout))
+    return _Matcher(describe(model), params).run(check_layout(layout))
 
 
-def pair(model: torch.nn.Module, params: Any, layout: Layout | None) -> Pairing:
-    """As `match`, but every leaf and every trainable parameter must have its twin."""
-    matcher = _Matcher(model, params)
+def pair(
+    model: torch.nn.Module, params: Any, layout: Layout | None, *, buffers: bool = False
+) -> Pairing:
+    """As `match`, but every leaf and every trainable parameter must have its twin.
+
+    With `buffers`, a leaf that is none of the parameters may be one of the model's buffers.
+    """
+    described = describe(model)
+    matcher = _Matcher(described, params)
     found = matcher.run(check_layout(layout))
+    if matcher.missing and buffers:
+        fixed = {x: replace(bare(name, x), trainable=False) for name, x in model.named_buffers()}
+        matcher = _Matcher(described | fixed, params)
+        found = matcher.run(found)
     if matcher.missing:
         raise OptxError(
             f"these could not be paired: {listing(matcher.missing)}. Copy the weights across so "
@@ -63,8 +73,7 @@ def pair(model: torch.nn.Module, params: Any, layout: Layout | None) -> Pairing:
 
 
 class _Matcher:
-    def __init__(self, model: torch.nn.Module, params: Any) -> None:
-        described = describe(model)
+    def __init__(self, described: Mapping[torch.Tensor, Tensor], params: Any) -> None:
         self.tensors = {tensor.name: tensor for tensor in described.values()}
         self.parameters = {tensor.name: p for p, tensor in described.items()}
         self.leaves, self.arrays = trees.describe(params), jax.tree.leaves(params)

@@ -8,17 +8,19 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from optx.parity.arrays import Array
-from optx.parity.checking.causes import rules
+from optx.parity.checking.causes import rules, tolerances
+from optx.parity.checking.causes.held_runs import HeldRun
 from optx.parity.checking.causes.rules import Form, Observation, Rule
-from optx.parity.checking.comparison import Run
 from optx.parity.checking.probes import Side
 from optx.parity.checking.space import Space
 from optx.spec.algorithms.adamw_scale import SMALLEST_RMS
 
 _PERIOD = 61
 """The probe gradients repeat, so that this many elements stand for a tensor of any size."""
-_MUON_TOLERANCE = 3e-3
 _MOST_FITS = 12
+_CONFIRMED = 5
+"""A profile holds if it is within this many times the tolerance of the real updates."""
+_ROUNDING = 1e-14
 CONFIRMING_RUNS = ("zero", "ordinary", "spiky")
 
 
@@ -40,15 +42,15 @@ class Profile:
 
     def predict(self, grads: Array, values: Array) -> Array:
         assert self.rule is not None
-        u, brake = rules.direction(self.rule, grads + self.l2 * values, self.seen.form)
+        u, damping = rules.direction(self.rule, grads + self.l2 * values, self.seen.form)
         if self.scales_with_parameter:
             u = u * max(np.sqrt(np.mean(values**2)) / SMALLEST_RMS, 1)
-        return -self.rates[:, None] * u - brake * self.decays[:, None] * values  # type: ignore[no-any-return]
+        return -self.rates[:, None] * u - damping * self.decays[:, None] * values  # type: ignore[no-any-return]
 
 
 class Profiler:
     def __init__(
-        self, side: Side, runs: Mapping[str, Run], matrices: Collection[str], quiet: float
+        self, side: Side, runs: Mapping[str, HeldRun], matrices: Collection[str], unclipped: float
     ) -> None:
         self.side, self.runs, self.matrices = side, runs, matrices
         self.space = space = side.space
@@ -74,8 +76,11 @@ class Profiler:
         dense[:, 0] = dense[:, min(1, steps - 1)]
         self._probes = {}
         for kind, grads in {"tiled": tiled, "dense": dense}.items():
-            grads = grads * quiet / np.linalg.norm(grads, axis=-1).max()
-            self._probes[kind] = grads, np.stack([side.run(g, np.zeros(space.size)) for g in grads])
+            grads = grads * unclipped / np.linalg.norm(grads, axis=-1).max()
+            self._probes[kind] = (
+                grads,
+                np.stack([side.respond(g, np.zeros(space.size)) for g in grads]),
+            )
 
     def observe(self, name: str) -> Observation:
         where, form = self.space.slices[name], _form(self.space, name)
@@ -98,13 +103,14 @@ class Profiler:
                 fitted = replace(unknown, rule=rule, rates=seen.residuals(rule)[1])
                 for profile in self._readings(name, fitted):
                     if self._error(name, profile) <= 1:
-                        self._known += [rule] * (rule not in self._known)
+                        if rule not in self._known:
+                            self._known.append(rule)
                         return profile
         return unknown
 
     def tolerance(self, name: str) -> float:
         usual = float(self.runs["ordinary"].tolerances[:, self._columns[name]].max())
-        return max(usual, _MUON_TOLERANCE) if name in self.matrices else usual
+        return max(usual, tolerances.MUON) if name in self.matrices else usual
 
     def _guesses(self, name: str, seen: Observation, tolerance: float) -> Iterator[Rule]:
         is_matrix = name in self.matrices
@@ -125,7 +131,9 @@ class Profiler:
         """The ways in which the parameter's value may enter."""
         live = fitted.rates != 0
         per_rate = fitted.decays[live] / fitted.rates[live]
-        follows_rate = not per_rate.size or np.ptp(per_rate) <= 1e-3 * np.abs(per_rate).max()
+        follows_rate = (
+            not per_rate.size or np.ptp(per_rate) <= tolerances.SAME_CURVE * np.abs(per_rate).max()
+        )
         if follows_rate:
             yield fitted
         yield replace(fitted, scales_with_parameter=True)
@@ -151,7 +159,12 @@ class Profiler:
             allowed = np.maximum(run.tolerances[:, self._columns[name]], self.tolerance(name))
             size = np.linalg.norm(real, axis=1)
             worst = max(
-                worst, float(np.max(miss / (5 * allowed * size + 1e-14 * np.linalg.norm(values))))
+                worst,
+                float(
+                    np.max(
+                        miss / (_CONFIRMED * allowed * size + _ROUNDING * np.linalg.norm(values))
+                    )
+                ),
             )
         return worst
 

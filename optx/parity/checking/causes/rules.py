@@ -39,7 +39,7 @@ class Rule:
     @property
     def name(self) -> str:
         if self.family == "Muon":
-            return f"Muon ({self.ns_steps} iterations{', part by part' * bool(self.gains)})"
+            return f"Muon ({self.ns_steps} iterations{', part by part' if self.gains else ''})"
         return self.variant or self.family
 
 
@@ -81,7 +81,8 @@ def _momentum(rule: Rule, g: Array) -> Array:
 def direction(
     rule: Rule, g: Array, form: Form | None = None, weights: Any = None
 ) -> tuple[Array, Any]:
-    """For `g` of `(..., steps, elements)`: minus the update at rate 1, and StableAdamW's brake.
+    """For `g` of `(..., steps, elements)`: minus the update at rate 1, and the factor by which
+    StableAdamW lowers its rate.
 
     `weights` says how often each element occurs in the tensor.
     """
@@ -103,11 +104,11 @@ def direction(
     root = np.sqrt(v_hat + rule.eps_root / late) + rule.eps / late**0.5 + 1e-300
     if rule.family == "RMSprop with momentum":
         return _momentum(rule, g / (root * c2**0.5)), 1.0
-    brake: Any = 1.0
+    damping: Any = 1.0
     if rule.variant == "StableAdamW":
         ratios = g * g / np.maximum(v_hat, rule.eps**2 + 1e-300)
-        brake = 1 / np.maximum(1, np.sqrt(np.average(ratios, -1, weights, keepdims=True)))
-    return _momentum(rule, g) / root * brake, brake
+        damping = 1 / np.maximum(1, np.sqrt(np.average(ratios, -1, weights, keepdims=True)))
+    return _momentum(rule, g) / root * damping, damping
 
 
 def _orthogonalized(rule: Rule, u: Array, form: Form) -> Array:

@@ -3,72 +3,80 @@
 import numpy as np
 
 from optx.parity.arrays import Array
-from optx.parity.checking.causes.settings import Difference, short
+from optx.parity.checking.causes import tolerances
+from optx.parity.checking.causes.findings import Difference
 from optx.spec.text import counted
 
+_SHIFTS = (1, -1, 2, -2)
+_AT_THE_PEAK = 1 - 1e-12
+_STRAIGHT, _STRAIGHT_PER_STEP = 0.1, 1e-5
+"""In steps, how far a stretched curve may be from where one factor puts it."""
+_SMALLEST_STRETCH = 0.3
+"""In steps, over the whole decay."""
 
-def rate_difference(torch: Array, jax: Array, steps: Array, tolerance: float) -> Difference | None:
-    """`torch` has the rate of every step, and `jax` those of `steps`."""
-    ours, floor = torch[steps], tolerance * max(torch.max(), jax.max())
-    gaps = np.abs(jax - ours)
+
+def rate_difference(torch: Array, jax: Array, tolerance: float) -> Difference | None:
+    """What differs between the two sides' rates at every step, if anything does."""
+    floor, gaps = tolerance * max(torch.max(), jax.max()), np.abs(jax - torch)
     if not (gaps > floor).any():
         return None
-    first, worst = int(steps[np.argmax(gaps > floor)]), int(np.argmax(gaps >= gaps.max() - floor))
-    values = float(f"{ours[worst]:.7g}"), float(f"{jax[worst]:.7g}")
-    where = (
-        f"from step {first:,}; at step {steps[worst]:,} it is "
-        f"{values[0]:.7g} in torch and {values[1]:.7g} in JAX"
+    first, worst = int(np.argmax(gaps > floor)), int(np.argmax(gaps >= gaps.max() - floor))
+    values = float(f"{torch[worst]:.7g}"), float(f"{jax[worst]:.7g}")
+    figures = (
+        f"The rates differ from step {first:,}, and most at step {worst:,}: "
+        f"{values[0]:.7g} in torch and {values[1]:.7g} in JAX."
     )
 
-    def found(kind: str, text: str, fix: str) -> Difference:
-        return Difference("learning_rate", kind, f"have a rate that {text}, {where}", *values, fix)
+    def found(kind: str, sentence: str, fix: str) -> Difference:
+        return Difference("learning_rate", kind, f"{sentence} {figures}", *values, fix, first)
 
-    factor = float(jax @ ours / (ours @ ours)) if ours.any() else 0.0
-    if np.all(np.abs(jax - factor * ours) <= floor):
-        return found(
-            "peak",
-            f"has another peak, {short(factor):g} × torch's",
-            f"multiply it by {short(1 / factor) if factor else 1:g}",
+    factor = float(jax @ torch / (torch @ torch)) if torch.any() else 0.0
+    if factor and np.all(np.abs(jax - factor * torch) <= floor):
+        sentence = f"In JAX the learning rate has another peak, {factor:.7g} times torch's."
+        return found("peak", sentence, f"Multiply it by {1 / factor:.7g}.")
+    for shift in _SHIFTS:
+        ours, theirs = (torch[shift:], jax[:-shift]) if shift > 0 else (torch[:shift], jax[-shift:])
+        if len(ours) > 2 and np.all(np.abs(ours - theirs) <= floor):
+            way, sign = ("ahead of", "-") if shift > 0 else ("behind", "+")
+            sentence = f"JAX's learning rate is {counted(abs(shift), 'step')} {way} torch's."
+            return found("shift", sentence, f"Read the schedule at count {sign} {abs(shift)}.")
+    tops = _first_peak(torch), _first_peak(jax)
+    if tops[0] != tops[1] and abs(torch.max() - jax.max()) <= floor and first < max(tops):
+        sentence = f"The warm-up length is {tops[0]:,} steps in torch and {tops[1]:,} in JAX."
+        return found("shape", sentence, f"Warm up for {counted(tops[0], 'step')}.")
+    if extra := _extra_decay_steps(torch, jax, floor):
+        sentence = (
+            f"The learning-rate decay ends {counted(abs(extra), 'step')} "
+            f"{'late' if extra > 0 else 'early'} in JAX."
         )
-    for shift in (1, -1, 2, -2):
-        inside = (steps + shift >= 0) & (steps + shift < len(torch))
-        if inside.sum() > 2 and np.all(np.abs(jax[inside] - torch[steps[inside] + shift]) <= floor):
-            where_to = "ahead" if shift > 0 else "behind"
-            text = f"is shifted: JAX is {counted(abs(shift), 'step')} {where_to}"
-            return found(
-                "shift",
-                text,
-                f"read the schedule at count {'-' if shift > 0 else '+'} {abs(shift)}",
-            )
-    top, jax_top = _first_peak(torch, floor), int(steps[_first_peak(jax, floor)])
-    if len(steps) == len(torch) and top != jax_top and abs(torch.max() - jax.max()) <= floor:
-        text = f"has another warm-up length: {top:,} steps in torch and {jax_top:,} in JAX"
-        return found("shape", text, f"warm up for {top:,} steps")
-    if stretch := _stretch(torch, jax, steps, floor):
-        text = f"has another length: its decay takes {stretch:.6g} times as long in JAX"
-        return found(
-            "shape",
-            text,
-            "count the same steps: is the warm-up part of the total, and is it N or N - 1?",
+        fix = (
+            "Give it another length: see whether the warm-up is part of the total, and whether "
+            "the decay spans N steps or N - 1."
         )
-    return found("shape", "has another shape", "plot both curves with report.plot()")
+        return found("shape", sentence, fix)
+    sentence = "The learning-rate curve has another shape in JAX."
+    return found("shape", sentence, "Plot both curves with report.plot().")
 
 
-def _first_peak(curve: Array, floor: float) -> int:
-    return int(np.argmax(curve >= curve.max() - min(floor, 1e-12 * curve.max())))
+def _first_peak(curve: Array) -> int:
+    return int(np.argmax(curve >= _AT_THE_PEAK * curve.max()))
 
 
-def _stretch(torch: Array, jax: Array, steps: Array, floor: float) -> float | None:
-    """How much longer JAX takes to reach the same rates, if that is one factor throughout."""
-    top = len(torch) - 1 - _first_peak(torch[::-1], floor)
-    falling = torch[top:]
+def _extra_decay_steps(torch: Array, jax: Array, floor: float) -> int:
+    """How many steps longer JAX's decay is, if it is torch's stretched by one factor; or 0."""
+    top = len(torch) - 1 - _first_peak(torch[::-1])
+    falling, steps = torch[top:], np.arange(len(torch))
     if np.any(np.diff(falling) > floor):
-        return None
-    margin = 1e-3 * np.ptp(falling) + floor
+        return 0
+    margin = tolerances.SAME_CURVE * np.ptp(falling) + floor
     inside = (steps > top) & (jax < falling[0] - margin) & (jax > falling[-1] + margin)
     if inside.sum() < 2:
-        return None
-    reached = np.interp(-jax[inside], -falling, np.arange(top, len(torch)))
+        return 0
+    reached = np.interp(-jax[inside], -falling, steps[top:])
     (slope, start), *_ = np.polyfit(steps[inside], reached, 1, full=True)
-    straight = np.abs(slope * steps[inside] + start - reached).max() <= 0.1 + 1e-5 * len(falling)
-    return float(1 / slope) if straight and abs(slope - 1) * len(falling) > 0.3 else None
+    bend = np.abs(slope * steps[inside] + start - reached).max()
+    ends_at = int(np.argmin(falling))
+    extra = (1 / slope - 1) * (len(falling) if ends_at == len(falling) - 1 else ends_at)
+    if bend > _STRAIGHT + _STRAIGHT_PER_STEP * len(falling) or abs(extra) <= _SMALLEST_STRETCH:
+        return 0
+    return int(np.sign(extra) * max(1, round(abs(extra))))

@@ -8,47 +8,27 @@ from typing import Any
 import numpy as np
 
 from optx.parity.arrays import Array
+from optx.parity.checking.causes import tolerances
+from optx.parity.checking.causes.curves import ratio
+from optx.parity.checking.causes.decay import decay_differences, decay_order
+from optx.parity.checking.causes.findings import Difference, rounded
 from optx.parity.checking.causes.profiles import Profile
 from optx.parity.checking.causes.rules import Rule, corrections, direction
 from optx.spec.algorithms import Muon
 from optx.spec.algorithms.muon import matrix_shape
 
-
-@dataclass(frozen=True)
-class Difference:
-    """One fault, as seen on one tensor. Those with the same `cause` and `kind` are one finding."""
-
-    cause: str
-    kind: str
-    text: str
-    """Follows the tensors' description, as in "24 norm weights ..."."""
-    torch: Any
-    jax: Any
-    fix: str
+_MATTERS = 3
+"""A setting is named if it alone moves the update by this many times the tolerance."""
+_NO_EPSILON = 1e-20
 
 
 @dataclass
-class Verdict:
+class Explanation:
     differences: list[Difference] = field(default_factory=list)
     rates: tuple[Array, Array] | None = None
     """Each side's learning rate over the first steps, with every other known factor taken out."""
     left_out: tuple[tuple[bool, bool], tuple[bool, bool]] = ((False, False), (False, False))
     """For each side, whether it lacks the bias correction of the first and the second moment."""
-
-
-def close(a: Array, b: Array, tolerance: float, floor: float = 0.0) -> bool:
-    return bool(np.all(np.abs(a - b) <= tolerance * np.maximum(np.abs(a), np.abs(b)) + floor))
-
-
-def ratio(a: Array, b: Array, tolerance: float, floor: float = 0.0) -> float | None:
-    """The one number that `a` is times `b`, if there is one."""
-    factor = float(a @ b / (b @ b)) if b.any() else 0.0
-    return factor if factor and close(a, factor * b, tolerance, floor) else None
-
-
-def short(x: float) -> float:
-    """Four digits, which is as well as ε is recovered."""
-    return float(f"{x:.4g}")
 
 
 def missing_corrections(rule: Rule, left_out: tuple[bool, bool], steps: int) -> Array:
@@ -59,15 +39,15 @@ def missing_corrections(rule: Rule, left_out: tuple[bool, bool], steps: int) -> 
 
 def compare_profiles(
     torch: Profile, jax: Profile, declared: Array | None, common: float | None, tolerance: float
-) -> Verdict:
+) -> Explanation:
     """`declared` is the torch group's rate; `common` is JAX's over torch's on other tensors."""
     assert torch.rule is not None and jax.rule is not None
     t, j = torch.rule, jax.rule
-    verdict = Verdict()
+    found, fitted = Explanation(), tolerances.FITTED * tolerance
     if torch.name != jax.name:
-        verdict.differences.append(_other_algorithm(torch, jax))
+        found.differences.append(_other_algorithm(torch, jax))
         if t.family != j.family or "AdamWScale" in (torch.name, jax.name) or t.family == "Muon":
-            return verdict
+            return found
 
     steps, rates = len(torch.rates), [torch.rates, jax.rates]
     if t.family == "Adam" and ratio(rates[1], rates[0], tolerance) is None:
@@ -77,110 +57,107 @@ def compare_profiles(
                 r / missing_corrections(x, k, steps)
                 for r, x, k in zip(rates, (t, j), pair, strict=True)
             ]
-            if ratio(own[1], own[0], 10 * tolerance):
-                rates, verdict.left_out = own, pair
+            if ratio(own[1], own[0], fitted):
+                rates, found.left_out = own, pair
                 break
-    uncorrected = verdict.left_out[0] != verdict.left_out[1]
-    if uncorrected:
-        words = ["off" if all(k) else "partly off" if any(k) else "on" for k in verdict.left_out]
-        text = f"have Adam's bias correction {words[0]} in torch and {words[1]} in JAX"
-        fix = "correct both moments on both sides, as optax.scale_by_adam does"
-        verdict.differences.append(
-            Difference("algorithm", "bias correction", text, words[0], words[1], fix)
-        )
+    if found.left_out[0] != found.left_out[1]:
+        a, b = ("off" if all(k) else "partly off" if any(k) else "on" for k in found.left_out)
+        sentence = f"Adam's bias correction of <tensors> is {a} in torch and {b} in JAX."
+        fix = "Correct both moments on both sides, as optax.scale_by_adam does."
+        found.differences.append(Difference("algorithm", "bias correction", sentence, a, b, fix))
         j = replace(j, raw_eps=t.raw_eps)
-    verdict.differences += _settings(torch, t, j, tolerance)
+    found.differences += _settings(torch, t, j, tolerance)
 
-    if order := _decay_order(rates, torch.decays, jax.decays, tolerance):
-        verdict.differences.append(order)
-        return verdict
-    unit = (declared is not None and ratio(rates[0], declared, 10 * tolerance)) or 1.0
+    if order := decay_order(rates, torch.decays, jax.decays, tolerance):
+        found.differences.append(order)
+        return found
+    unit = (declared is not None and ratio(rates[0], declared, fitted)) or 1.0
     rates = [r / unit for r in rates]
     if t.family == "Muon" and (factor := _muon_factor(torch, jax, rates, unit, common, tolerance)):
-        verdict.differences.append(factor[0])
+        found.differences.append(factor[0])
         rates[1] = rates[1] / factor[1]
-    verdict.rates = rates[0], rates[1]
-    verdict.differences += decay_differences(torch, jax, *verdict.rates, tolerance)
-    return verdict
+    found.rates = rates[0], rates[1]
+    found.differences += decay_differences(torch, jax, *found.rates, tolerance)
+    return found
+
+
+def frozen_difference(*, in_torch: bool) -> Difference:
+    a, b = ("frozen", "trained") if in_torch else ("trained", "frozen")
+    if in_torch:
+        sentence = "<tensors> stay<s> frozen in torch and move<s> in JAX."
+        fix = "Use optax.set_to_zero in a partition; optax.masked does not freeze."
+    else:
+        sentence, fix = (
+            "<tensors> move<s> in torch and stay<s> frozen in JAX.",
+            "Train them there too.",
+        )
+    return Difference("algorithm", "frozen", sentence, a, b, fix)
 
 
 def _other_algorithm(torch: Profile, jax: Profile) -> Difference:
     names = torch.name, jax.name
     assert torch.rule is not None and jax.rule is not None
-    kind, fix = " ".join(sorted(names)), "use the same update rule on both sides"
+    kind, fix = " ".join(sorted(names)), "Use the same update rule on both sides."
     if (torch.rule.family == "Muon") != (jax.rule.family == "Muon"):
-        kind, fix = "routing", "give Muon the same tensors on both sides: optx.muon(where=...)"
+        kind, fix = "routing", "Give Muon the same tensors on both sides: optx.muon(where=...)."
     elif bool(torch.rule.gains) != bool(jax.rule.gains):
-        fix = "orthogonalise the fused tensor whole: optx.muon(layout=Layout(fused=...))"
+        fix = "Orthogonalise the fused tensor whole: optx.muon(layout=Layout(fused=...))."
     elif ours := {"StableAdamW": "stable_adamw", "AdamWScale": "adamw_scale"}.get(torch.name):
-        fix = f"use optx.{ours}"
-    return Difference(
-        "algorithm", kind, f"get {names[0]} in torch and {names[1]} in JAX", *names, fix
-    )
+        fix = f"Use optx.{ours}."
+    sentence = f"<tensors> get<s> {names[0]} in torch and {names[1]} in JAX."
+    return Difference("algorithm", kind, sentence, *names, fix)
 
 
 def _settings(torch: Profile, t: Rule, j: Rule, tolerance: float) -> Iterator[Difference]:
-    base = direction(t, torch.seen.grads, torch.seen.form, torch.seen.weights)[0]
+    seen = torch.seen
+    base = direction(t, seen.grads, seen.form, seen.weights)[0]
 
     def matters(*keys: str) -> bool:
         """Whether changing only these to JAX's values moves torch's update."""
         changed = replace(t, **{key: getattr(j, key) for key in keys})
-        moved = direction(changed, torch.seen.grads, torch.seen.form, torch.seen.weights)[0] - base
+        moved = direction(changed, seen.grads, seen.form, seen.weights)[0] - base
         axis = None if t.family == "Muon" else 1
-        return bool(
-            np.any(
-                np.linalg.norm(moved, axis=axis) > 3 * tolerance * np.linalg.norm(base, axis=axis)
-            )
-        )
+        gap, size = (np.linalg.norm(x, axis=axis) for x in (moved, base))
+        return bool(np.any(gap > _MATTERS * tolerance * size))
 
     labels = {"b1": "momentum" if t.family in ("Muon", "SGD") else "b1", "b2": "b2"}
     for key, label in labels.items():
         if matters(key):
             a, b = (round(1 - float(f"{1 - getattr(rule, key):.3g}"), 9) for rule in (t, j))
-            text = f"have {label}={a:g} in torch and {b:g} in JAX"
-            yield Difference("betas", label, text, a, b, f"pass {label}={a:g}")
+            sentence = f"<tensors> use<s> {label}={a:g} in torch and {b:g} in JAX."
+            yield Difference("betas", label, sentence, a, b, f"Pass {label}={a:g}.")
     if matters("nesterov"):
-        text = f"have {t.nesterov} Nesterov momentum in torch and {j.nesterov} in JAX"
-        fix = f"pass nesterov={t.nesterov != 'no'}"
-        if t.family == "Muon" and "no" not in (t.nesterov, j.nesterov):
-            fix = "use optx.muon: optax.contrib.muon has another Nesterov form"
-        yield Difference("nesterov", t.family, text, t.nesterov, j.nesterov, fix)
-    if matters("eps", "eps_root", "raw_eps"):
-        roots = _epsilon(t), _epsilon(j)
-        fix = f"pass eps={short(t.eps):g}" + f", eps_root={short(t.eps_root):g}" * bool(
-            t.eps_root or j.eps_root
+        sentence = (
+            f"<tensors> get<s> {t.nesterov} Nesterov momentum in torch and {j.nesterov} in JAX."
         )
-        if t.raw_eps != j.raw_eps:
-            fix = "add ε on the same side of the bias correction"
-        plain = not any(rule.eps_root or rule.raw_eps for rule in (t, j))
-        values: tuple[Any, Any] = (short(t.eps), short(j.eps)) if plain else roots
-        text = f"divide by {roots[0]} in torch and by {roots[1]} in JAX"
-        yield Difference("epsilon", "", text, *values, fix)
+        fix = f"Pass nesterov={t.nesterov != 'no'}."
+        if t.family == "Muon" and "no" not in (t.nesterov, j.nesterov):
+            fix = "Use optx.muon: optax.contrib.muon has another Nesterov form."
+        yield Difference("nesterov", t.family, sentence, t.nesterov, j.nesterov, fix)
+    if matters("eps", "eps_root", "raw_eps"):
+        yield _epsilon_difference(t, j)
 
 
-def _epsilon(rule: Rule) -> str:
+def _epsilon_difference(torch: Rule, jax: Rule) -> Difference:
+    if torch.raw_eps != jax.raw_eps:
+        fix = "Add ε on the same side of the bias correction."
+    elif torch.eps_root or jax.eps_root:
+        fix = f"Pass eps={rounded(torch.eps):g}, eps_root={rounded(torch.eps_root):g}."
+    else:
+        fix = f"Pass eps={rounded(torch.eps):g}."
+    roots = _denominator(torch), _denominator(jax)
+    plain = not any(rule.eps_root or rule.raw_eps for rule in (torch, jax))
+    values: tuple[Any, Any] = (rounded(torch.eps), rounded(jax.eps)) if plain else roots
+    sentence = (
+        f"The update of <tensors> is divided by {roots[0]} in torch and by {roots[1]} in JAX."
+    )
+    return Difference("epsilon", "", sentence, *values, fix)
+
+
+def _denominator(rule: Rule) -> str:
     moment = "v" if rule.raw_eps or rule.family != "Adam" else "v̂"
-    root = f"√({moment} + {short(rule.eps_root):g})" if rule.eps_root else f"√{moment}"
-    return f"{root} + {short(rule.eps):g}" if rule.eps > 1e-20 else root
-
-
-def order_difference(after_in_jax: bool) -> Difference:
-    words = ("before", "after") if after_in_jax else ("after", "before")
-    text = f"decay {words[0]} the step in torch and {words[1]} it in JAX"
-    fix = "decay the parameter as it was before the step, as AdamW does"
-    return Difference("weight_decay", "order", text, words[0], words[1], fix)
-
-
-def _decay_order(
-    rates: list[Array], torch: Array, jax: Array, tolerance: float
-) -> Difference | None:
-    """Decay after the step shrinks the step too."""
-    if close(rates[0], rates[1], tolerance) or not close(torch, jax, 1e-3):
-        return None
-    for after_in_jax, (early, late) in ((True, rates), (False, rates[::-1])):
-        if close(late, early * (1 - jax), tolerance / 2):
-            return order_difference(after_in_jax)
-    return None
+    root = f"√({moment} + {rounded(rule.eps_root):g})" if rule.eps_root else f"√{moment}"
+    return f"{root} + {rounded(rule.eps):g}" if rule.eps > _NO_EPSILON else root
 
 
 def _muon_factor(
@@ -192,13 +169,13 @@ def _muon_factor(
     tolerance: float,
 ) -> tuple[Difference, float] | None:
     """The part of a constant ratio of rates that is Muon's factor, and not the learning rate."""
-    whole = ratio(rates[1], rates[0], tolerance)
-    if whole is None or abs(whole - 1) <= tolerance:
+    overall = ratio(rates[1], rates[0], tolerance)
+    if overall is None or abs(overall - 1) <= tolerance:
         return None
-    by_decay = ratio(jax.decays, torch.decays, tolerance, 1e-15)
-    if any(rate and abs(whole / rate - 1) <= tolerance for rate in (common, by_decay)):
+    by_decay = ratio(jax.decays, torch.decays, tolerance, tolerances.NO_DECAY)
+    if any(rate and abs(overall / rate - 1) <= tolerance for rate in (common, by_decay)):
         return None
-    own = whole / (common or 1.0)
+    own = overall / (common or 1.0)
     rows, cols = matrix_shape(torch.seen.form.shape)
     formulas = {
         "1": 1.0,
@@ -215,67 +192,6 @@ def _muon_factor(
     if names[1] is None and by_decay is None and not torch.decays.any() and common is None:
         return None  # Nothing tells this from another learning rate.
     a, b = (name or f"{value:.4g}" for name, value in zip(names, (unit, unit * own), strict=True))
-    text = f"have Muon's factor {a} in torch and {b} in JAX (rows are fan-out)"
-    fix = "take the factor from the tensor as torch stores it: optx.muon(adjust_lr=...)"
-    return Difference("muon_scale", "", text, short(unit), short(unit * own), fix), own
-
-
-def decay_differences(
-    torch: Profile, jax: Profile, torch_rates: Array, jax_rates: Array, tolerance: float
-) -> list[Difference]:
-    if torch.l2 or jax.l2:
-        if torch.l2 and jax.l2 and abs(torch.l2 / jax.l2 - 1) <= 1e-4:
-            return []
-    elif close(torch.decays, jax.decays, tolerance, 1e-15):
-        return []
-    a, b = (
-        p.l2 or (ratio(p.decays, rates, 1e-3, 1e-15) if p.decays.any() else 0.0)
-        for p, rates in ((torch, torch_rates), (jax, jax_rates))
-    )
-    if a and b and bool(torch.l2) == bool(jax.l2) and abs(a / b - 1) <= 10 * tolerance:
-        return []  # The same λ: only the rate differs.
-    if a is None or b is None:
-        if a == 0 or b == 0:
-            a, b = (short(float(p.decays.max())) for p in (torch, jax))
-            return [_mask_difference(a, b)]
-        if close(
-            torch.decays * jax_rates,
-            jax.decays * torch_rates,
-            10 * tolerance,
-            1e-15 * torch_rates.max(),
-        ):
-            return []
-        words = [
-            "does not follow the rate" if x is None else f"is {short(x):g} × the rate"
-            for x in (a, b)
-        ]
-        text = f"have a decay that {words[0]} in torch and {words[1]} in JAX"
-        fix = "add the decay before scaling by the learning rate, as optax.adamw does"
-        return [Difference("weight_decay", "curve", text, words[0], words[1], fix)]
-    a, b = short(a), short(b)
-    if not a or not b:
-        return [_mask_difference(a, b)]
-    if bool(torch.l2) != bool(jax.l2):
-        words = [
-            f"{'L2, added to the gradient' if p.l2 else 'decoupled'} ({x:g})"
-            for p, x in ((torch, a), (jax, b))
-        ]
-        text = f"have decay that is {words[0]} in torch and {words[1]} in JAX"
-        fix = f"put optax.add_decayed_weights {'before' if torch.l2 else 'after'} the moments"
-        return [Difference("weight_decay", "l2", text, words[0], words[1], fix)]
-    fix = f"pass weight_decay={a:g}"
-    if max(a / b, b / a) >= 50 and (a, b) != (0.01, 0.0001):
-        side = "torch" if a > b else "JAX"
-        fix += f"; {side} seems to decay by the schedule, (η/η₀)λ, which is decay_by='schedule'"
-    text = f"decay by {a:g} × the rate in torch and by {b:g} × the rate in JAX"
-    return [Difference("weight_decay", "size", text, a, b, fix)]
-
-
-def _mask_difference(torch: float, jax: float) -> Difference:
-    text = (
-        f"decay in torch ({torch:g}) and not in JAX"
-        if torch
-        else f"decay in JAX ({jax:g}) and not in torch"
-    )
-    fix = f"pass mask=..., {bool(torch)} there"
-    return Difference("weight_decay", "mask", text, torch, jax, fix)
+    sentence = f"Muon scales <tensors> by {a} in torch and by {b} in JAX, where rows are fan-out."
+    fix = "Take the factor from the tensor as torch stores it: optx.muon(adjust_lr=...)."
+    return Difference("muon_scale", "", sentence, rounded(unit), rounded(unit * own), fix), own

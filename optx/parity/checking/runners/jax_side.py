@@ -1,165 +1,106 @@
-"""An Optax chain as a black box: gradients in, updates out. It needs float64 switched on."""
+"""An Optax chain as a black box: gradients and parameters in, updates out."""
 
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from optx.parity.adapters import optax_state
-from optx.parity.adapters.optax_state import MOST_MICRO_STEPS
+from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import Array
-from optx.parity.checking.space import Space
-from optx.spec.errors import OptxError
+from optx.parity.checking.runners.chain import TracedChain
+from optx.parity.checking.runners.jax_steppers import CompiledStepper, EagerStepper, Stepper
+from optx.parity.checking.space import Representatives, Space
 
-
-def _floats(jaxpr: Any, seen: set[int]) -> Iterator[int]:
-    """The width in bits of each float that a traced function computes."""
-    if id(jaxpr) not in seen:
-        seen.add(id(jaxpr))
-        for eqn in jaxpr.eqns:
-            dtypes = (var.aval.dtype for var in eqn.outvars if hasattr(var.aval, "dtype"))
-            yield from (8 * d.itemsize for d in dtypes if jnp.issubdtype(d, jnp.floating))
-            for inner in jax.tree.leaves(list(eqn.params.values())):
-                if hasattr(inner, "eqns"):
-                    yield from _floats(inner, seen)
+_MICRO_BATCH_SPREAD = 0.9
+"""How far an element of a micro-batch may be from their mean, as a share of it."""
 
 
 class JaxSide:
+    """`chain` is `tx` as it was traced, or `None` if it is to be run step by step.
+
+    Attributes:
+        micro_steps: How many calls of the chain make one update.
+    """
+
     label = "JAX"
 
-    def __init__(self, tx: Any, space: Space) -> None:
-        self.tx, self.space = tx, space
-        self.notes: list[str] = []
-        self._back = np.argsort(space.order)
-        self._zeros = jax.device_put(space.tree(np.zeros(space.size)))
-        self._fresh = tx.init(self._zeros)
-        self._traceable = True
-        self.precision = self._widen_counts()
-        """The narrowest float that the chain computes in, in bits."""
-        self._update = jax.jit(tx.update) if self._traceable else tx.update
-        self.micro_steps = self._count_micro_steps()
+    def __init__(self, tx: Any, space: Space, chain: TracedChain | None) -> None:
+        self.tx, self.space, self.chain = tx, space, chain
+        self.micro_steps = 1
+        self._steppers: dict[tuple[str, ...], Stepper] = {}
 
-    def _trace(self, state: Any, params: Any) -> Any:
-        return jax.make_jaxpr(self.tx.update)(params, state, params)
+    @property
+    def precision(self) -> int:
+        """The narrowest float whose rounding has shown in the updates so far, in bits."""
+        return min((stepper.precision for stepper in self._steppers.values()), default=64)
 
-    def _widen_counts(self) -> int:
-        """An int32 count makes Optax's schedules compute in float32; an int64 one, in float64."""
-        try:
-            bits = min(_floats(self._trace(self._fresh, self._zeros), set()), default=64)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # It branches on values.
-            self._traceable = False
-            return 64
-        wide = optax_state.map_counts(lambda count: count.astype("int64"), self._fresh)
-        try:
-            wide_bits = (
-                min(_floats(self._trace(wide, self._zeros), set()), default=64) if bits < 64 else 64
+    def stepper(self, tensors: Representatives) -> Stepper:
+        key = tuple(tensors.of.values())
+        if key not in self._steppers:
+            self._steppers[key] = (
+                CompiledStepper(self.chain, tensors)
+                if self.chain
+                else EagerStepper(self.tx, tensors)
             )
-        except TypeError:  # Its branches insist on int32.
-            return bits
-        if bits < 64:
-            self._fresh = wide
-        if bits < wide_bits:
-            self.notes.append(
-                "the Optax schedule rounds in float32, which is harmless: "
-                "it was compared in float64"
-            )
-        return wide_bits
+        return self._steppers[key]
 
-    def _count_micro_steps(self) -> int:
-        state = self._fresh
-        if not optax_state.fields(state, "mini_step"):
-            return 1
-        for count in range(1, MOST_MICRO_STEPS):
-            _, state = self._update(self._zeros, state, self._zeros)
-            if not optax_state.is_accumulating(state):
-                self.notes.append(f"one torch step was compared with {count} steps of MultiSteps")
-                return count
-        raise OptxError(f"MultiSteps applies no update within {MOST_MICRO_STEPS} steps")
+    def start(
+        self, tensors: Representatives, values: Array, *, equal_micro_batches: bool = False
+    ) -> "JaxRun":
+        spread = 0.0 if equal_micro_batches else _MICRO_BATCH_SPREAD
+        return JaxRun(self.stepper(tensors), values, self.micro_steps, spread)
 
-    def depends_on_sizes(self, real: Any) -> bool:
-        """Whether the chain does something else on the real shapes than on the stand-ins."""
+    def respond(self, grads: Array, values: Array) -> Array:
+        """Every tensor's update at each step, with the parameters held at `values`."""
+        run = self.start(Representatives.everyone(self.space), values, equal_micro_batches=True)
+        return run.advance(grads, np.broadcast_to(values, grads.shape))
 
-        def wiring(params: Any) -> list[tuple[str, int]]:
-            jaxpr = self._trace(jax.eval_shape(self.tx.init, params), params)
-            return [(eqn.primitive.name, len(eqn.invars)) for eqn in jaxpr.eqns]
 
-        return self._traceable and wiring(real) != wiring(self._zeros)
+class JaxRun:
+    """One run from a fresh state.
 
-    def _tree(self, logical: Array) -> Any:
-        tree = self.space.tree(logical[self.space.order])
-        return tree if self._traceable else jax.device_put(tree)
+    Attributes:
+        off_beat: The first step that made an update before its last micro-batch, if one did.
+    """
 
-    def _step(self, grads: Array, state: Any, params: Any) -> tuple[Array, Any]:
-        for _ in range(self.micro_steps):
-            updates, state = self._update(self._tree(grads), state, params)
-        flat = np.concatenate([np.asarray(x).ravel() for x in jax.tree.leaves(updates)])
-        return flat[self._back], state
+    def __init__(self, stepper: Stepper, values: Array, micro_steps: int, spread: float) -> None:
+        self._stepper, self.columns, self._micro_steps = stepper, stepper.columns, micro_steps
+        self._calls = 0
+        self.off_beat: int | None = None
+        rng = np.random.default_rng(7)
+        # Their product has a mean of 0 over the micro-batches, so torch can be given the mean.
+        self._by_batch = spread * np.linspace(-1, 1, micro_steps)
+        self._by_element = rng.uniform(-1, 1, len(values)) if micro_steps > 1 else 0
+        try:
+            self._state = stepper.start(values)
+        except Exception as error:
+            raise failure("the Optax chain's init in JAX", "before step 0", error) from error
 
-    def run(self, grads: Array, values: Array) -> Array:
-        """The update of each step. Every step starts from `values`, so that errors do not echo."""
-        updates, state = np.empty_like(grads), self._fresh
-        params = jax.device_put(self._tree(values)) if values.any() else self._zeros
-        for step, gradient in enumerate(grads):
-            updates[step], state = self._step(gradient, state, params)
+    def advance(self, grads: Array, values: Array) -> Array:
+        """The update of each step, in `columns`, for each step's gradients and parameters."""
+        updates = np.zeros((len(grads), len(self.columns.order)))
+        total, first_step = len(grads) * self._micro_steps, self._calls // self._micro_steps
+        for first in range(0, total, self._stepper.chunk):
+            calls = np.arange(first, min(first + self._stepper.chunk, total))
+            if self._micro_steps == 1:
+                updates[calls] = self._call(grads[calls], values[calls])
+                continue
+            steps, batches = np.divmod(calls, self._micro_steps)
+            shares = 1 + self._by_batch[batches, None] * self._by_element
+            made = self._call(grads[steps] * shares, values[steps])
+            np.add.at(updates, steps, made)
+            early = (np.abs(made) > 0).any(axis=1) & (batches < self._micro_steps - 1)
+            if early.any() and self.off_beat is None:
+                self.off_beat = first_step + int(steps[np.argmax(early)])
         return updates
 
-    def homes(self) -> dict[str, tuple[str, ...]]:
-        """For each tensor, the parts of the state that hold it: its partition, in effect."""
-        index = {path: i for i, (path, _) in enumerate(jax.tree.leaves_with_path(self._zeros))}
-        homes: dict[int, list[str]] = {}
-        for path, _ in jax.tree.leaves_with_path(self._fresh):
-            for cut in range(len(path)):
-                if path[cut:] in index:
-                    homes.setdefault(index[path[cut:]], []).append(jax.tree_util.keystr(path[:cut]))
-                    break
-        return {n: tuple(homes.get(b.views[0].index, ())) for n, b in self.space.blocks.items()}
-
-    def samples(self, names: Sequence[str], size: float, steps: Array) -> Array:
-        """As `curves`, at some steps only, for algorithms that a constant gradient leaves alone."""
-        grads = np.full(self.space.size, size)
-        firsts = [self.space.slices[name].start for name in names]
-        states = (optax_state.at_step(self._fresh, step) for step in steps)
-        return np.array([self._step(grads, state, self._zeros)[0][firsts] for state in states])
-
-    def curves(
-        self, names: Sequence[str], size: float, steps: int, progress: Callable[[float], None]
-    ) -> Array:
-        """The first element of each tensor's update, under a constant gradient of that size."""
-        ends = np.cumsum([0, *(np.prod(leaf.shape, dtype=int) for leaf in self.space.leaves)])
-        places = self._back[[self.space.slices[name].start for name in names]]
-        owners = (np.searchsorted(ends, places, "right") - 1).tolist()
-
-        def tree(chosen: Sequence[int]) -> Any:
-            leaves = [
-                jnp.full(x.shape, size * (i in chosen), "float64")
-                for i, x in enumerate(self.space.leaves)
-            ]
-            return jax.tree.unflatten(self.space.structure, leaves)
-
-        def step(state: Any, _: Any = None) -> tuple[Any, Any]:
-            updates, state = self.tx.update(tree(owners), state, tree(()))
-            leaves = jax.tree.leaves(updates)
-            return state, jnp.stack(
-                [leaves[i].ravel()[at - ends[i]] for i, at in zip(owners, places, strict=True)]
-            )
-
-        total = steps * self.micro_steps
-        if self._traceable:
-            # The final state is not returned, so XLA drops the work on all other tensors.
-            first = jax.tree.map(
-                lambda x, y: jnp.asarray(x, y.dtype),
-                self._fresh,
-                jax.eval_shape(step, self._fresh)[0],
-            )
-            rows = np.asarray(
-                jax.jit(lambda state: jax.lax.scan(step, state, length=total)[1])(first)
-            )
-        else:
-            rows, state = np.empty((total, len(names))), self._fresh
-            for index in range(total):
-                state, rows[index] = step(state)
-                if index % 100 == 0:
-                    progress(index / total)
-        return rows[self.micro_steps - 1 :: self.micro_steps]
+    def _call(self, grads: Array, values: Array) -> Array:
+        try:
+            self._state, updates = self._stepper.calls(self._state, grads, values)
+        except Exception as error:
+            if len(grads) > 1:  # A callback failed somewhere among them: find the call.
+                for row in range(len(grads)):
+                    self._call(grads[row : row + 1], values[row : row + 1])
+            step = self._calls // self._micro_steps
+            raise failure("the Optax chain in JAX", f"at step {step:,}", error) from error
+        self._calls += len(grads)
+        return updates

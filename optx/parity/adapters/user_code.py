@@ -1,0 +1,53 @@
+"""Call other people's code: leave their process as it was, and say where it failed."""
+
+import random
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from optx.spec.errors import OptxError
+
+
+class UserCodeError(OptxError):
+    """An optimizer, a scheduler or a chain raised. The original is its `__cause__`."""
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Run a user's code without moving their random state or showing its warnings."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def failure(culprit: str, when: str, error: Exception, advice: str = "") -> UserCodeError:
+    """The error to raise from `error`, as in "the torch scheduler raised ... at step 5"."""
+    package = Path(__file__).parents[2]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if "site-packages" not in frame.filename and package not in Path(frame.filename).parents
+    ]
+    frames = [frame for frame in frames if Path(frame.filename).name != "contextlib.py"]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    message = next(iter(str(error).strip().splitlines()), "")
+    text = f"{culprit} raised {type(error).__name__} {when}{place}"
+    return UserCodeError(f"{text}: {message}{advice}" if message else text + advice)
+
+
+def as_list(value: Any) -> list[Any]:
+    """One object, none, or nested lists and tuples of them, as a flat list."""
+    if isinstance(value, list | tuple):
+        return [item for part in value for item in as_list(part)]
+    return [] if value is None else [value]

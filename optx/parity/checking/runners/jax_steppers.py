@@ -1,0 +1,186 @@
+"""Call an Optax chain many times over: compiled where it could be traced, and else one by one."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optx.parity.arrays import Array
+from optx.parity.checking.runners.chain import TracedChain, widened_state
+from optx.parity.checking.runners.numbering import dense, number_chain
+from optx.parity.checking.runners.widening import float_bits
+from optx.parity.checking.space import Representatives, consecutive, run_dtype
+
+_CHUNK_ELEMENTS = 1 << 18
+_LONGEST_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The distinct updates that come out of JAX, as torch stores them and laid end to end."""
+
+    names: list[list[str]]
+    """The tensors that get each. They share a representative."""
+    slices: list[slice]
+    sources: Array
+    """For each element, the position of its twin in the representatives' vector."""
+    leaves: list[int]
+    """The Flax leaves that hold them."""
+    order: Array
+    """For each element, its position in those leaves, laid end to end."""
+
+
+def _columns(tensors: Representatives, updates: Sequence[Hashable]) -> Columns:
+    """Leaves with the same entry in `updates` are known to get the same update."""
+    names: dict[Hashable, list[list[str]]] = {}
+    leaves: list[int] = []
+    order: list[Array] = []
+    taken = 0
+    for block in tensors.space.all_blocks:
+        if not block.tensors or not block.tensors[0].size:
+            continue
+        key = (
+            tuple((updates[view.index], view.stack_axes, view.merges) for view in block.views),
+            tuple(tensors.of[tensor.name] for tensor in block.tensors),
+        )
+        if key not in names:
+            names[key], parts = [[] for _ in block.tensors], []
+            for view in block.views:
+                part = np.arange(np.prod(view.leaf.shape, dtype=int)).reshape(view.leaf.shape)
+                parts.append(taken + part)
+                leaves.append(view.index)
+                taken += part.size
+            order.append(block.to_logical(np, parts).ravel())
+        for column, tensor in zip(names[key], block.tensors, strict=True):
+            column.append(tensor.name)
+    columns = [column for layers in names.values() for column in layers]
+    sources = [tensors.positions(column[0]) for column in columns]
+    slices = consecutive(list(map(len, sources)))
+    return Columns(columns, slices, np.concatenate(sources), leaves, np.concatenate(order))
+
+
+class Stepper(Protocol):
+    columns: Columns
+    chunk: int
+    """The most calls that `calls` takes at once."""
+    precision: int
+
+    def start(self, values: Array) -> Any:
+        """The state that the chain starts with on these parameters."""
+
+    def calls(self, state: Any, grads: Array, values: Array) -> tuple[Any, Array]:
+        """Make an update for each row of gradients and parameters; return state and updates."""
+
+
+class CompiledStepper:
+    """Runs every tensor, but computes once what is proven equal."""
+
+    def __init__(self, chain: TracedChain, tensors: Representatives) -> None:
+        self._chain, self.precision = chain, chain.precision
+        positions = tensors.leaf_positions()
+        dtypes = list(map(run_dtype, tensors.space.leaves))
+        self._copies = dense(
+            [(x.shape, x.tobytes(), d) for x, d in zip(positions, dtypes, strict=True)]
+        )
+        """For each leaf, which of the distinct inputs it gets."""
+        firsts = [self._copies.index(copy) for copy in range(max(self._copies) + 1)]
+        self._inputs = [(positions[leaf].shape, dtypes[leaf]) for leaf in firsts]
+        self._gather = np.concatenate([positions[leaf].ravel() for leaf in firsts])
+        self._numbering = number_chain(chain.init, chain.update, self._copies)
+        updates = chain.update.outputs[: len(positions)]
+        self.columns = _columns(tensors, [self._numbering.update[value] for value in updates])
+        width = max(len(self._gather), len(self.columns.order))
+        self.chunk = int(np.clip(_CHUNK_ELEMENTS // width, 1, _LONGEST_CHUNK))
+        self._started: tuple[Array, Any] | None = None
+
+    def _leaves(self, flat: Any) -> list[Any]:
+        slices = consecutive([int(np.prod(shape)) for shape, _ in self._inputs])
+        distinct = [
+            flat[where].reshape(shape).astype(dtype)
+            for where, (shape, dtype) in zip(slices, self._inputs, strict=True)
+        ]
+        return [distinct[copy] for copy in self._copies]
+
+    def _distinct(self, state: Sequence[Any]) -> list[Any]:
+        return list(dict(zip(self._numbering.state, state, strict=True)).values())
+
+    def start(self, values: Array) -> Any:
+        if self._started is None or not np.array_equal(values, self._started[0]):
+            leaves = self._leaves(values[self._gather])
+            state = self._distinct(self._chain.init.evaluate(leaves, self._numbering.init))
+            self._started = values.copy(), [jnp.asarray(x, x.dtype) for x in state]
+        return self._started[1]
+
+    @functools.cached_property
+    def _loop(self) -> Any:
+        count = len(self._copies)
+
+        def loop(state: Any, grads: jax.Array, values: jax.Array, length: jax.Array) -> Any:
+            def call(row: jax.Array, carry: tuple[list[Any], jax.Array]) -> Any:
+                state, updates = carry
+                everything = [state[number] for number in self._numbering.state]
+                inputs = [*self._leaves(grads[row]), *everything, *self._leaves(values[row])]
+                outputs = self._chain.update.evaluate(inputs, self._numbering.update)
+                flat = [jnp.ravel(outputs[leaf]).astype("float64") for leaf in self.columns.leaves]
+                after = self._distinct(outputs[count:])
+                after = [jnp.asarray(x, old.dtype) for x, old in zip(after, state, strict=True)]
+                return after, updates.at[row].set(jnp.concatenate(flat))
+
+            updates = jnp.zeros((self.chunk, len(self.columns.order)))
+            return jax.lax.fori_loop(0, length, call, (state, updates))
+
+        return jax.jit(loop)
+
+    def calls(self, state: Any, grads: Array, values: Array) -> tuple[Any, Array]:
+        def padded(rows: Array) -> Array:  # One length, so that it compiles once.
+            buffer = np.zeros((self.chunk, len(self._gather)))
+            buffer[: len(rows)] = rows[:, self._gather]
+            return buffer
+
+        state, updates = self._loop(state, padded(grads), padded(values), len(grads))
+        return state, np.asarray(updates)[: len(grads), self.columns.order]
+
+
+class EagerStepper:
+    """Calls the chain as it is. Its state is widened between the calls, but its casts stay."""
+
+    chunk = 1
+
+    def __init__(self, tx: Any, tensors: Representatives) -> None:
+        self._tx, self._space, self._positions = tx, tensors.space, tensors.leaf_positions()
+        self.columns = _columns(tensors, range(len(self._positions)))
+        self.precision = 64
+        self._wide_counters = True
+
+    def _tree(self, vector: Array) -> Any:
+        leaves = [
+            np.asarray(vector[positions], run_dtype(leaf))
+            for positions, leaf in zip(self._positions, self._space.leaves, strict=True)
+        ]
+        return jax.device_put(jax.tree.unflatten(self._space.structure, leaves))
+
+    def start(self, values: Array) -> Any:
+        return self._tx.init(self._tree(values))
+
+    def calls(self, state: Any, grads: Array, values: Array) -> tuple[Any, Array]:
+        def update() -> Any:
+            wide = widened_state(state, wide_counters=self._wide_counters)
+            return self._tx.update(self._tree(grads[0]), wide, self._tree(values[0]))
+
+        try:
+            updates, after = update()
+        except TypeError:  # Its branches may insist on int32 counters.
+            self._wide_counters = False
+            updates, after = update()
+        arrays = [x for x in jax.tree.leaves((updates, after)) if hasattr(x, "dtype")]
+        self.precision = min([self.precision, *(float_bits(x.dtype) for x in arrays)])
+        leaves = self._space.structure.flatten_up_to(updates)
+        flat = [  # Equinox gives `None` for a leaf that stays.
+            np.broadcast_to(0 if leaves[i] is None else leaves[i], self._positions[i].shape).ravel()
+            for i in self.columns.leaves
+        ]
+        return after, np.concatenate(flat, dtype=float)[None, self.columns.order]

@@ -1,0 +1,191 @@
+"""Choose the shapes to run, and turn what the runs show into a verdict that they support."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from optx.parity.adapters.user_code import UserCodeError
+from optx.parity.checking import gradients, notes, tolerances
+from optx.parity.checking.causes.investigation import Investigation
+from optx.parity.checking.comparison import compare
+from optx.parity.checking.report import Evidence, Finding, Report
+from optx.parity.checking.space import Representatives
+from optx.parity.checking.stand_ins import shapes
+from optx.parity.checking.stand_ins.choice import (
+    MOST_ELEMENTS,
+    Likeness,
+    StandIns,
+    choose_stand_ins,
+)
+from optx.parity.checking.stand_ins.subject import Subject
+from optx.parity.checking.trial import Trial
+from optx.progress import Progress
+from optx.spec.errors import OptxError, listing
+from optx.spec.text import counted
+
+_TINY_MODEL = 5_000
+"""Elements. Stand-ins would be no smaller."""
+_SMALL_MODEL = 100_000
+"""Elements. If its stand-ins are in doubt, such a model runs as it is, however long the run."""
+_QUICK_WORK, _MOST_WORK = 2 * 10**7, 10**9
+"""Elements × steps that take seconds, and minutes."""
+_SAMPLE_ELEMENTS, _SAMPLE_STEPS = 5_000_000, 3
+"""How much of a large model is stepped at its real size, to confirm a difference."""
+
+_SMALLER_MODEL = (
+    f"Check a narrower model of up to {MOST_ELEMENTS:,} parameters that gets the same treatment, "
+    f"with parameters × steps up to {_MOST_WORK:,}: it then runs at its real size."
+)
+
+
+def reach_verdict(subject: Subject, progress: Progress) -> Report:
+    real = subject.space()
+    work = real.size * subject.steps
+
+    def at_real_sizes() -> Report:
+        return _conclude(Trial(subject.sides(real), subject.total_steps, progress))
+
+    if real.size <= _TINY_MODEL or (real.size <= _SMALL_MODEL and work <= _QUICK_WORK):
+        return at_real_sizes()
+    affordable = real.size <= _SMALL_MODEL or (real.size <= MOST_ELEMENTS and work <= _MOST_WORK)
+    stand_ins = choose_stand_ins(subject, progress)
+    if stand_ins.likeness is Likeness.UNPROVEN:
+        return at_real_sizes() if affordable else _without_proof(subject, stand_ins, progress)
+
+    trial = Trial(stand_ins.sides, subject.total_steps, progress, stand_ins.rehearsal)
+    proof = notes.about_stand_ins(stand_ins)
+    # A constant that fits the real shapes alone would show in a tensor's very first update.
+    doubtful = trial.differ_from_the_start() if stand_ins.likeness is Likeness.SAME_FORMULAS else []
+    if not doubtful:
+        return _conclude(trial, proof)
+    progress("confirming at the real sizes", 0.0)
+    sample = _differences_at_real_sizes(subject, stand_ins, trial, doubtful)
+    if affordable and not (sample and all(step is not None for step in sample.values())):
+        return at_real_sizes()
+    confirmed = trial.first_steps().keys() - doubtful
+    confirmed |= {name for name, step in sample.items() if step is not None}
+    return _only_confirmed(_conclude(trial, proof), confirmed)
+
+
+def _conclude(trial: Trial, more_notes: Sequence[str] = ()) -> Report:
+    runs = trial.comparisons.values()
+    if not any(run.typical_size.any() or run.worst or run.not_finite is not None for run in runs):
+        raise OptxError(
+            f"neither side moves a parameter in {counted(trial.steps, 'step')}, so there is "
+            "nothing to compare: is the rate 0?"
+        )
+    doubt, findings, remarks, curves = _doubt(trial), [], [], trial.declared_curves()
+    if trial.first_steps() and not doubt:
+        investigation = Investigation(trial)
+        findings, remarks = investigation.findings, investigation.notes
+        curves = investigation.curves or curves
+    errors = {
+        kind: np.stack([outcomes[name].errors for name in trial.names], axis=1)
+        for kind, outcomes in trial.outcomes.items()
+    }
+    evidence = Evidence(
+        trial.names,
+        trial.steps,
+        errors,
+        curves,
+        doubt,
+        unfinished_schedule=trial.total_steps is None and bool(trial.rehearsal.schedulers),
+    )
+    return Report(findings, [*more_notes, *remarks, *notes.about(trial)], evidence)
+
+
+def _doubt(trial: Trial) -> str:
+    """What keeps the runs from showing either that the sides agree or that they differ."""
+    first = min(trial.first_steps().values(), default=None)
+    if (step := trial.accumulation_changes_at()) is not None and (first is None or first >= step):
+        return (
+            f"From step {step:,} on, the Optax chain does not make its update after every "
+            f"{counted(trial.sides[1].micro_steps, 'call')}, as it did at first. If it accumulates "
+            "a changing number of micro-batches, check the optimizer inside that wrapper."
+        )
+    if first is None and (step := trial.comparisons["unclipped"].not_finite) is not None:
+        return (
+            f"Both sides give NaN or infinity from step {step:,} on, so nothing after it could be "
+            "compared. Look for a division by zero, or a rate at which the run diverges."
+        )
+    rounds = first is not None and trial.sides[1].precision <= 16
+    if rounds and trial.largest_error() <= tolerances.IN_16_BITS:
+        return (
+            f"The updates differ by up to {trial.largest_error():.1%}, but the Optax chain rounds "
+            "to 16 bits in a way that could not be taken out, which may be all there is to it. "
+            "Check it with float32 in place of its 16-bit dtypes."
+        )
+    return ""
+
+
+def _differences_at_real_sizes(
+    subject: Subject, stand_ins: StandIns, trial: Trial, names: Sequence[str]
+) -> dict[str, int | None]:
+    """Step as many of these tensors as is affordable at their real size, beside stand-ins.
+
+    Returns the first step at which each of them differs, or `None` where it agrees.
+    """
+    real, budget = subject.space(), _SAMPLE_ELEMENTS
+    blocks = sorted({real.blocks[name]: None for name in names}, key=lambda b: b.tensors[0].size)
+    one_of_each_shape = {block.shape: block for block in reversed(blocks)}
+    chosen: set[str] = set()
+    for block in dict.fromkeys([*reversed(one_of_each_shape.values()), *blocks]):
+        if (size := sum(tensor.size for tensor in block.tensors)) <= budget:
+            chosen.update(tensor.name for tensor in block.tensors)
+            budget -= size
+    if not chosen:
+        return {}
+    space = subject.space(shapes.stand_in_leaves(subject.pairing, stand_ins.lengths, real=chosen))
+    sides = subject.sides(space, real_groups=stand_ins.sides[0].real_groups)
+    sides[1].micro_steps = trial.sides[1].micro_steps
+    steps = min(_SAMPLE_STEPS, trial.steps)
+    values, grads = gradients.opening("ordinary", space.size, steps, trial.scales)
+    run = compare(
+        sides, Representatives.everyone(space), values, grads[:, None], steps, trial.scales
+    )
+    if sides[1].precision <= 16:
+        return {}
+    outcomes = trial.judge(run, "ordinary")
+    return {name: outcomes[name].first_step for name in names if name in chosen}
+
+
+def _only_confirmed(report: Report, confirmed: Collection[str]) -> Report:
+    """Keep the findings that hold at the real sizes for at least one of their tensors."""
+    kept = [f for f in report.findings if any(name in confirmed for name in f.parameters)]
+    unconfirmed = [
+        f"On the stand-ins only, and perhaps from a constant that fits the real sizes: {f.message}"
+        for f in report.findings
+        if f not in kept
+    ]
+    evidence = report._evidence
+    if report.findings and not kept:
+        doubt = "The sides differ on small stand-ins, but no real-sized tensor confirms it."
+        evidence = replace(evidence, doubt=f"{doubt} {_SMALLER_MODEL}")
+    return Report(kept, [*unconfirmed, *report.notes], evidence)
+
+
+def _without_proof(subject: Subject, stand_ins: StandIns, progress: Progress) -> Report:
+    """Stand-ins prove nothing here, but a few steps at real sizes may still show a difference."""
+    steps = subject.steps if subject.steps < gradients.OPENING_STEPS else None
+    try:
+        trial = Trial(stand_ins.sides, steps, progress)
+        progress("comparing at the real sizes", 0.0)
+        sample = _differences_at_real_sizes(subject, stand_ins, trial, trial.names)
+    except UserCodeError as error:
+        message = f"{error}. That was on small stand-ins for the parameters. {_SMALLER_MODEL}"
+        raise UserCodeError(message) from error.__cause__
+    steps = min(_SAMPLE_STEPS, subject.steps)
+    reason = f"The model is too large to run whole, and stand-ins prove nothing: {stand_ins.doubt}."
+    if differing := {name: step for name, step in sample.items() if step is not None}:
+        first = min(differing.values())
+        message = (
+            f"At the real sizes, the updates of {listing(differing, 3)} differ from step {first}."
+        )
+        finding = Finding(
+            "unexplained", tuple(differing), message, None, None, _SMALLER_MODEL, first
+        )
+        return Report([finding], [reason], Evidence(list(sample), steps))
+    agreeing = f"At the real sizes, {counted(len(sample), 'tensor')} agree for {steps} steps."
+    evidence = Evidence(trial.names, steps if sample else 0, doubt=f"{reason} {_SMALLER_MODEL}")
+    return Report([], [agreeing] if sample else [], evidence)
