@@ -33,6 +33,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=20, help="set-ups in the verdict's property test")
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

@@ -4,7 +4,7 @@ torch runs freely, and JAX is handed torch's parameters at every step. While the
 JAX's own run, and once they differ the fault cannot echo through the parameters.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,6 +52,7 @@ class Comparison:
         jax_skips: For each step, whether JAX moved nothing while torch did.
         off_beat: As in `JaxRun`.
         declared_rates: As in `TorchRun`.
+        torch_narrowest: The narrowest float that torch's side asked for, in bits.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Comparison:
         self.jax_skips = np.zeros(steps, bool)
         self.off_beat: int | None = None
         self.declared_rates: dict[str, Array] = {}
+        self.torch_narrowest = 64
         self.opening_sizes = np.zeros((min(steps, OPENING_STEPS), count))
         self._done, self._squares = 0, np.zeros(count)
         self._gradient_squares = np.zeros(len(tensors.slices))
@@ -143,27 +145,27 @@ def _finite(x: Array) -> Array:
 def compare(
     sides: Sides,
     tensors: Representatives,
-    values: Array,
-    gradients: Iterable[Array],
+    runs: Sequence[tuple[Array, Iterable[Array]]],
     steps: int,
     scales: Scales,
     *,
     stock: bool = False,
     progress: Callable[[float], None] = lambda share: None,
-) -> Comparison:
-    """Run both sides from `values` on the chunks of `gradients`, of `steps` rows in all."""
-    torch_run, jax_run = (
-        sides[0].start(tensors, values, stock=stock),
-        sides[1].start(tensors, values),
-    )
-    comparison, done = Comparison(tensors, jax_run.columns, steps, scales), 0
-    for grads in gradients:
-        before, torch_updates = torch_run.advance(grads)
-        jax_updates = jax_run.advance(grads, before)
-        comparison.add(
-            grads, before, torch_updates, jax_updates, update_tolerance(sides[1].precision)
-        )
-        done += len(grads)
+) -> list[Comparison]:
+    """Make runs side by side, each from its starting values and on its chunks of gradients."""
+    torch_run = sides[0].start(tensors, np.stack([values for values, _ in runs]), stock=stock)
+    jax_runs = [sides[1].start(tensors, values) for values, _ in runs]
+    comparisons, done = [Comparison(tensors, run.columns, steps, scales) for run in jax_runs], 0
+    for grads in zip(*(chunks for _, chunks in runs), strict=True):
+        values, in_torch = torch_run.advance(np.stack(grads))
+        for i, jax_run in enumerate(jax_runs):
+            in_jax = jax_run.advance(grads[i], values[i])
+            tolerance = update_tolerance(sides[1].precision)
+            comparisons[i].add(grads[i], values[i], in_torch[i], in_jax, tolerance)
+        done += len(grads[0])
         progress(done / steps)
-    comparison.off_beat, comparison.declared_rates = jax_run.off_beat, torch_run.declared_rates()
-    return comparison
+    for comparison, jax_run in zip(comparisons, jax_runs, strict=True):
+        comparison.off_beat = jax_run.off_beat
+        comparison.declared_rates = torch_run.declared_rates()
+        comparison.torch_narrowest = torch_run.widening.narrowest
+    return comparisons

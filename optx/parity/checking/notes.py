@@ -29,9 +29,9 @@ def about(trial: Trial) -> list[str]:
 
 
 def _precision(trial: Trial) -> Iterator[str]:
-    torch, jax = trial.sides
+    jax = trial.sides[1]
     narrowest = jax.chain.narrowest if jax.chain else 64
-    if torch.narrowest <= 16:
+    if any(run.torch_narrowest <= 16 for run in trial.comparisons.values()):
         yield "torch's optimizer uses 16 bits, whose rounding was left out: it ran in float64."
     if narrowest <= 16:
         yield "The Optax chain uses 16 bits, whose rounding was left out: it ran in float64."

@@ -9,6 +9,7 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.checking.space import Space
+from optx.parity.checking.tolerances import CLIPPING_EPSILON
 from optx.spec.algorithms.muon import NORM_GUARD
 
 _PROBE_STEPS = 3
@@ -91,8 +92,13 @@ def guard_effect(side: Side, norm: float, steps: int) -> Array:
     return np.asarray(faint / usual)
 
 
-def clipping(side: Side, source: str, frozen: str | None, steps: int) -> Clipping:
-    """Give one element of `source` a spike, and find from what size the others notice."""
+def clipping(
+    side: Side, source: str, frozen: str | None, steps: int, likely: float | None
+) -> Clipping:
+    """Give one element of `source` a spike, and find from what size the others notice.
+
+    `likely` is a limit to try first.
+    """
     space = side.space
     faint = np.random.default_rng(2).normal(size=(min(steps, _PROBE_STEPS), space.size))
     faint *= FAINT / np.linalg.norm(faint, axis=1, keepdims=True)
@@ -115,8 +121,10 @@ def clipping(side: Side, source: str, frozen: str | None, steps: int) -> Clippin
     if not np.array_equal(respond(source, _LOWEST_LIMIT), baseline):
         return Clipping(reach=reach, on_updates=len(space.slices) > 1)
     low, high = _LOWEST_LIMIT, _HIGHEST_LIMIT
+    guesses = [likely + 2 * CLIPPING_EPSILON, likely - 2 * CLIPPING_EPSILON] if likely else []
     while high / low > 1 + _LIMIT_PRECISION:
-        middle = (low * high) ** 0.5
+        guesses = [guess for guess in guesses if low < guess < high]
+        middle = guesses[0] if guesses else (low * high) ** 0.5
         if np.array_equal(respond(source, middle), baseline):
             low = middle
         else:

@@ -83,7 +83,9 @@ class Trial:
             frozen = next((n for n in self.names if not any(n in own for own in self.moving)), None)
             for index, side in enumerate(sides):
                 self.progress("probing", 0.2 + 0.4 * index)
-                self.clipping[index] = probes.clipping(side, source, frozen, steps)
+                self.clipping[index] = probes.clipping(
+                    side, source, frozen, steps, self.sides[0].clip_norm
+                )
         found = [clipping.limit for clipping in self.clipping]
         limits = [limit for limit in (*found, self.sides[0].clip_norm) if limit]
         unclipped, clipped = min([1.0, *limits]) / 2, _FAR_ABOVE * max([1.0, *limits])
@@ -105,20 +107,20 @@ class Trial:
             values, grads = gradients.opening(
                 kind, self.space.size, self.opening_steps, self.scales
             )
-            found[kind] = compare(self.sides, everyone, values, [grads], len(grads), self.scales)
-        tensors = self.representatives
-        for kind in WHOLE_RUN_KINDS:
-            values, chunks = gradients.whole_run(kind, tensors, self.steps, self.chunk, self.scales)
-            found[kind] = compare(
-                self.sides,
-                tensors,
-                values,
-                chunks,
-                self.steps,
-                self.scales,
-                stock=self.rehearsal.stock,
-                progress=self.stage(f"comparing {self.steps:,} steps of {kind} gradients"),
+            (found[kind],) = compare(
+                self.sides, everyone, [(values, [grads])], len(grads), self.scales
             )
+        tensors, stock = self.representatives, self.rehearsal.stock
+        apart = [(kind,) for kind in WHOLE_RUN_KINDS]
+        for kinds in [WHOLE_RUN_KINDS] if self.rehearsal.independent else apart:
+            runs = [
+                gradients.whole_run(k, tensors, self.steps, self.chunk, self.scales) for k in kinds
+            ]
+            stage = self.stage(f"comparing {self.steps:,} steps, {' and '.join(kinds)}")
+            made = compare(
+                self.sides, tensors, runs, self.steps, self.scales, stock=stock, progress=stage
+            )
+            found |= dict(zip(kinds, made, strict=True))
         return found
 
     @property
@@ -236,6 +238,8 @@ def find_micro_steps(sides: Sides, steps: int) -> None:
     jax_run = jax.start(everyone, values)
     calls = probes.calls_per_update(lambda: jax_run.advance(faint(), values[None]), _MOST_CALLS)
     if calls > 1:  # A wrapper in torch may accumulate as well.
-        torch_run = torch.start(everyone, values)
-        own = probes.calls_per_update(lambda: torch_run.advance(faint())[1], min(steps, 4 * calls))
+        torch_run = torch.start(everyone, values[None])
+        own = probes.calls_per_update(
+            lambda: torch_run.advance(faint()[None])[1], min(steps, 4 * calls)
+        )
         jax.micro_steps = 1 if calls % own else calls // own

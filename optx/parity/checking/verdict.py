@@ -141,9 +141,8 @@ def _differences_at_real_sizes(
     sides[1].micro_steps = trial.sides[1].micro_steps
     steps = min(_SAMPLE_STEPS, trial.steps)
     values, grads = gradients.opening("ordinary", space.size, steps, trial.scales)
-    run = compare(
-        sides, Representatives.everyone(space), values, grads[:, None], steps, trial.scales
-    )
+    everyone = Representatives.everyone(space)
+    (run,) = compare(sides, everyone, [(values, grads[:, None])], steps, trial.scales)
     if sides[1].precision <= 16:
         return {}
     outcomes = trial.judge(run, "ordinary")

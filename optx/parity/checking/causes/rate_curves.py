@@ -69,11 +69,12 @@ def compare_curves(trial: Trial, known: Mapping[str, Opening]) -> list[Curves]:
 def _torch_responses(trial: Trial, gradient: float) -> dict[str, Array]:
     """The first element of each representative's update, at every step."""
     tensors, stock = trial.representatives, trial.rehearsal.stock
-    run = trial.sides[0].start(tensors, np.zeros(tensors.size), stock=stock)
+    run = trial.sides[0].start(tensors, np.zeros((1, tensors.size)), stock=stock)
     firsts = [where.start for where in tensors.slices.values()]
 
     def advance(steps: int) -> Array:
-        return run.advance(np.full((steps, tensors.size), gradient), hold=True)[1][:, firsts]
+        _, (updates,) = run.advance(np.full((1, steps, tensors.size), gradient), hold=True)
+        return np.take(updates, firsts, axis=1)
 
     rows = [advance(trial.opening_steps)]
     if stock:  # Most algorithms step in proportion to their group's rate, which is known already.

@@ -88,61 +88,60 @@ class CompiledStepper:
         )
         """For each leaf, which of the distinct inputs it gets."""
         firsts = [self._copies.index(copy) for copy in range(max(self._copies) + 1)]
-        self._inputs = [(positions[leaf].shape, dtypes[leaf]) for leaf in firsts]
-        self._gather = np.concatenate([positions[leaf].ravel() for leaf in firsts])
+        self._inputs = [(positions[leaf], dtypes[leaf]) for leaf in firsts]
         self._numbering = number_chain(chain.init, chain.update, self._copies)
         updates = chain.update.outputs[: len(positions)]
         self.columns = _columns(tensors, [self._numbering.update[value] for value in updates])
-        width = max(len(self._gather), len(self.columns.order))
+        self._output_sizes = [positions[leaf].size for leaf in self.columns.leaves]
+        width = max(sum(where.size for where, _ in self._inputs), len(self.columns.order))
         self.chunk = int(np.clip(_CHUNK_ELEMENTS // width, 1, _LONGEST_CHUNK))
         self._started: tuple[Array, Any] | None = None
-
-    def _leaves(self, flat: Any) -> list[Any]:
-        slices = consecutive([int(np.prod(shape)) for shape, _ in self._inputs])
-        distinct = [
-            flat[where].reshape(shape).astype(dtype)
-            for where, (shape, dtype) in zip(slices, self._inputs, strict=True)
-        ]
-        return [distinct[copy] for copy in self._copies]
 
     def _distinct(self, state: Sequence[Any]) -> list[Any]:
         return list(dict(zip(self._numbering.state, state, strict=True)).values())
 
     def start(self, values: Array) -> Any:
         if self._started is None or not np.array_equal(values, self._started[0]):
-            leaves = self._leaves(values[self._gather])
+            distinct = [np.asarray(values[where], dtype) for where, dtype in self._inputs]
+            leaves = [distinct[copy] for copy in self._copies]
             state = self._distinct(self._chain.init.evaluate(leaves, self._numbering.init))
             self._started = values.copy(), [jnp.asarray(x, x.dtype) for x in state]
         return self._started[1]
 
     @functools.cached_property
     def _loop(self) -> Any:
-        count = len(self._copies)
-
-        def loop(state: Any, grads: jax.Array, values: jax.Array, length: jax.Array) -> Any:
-            def call(row: jax.Array, carry: tuple[list[Any], jax.Array]) -> Any:
+        # Each leaf has a buffer of its own: XLA then compiles one kernel for all of a shape.
+        def loop(state: list[Any], inputs: list[jax.Array], length: jax.Array) -> Any:
+            def call(row: jax.Array, carry: tuple[list[Any], list[jax.Array]]) -> Any:
                 state, updates = carry
-                everything = [state[number] for number in self._numbering.state]
-                inputs = [*self._leaves(grads[row]), *everything, *self._leaves(values[row])]
-                outputs = self._chain.update.evaluate(inputs, self._numbering.update)
-                flat = [jnp.ravel(outputs[leaf]).astype("float64") for leaf in self.columns.leaves]
-                after = self._distinct(outputs[count:])
-                after = [jnp.asarray(x, old.dtype) for x, old in zip(after, state, strict=True)]
-                return after, updates.at[row].set(jnp.concatenate(flat))
+                rows = [jax.lax.dynamic_index_in_dim(x, row, 0, False) for x in inputs]
+                grads, values = ([x[side] for x in rows] for side in (0, 1))
+                arguments = [
+                    *(grads[copy] for copy in self._copies),
+                    *(state[number] for number in self._numbering.state),
+                    *(values[copy] for copy in self._copies),
+                ]
+                outputs = self._chain.update.evaluate(arguments, self._numbering.update)
+                after = self._distinct(outputs[len(self._copies) :])
+                made = (jnp.ravel(outputs[leaf]).astype(float) for leaf in self.columns.leaves)
+                return [jnp.asarray(x, old.dtype) for x, old in zip(after, state, strict=True)], [
+                    jax.lax.dynamic_update_index_in_dim(buffer, x, row, 0)
+                    for buffer, x in zip(updates, made, strict=True)
+                ]
 
-            updates = jnp.zeros((self.chunk, len(self.columns.order)))
-            return jax.lax.fori_loop(0, length, call, (state, updates))
+            updates = [jnp.zeros((self.chunk, size)) for size in self._output_sizes]
+            return jax.lax.fori_loop(jnp.uint32(0), length, call, (state, updates))
 
         return jax.jit(loop)
 
     def calls(self, state: Any, grads: Array, values: Array) -> tuple[Any, Array]:
-        def padded(rows: Array) -> Array:  # One length, so that it compiles once.
-            buffer = np.zeros((self.chunk, len(self._gather)))
-            buffer[: len(rows)] = rows[:, self._gather]
-            return buffer
-
-        state, updates = self._loop(state, padded(grads), padded(values), len(grads))
-        return state, np.asarray(updates)[: len(grads), self.columns.order]
+        count, rows = len(grads), np.stack([grads, values], axis=1)
+        inputs = [np.zeros((self.chunk, 2, *where.shape), dtype) for where, dtype in self._inputs]
+        for buffer, (where, _) in zip(inputs, self._inputs, strict=True):
+            buffer[:count] = rows[:, :, where]  # Always of one length, so that it compiles once.
+        state, updates = self._loop(state, inputs, np.uint32(count))
+        flat = np.concatenate([np.asarray(x)[:count] for x in updates], axis=1)
+        return state, flat[:, self.columns.order]
 
 
 class EagerStepper:

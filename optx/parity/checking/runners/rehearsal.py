@@ -15,8 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from optx.parity.adapters.torch_setup import Setup, is_stock, real_optimizers
 from optx.parity.adapters.user_code import UserCodeError, as_list
-from optx.parity.checking.runners.torch_side import TorchSide, widening
+from optx.parity.checking.runners.torch_run import widening
+from optx.parity.checking.runners.torch_side import TorchSide
 from optx.parity.checking.space import Representatives
+from optx_torch import RecipeOptimizer
 
 _LOOK_AHEAD = 10_000
 """Steps; few warm-ups are longer."""
@@ -35,6 +37,8 @@ class Rehearsal:
     representatives: Representatives
     stock: bool
     """Whether the optimizers are stock, and the schedulers keep to the groups' settings."""
+    independent: bool
+    """Whether, besides, no update depends on another tensor, so that runs can share a set-up."""
     reads_sizes: bool
     """Whether a scheduler looks at the size of a parameter."""
     schedulers: list[Any]
@@ -95,19 +99,20 @@ def rehearse(side: TorchSide, steps: int, progress: Callable[[float], None]) -> 
     watch.watched |= {id(x) for x in state if torch.is_tensor(x)}
     stock = all(map(is_stock, setup.optimizers)) and _members(setup) == members
     try:
-        for step in range(1, steps if setup.schedulers else 0):
-            with widening(), watch:
+        with widening(), watch:
+            for step in range(1, steps if setup.schedulers else 0):
                 setup.schedule(step)
-            stock = stock and _members(setup) == members
-            if step % 1000 == 0:
-                progress(step / steps)
+                stock = stock and _members(setup) == members
+                if step % 1000 == 0:
+                    progress(step / steps)
     except UserCodeError:
         if stock and not watch.touches:  # Or it may only have missed the optimizer's steps.
             raise
     same_state = list(map(id, state)) == list(map(id, _state(setup)))
     stock = stock and same_state and not watch.touches and all(map(is_stock, setup.optimizers))
     tensors = Representatives.by(space, kinds.get) if stock else everyone
-    return Rehearsal(tensors, stock, watch.reads_sizes, setup.schedulers)
+    independent = stock and not any(isinstance(o, RecipeOptimizer) for o in setup.optimizers)
+    return Rehearsal(tensors, stock, independent, watch.reads_sizes, setup.schedulers)
 
 
 def warm_up_ahead(side: TorchSide, steps: int) -> float:

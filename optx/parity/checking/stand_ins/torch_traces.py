@@ -12,13 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from optx.parity.adapters.torch_model import skeleton
 from optx.parity.adapters.torch_setup import MakeOptimizer, Setup, is_stock, real_optimizers
 from optx.parity.adapters.user_code import as_list
-from optx.parity.checking.runners.torch_side import TorchSide, set_up_for_the_cpu, widening
+from optx.parity.checking.runners.torch_run import widening
+from optx.parity.checking.runners.torch_side import TorchSide, set_up_for_the_cpu
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.stand_ins.traces import READ_VALUE, Operation, Trace
 from optx_torch import RecipeOptimizer
 from optx_torch.groups import from_settings
 
-_STEPS = 3
+_STEPS = 2
 _LARGE = 100_000
 """A new tensor of this many elements is state, which a recording at real sizes cannot afford."""
 _ON_AXES = ("dim", "dim0", "dim1", "size", "stride", "start", "end", "split_size")
