@@ -283,7 +283,7 @@ def jax_side(port):
 
 
 def plain_errors(port):
-    """Train both sides as a user would, on small gradients and on large; each step's worst error."""
+    """Each step's worst error when both sides train on small gradients, and on large ones."""
     with jax.enable_x64():
         tx = jax_side(port)
         update = jax.jit(tx.update)

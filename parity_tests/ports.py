@@ -67,7 +67,7 @@ def torch_muon(**settings):
     return make
 
 
-def orthogonal(nesterov=True, dtype=None):
+def orthogonal(nesterov=True, dtype=None, momentum=0.95):
     """Muon's direction by hand, as torch computes it."""
 
     def one(u):
@@ -80,7 +80,7 @@ def orthogonal(nesterov=True, dtype=None):
         return (x if u.shape[0] <= u.shape[1] else x.T).astype(u.dtype)
 
     return optax.chain(
-        optax.trace(0.95, nesterov), optax.stateless_with_tree_map(lambda u, _: one(u))
+        optax.trace(momentum, nesterov), optax.stateless_with_tree_map(lambda u, _: one(u))
     )
 
 

@@ -19,6 +19,7 @@ from optx.progress import Progress, progress_bar
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
+from optx_torch.model import describe
 
 
 @checks.checked_keywords
@@ -62,16 +63,17 @@ def check(
     total = None if total_steps is None else checks.whole("total_steps", total_steps, least=1)
     clip_norm = checks.optional(checks.positive)("torch_clip_norm", torch_clip_norm)
     checks.transformation("tx", tx)
-    pairing = pair(model, params, layout, buffers=True)
-    tensors = [pairing.tensors[t.name] for block in pairing.blocks for t in block.tensors]
-    if not any(tensor.size for tensor in tensors):
-        raise OptxError("the model has no parameters")
-    if complex_ones := [t.name for t in tensors if t.trainable and "complex" in t.dtype]:
+    if complex_ones := [
+        t.name for t in describe(model).values() if t.trainable and "complex" in t.dtype
+    ]:
         raise OptxError(
             f"the check cannot compare complex parameters, such as {listing(complex_ones, 3)}. "
             "Expect them to differ: torch's optimizers treat the real and imaginary parts as two "
             "numbers, and Optax's as one, unless wrapped in optax.contrib.split_real_and_imaginary"
         )
+    pairing = pair(model, params, layout, buffers=True)
+    if not any(tensor.size for block in pairing.blocks for tensor in block.tensors):
+        raise OptxError("the model has no parameters")
     subject = Subject(model, make_optimizer, params, tx, pairing, total, clip_norm)
     with _in_float64_on_the_cpu(), ExitStack() as stack:
         return reach_verdict(subject, progress or stack.enter_context(progress_bar()))

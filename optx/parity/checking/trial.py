@@ -220,7 +220,7 @@ class Trial:
         if first is not None and run.jax_skips[first]:
             skips = run.jax_skips[first : first + _ACCUMULATION_WINDOW]
             skips_again = np.any(skips[1:] & ~skips[:-1])
-            if skips_again and skips.mean() >= 1 / 2:
+            if found or (skips_again and skips.mean() >= 1 / 2):
                 found.append(first)
         return min(found, default=None)
 

@@ -1,6 +1,7 @@
 """Read a user's own torch set-up as a recipe."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -47,7 +48,8 @@ def recipe_from_torch(
 
     It reads `torch.optim.AdamW`, `Adam` without L2, `torch.optim.Muon`, `optimi.StableAdamW`,
     ours, and lists of them, under any scheduler or function that depends on the step alone. The
-    answer is verified with `check`. What a recipe cannot express is refused, never approximated.
+    answer is verified with `check`, and comes with a warning if that is inconclusive. What a
+    recipe cannot express is refused, never approximated.
 
     Args:
         model: The model, which stays untouched. It may be on the `meta` device.
@@ -73,8 +75,8 @@ def recipe_from_torch(
         torch_clip_norm=clip_norm,
     )
     if report.verdict == "inconclusive":
-        raise OptxError(f"the recipe could not be verified:\n{report}")
-    if not report.ok:
+        warnings.warn(f"the recipe was read, but not verified:\n{report}", stacklevel=3)
+    elif not report.ok:
         raise OptxError(f"the set-up does something that its settings do not show:\n{report}")
     return recipe
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optx.parity.adapters.torch_model import skeleton
@@ -36,6 +37,19 @@ class Recording:
     has_statistics: bool
     """Whether one of our own optimizers looks at whole tensors. They are not traced."""
     constants: set[float]
+
+
+class _ConstantsFromTheCpu(TorchFunctionMode):
+    """`torch.tensor(x, device="meta")` drops `x` before a recorder sees it."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.tensor, torch.as_tensor) and not any(map(torch.is_tensor, args)):
+            device = kwargs.get("device") or "cpu"
+            return func(*args, **kwargs | {"device": "cpu"}).to(device, copy=True)
+        return func(*args, **kwargs)
 
 
 class _Recorder(TorchDispatchMode):
@@ -115,7 +129,7 @@ def _record(
             if p.requires_grad and name in side.space.slices:
                 p.grad = torch.randn_like(p) / 100
                 recorder.trace.gradients.add(recorder.name(p.grad))
-        with widening(), recorder:
+        with _ConstantsFromTheCpu(), widening(), recorder:
             setup.update(step)
     constants = {abs(x) for operation in recorder.trace.operations for x in operation.constants}
     return Recording(recorder.trace, recorder.values, groups, stock, has_statistics, constants)
