@@ -4,13 +4,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 EXAMPLES := linen nnx_model sharded_jax plain_torch hf_trainer fsdp2
 
-.PHONY: demo test lint examples docs bench wheel-test
+.PHONY: demo test verdict-test lint examples docs bench wheel-test
 
 demo: .venv/.product
 	$(BIN)/optx demo $(ARGS)
 
 test: .venv/.tools
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+verdict-test: .venv/.tools
+	$(BIN)/pytest --numprocesses 2 -rP parity_tests/test_verdict_property.py --draws 300 $(ARGS)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ nav:
   - Trainers: trainers.md
   - The parity contract: contract.md
   - Migration guide: migration.md
+  - The check: check.md
   - Commands: commands.md
   - Performance: performance.md
   - Architecture: architecture.md

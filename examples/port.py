@@ -12,7 +12,7 @@ from optx.demo.models import LAYOUT, FlaxModel, Size, TorchModel
 size = Size(vocabulary=64)
 model = TorchModel(size)
 params = jax.eval_shape(FlaxModel(size).init, jax.random.key(0), jax.numpy.zeros((1, 32), int))
-layout, total_steps, torch_clip_norm = LAYOUT, 100_000, 1.0
+layout, total_steps, torch_clip_norm = LAYOUT, 20_000, 1.0
 
 
 def make_optimizer(model: torch.nn.Module) -> Any:

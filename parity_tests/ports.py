@@ -153,6 +153,14 @@ def late_drop(step):
     return LR * jnp.where(step >= 90_000, 0.5, 1.0)
 
 
+def rate_function(optimizer):
+    def before_update(step):
+        for group in optimizer.param_groups:
+            group["lr"] = LR * min(1, (step + 1) / 30)
+
+    return before_update
+
+
 class HomeMadeScheduler:
     def __init__(self, optimizer):
         self.optimizer, self.last_step = optimizer, -1

@@ -21,11 +21,11 @@ from optx import Layout, parity
 from optx.parity.adapters import torch_state
 from optx.parity.adapters.torch_precision import in_float64
 from optx.parity.adapters.user_code import as_list
-from parity_tests import sources, transformer
+from parity_tests import ports, sources, transformer
 from parity_tests.ports import LR, WD
 from parity_tests.runs import JaxRun, assert_same_run, run_torch
 from parity_tests.transformer import LAYOUTS
-from parity_tests.twins import CASES, PRESETS, SMALL, Twins, preset, recipe_for, weights
+from parity_tests.twins import CASES, PRESETS, SMALL, Twins, preset, recipe_for, train, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using weight_decay")
 
@@ -326,3 +326,20 @@ def test_to_torch_changes_nothing_when_it_fails(stopped, monkeypatch):
             torch_state.Member, "state_from", lambda *a, spoil=spoil: spoil(honest(*a))
         )
         refused("probe step differs", state)
+
+
+def test_a_function_of_the_step_stands_for_a_scheduler():
+    model, gradients = SMALL.model("float32"), SMALL.gradients(4)
+    optimizer = ports.torch_adamw(model)
+    function = ports.rate_function(optimizer)
+    for step, grads in enumerate(gradients):
+        function(step)
+        train(model, optimizer, [grads])
+    params = parity.weights_to_flax(model, SMALL.tree("float32"))
+    tx = ports.adamw(lambda step: ports.LR * (step + 1) / 30)
+    state = parity.to_optax(model, optimizer, params, tx, scheduler=function)
+    assert (state[0].count, optimizer.param_groups[0]["lr"]) == (4, ports.LR * (4 / 30))
+
+    fresh = ports.torch_adamw(model)
+    parity.to_torch(params, state, model, fresh, ports.rate_function(fresh))
+    assert fresh.param_groups[0]["lr"] == ports.LR * (5 / 30)

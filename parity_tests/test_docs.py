@@ -15,7 +15,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/index.md", "docs/migration.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/index.md", "docs/migration.md", "docs/check.md"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}

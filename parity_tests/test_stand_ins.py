@@ -7,9 +7,11 @@ import optimi
 import pytest
 import torch
 from torch.optim import AdamW
+from typer.testing import CliRunner
 
 import optx
 import optx_torch
+from optx.cli.main import app
 from optx.parity import check, recipe_from_torch
 from parity_tests import ports
 from parity_tests.ports import LR, WD
@@ -174,7 +176,7 @@ class SlowerWhenLarge(AdamW):
 
 def test_a_torch_optimizer_that_looks_at_sizes():
     make = lambda model: SlowerWhenLarge(ports.groups(model))  # noqa: E731
-    assert run({"w": (512, 512)}, make, ports.adamw()).verdict == "different"
+    assert run({"w": (400, 300)}, make, ports.adamw()).verdict == "different"
     assert run({"w": (2048, 1024)}, make, ports.adamw()).verdict == "different"
     assert run({"w": (8192, 8192)}, make, ports.adamw()).verdict == "inconclusive"
 
@@ -189,5 +191,33 @@ def test_a_scheduler_that_looks_at_sizes_later_on():
 
         return optimizer, function
 
-    assert run({"w": (512, 512)}, make, ports.adamw()).first_step == 30
+    assert run({"w": (400, 300)}, make, ports.adamw()).first_step == 30
     assert run(HUGE, make, ports.adamw()).verdict == "inconclusive"
+
+
+class SlowerWhenLargeLaterOn(AdamW):
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        if self.calls == 31 and self.param_groups[0]["params"][0].numel() > 1e5:
+            self.param_groups[0]["lr"] /= 2
+        super().step()
+
+
+def test_an_optimizer_that_looks_at_sizes_later_on():
+    make = lambda model: SlowerWhenLargeLaterOn(ports.groups(model), LR)  # noqa: E731
+    assert run({"w": (400, 300)}, make, ports.adamw()).first_step == 30
+    assert "from step 30 on" in run(HUGE, make, ports.adamw()).reason
+
+
+def test_the_command_exits_with_3_without_a_verdict(tmp_path):
+    (port := tmp_path / "port.py").write_text(
+        "import jax, optax, torch\n"
+        "model = torch.nn.Linear(8192, 8192, bias=False, device='meta')\n"
+        "params = {'kernel': jax.ShapeDtypeStruct((8192, 8192), 'float32')}\n"
+        "make_optimizer = lambda model: torch.optim.Adam(model.parameters())\n"
+        "tx = optax.chain(optax.adam(1e-3), optax.clip_by_global_norm(1.0))\n"
+    )
+    result = CliRunner().invoke(app, ["check", str(port), "--plot", str(tmp_path / "port.png")])
+    assert (result.exit_code, "inconclusive" in result.stdout) == (3, True)

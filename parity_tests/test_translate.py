@@ -12,6 +12,7 @@ from optx.parity import recipe_from_torch
 from optx.parity.adapters.torch_precision import in_float64
 from optx.parity.adapters.user_code import as_list
 from parity_tests import ports
+from parity_tests.drawn_ports import Counting
 from parity_tests.ports import LR, groups, scheduled
 from parity_tests.twins import SMALL, preset, weights
 
@@ -46,10 +47,15 @@ SETUPS = {
             m.parameters(), LR, weight_decay=1e-4, decouple_lr=True, max_lr=2 * LR
         ),
     ),
+    "a function of the step": scheduled(ports.rate_function),
     "a home-made scheduler": scheduled(ports.HomeMadeScheduler),
     "ours": lambda m: optx_torch.build(preset("modernbert_decoupled_stableadamw"), m),
     "ours with clipping": lambda m: optx_torch.build(preset("tinyworlds_muon"), m),
 }
+
+
+def as_steppers(made):
+    return [Counting(part) if callable(part) else part for part in as_list(made)]
 
 
 @pytest.mark.parametrize("name", SETUPS)
@@ -59,7 +65,7 @@ def test_the_recipe_makes_the_same_run(name):
     np.testing.assert_equal(weights(model), SMALL.values)
     assert all(p.requires_grad and p.grad is None for p in model.parameters())
     with in_float64():
-        expected = SMALL.run_torch(lambda m: as_list(SETUPS[name](m)), gradients)
+        expected = SMALL.run_torch(lambda m: as_steppers(SETUPS[name](m)), gradients)
     SMALL.assert_close(
         SMALL.run_jax(optx.Recipe.from_dict(recipe.to_dict()), gradients), expected, 30
     )

@@ -14,6 +14,7 @@ from optx.parity.checking import tolerances
 from optx.parity.checking.gradients import OPENING_STEPS, Scales
 from optx.parity.checking.runners.jax_side import JaxSide
 from optx.parity.checking.runners.jax_steppers import Columns
+from optx.parity.checking.runners.torch_modes import Widening
 from optx.parity.checking.runners.torch_side import TorchSide
 from optx.parity.checking.space import Representatives, norms
 
@@ -52,7 +53,7 @@ class Comparison:
         jax_skips: For each step, whether JAX moved nothing while torch did.
         off_beat: As in `JaxRun`.
         declared_rates: As in `TorchRun`.
-        torch_narrowest: The narrowest float that torch's side asked for, in bits.
+        torch_calls: What torch's side asked for.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class Comparison:
         self.jax_skips = np.zeros(steps, bool)
         self.off_beat: int | None = None
         self.declared_rates: dict[str, Array] = {}
-        self.torch_narrowest = 64
+        self.torch_calls = Widening()
         self.opening_sizes = np.zeros((min(steps, OPENING_STEPS), count))
         self._done, self._squares = 0, np.zeros(count)
         self._gradient_squares = np.zeros(len(tensors.slices))
@@ -167,5 +168,5 @@ def compare(
     for comparison, jax_run in zip(comparisons, jax_runs, strict=True):
         comparison.off_beat = jax_run.off_beat
         comparison.declared_rates = torch_run.declared_rates()
-        comparison.torch_narrowest = torch_run.widening.narrowest
+        comparison.torch_calls = torch_run.widening
     return comparisons

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from optx.parity.adapters.torch_schedulers import counts_epochs
 from optx.parity.checking import tolerances
+from optx.parity.checking.runners.torch_modes import TRACED_STEPS
 from optx.parity.checking.stand_ins.choice import Likeness, StandIns
 from optx.parity.checking.trial import Trial
 from optx.spec.errors import listing
 
 
-def about_stand_ins(stand_ins: StandIns) -> list[str]:
+def about_stand_ins(stand_ins: StandIns, trial: Trial) -> list[str]:
     proof = (
         "the same operations"
         if stand_ins.likeness is Likeness.SAME_OPERATIONS
@@ -21,6 +22,11 @@ def about_stand_ins(stand_ins: StandIns) -> list[str]:
             "make_optimizer needs real tensors, so it was given the stand-ins. "
             "It makes the same groups at the real sizes."
         )
+    if not trial.rehearsal.stock and trial.size_reads():
+        notes.append(
+            "torch's optimizer reads the tensors' sizes. What it does with them was compared with "
+            f"the real sizes in its first {TRACED_STEPS} steps."
+        )
     return notes
 
 
@@ -31,7 +37,7 @@ def about(trial: Trial) -> list[str]:
 def _precision(trial: Trial) -> Iterator[str]:
     jax = trial.sides[1]
     narrowest = jax.chain.narrowest if jax.chain else 64
-    if any(run.torch_narrowest <= 16 for run in trial.comparisons.values()):
+    if any(run.torch_calls.narrowest <= 16 for run in trial.comparisons.values()):
         yield "torch's optimizer uses 16 bits, whose rounding was left out: it ran in float64."
     if narrowest <= 16:
         yield "The Optax chain uses 16 bits, whose rounding was left out: it ran in float64."

@@ -42,15 +42,18 @@ class Clipping:
     counts_frozen: bool = False
 
 
-def calls_per_update(call: Callable[[], Array], most: int) -> int:
-    """How many micro-batches a side gathers for each update, from the calls at which it moves."""
+def calls_per_update(call: Callable[[int], Array], most: int, at_once: int) -> int:
+    """How many micro-batches a side gathers for each update, from the calls at which it moves.
+
+    `call(n)` makes the next `n` calls, and returns a row of updates for each.
+    """
     moves: list[int] = []
-    for count in range(1, most + 1):
-        if call().any():
-            moves.append(count)
-            if math.gcd(*moves) == 1 or len(moves) == _PROBE_STEPS:
-                break
-    return math.gcd(*moves) if len(moves) > 1 else 1
+    done = 0
+    while done < most and len(moves) < _PROBE_STEPS and math.gcd(*moves) != 1:
+        count = min(1 + done // 4, at_once, most - done)  # Few more than are needed.
+        moves += (done + 1 + np.flatnonzero(call(count).any(axis=1))).tolist()
+        done += count
+    return math.gcd(*moves[:_PROBE_STEPS]) if len(moves) > 1 else 1
 
 
 def moving(side: Side, steps: int) -> set[str]:

@@ -198,6 +198,11 @@ class Trial:
             if outcome.first_step is not None and (worst := outcome.worst)
         )
 
+    def size_reads(self) -> list[int]:
+        """For each place in torch's code that reads a tensor's size, the step when it first did."""
+        runs = (self.comparisons[kind] for kind in WHOLE_RUN_KINDS)
+        return [step for run in runs for step in run.torch_calls.size_reads.values()]
+
     def frozen_on_both_sides(self) -> list[str]:
         return [name for name in self.names if not self._ordinary_steps[name][0]]
 
@@ -231,15 +236,18 @@ def find_micro_steps(sides: Sides, steps: int) -> None:
     everyone, values = Representatives.everyone(torch.space), np.ones(torch.space.size)
     rng = np.random.default_rng(8)
 
-    def faint() -> Array:
-        return rng.normal(size=(1, len(values))) * probes.FAINT / math.sqrt(len(values))
+    def faint(calls: int) -> Array:
+        return rng.normal(size=(calls, len(values))) * probes.FAINT / math.sqrt(len(values))
+
+    def jax_calls(calls: int) -> Array:
+        return jax_run.advance(faint(calls), np.ones((calls, len(values))))
 
     jax.micro_steps = 1
-    jax_run = jax.start(everyone, values)
-    calls = probes.calls_per_update(lambda: jax_run.advance(faint(), values[None]), _MOST_CALLS)
+    jax_run, longest = jax.start(everyone, values), jax.stepper(everyone).chunk
+    calls = probes.calls_per_update(jax_calls, _MOST_CALLS, longest)
     if calls > 1:  # A wrapper in torch may accumulate as well.
-        torch_run = torch.start(everyone, values[None])
+        run = torch.start(everyone, values[None])
         own = probes.calls_per_update(
-            lambda: torch_run.advance(faint()[None])[1], min(steps, 4 * calls)
+            lambda n: run.advance(faint(n)[None])[1][0], min(steps, 4 * calls), 1
         )
         jax.micro_steps = 1 if calls % own else calls // own

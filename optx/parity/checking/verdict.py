@@ -10,6 +10,7 @@ from optx.parity.checking import gradients, notes, tolerances
 from optx.parity.checking.causes.investigation import Investigation
 from optx.parity.checking.comparison import compare
 from optx.parity.checking.report import Evidence, Finding, Report
+from optx.parity.checking.runners.torch_modes import TRACED_STEPS
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.stand_ins import shapes
 from optx.parity.checking.stand_ins.choice import (
@@ -50,11 +51,18 @@ def reach_verdict(subject: Subject, progress: Progress) -> Report:
         return at_real_sizes()
     affordable = real.size <= _SMALL_MODEL or (real.size <= MOST_ELEMENTS and work <= _MOST_WORK)
     stand_ins = choose_stand_ins(subject, progress)
-    if stand_ins.likeness is Likeness.UNPROVEN:
-        return at_real_sizes() if affordable else _without_proof(subject, stand_ins, progress)
 
+    def without_stand_ins(doubt: str) -> Report:
+        return (
+            at_real_sizes() if affordable else _without_proof(subject, stand_ins, doubt, progress)
+        )
+
+    if stand_ins.likeness is Likeness.UNPROVEN:
+        return without_stand_ins(stand_ins.doubt)
     trial = Trial(stand_ins.sides, subject.total_steps, progress, stand_ins.rehearsal)
-    proof = notes.about_stand_ins(stand_ins)
+    if late := [step for step in trial.size_reads() if step >= TRACED_STEPS]:
+        return without_stand_ins(f"from step {min(late):,} on, torch makes a new use of the sizes")
+    proof = notes.about_stand_ins(stand_ins, trial)
     # A constant that fits the real shapes alone would show in a tensor's very first update.
     doubtful = trial.differ_from_the_start() if stand_ins.likeness is Likeness.SAME_FORMULAS else []
     if not doubtful:
@@ -164,7 +172,7 @@ def _only_confirmed(report: Report, confirmed: Collection[str]) -> Report:
     return Report(kept, [*unconfirmed, *report.notes], evidence)
 
 
-def _without_proof(subject: Subject, stand_ins: StandIns, progress: Progress) -> Report:
+def _without_proof(subject: Subject, stand_ins: StandIns, doubt: str, progress: Progress) -> Report:
     """Stand-ins prove nothing here, but a few steps at real sizes may still show a difference."""
     steps = subject.steps if subject.steps < gradients.OPENING_STEPS else None
     try:
@@ -175,7 +183,7 @@ def _without_proof(subject: Subject, stand_ins: StandIns, progress: Progress) ->
         message = f"{error}. That was on small stand-ins for the parameters. {_SMALLER_MODEL}"
         raise UserCodeError(message) from error.__cause__
     steps = min(_SAMPLE_STEPS, subject.steps)
-    reason = f"The model is too large to run whole, and stand-ins prove nothing: {stand_ins.doubt}."
+    reason = f"The model is too large to run whole, and stand-ins prove nothing: {doubt}."
     if differing := {name: step for name, step in sample.items() if step is not None}:
         first = min(differing.values())
         message = (

@@ -51,7 +51,7 @@ def rate_difference(torch: Array, jax: Array, tolerance: float) -> Difference | 
         )
         fix = (
             "Give it another length: see whether the warm-up is part of the total, and whether "
-            "the decay spans N steps or N - 1."
+            "the decay's last step is counted."
         )
         return found("shape", sentence, fix)
     sentence = "The learning-rate curve has another shape in JAX."

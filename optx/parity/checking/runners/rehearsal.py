@@ -15,21 +15,13 @@ from torch.overrides import TorchFunctionMode
 
 from optx.parity.adapters.torch_setup import Setup, is_stock, real_optimizers
 from optx.parity.adapters.user_code import UserCodeError, as_list
-from optx.parity.checking.runners.torch_run import widening
+from optx.parity.checking.runners.torch_modes import SIZE_READS, Widening
 from optx.parity.checking.runners.torch_side import TorchSide
 from optx.parity.checking.space import Representatives
 from optx_torch import RecipeOptimizer
 
 _LOOK_AHEAD = 10_000
 """Steps; few warm-ups are longer."""
-_SIZE_READS = {
-    torch.Tensor.shape.__get__,  # type: ignore[attr-defined]
-    torch.Tensor.nbytes.__get__,  # type: ignore[attr-defined]
-    torch.Tensor.size,
-    torch.Tensor.numel,
-    torch.Tensor.__len__,
-    torch.numel,
-}
 
 
 @dataclass(frozen=True)
@@ -59,7 +51,7 @@ class _Watch(TorchFunctionMode):
     ) -> Any:
         if not self.watched.isdisjoint(map(id, as_list([args, list((kwargs or {}).values())]))):
             self.touches = True
-            self.reads_sizes = self.reads_sizes or func in _SIZE_READS
+            self.reads_sizes = self.reads_sizes or func in SIZE_READS
         return func(*args, **(kwargs or {}))
 
 
@@ -88,9 +80,9 @@ def rehearse(side: TorchSide, steps: int, progress: Callable[[float], None]) -> 
     }
 
     watch.watched = set(map(id, side.parameters.values()))
-    with widening(), watch:
+    with Widening(), watch:
         setup.schedule(0)
-    with widening():  # One update, so that there is state for a scheduler to meddle with.
+    with Widening():  # One update, so that there is state for a scheduler to meddle with.
         for name in space.slices.keys() & side.parameters.keys():
             if (p := side.parameters[name]).requires_grad:
                 p.grad = torch.ones_like(p)
@@ -99,7 +91,7 @@ def rehearse(side: TorchSide, steps: int, progress: Callable[[float], None]) -> 
     watch.watched |= {id(x) for x in state if torch.is_tensor(x)}
     stock = all(map(is_stock, setup.optimizers)) and _members(setup) == members
     try:
-        with widening(), watch:
+        with Widening(), watch:
             for step in range(1, steps if setup.schedulers else 0):
                 setup.schedule(step)
                 stock = stock and _members(setup) == members
@@ -119,7 +111,7 @@ def warm_up_ahead(side: TorchSide, steps: int) -> float:
     """How many times larger torch's learning rate gets than it is in its first `steps` steps."""
     setup = side.set_up(Representatives.everyone(side.space), np.ones(side.space.size))
     rates = [0.0]
-    with contextlib.suppress(UserCodeError), widening():  # The schedule may end sooner.
+    with contextlib.suppress(UserCodeError), Widening():  # The schedule may end sooner.
         for step in range(_LOOK_AHEAD if setup.schedulers else 0):
             setup.schedule(step)
             rates.append(max(np.nan_to_num(setup.rates()), default=0.0))

@@ -9,18 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from optx.parity.adapters.torch_precision import AtLeast
 from optx.parity.adapters.torch_setup import Setup
 from optx.parity.arrays import Array
 from optx.parity.checking import tolerances
+from optx.parity.checking.runners.torch_modes import Widening
 from optx.parity.checking.space import Representatives
 from optx_torch import RecipeOptimizer
 
 Parameters = Mapping[str, torch.Tensor]
-
-
-def widening() -> AtLeast:
-    return AtLeast(torch.float64, on_cpu=True)
 
 
 class TorchRun:
@@ -40,7 +36,7 @@ class TorchRun:
     ) -> None:
         self._setup, self._tensors, self._clip_norm, self._stock = setup, tensors, clip_norm, stock
         self._values, self._step = values, 0
-        self.widening, self._needs_widening = widening(), True
+        self.widening, self._needs_widening = Widening(), True
         group_of = {p: index for index, group in enumerate(setup.groups) for p in group["params"]}
         self._group_of = {name: group_of[p] for name, p in parameters.items() if p in group_of}
         self._rates: list[Array] = []
@@ -139,6 +135,7 @@ class TorchRun:
         if self._stock and self._step == 1:  # Its later steps cast no more than this one.
             self._needs_widening = self.widening.changes > changes
         self._step += 1
+        self.widening.step = self._step
 
 
 def _ballast(

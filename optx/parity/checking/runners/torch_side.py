@@ -6,12 +6,13 @@ import torch
 from optx.parity.adapters.torch_model import skeleton
 from optx.parity.adapters.torch_setup import MakeOptimizer, Setup, set_up
 from optx.parity.arrays import Array
-from optx.parity.checking.runners.torch_run import TorchRun, widening
+from optx.parity.checking.runners.torch_modes import Widening
+from optx.parity.checking.runners.torch_run import TorchRun
 from optx.parity.checking.space import Representatives, Space
 
 
 def set_up_for_the_cpu(make: MakeOptimizer, model: torch.nn.Module) -> Setup:
-    with widening():
+    with Widening():
         setup = set_up(make, model)
     for group in setup.groups:
         for key in ("capturable", "triton"):  # They choose kernels that only a GPU has.

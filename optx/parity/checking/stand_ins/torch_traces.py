@@ -13,14 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from optx.parity.adapters.torch_model import skeleton
 from optx.parity.adapters.torch_setup import MakeOptimizer, Setup, is_stock, real_optimizers
 from optx.parity.adapters.user_code import as_list
-from optx.parity.checking.runners.torch_run import widening
+from optx.parity.checking.runners.torch_modes import TRACED_STEPS, Widening
 from optx.parity.checking.runners.torch_side import TorchSide, set_up_for_the_cpu
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.stand_ins.traces import READ_VALUE, Operation, Trace
 from optx_torch import RecipeOptimizer
 from optx_torch.groups import from_settings
 
-_STEPS = 2
 _LARGE = 100_000
 """A new tensor of this many elements is state, which a recording at real sizes cannot afford."""
 _ON_AXES = ("dim", "dim0", "dim1", "size", "stride", "start", "end", "split_size")
@@ -122,14 +121,14 @@ def _record(
             has_statistics = has_statistics or any(
                 from_settings(group).sees != "elements" for group in optimizer.param_groups
             )
-    for step in range(min(steps, _STEPS)):
-        with widening():
+    for step in range(min(steps, TRACED_STEPS)):
+        with Widening():
             setup.schedule(step)
         for name, p in parameters.items():
             if p.requires_grad and name in side.space.slices:
                 p.grad = torch.randn_like(p) / 100
                 recorder.trace.gradients.add(recorder.name(p.grad))
-        with _ConstantsFromTheCpu(), widening(), recorder:
+        with _ConstantsFromTheCpu(), Widening(), recorder:
             setup.update(step)
     constants = {abs(x) for operation in recorder.trace.operations for x in operation.constants}
     return Recording(recorder.trace, recorder.values, groups, stock, has_statistics, constants)
