@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import torch
 
-from optx.spec.blocks import resolve
+from optx.spec.layout.blocks import resolve
 from optx.transforms.trees import describe
 from parity_tests.twins import Twins, train, weights
 

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 
 import optx
 from optx import presets
-from optx.spec import documents
+from optx.spec.io import documents
 from parity_tests.twins import preset
 
 CONFIGS = Path(__file__).parent / "configs"

@@ -13,7 +13,7 @@ from optx.cli.user_code import LayoutOption, named, read_layout
 from optx.progress import progress_bar
 from optx.spec.errors import OptxError, listing
 from optx.spec.extras import require
-from optx.spec.files import replacing
+from optx.spec.io.files import replacing
 
 _MODEL_HELP = (
     "MODULE:FUNCTION that returns (torch model, Flax params), "

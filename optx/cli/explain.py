@@ -9,9 +9,9 @@ from optx.cli import shapes
 from optx.cli.output import AsJson, show, show_json, show_table
 from optx.cli.recipes import Configs, Preset, RecipeFile, Settings, read_recipe
 from optx.cli.user_code import LayoutOption, blaming, named, read_layout
-from optx.spec.blocks import Leaf
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
+from optx.spec.layout.blocks import Leaf
 from optx.spec.plan import Plan
 from optx.spec.recipe import Recipe
 from optx.spec.review import make_plan, needs_role, plan_leaves

@@ -11,7 +11,7 @@ import typer
 from optx.cli.output import AsJson, show, show_json, show_table
 from optx.cli.recipes import Configs, Preset, Settings, read_recipes
 from optx.spec import checks
-from optx.spec.files import replacing, save_figure
+from optx.spec.io.files import replacing, save_figure
 from optx.spec.schedule import Floats, Phased, Schedule
 
 _MARKS = "*o+x#@%&"

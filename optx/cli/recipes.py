@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from optx import presets
-from optx.spec import documents
 from optx.spec.errors import OptxError
+from optx.spec.io import documents
 from optx.spec.recipe import Recipe
 
 RecipeFile = Annotated[

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from optx.cli.user_code import blaming
-from optx.spec import documents
 from optx.spec.errors import OptxError
 from optx.spec.extras import require
+from optx.spec.io import documents
 from optx.spec.tensors import ROLES, Tensor
 
 _FLOATS = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}

@@ -12,9 +12,10 @@ from typing import Annotated, Any
 
 import typer
 
-from optx.spec import checks, documents
+from optx.spec import checks
 from optx.spec.errors import OptxError
 from optx.spec.extras import MissingExtra
+from optx.spec.io import documents
 from optx.spec.layout import Layout, check_layout
 
 LayoutOption = Annotated[

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from optx.demo.training import CARRIED, DROPPED, Result
 from optx.spec import contract
-from optx.spec.files import save_figure
+from optx.spec.io.files import save_figure
 
 _STYLES = {
     "torch": {"color": "C1", "lw": 3.5, "alpha": 0.55},

@@ -15,7 +15,7 @@ import optx_torch
 from optx import parity
 from optx.demo.models import LAYOUT, FlaxModel, Size, TorchModel
 from optx.spec import contract
-from optx.spec.blocks import resolve
+from optx.spec.layout.blocks import resolve
 from optx.spec.recipe import Recipe
 from optx.transforms.recipes import build
 from optx.transforms.trees import describe

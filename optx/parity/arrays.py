@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from optx.spec.blocks import Block
+from optx.spec.layout.blocks import Block
 from optx_torch import shards
 
 Array = NDArray[Any]

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from optx.spec.documents import MAX_BYTES, MAX_DEPTH, Tagged
 from optx.spec.errors import OptxError
+from optx.spec.io.documents import MAX_BYTES, MAX_DEPTH, Tagged
 
 Place = tuple[str, ...]
 

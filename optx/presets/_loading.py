@@ -8,10 +8,11 @@ from typing import Any
 
 from optx.presets._interpolation import MISSING, find, resolve
 from optx.presets._sources import SOURCES, Source
-from optx.spec import checks, documents
+from optx.spec import checks
 from optx.spec.errors import OptxError
+from optx.spec.io import documents
+from optx.spec.io.recipe_format import FORMAT
 from optx.spec.recipe import Recipe
-from optx.spec.recipe_format import FORMAT
 
 
 def load(name: str, /, *config_files: str | os.PathLike[str], **overrides: Any) -> Recipe:

@@ -104,27 +104,27 @@ class Recipe:
 
     def to_dict(self) -> dict[str, Any]:
         """The recipe as dicts, lists, strings and numbers, with a format version."""
-        from optx.spec import recipe_format
+        from optx.spec.io import recipe_format
 
         return recipe_format.encode(self)
 
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> "Recipe":
         """The inverse of `to_dict`."""
-        from optx.spec import recipe_format
+        from optx.spec.io import recipe_format
 
         return recipe_format.decode(data)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.json`, `.yaml` or `.yml` file, whole or not at all."""
-        from optx.spec import recipe_format
+        from optx.spec.io import recipe_format
 
         recipe_format.save(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Recipe":
         """Read a file that `save` wrote, in this release or an earlier one."""
-        from optx.spec import recipe_format
+        from optx.spec.io import recipe_format
 
         return recipe_format.load(path)
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from optx.spec.algorithms import Muon
-from optx.spec.ambiguity import refuse_ambiguous
-from optx.spec.blocks import Leaf, resolve, unused
 from optx.spec.errors import listing
 from optx.spec.layout import Layout
+from optx.spec.layout.ambiguity import refuse_ambiguous
+from optx.spec.layout.blocks import Leaf, resolve, unused
 from optx.spec.plan import Entry, Plan, assign, decide
 from optx.spec.recipe import Recipe
 from optx.spec.selectors import Key, Selector

@@ -9,10 +9,10 @@ import jax
 from optx.schedules import constant
 from optx.spec import checks
 from optx.spec.algorithms import AdamW
-from optx.spec.ambiguity import refuse_ambiguous
-from optx.spec.blocks import resolve
 from optx.spec.errors import OptxError
 from optx.spec.layout import Layout, check_layout
+from optx.spec.layout.ambiguity import refuse_ambiguous
+from optx.spec.layout.blocks import resolve
 from optx.spec.recipe import Group, Recipe
 from optx.spec.selectors import NO_DECAY_KEYS, Key, Selector
 from optx.transforms.trees import describe, walk

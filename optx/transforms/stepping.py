@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optx.spec.algorithms import Algorithm, Step
-from optx.spec.blocks import View
+from optx.spec.layout.blocks import View
 from optx.transforms import orthogonal
 from optx.transforms.clipping import clip_factor, global_norm
 from optx.transforms.rounding import compensate

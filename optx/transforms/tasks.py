@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx.spec.algorithms import Algorithm
-from optx.spec.ambiguity import refuse_ambiguous
-from optx.spec.blocks import Block, Leaf, View, resolve
 from optx.spec.layout import Layout
+from optx.spec.layout.ambiguity import refuse_ambiguous
+from optx.spec.layout.blocks import Block, Leaf, View, resolve
 from optx.spec.plan import assign
 from optx.spec.recipe import Recipe, state_slots
 from optx.spec.tensors import working_dtype

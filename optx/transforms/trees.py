@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optx.spec.blocks import Leaf
+from optx.spec.layout.blocks import Leaf
 from optx.spec.tensors import role_by_class_name
 
 _WEIGHT_KEYS = ("weight", "kernel", "embedding", "scale")

@@ -10,7 +10,7 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.spec.errors import listing
-from optx.spec.files import save_figure
+from optx.spec.io.files import save_figure
 from optx.spec.text import counted, table
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.pairing.matching import Pairing
-from optx.spec.blocks import Block, Leaf, resolve
+from optx.spec.layout.blocks import Block, Leaf, resolve
 
 
 def consecutive(sizes: Sequence[int]) -> list[slice]:

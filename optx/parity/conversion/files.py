@@ -17,9 +17,8 @@ from optx.parity.conversion.state import to_optax, to_torch
 from optx.parity.conversion.weights import weights_to_flax, weights_to_torch
 from optx.parity.pairing.matching import pair
 from optx.progress import Progress
-from optx.spec import axes
 from optx.spec.errors import OptxError, listing
-from optx.spec.layout import Layout
+from optx.spec.layout import Layout, axes
 from optx.spec.recipe import Recipe
 from optx.spec.tensors import Tensor
 from optx.transforms.recipes import build

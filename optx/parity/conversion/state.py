@@ -19,9 +19,9 @@ from optx.parity.conversion.verification import Comparison, sampled, working_cop
 from optx.parity.conversion.weights import require_values
 from optx.parity.pairing.matching import Pairing, pair
 from optx.spec import checks
-from optx.spec.blocks import Block
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
+from optx.spec.layout.blocks import Block
 from optx.transforms.orthogonal import has_bfloat16
 from optx_torch import RecipeOptimizer
 

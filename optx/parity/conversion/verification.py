@@ -16,8 +16,8 @@ from optx.parity.adapters.torch_state import Member
 from optx.parity.arrays import Array, to_numpy
 from optx.spec import contract
 from optx.spec.algorithms import Muon, Step
-from optx.spec.blocks import Block
 from optx.spec.errors import OptxError, listing
+from optx.spec.layout.blocks import Block
 from optx_torch import shards, stepping
 from optx_torch.buckets import Bucket
 

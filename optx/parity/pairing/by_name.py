@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from optx.parity.pairing.readings import Reading, conventional, layer_shape, merged, stackings
-from optx.spec.blocks import View
+from optx.spec.layout.blocks import View
 from optx.spec.tensors import Tensor
 
 Readings = dict[int, Reading]

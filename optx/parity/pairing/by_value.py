@@ -9,7 +9,7 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.pairing.readings import Reading, layer_shape, merged, orientations, stackings
-from optx.spec.blocks import Leaf, View
+from optx.spec.layout.blocks import Leaf, View
 from optx.spec.tensors import Tensor
 
 

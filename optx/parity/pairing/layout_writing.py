@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from optx.parity.pairing.readings import Reading, readings_of
-from optx.spec import axes
-from optx.spec.blocks import Leaf, resolve, view_of
 from optx.spec.errors import OptxError
-from optx.spec.layout import Layout
+from optx.spec.layout import Layout, axes
+from optx.spec.layout.blocks import Leaf, resolve, view_of
 
 Readings = Mapping[int, Reading]
 

@@ -14,9 +14,9 @@ from optx.parity.pairing.by_value import ValueIndex, same
 from optx.parity.pairing.layout_writing import spell
 from optx.parity.pairing.readings import Reading, readings_of
 from optx.spec import checks
-from optx.spec.blocks import Block, Leaf, View, resolve
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, check_layout
+from optx.spec.layout.blocks import Block, Leaf, View, resolve
 from optx.spec.tensors import Tensor
 from optx.transforms import trees
 from optx_torch.model import bare, describe

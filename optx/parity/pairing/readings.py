@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from optx.spec import axes
-from optx.spec.blocks import Block, Leaf, View
+from optx.spec.layout import axes
+from optx.spec.layout.blocks import Block, Leaf, View
 from optx.spec.tensors import Tensor
 
 

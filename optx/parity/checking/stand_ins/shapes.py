@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from optx.parity.pairing.matching import Pairing
-from optx.spec.blocks import Leaf, View
+from optx.spec.layout.blocks import Leaf, View
 
 Lengths = Mapping[int, int]
 """For each length of a real axis, that of the stand-in's."""

@@ -15,7 +15,7 @@ from optx.parity.checking.runners.torch_side import TorchSide
 from optx.parity.checking.space import Space, make_space
 from optx.parity.checking.stand_ins.torch_traces import record_on_values
 from optx.parity.pairing.matching import Pairing
-from optx.spec.blocks import Leaf
+from optx.spec.layout.blocks import Leaf
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from optx.spec import checks, documents
+from optx.spec import checks
 from optx.spec.algorithms import ALGORITHMS, Algorithm
 from optx.spec.errors import OptxError
+from optx.spec.io import documents
 from optx.spec.recipe import Group, Recipe
 from optx.spec.schedule import Phase, Phased, Schedule, Tabulated, tabulate
 from optx.spec.selectors import AllOf, AnyOf, Everything, Key, Name, Ndim, Not, Selector

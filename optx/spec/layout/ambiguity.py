@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from optx.spec import axes
-from optx.spec.blocks import Block, View
 from optx.spec.errors import OptxError
-from optx.spec.layout import Layout
+from optx.spec.layout import Layout, axes
+from optx.spec.layout.blocks import Block, View
 from optx.spec.plan import decide
 from optx.spec.recipe import Recipe
 from optx.spec.tensors import Tensor

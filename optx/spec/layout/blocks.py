@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from optx.spec import axes
 from optx.spec.errors import OptxError, listing
-from optx.spec.layout import Layout
+from optx.spec.layout import Layout, axes
 from optx.spec.tensors import ROLES, Tensor
 
 

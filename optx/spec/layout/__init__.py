@@ -1,12 +1,15 @@
-"""`Layout`: how a model's Flax leaves map to its logical tensors."""
+"""`Layout`: how a model's Flax leaves map to its logical tensors.
+
+Pickles name this module, so the class stays in it.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from optx.spec import checks
-from optx.spec.axes import parse_pattern
 from optx.spec.errors import OptxError
+from optx.spec.layout.axes import parse_pattern
 from optx.spec.selectors import literal
 
 

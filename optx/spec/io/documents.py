@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from optx.spec.errors import OptxError
-from optx.spec.files import replacing
+from optx.spec.io.files import replacing
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
