@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
-EXAMPLES := linen nnx_model sharded_jax plain_torch hf_trainer fsdp2
+EXAMPLES := linen nnx_model sharded_jax plain_torch hf_trainer fsdp2 normuon speedrun
 
 .PHONY: demo test verdict-test lint examples docs bench wheel-test
 

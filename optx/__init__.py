@@ -4,7 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from optx import presets, schedules
-from optx.spec.algorithms import AdamW, AdamWScale, Frozen, Muon, StableAdamW
+from optx.spec.algorithms import (
+    SGD,
+    Adafactor,
+    AdamW,
+    AdamWScale,
+    Algorithm,
+    Frozen,
+    Lamb,
+    Lion,
+    Muon,
+    Ops,
+    Settings,
+    Slot,
+    StableAdamW,
+    hyper,
+    register,
+)
 from optx.spec.errors import OptxError
 from optx.spec.layout import Layout
 from optx.spec.plan import Plan
@@ -13,52 +29,94 @@ from optx.spec.selectors import Everything, Key, Name, Ndim, Selector
 
 if TYPE_CHECKING:
     from optx import parity as parity
-    from optx.transforms.aliases import adamw, adamw_scale, muon, stable_adamw
+    from optx.transforms.aliases import (
+        adafactor,
+        adam,
+        adamw,
+        adamw_scale,
+        lamb,
+        lion,
+        muon,
+        nadamw,
+        scale_by,
+        sgd,
+        stable_adamw,
+    )
     from optx.transforms.clipping import clip_grad_norm
     from optx.transforms.masks import wd_mask
     from optx.transforms.recipes import build, explain
-    from optx.transforms.state import RecipeState, metrics
+    from optx.transforms.state import ExtendedRecipeState, RecipeState, metrics
 
 __version__ = "0.1.0"
 
 # `parity` is left out so that `from optx import *` works without torch.
 __all__ = [
+    "SGD",
+    "Adafactor",
     "AdamW",
     "AdamWScale",
+    "Algorithm",
     "Everything",
+    "ExtendedRecipeState",
     "Frozen",
     "Group",
     "Key",
+    "Lamb",
     "Layout",
+    "Lion",
     "Muon",
     "Name",
     "Ndim",
+    "Ops",
     "OptxError",
     "Plan",
     "Recipe",
     "RecipeState",
     "Selector",
+    "Settings",
+    "Slot",
     "StableAdamW",
+    "adafactor",
+    "adam",
     "adamw",
     "adamw_scale",
     "build",
     "clip_grad_norm",
     "explain",
+    "hyper",
+    "lamb",
+    "lion",
     "metrics",
     "muon",
+    "nadamw",
     "presets",
+    "register",
+    "scale_by",
     "schedules",
+    "sgd",
     "stable_adamw",
     "wd_mask",
 ]
 
 # These load JAX, so they load on first use: `optx_torch` and the command line import this module.
 _JAX_MODULES = {
-    "aliases": ("adamw", "adamw_scale", "muon", "stable_adamw"),
+    "aliases": (
+        "adafactor",
+        "adam",
+        "adamw",
+        "adamw_scale",
+        "lamb",
+        "lion",
+        "muon",
+        "nadamw",
+        "scale_by",
+        "sgd",
+        "stable_adamw",
+    ),
     "clipping": ("clip_grad_norm",),
     "masks": ("wd_mask",),
     "recipes": ("build", "explain"),
-    "state": ("RecipeState", "metrics"),
+    "state": ("ExtendedRecipeState", "RecipeState", "metrics"),
 }
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
-from optx.spec.algorithms import Algorithm, Step
+from optx.spec.algorithms import Algorithm, Settings, running
 from optx_torch.shards import Split
 
 # On a CPU, a piece's temporaries should stay in cache; elsewhere they only need a bound.
 _CPU_PIECE = 1 << 18
 _ACCELERATOR_PIECE = 1 << 23
+
+PARAMETER, GRADIENT = "the parameter", "the gradient"
+"""Their keys among the slots, whose names are identifiers."""
 
 Clip = torch.Tensor | None
 """What to multiply gradients by. It stays on the device, so that nothing waits for it."""
@@ -24,12 +27,11 @@ class Bucket:
     """
 
     algorithm: Algorithm
-    step: Step
-    count: int
+    h: Settings
     split: Split
     params: list[torch.Tensor]
     arrays: dict[str, list[torch.Tensor]]
-    """The local shards of `p`, `g` and each slot of the state."""
+    """By `PARAMETER`, `GRADIENT` and the names of the slots. The fast paths get local shards."""
 
     @property
     def device(self) -> torch.device:
@@ -83,20 +85,11 @@ def widened(
 ) -> dict[str, torch.Tensor]:
     """The arrays in the dtype to compute in, with the gradient clipped. Nothing is written to."""
     wide = {name: x.to(dtype) for name, x in arrays.items()}
-    if clip is not None and "g" in wide:
-        wide["g"] = wide["g"] * clip
+    if clip is not None and GRADIENT in wide:
+        wide[GRADIENT] = wide[GRADIENT] * clip
     return wide
 
 
-def gathered(
-    algorithm: Algorithm,
-    arrays: dict[str, torch.Tensor],
-    clip: Clip,
-    step: Step,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    """What the algorithm wants to see of a whole tensor, for these of its elements."""
-    wide = widened(arrays, clip, dtype)
-    g = wide.get("g")
-    x: torch.Tensor = algorithm.gather(torch, wide.get("p"), g, algorithm.advance(g, wide), step)
-    return x
+def slots(arrays: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The algorithm's own state among a parameter's arrays."""
+    return {n: x for n, x in arrays.items() if n not in (PARAMETER, GRADIENT, running.RESIDUE)}

@@ -8,29 +8,45 @@ import torch
 
 from optx.spec.errors import OptxError, listing
 from optx_torch import shards
-from optx_torch.groups import STATE_KEYS, from_settings
+from optx_torch.groups import UPDATES_KEY
+from optx_torch.state import Stored
 
 # Every group carries the version, because torch.distributed.checkpoint drops top-level keys.
 VERSION_KEY = "optx_format"
-VERSION = 1
+VERSION = 2
+"""A group that needs nothing newer still says 1, and is saved exactly as version 1 was."""
+_VERSION_1_ALGORITHMS = ("AdamW", "StableAdamW", "AdamWScale", "Muon")
 
 # The peak belongs to the recipe's schedule, which is not saved.
 _NOT_RESTORED = ("params", "param_names", "peak_lr", VERSION_KEY)
 
 Group = dict[str, Any]
+Wanted = Callable[[Group, torch.Tensor], Mapping[str, Stored]]
+"""Gives the state that a parameter of a group needs."""
 
 
-def check_version(saved: Mapping[str, Any], what: str) -> None:
+def version_of(settings: Mapping[str, Any]) -> int:
+    is_newer = (
+        settings["algorithm"] not in _VERSION_1_ALGORITHMS
+        or not settings.keys().isdisjoint((UPDATES_KEY, "cautious_decay", "ns_coefficients"))
+        or settings.get("decay_by") == "gradient"
+        or settings.get("form") == "optax"
+        or (settings["algorithm"] == "AdamW" and "nesterov" in settings)
+    )
+    return VERSION if is_newer else 1
+
+
+def check_version(saved: Mapping[str, Any], what: str, known: int = VERSION) -> None:
     version = saved.get(VERSION_KEY)
     if not isinstance(version, int):
         raise OptxError(
             f"this {what} state was not saved by optx_torch; "
             "optx.parity.load_checkpoint reads that of other optimizers"
         )
-    if version > VERSION:
+    if version > known:
         raise OptxError(
             f"the {what} state has format version {version}, "
-            f"and this optx reads up to {VERSION}: upgrade optx"
+            f"and this optx reads up to {known}: upgrade optx"
         )
 
 
@@ -58,9 +74,13 @@ def by_name(
 def fit(
     groups: Sequence[Group],
     state_dict: Mapping[str, Any],
-    wanted: Callable[[Group, torch.Tensor], Mapping[str, torch.dtype]],
+    wanted: Wanted,
+    scheduled: Callable[[Group], set[str]],
 ) -> tuple[list[Group], dict[torch.Tensor, dict[str, Any]]]:
-    """The settings for each group and the state for each parameter, or an error."""
+    """The settings for each group and the state for each parameter, or an error.
+
+    `scheduled` gives the keys of a group that follow a schedule, and so are expected to differ.
+    """
     names = [name for group in groups for name in group["param_names"]]
     saved = by_name(state_dict, names)
     problems: dict[str, list[str]] = {
@@ -72,7 +92,7 @@ def fit(
         for name, p in zip(group["param_names"], group["params"], strict=True):
             if name in saved:
                 old, state = saved[name]
-                problem = _misfit(group, old, p, state, wanted(group, p))
+                problem = _misfit(group, old, p, state, wanted)
                 if not problem and _settings(old) != _settings(saved[present[0]][0]):
                     problem = f"saved with other settings than {present[0]}, which shares its group"
                 problems.setdefault(problem, []).append(name)
@@ -81,10 +101,10 @@ def fit(
 
     settings = [_settings(saved[group["param_names"][0]][0]) for group in groups]
     for group, restored in zip(groups, settings, strict=True):
-        _warn_of_changes(group, restored)
+        _warn_of_changes(group, restored, scheduled(group))
     states = {
-        p: _copied(p, saved[name][1])
-        for group in groups
+        p: _copied(p, saved[name][1], wanted(group | restored, p))
+        for group, restored in zip(groups, settings, strict=True)
         for name, p in zip(group["param_names"], group["params"], strict=True)
     }
     return settings, states
@@ -95,28 +115,34 @@ def _settings(group: Group) -> Group:
 
 
 def _misfit(
-    group: Group, old: Group, p: torch.Tensor, state: Mapping[str, Any], wanted: Mapping[str, Any]
+    group: Group, old: Group, p: torch.Tensor, state: Mapping[str, Any], wanted: Wanted
 ) -> str:
     if old.get("algorithm") != group["algorithm"]:
         return f"saved under {old.get('algorithm')}, now under {group['algorithm']}"
-    if from_settings(old).slots != from_settings(group).slots:
+    if group["algorithm"] == "Muon" and (old["form"] == "sum") != (group["form"] == "sum"):
         return "saved under another form of Muon"
     if "step" not in state:
         return "saved without a step count"
-    held = {key: value for key, value in state.items() if key in STATE_KEYS.values()}
-    if any(getattr(value, "shape", None) != p.shape for value in held.values()):
+    needed = {x.key: x.slot.shape for x in wanted(group | _settings(old), p).values()}
+    held = {key: x for key, x in state.items() if key in needed or key == "kahan_comp"}
+    shapes = {key: p.shape if shape is None else shape for key, shape in needed.items()}
+    if any(getattr(x, "shape", None) != shapes.get(key, p.shape) for key, x in held.items()):
         return "saved with another shape"
-    if int(state["step"]) and set(held) ^ set(wanted):
-        return f"saved with {' and '.join(held) or 'no moments'}, but needs {' and '.join(wanted)}"
+    if int(state["step"]) and set(held) ^ set(needed):
+        has, needs = (" and ".join(keys) or "no moments" for keys in (held, needed))
+        return f"saved with {has}, but needs {needs}"
     return ""
 
 
-def _warn_of_changes(group: Group, restored: Group) -> None:
-    cycled = ("betas", "momentum") if "max_momentum" in restored else ()
+def _warn_of_changes(group: Group, restored: Group, scheduled: set[str]) -> None:
+    cycled = {"betas", "momentum"} if "max_momentum" in restored else set()
+    cycled |= scheduled
     changed = [
         f"{key}={value!r} (was {group[key]!r})"
         for key, value in restored.items()
-        if key in group and key not in ("lr", "initial_lr", *cycled) and value != group[key]
+        if key in group
+        and key not in ("lr", "initial_lr", UPDATES_KEY, *cycled)
+        and value != group[key]
     ]
     if changed:
         warnings.warn(
@@ -125,7 +151,15 @@ def _warn_of_changes(group: Group, restored: Group) -> None:
         )
 
 
-def _copied(p: torch.Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
+def _copied(
+    p: torch.Tensor, state: Mapping[str, Any], wanted: Mapping[str, Stored]
+) -> dict[str, Any]:
     # torch's own loading would cast float32 moments to a bfloat16 parameter's dtype.
-    tensors = {key: shards.copy_like(state[key], p) for key in STATE_KEYS.values() if key in state}
+    tensors = {
+        key: shards.copy_like(state[key], p)
+        if slot.shape is None
+        else state[key].to(p.device, copy=True)
+        for key, slot, _ in wanted.values()
+        if key in state
+    }
     return {"step": int(state["step"]), **tensors}

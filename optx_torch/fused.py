@@ -1,19 +1,25 @@
-"""Run the Adam kinds on torch's fused AdamW kernel, with the `Rates` that each works out."""
+"""Run the Adam kinds on torch's fused AdamW kernel, with the `Factors` that each works out."""
 
 from typing import Any
 
 import torch
 
-from optx.spec.algorithms import Adam
-from optx_torch.buckets import Bucket, Clip, pieces
+from optx.spec.algorithms import Adam, AdamW, AdamWScale, StableAdamW, running
+from optx_torch.buckets import GRADIENT, PARAMETER, Bucket, Clip, pieces
+from optx_torch.ops import TorchOps
 
-_NAMES = ("p", "g", "mu", "nu")
+_NAMES = (PARAMETER, GRADIENT, "mu", "nu")
 
 
 def applies(bucket: Bucket) -> bool:
     """Not to float64, the contract's main gate: the kernel keeps some scalars in float32."""
     return (
-        isinstance(bucket.algorithm, Adam)
+        type(bucket.algorithm) in (AdamW, StableAdamW, AdamWScale)
+        and not getattr(bucket.algorithm, "nesterov", False)
+        and not (
+            bucket.h.weight_decay
+            and (bucket.h.cautious or running.decays_by_gradient(bucket.algorithm))
+        )
         and bucket.device.type in ("cpu", "cuda")
         and bucket.dtype == torch.float32
         # The kernel walks memory in order, and computes nonsense from any other layout.
@@ -22,12 +28,12 @@ def applies(bucket: Bucket) -> bool:
 
 
 def update(bucket: Bucket, clip: Clip, means: torch.Tensor | None) -> None:
-    algorithm, arrays, device = bucket.algorithm, bucket.arrays, bucket.device
+    algorithm, arrays, device, h = bucket.algorithm, bucket.arrays, bucket.device, bucket.h
     assert isinstance(algorithm, Adam)
-    count = torch.full((), bucket.count, dtype=torch.float32, device=device)
+    count = torch.full((), h.t, dtype=torch.float32, device=device)
     options: dict[str, Any] = {
-        "beta1": algorithm.b1,
-        "beta2": algorithm.b2,
+        "beta1": h.b1,
+        "beta2": h.b2,
         "amsgrad": False,
         "maximize": False,
         # The kernel divides by this, and leaves the gradients clipped, as clip_grad_norm_ does.
@@ -38,7 +44,7 @@ def update(bucket: Bucket, clip: Clip, means: torch.Tensor | None) -> None:
     def run(lists: list[list[torch.Tensor]], rate: Any, shrink: Any) -> None:
         # A rate that lives on the device cannot be divided into the decay without waiting for it.
         if type(rate) is not float or not rate:
-            if bucket.step.decay:
+            if h.weight_decay:
                 torch._foreach_mul_(lists[0], 1 - shrink)
             decay = 0.0
         else:
@@ -47,7 +53,10 @@ def update(bucket: Bucket, clip: Clip, means: torch.Tensor | None) -> None:
         torch._fused_adamw_(*lists, [], steps, lr=rate, weight_decay=decay, **options)  # type: ignore[call-overload]
 
     precise = means.double() if means is not None and bucket.on_host else means
-    rate, shrink, options["eps"] = algorithm.rates(torch, bucket.step, precise)
+    step, decay, options["eps"] = algorithm._factors(TorchOps(), h, precise)
+    rate, shrink = h.lr * step, h.lr * h.weight_decay * decay
+    if type(algorithm) is AdamWScale:  # Its decay comes after the step, and so shrinks that too.
+        rate = rate * (1 - shrink)
     if direct and means is None:
         run([arrays[name] for name in _NAMES], rate, shrink)
         return
@@ -67,10 +76,10 @@ def update(bucket: Bucket, clip: Clip, means: torch.Tensor | None) -> None:
         for piece in pieces(row, bucket.piece):
             wide = {name: piece[name].float() for name in _NAMES}
             if "residue" in piece:
-                wide["p"] += piece["residue"]
+                wide[PARAMETER] += piece["residue"]
             run([[wide[name]] for name in _NAMES], own_rate, own_shrink)
-            for name in ("p", "mu", "nu"):
+            for name in (PARAMETER, "mu", "nu"):
                 if wide[name] is not piece[name]:
                     piece[name].copy_(wide[name])
             if "residue" in piece:
-                torch.sub(wide["p"], piece["p"], out=piece["residue"])
+                torch.sub(wide[PARAMETER], piece[PARAMETER], out=piece["residue"])

@@ -1,6 +1,5 @@
 """One real `Optimizer` with an algorithm per parameter group."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,14 +8,16 @@ import torch
 from torch import nn
 
 from optx.spec import checks
-from optx.spec.algorithms import Adam, Algorithm, Step
+from optx.spec.algorithms import SGD, Algorithm, Settings, reach, running
 from optx.spec.errors import OptxError, listing
 from optx.spec.plan import Entry, assign
-from optx.spec.recipe import Recipe, state_slots
+from optx.spec.recipe import Recipe, scheduled_settings, try_out
+from optx.spec.schedule import Schedule
 from optx_torch import checkpoint, shards
-from optx_torch.buckets import Bucket
-from optx_torch.groups import STATE_KEYS, from_settings, to_settings
-from optx_torch.model import Roles, bare, describe, dtype_name
+from optx_torch.buckets import GRADIENT, PARAMETER, Bucket
+from optx_torch.groups import UPDATES_KEY, Origin, follow, from_settings, to_settings
+from optx_torch.model import Roles, bare, describe
+from optx_torch.state import Stored, stored_slots
 from optx_torch.stepping import take_step
 
 
@@ -32,51 +33,70 @@ class RecipeOptimizer(torch.optim.Optimizer):
     """
 
     def __init__(self, recipe: Recipe, model: nn.Module, *, roles: Roles | None = None) -> None:
-        self.recipe = recipe
+        self.recipe = try_out(recipe)
         self.learning_rate = 0.0
         self.grad_norm = torch.zeros(())
         self._tensors = describe(model, roles)
         self._frozen: list[torch.Tensor] = []
+        self._origins: dict[str, Origin] = {}
+        """By the name of each group's first parameter."""
+        self._updates = 0
+        self._applied: list[tuple[Origin, float, dict[str, float]]] = []
         entries = assign(recipe, list(self._tensors.values()))
         groups = self._sort_into_groups(zip(self._tensors, entries, strict=True), {})
         if not groups:
             raise OptxError("the model has no parameter that the recipe trains")
         defaults: dict[str, Any] = {"lr": recipe.schedule.peak}
-        if all(isinstance(from_settings(group), Adam) for group in groups):
-            defaults["betas"] = groups[0]["betas"]  # Schedulers that cycle momentum look here.
+        # Schedulers that cycle momentum look here.
+        if all("betas" in group for group in groups):
+            defaults["betas"] = groups[0]["betas"]
+        elif all(isinstance(from_settings(group), SGD) for group in groups):
+            defaults["momentum"] = groups[0]["momentum"]
         super().__init__(groups, defaults)
 
     def _sort_into_groups(
         self, entries: Iterable[tuple[torch.Tensor, Entry]], overrides: Mapping[str, Any]
     ) -> list[dict[str, Any]]:
-        groups: dict[tuple[int, float], dict[str, Any]] = {}
+        groups: dict[tuple[int, bool, float], dict[str, Any]] = {}
         for p, entry in entries:
-            if entry.group is None or not entry.algorithm.slots:
+            if entry.group is None or not entry.is_trained:
                 self._frozen.append(p)
                 continue
-            key = (entry.group, -overrides.get("weight_decay", entry.weight_decay))
+            decays = bool(overrides.get("weight_decay", entry.weight_decay))
+            key = (entry.group, not decays, entry.lr_scale)
             if key not in groups:
-                groups[key] = {"params": [], **self._settings(entry, overrides)}
+                groups[key] = {"params": [], **self._settings(entry, entry.group, overrides)}
             groups[key]["params"].append((entry.name, p))
         return [groups[key] for key in sorted(groups)]
 
-    def _settings(self, entry: Entry, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        peak, scale = self.recipe.schedule.peak, overrides.get("lr_scale", entry.lr_scale)
+    def _settings(self, entry: Entry, index: int, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        peak = (entry.schedule or self.recipe.schedule).peak
+        scale = overrides.get("lr_scale", entry.lr_scale)
         if "lr" in overrides and peak:
             scale = checks.non_negative("lr", overrides["lr"]) / peak
+        fixed = {*overrides, *(("b1", "b2") if "betas" in overrides else ())}
+        if not isinstance(entry.weight_decay, Schedule):
+            fixed.add("weight_decay")
+        curves = scheduled_settings(self.recipe.groups[index])
+        curves = {name: curve for name, curve in curves.items() if name not in fixed}
+        self._origins[entry.name] = Origin(index, entry.algorithm, entry.schedule, curves)
+        newer = {"start_step": entry.start_step, "cautious_decay": entry.cautious_decay}
         settings = {
             **to_settings(entry.algorithm),
             "weight_decay": entry.weight_decay,
+            **{key: value for key, value in newer.items() if value},
             **overrides,
             "lr": peak * scale,
             "initial_lr": peak * scale,
             "peak_lr": peak * scale,
             "lr_scale": checks.non_negative("lr_scale", scale),
-            checkpoint.VERSION_KEY: checkpoint.VERSION,
         }
+        if curves or entry.schedule or settings.get("start_step"):
+            settings[UPDATES_KEY] = self._updates
+        follow(settings, curves, self._updates)
         checks.non_negative("weight_decay", settings["weight_decay"])
         from_settings(settings)
-        return settings
+        return settings | {checkpoint.VERSION_KEY: checkpoint.version_of(settings)}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, such as ones that were frozen until now.
@@ -91,7 +111,10 @@ class RecipeOptimizer(torch.optim.Optimizer):
             overrides = {key: value for key, value in param_group.items() if key != "params"}
             groups = self._sort_into_groups(self._entries(param_group["params"]), overrides)
             for group in groups:
-                group["lr"] = self._shared_rate() * group["lr_scale"]
+                own = self._origin(group).rate
+                group["lr"] = (own(self._updates) if own else self._shared_rate()) * group[
+                    "lr_scale"
+                ]
         for group in groups:
             super().add_param_group(group)
             # With empty state, torch.distributed.checkpoint would take a step to create some.
@@ -108,11 +131,50 @@ class RecipeOptimizer(torch.optim.Optimizer):
         optional = replace(
             self.recipe, groups=[replace(g, required=False) for g in self.recipe.groups]
         )
-        return list(zip(tensors, assign(optional, list(tensors.values())), strict=True))
+        return list(
+            zip(
+                tensors,
+                assign(optional, list(tensors.values()), list(self._tensors.values())),
+                strict=True,
+            )
+        )
+
+    def _origin(self, group: Mapping[str, Any]) -> Origin:
+        first = group["param_names"][0] if "param_names" in group else group["params"][0][0]
+        return self._origins.get(first) or Origin(-1, from_settings(group), None, {})
 
     def _shared_rate(self) -> float:
-        scaled = (g for g in self.param_groups if g["lr_scale"])
-        return next((float(g["lr"]) / float(g["lr_scale"]) for g in scaled), 0.0)
+        """The recipe's own curve, as the groups that follow it have it."""
+        for group in self.param_groups:
+            if group["lr_scale"] and not self._origin(group).rate:
+                return float(group["lr"]) / float(group["lr_scale"])
+        return self.recipe.schedule(self._updates)
+
+    def _scheduled_keys(self, group: Mapping[str, Any]) -> set[str]:
+        return {name if name in group else "betas" for name in self._origin(group).curves}
+
+    def _follow(self, step: int) -> None:
+        """Set the scheduled settings, other than the rates, for update number `step`."""
+        for group in self.param_groups:
+            if UPDATES_KEY in group:
+                follow(group, self._origin(group).curves, step)
+
+    def _go_to(self, updates: int) -> None:
+        """Note how many updates have been made, and prepare the next."""
+        self._updates = updates
+        for group in self.param_groups:
+            if UPDATES_KEY in group:
+                group[UPDATES_KEY] = updates
+        self._follow(updates)
+
+    def metrics(self) -> dict[str, Any]:
+        """The last step's figures for logging, under the names that `optx.metrics` gives them."""
+        found: dict[str, Any] = {"learning_rate": self.learning_rate, "grad_norm": self.grad_norm}
+        for origin, rate, values in self._applied:
+            prefix = f"group{origin.position}/"
+            found[prefix + "learning_rate"] = rate * self.recipe.groups[origin.position].lr_scale
+            found |= {prefix + name: value for name, value in values.items()}
+        return found
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also clears the gradients of `Frozen` parameters, which would otherwise pile up."""
@@ -130,19 +192,31 @@ class RecipeOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            buckets = [bucket for group in self.param_groups for bucket in self._buckets(group)]
+            self._applied = []
+            buckets: list[Bucket] = []
+            for group in self.param_groups:
+                algorithm, origin = from_settings(group), self._origin(group)
+                started = self._updates >= group.get("start_step", 0)
+                if origin.position >= 0 and group["lr_scale"]:
+                    rate = float(group["lr"]) / group["lr_scale"] if started else 0.0
+                    values = {
+                        n: group[n] if n in group else getattr(algorithm, n) for n in origin.curves
+                    }
+                    self._applied.append((origin, rate, values))
+                if started:
+                    buckets += self._buckets(group, algorithm)
             if buckets:
                 self.grad_norm = take_step(buckets, self.recipe.clip_norm, self.recipe.clip_eps)
                 self.learning_rate = self._shared_rate()
         for bucket in buckets:
             for p in bucket.params:
-                self.state[p]["step"] = bucket.count
+                self.state[p]["step"] = bucket.h.t
+        self._go_to(self._updates + 1)
         return loss
 
-    def _buckets(self, group: dict[str, Any]) -> Iterable[Bucket]:
-        algorithm = from_settings(group)
+    def _buckets(self, group: dict[str, Any], algorithm: Algorithm) -> Iterable[Bucket]:
         members: dict[tuple[Any, ...], tuple[list[Any], list[Any], list[Any]]] = {}
-        first, by_shape = STATE_KEYS[algorithm.slots[0]], algorithm.sees != "elements"
+        is_generic, by_shape = reach(algorithm) == "anything", reach(algorithm) != "elements"
         for name, p in zip(group["param_names"], group["params"], strict=True):
             if (g := p.grad) is None:
                 continue
@@ -157,7 +231,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
                 p.device,
                 p.dtype,
                 g.dtype,
-                state[first].dtype,
+                getattr(next(reversed(state.values())), "dtype", None),
                 len(state),
                 p.shape if by_shape else None,
                 shards.split_of(p),
@@ -169,31 +243,37 @@ class RecipeOptimizer(torch.optim.Optimizer):
             grads.append(g)
             states.append(state)
         for (done, *_, split), (params, grads, states) in members.items():
-            arrays = {"p": params, "g": grads}
-            for slot, stored in STATE_KEYS.items():
-                if stored in states[0]:
-                    arrays[slot] = [state[stored] for state in states]
-            if split is not None:
-                arrays = {name: list(map(shards.local, xs, params)) for name, xs in arrays.items()}
-            yield Bucket(
-                algorithm, _scalars(group, algorithm, done + 1), done + 1, split, params, arrays
-            )
+            slots = {}
+            for slot, stored in self._stored(group, params[0], algorithm).items():
+                if stored.key not in states[0] and slot != running.RESIDUE:
+                    # An edited setting may call for new state, as SGD's momentum does.
+                    for p, state in zip(params, states, strict=True):
+                        state[stored.key] = stored.fresh(p)
+                if stored.key in states[0]:
+                    slots[slot] = [state[stored.key] for state in states]
+            if split is not None and not is_generic:
+                grads = list(map(shards.local, grads, params))
+                slots = {n: list(map(shards.local, xs, params)) for n, xs in slots.items()}
+            own = params if split is None or is_generic else list(map(shards.local, params, params))
+            h = _settings_in_force(group, algorithm, done + 1)
+            yield Bucket(algorithm, h, split, params, {PARAMETER: own, GRADIENT: grads, **slots})
 
-    def _wanted(self, group: dict[str, Any], p: torch.Tensor) -> dict[str, torch.dtype]:
-        slots = state_slots(self.recipe, from_settings(group), dtype_name(p.dtype))
-        return {STATE_KEYS[slot]: getattr(torch, dtype) for slot, dtype in slots.items()}
+    def _stored(
+        self, group: Mapping[str, Any], p: torch.Tensor, algorithm: Algorithm | None = None
+    ) -> dict[str, Stored]:
+        origin = self._origin(group)
+        # A scheduled momentum needs its state even at a step where it is 0.
+        if origin.curves.keys() - {"weight_decay"}:
+            algorithm = origin.algorithm
+        return stored_slots(self.recipe, algorithm or from_settings(group), p)
 
     def _fresh_state(self, group: dict[str, Any], p: torch.Tensor) -> dict[str, Any]:
-        wanted = self._wanted(group, p)
-        return {
-            "step": 0,
-            **{key: torch.zeros_like(p, dtype=dtype) for key, dtype in wanted.items()},
-        }
+        return {"step": 0, **{x.key: x.fresh(p) for x in self._stored(group, p).values()}}
 
     def state_dict(self) -> dict[str, Any]:
         """torch's usual format, with names. Every parameter has state, even before a step."""
         states = {
-            p: self.state[p] if len(self.state[p]) > 1 else self._fresh_state(group, p)
+            p: self.state[p] if self.state[p].get("step") else self._fresh_state(group, p)
             for group in self.param_groups
             for p in group["params"]
         }
@@ -208,22 +288,31 @@ class RecipeOptimizer(torch.optim.Optimizer):
         """
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
-        settings, states = checkpoint.fit(self.param_groups, state_dict, self._wanted)
+        settings, states = checkpoint.fit(
+            self.param_groups, state_dict, self._stored, self._scheduled_keys
+        )
         for group, restored in zip(self.param_groups, settings, strict=True):
             group.update(restored)
         self.state.clear()
         self.state.update(states)
+        counts = [group[UPDATES_KEY] for group in settings if UPDATES_KEY in group]
+        self._go_to(max(counts or [state["step"] for state in states.values()]))
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("recipe", "learning_rate", "grad_norm", "_tensors", "_frozen")
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
+        newer = ("_origins", "_updates", "_applied")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in own + newer}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_origins": {}, "_updates": 0, "_applied": []} | state)
 
 
-def _scalars(group: Mapping[str, Any], algorithm: Algorithm, t: int) -> Step:
+def _settings_in_force(group: Mapping[str, Any], algorithm: Algorithm, t: int) -> Settings:
     rate = checks.non_negative("lr", float(group["lr"]))
     decay = group["weight_decay"]
     if algorithm.decays_by_schedule:
         decay = decay / group["peak_lr"] if group["peak_lr"] else 0.0
-    return Step(rate, decay, *algorithm.corrections(math, t))
+    cautious = group.get("cautious_decay", False)
+    return running.settings_on_host(algorithm, t, rate, float(decay), cautious)

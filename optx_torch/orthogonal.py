@@ -1,4 +1,4 @@
-"""Muon in torch: matrices of one shape are orthogonalised together."""
+"""Newton-Schulz iterations in torch, in the precision that suits the device."""
 
 import functools
 from dataclasses import dataclass
@@ -6,15 +6,7 @@ from typing import Any
 
 import torch
 
-from optx.spec.algorithms import Muon
-from optx.spec.algorithms.muon import (
-    BATCH_ELEMENTS,
-    SHORTEST_BFLOAT16_SIDE,
-    SMALL_BATCH,
-    matrix_shape,
-)
-from optx_torch import plain, shards
-from optx_torch.buckets import Bucket, Clip, batches, gathered, stacked
+from optx.spec.algorithms.newton_schulz import NewtonSchulz
 
 
 @dataclass(frozen=True)
@@ -61,47 +53,23 @@ def _rounds_float32_products(device: torch.device) -> bool:
     )
 
 
-def _product_dtype(bucket: Bucket, short_side: int) -> torch.dtype:
-    if bucket.dtype != torch.float32:
-        return bucket.dtype
-    if short_side >= SHORTEST_BFLOAT16_SIDE:
-        return torch.bfloat16 if has_bfloat16(bucket.device) else torch.float32
+def full_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype in which products have all of `dtype`'s digits."""
     # The switch for TF32 is global, so it is not ours to flip; float64 products ignore it.
-    return torch.float64 if _rounds_float32_products(bucket.device) else torch.float32
+    return torch.float64 if _rounds_float32_products(device) else dtype
 
 
-def update(bucket: Bucket, clip: Clip) -> None:
-    algorithm = bucket.algorithm
-    assert isinstance(algorithm, Muon)
-    rows, cols = matrix_shape(tuple(bucket.params[0].shape))
-    ops = _Products(_product_dtype(bucket, min(rows, cols)))
+def product_dtype(
+    dtype: torch.dtype, device: torch.device, iteration: NewtonSchulz, short_side: int
+) -> torch.dtype:
+    if dtype == torch.float32 and iteration.may_use_bfloat16(short_side):
+        return torch.bfloat16 if has_bfloat16(device) else dtype
+    return full_dtype(dtype, device)
 
-    def orthogonalize(batch: torch.Tensor) -> torch.Tensor:
-        u = batch.reshape(len(batch), rows, cols)
-        gram = ops.dtype == torch.float32
-        x: torch.Tensor = algorithm.orthogonalize(ops, u.mT if rows > cols else u, gram=gram)
-        return (x.mT if rows > cols else x).reshape(batch.shape)
 
-    def direction(arrays: dict[str, torch.Tensor]) -> torch.Tensor:
-        needed = {name: arrays[name] for name in ("g", *algorithm.slots)}
-        return ops.narrow(gathered(algorithm, needed, clip, bucket.step, bucket.dtype))
-
-    def update_all(arrays: dict[str, torch.Tensor], x: torch.Tensor) -> None:
-        plain.update(bucket, arrays, clip, x.to(bucket.dtype) * algorithm.factor(rows, cols or 1))
-
-    like = bucket.params[0]
-    if 2 * like.numel() <= SMALL_BATCH:
-        # Small matrices cost calls rather than memory traffic, so they are updated as a stack too.
-        for batch in batches(bucket, SMALL_BATCH):
-            stacks = stacked(bucket, bucket.arrays, batch)
-            update_all(stacks, shards.on_whole_tensors(orthogonalize, direction(stacks), like))
-            for name in stacks.keys() - {"g"}:
-                torch._foreach_copy_(bucket.arrays[name][batch], stacks[name].unbind())
-        return
-    each = list(bucket.rows())
-    alone = bucket.on_host and bucket.split is None
-    for batch in batches(bucket, 1 if alone else BATCH_ELEMENTS):
-        us = torch.stack([direction(arrays) for arrays in each[batch]])
-        results = shards.on_whole_tensors(orthogonalize, us, like)
-        for arrays, x in zip(each[batch], results, strict=True):
-            update_all(arrays, x)
+def iterate(batch: torch.Tensor, iteration: NewtonSchulz) -> torch.Tensor:
+    """Orthogonalise matrices that have no more rows than columns, in their own dtype."""
+    x: torch.Tensor = iteration.run(
+        _Products(batch.dtype), batch, gram=batch.dtype == torch.float32
+    )
+    return x

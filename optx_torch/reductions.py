@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
+from optx.spec.algorithms import AdamWScale, StableAdamW
 from optx_torch import compiled, shards
-from optx_torch.buckets import Bucket, Clip, batches, gathered, pieces, stacked
+from optx_torch.buckets import GRADIENT, PARAMETER, Bucket, Clip, batches, pieces, stacked
 
 # torch's CPU norm adds up in float32 from left to right, and is 0.3 % off on 38 million
 # elements. Rows of this length keep it exact to 1e-6, and let it use every core.
 _ROW = 2048
+_READ: dict[type, tuple[str, ...]] = {StableAdamW: (GRADIENT, "nu"), AdamWScale: (PARAMETER,)}
+"""The arrays that go into each statistic, so that no others need be stacked."""
 
 
 def global_norm(buckets: Sequence[Bucket]) -> torch.Tensor:
@@ -21,7 +24,12 @@ def global_norm(buckets: Sequence[Bucket]) -> torch.Tensor:
 
 
 def _squared_norm(bucket: Bucket) -> torch.Tensor:
-    grads, dtype = bucket.arrays["g"], bucket.dtype
+    grads, dtype = (
+        list(map(shards.local, bucket.arrays[GRADIENT], bucket.params))
+        if bucket.split
+        else bucket.arrays[GRADIENT],
+        bucket.dtype,
+    )
     if not bucket.on_host:
         return torch.stack(torch._foreach_norm(grads, 2, dtype=dtype)).square().sum()
     norms, short = [], []
@@ -44,19 +52,19 @@ def _squared_norm(bucket: Bucket) -> torch.Tensor:
 
 
 def means(bucket: Bucket, clip: Clip) -> torch.Tensor:
-    """For each parameter, the mean of what the algorithm gathers, over all of its shards."""
-    algorithm, size, sums = bucket.algorithm, bucket.arrays["p"][0].numel(), []
+    """For each parameter, the mean of an Adam kind's statistic, over all of its shards."""
+    algorithm, size, sums = bucket.algorithm, bucket.arrays[PARAMETER][0].numel(), []
 
     def terms(arrays: dict[str, torch.Tensor]) -> torch.Tensor:
-        return gathered(algorithm, arrays, clip, bucket.step, bucket.dtype)
+        return compiled.statistic(algorithm, arrays, clip, bucket.h, bucket.dtype)
 
     for batch in batches(bucket, bucket.piece):
-        stacks = stacked(bucket, algorithm.gathers, batch)
+        stacks = stacked(bucket, _READ[type(algorithm)], batch)
         if (count := len(bucket.params[batch])) > 1:
             sums.append(terms(stacks).reshape(count, size).sum(1))
             continue
         arrays = {name: x[0] for name, x in stacks.items()}
-        total = compiled.gathered_sum(bucket, arrays, clip)
+        total = compiled.statistic_sum(bucket, arrays, clip)
         if total is None:
             total = torch.stack(
                 [terms(piece).sum() for piece in pieces(arrays, bucket.piece)]

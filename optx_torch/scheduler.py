@@ -6,12 +6,16 @@ import torch
 
 from optx.spec.errors import OptxError
 from optx.spec.schedule import Schedule
-from optx_torch.checkpoint import VERSION, VERSION_KEY, check_version
+from optx_torch.checkpoint import VERSION_KEY, check_version
+from optx_torch.optimizer import RecipeOptimizer
+
+VERSION = 1
 
 
 class RecipeScheduler(torch.optim.lr_scheduler.LRScheduler):
     """Sets each group's rate to `schedule(step) × lr_scale`. `optx_torch.build` makes it.
 
+    A group with a curve of its own follows that.
     Its saved state is the step alone: the curve belongs to the recipe.
     """
 
@@ -20,15 +24,23 @@ class RecipeScheduler(torch.optim.lr_scheduler.LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float | torch.Tensor]:
-        rate = self.schedule(self.last_epoch)
-        return [rate * group["lr_scale"] for group in self.optimizer.param_groups]
+        optimizer, step = self.optimizer, self.last_epoch
+        rates = [self.schedule(step)] * len(optimizer.param_groups)
+        if isinstance(optimizer, RecipeOptimizer):
+            optimizer._follow(step)
+            for index, group in enumerate(optimizer.param_groups):
+                if own := optimizer._origin(group).rate:
+                    rates[index] = own(step)
+        return [
+            r * group["lr_scale"] for r, group in zip(rates, optimizer.param_groups, strict=True)
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         return {VERSION_KEY: VERSION, "last_epoch": self.last_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go to the saved step and set the rates, so that the order of loading does not matter."""
-        check_version(state_dict, "scheduler")
+        check_version(state_dict, "scheduler", VERSION)
         step = state_dict.get("last_epoch")
         if not isinstance(step, int) or step < 0:
             raise OptxError(f"the scheduler's state has no step: last_epoch is {step!r}")

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from optx_torch import fused, orthogonal, plain, reductions
+from optx.spec.algorithms import reach
+from optx_torch import fused, muon, plain, reductions
 from optx_torch.buckets import Bucket, Clip
 
 
@@ -22,12 +23,11 @@ def take_step(buckets: Sequence[Bucket], limit: float | None, eps: float) -> tor
 
 
 def _update(bucket: Bucket, clip: Clip) -> None:
-    if bucket.algorithm.sees == "matrix":
-        orthogonal.update(bucket, clip)
-        return
-    means = reductions.means(bucket, clip) if bucket.algorithm.sees == "mean" else None
-    if fused.applies(bucket):
+    if reach(bucket.algorithm) == "matrix":
+        muon.update(bucket, clip)
+    elif fused.applies(bucket):
+        means = reductions.means(bucket, clip) if reach(bucket.algorithm) == "means" else None
         fused.update(bucket, clip, means)
-        return
-    for index, arrays in enumerate(bucket.rows()):
-        plain.update(bucket, arrays, clip, None if means is None else means[index])
+    else:
+        for arrays in bucket.rows():
+            plain.update(bucket, arrays, clip)

@@ -16,9 +16,11 @@ import jax
 import pytest
 import torch
 
+import optx.transforms.generic
 import optx.transforms.orthogonal
 import optx.transforms.tasks
 import optx_torch.orthogonal
+from optx.spec.algorithms import registry
 
 # The tensors are tiny, and the tests run in several processes.
 torch.set_num_threads(1)
@@ -35,6 +37,15 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=20, help="set-ups in the verdict's property test")
+
+
+@pytest.fixture
+def register():
+    """`optx.register`, undone after the test."""
+    before = dict(registry.ALGORITHMS)
+    yield optx.register
+    registry.ALGORITHMS.clear()
+    registry.ALGORITHMS.update(before)
 
 
 @pytest.fixture
@@ -55,6 +66,11 @@ def products(request, monkeypatch):
     narrow = request.param == "bfloat16"
     monkeypatch.setattr(optx.transforms.orthogonal, "has_bfloat16", lambda: narrow)
     monkeypatch.setattr(optx_torch.orthogonal, "has_bfloat16", lambda device: narrow)
-    optx.transforms.tasks.make_tasks.cache_clear()  # Compiled steps are cached by their tasks.
+    _forget_compiled_steps()
     yield request.param
+    _forget_compiled_steps()
+
+
+def _forget_compiled_steps():
     optx.transforms.tasks.make_tasks.cache_clear()
+    optx.transforms.generic._update_layers.clear_cache()

@@ -12,9 +12,10 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+import optx
 import optx_torch
 from optx_torch.shards import whole
-from parity_tests.twins import ALGORITHMS, recipe_for
+from parity_tests.twins import REGISTERED, recipe_for
 
 STEPS = 4
 
@@ -38,7 +39,15 @@ def advance(model, optimizer, scheduler, steps, rows):
 
 def start(name, wrap, dtype):
     model = wrap(make_model(dtype))
-    return model, *optx_torch.build(recipe_for(ALGORITHMS[name], clip_norm=0.5), model)
+    return model, *optx_torch.build(recipe_for(REGISTERED[name], clip_norm=0.5), model)
+
+
+def like_the_parameter(name, p):
+    slots = {
+        **optx.AdamW().state(p.shape),
+        **(REGISTERED[name].state(tuple(p.shape)) if p.ndim >= REGISTERED[name].min_ndim else {}),
+    }
+    return {slot.torch_key or key for key, slot in slots.items() if slot.shape is None}
 
 
 def state_of(model, optimizer, scheduler):
@@ -55,7 +64,7 @@ def main(rank, folder):
         "fsdp2": lambda model: fully_shard(model, mesh=mesh),
     }
     for engine, wrap in wrappers.items():
-        for name in ALGORITHMS:
+        for name in REGISTERED:
             for dtype in (torch.float64, torch.float32):
                 first, second = start(name, wrap, dtype), start(name, wrap, dtype)
                 advance(*first, range(2), rows)
@@ -78,8 +87,8 @@ def main(rank, folder):
                     "sharded_alike": all(
                         getattr(x, "placements", None) == getattr(p, "placements", None)
                         for p, state in second[1].state.items()
-                        for x in state.values()
-                        if torch.is_tensor(x)
+                        for key, x in state.items()
+                        if torch.is_tensor(x) and key in like_the_parameter(name, p)
                     ),
                 }
     torch.save(results, folder / f"{rank}.pt")

@@ -93,7 +93,7 @@ def test_compiled_sums_equal_plain_ones_and_need_no_compiler(compiler, monkeypat
 def test_muon_in_batches_equals_one_at_a_time(name, monkeypatch):
     recipe, gradients = recipe_for(ALGORITHMS[name]), MIXED.gradients(STEPS)
     batched = MIXED.run_torch(recipe, gradients)
-    monkeypatch.setattr(optx_torch.orthogonal, "SMALL_BATCH", 1)
+    monkeypatch.setattr(optx_torch.muon, "SMALL_BATCH", 1)
     MIXED.assert_close(batched, MIXED.run_torch(recipe, gradients), STEPS)
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 import optax
 import optimi
 import pytest
@@ -93,21 +92,19 @@ def test_against_optax(kind):
     SMALL.assert_close(SMALL.run_torch(recipe, gradients), expected, STEPS)
 
 
-@dataclasses.dataclass(frozen=True)
 class EpsInsideTheRoot(optx.AdamW):
-    def change(self, xp, p, new, step, whole):
-        direction = new["mu"] / step.c1 / jnp.sqrt(new["nu"] / step.c2 + self.eps)
-        return -step.lr * (direction + step.decay * p)
+    def update(self, ops, g, state, p, h):
+        _, new = super().update(ops, g, state, p, h)
+        first, second = h.bias_correction["b1"], h.bias_correction["b2"]
+        return new["mu"] / first / ops.sqrt(new["nu"] / second + h.eps), new
 
 
-@dataclasses.dataclass(frozen=True)
 class DecayAfterTheStep(optx.AdamW):
-    def rates(self, xp, step, mean):
-        rates = super().rates(xp, step, mean)
-        return rates._replace(rate=rates.rate * (1 - rates.shrink))
+    def step(self, ops, g, state, p, h):
+        direction, new = self.update(ops, g, state, p, h)
+        return (p - h.lr * direction) * (1 - h.lr * h.weight_decay) - p, new
 
 
-@dataclasses.dataclass(frozen=True)
 class UntransposedFactor(optx.Muon):
     def factor(self, rows, cols):
         return super().factor(cols, rows)
@@ -116,21 +113,23 @@ class UntransposedFactor(optx.Muon):
 ADAMW, MUON = recipe_for(optx.AdamW()), recipe_for(optx.Muon())
 LATE = optx.schedules.from_values(ADAMW.schedule.curve(41)[1:])
 FAULTS = {
-    "eps inside the root": (ADAMW, recipe_for(EpsInsideTheRoot())),
+    "eps inside the root": (ADAMW, EpsInsideTheRoot),
     "schedule off by one": (ADAMW, dataclasses.replace(ADAMW, schedule=LATE)),
-    "decay after the step": (ADAMW, recipe_for(DecayAfterTheStep())),
-    "untransposed Muon factor": (MUON, recipe_for(UntransposedFactor())),
+    "decay after the step": (ADAMW, DecayAfterTheStep),
+    "untransposed Muon factor": (MUON, UntransposedFactor),
     "decayed bias": (ADAMW, dataclasses.replace(ADAMW, decay=ADAMW.decay | optx.Key("bias"))),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught(fault):
+def test_a_planted_fault_is_caught(fault, register):
     right, wrong = FAULTS[fault]
+    if isinstance(wrong, type):  # A subclass must get its own mathematics, and no stock kernel.
+        wrong = recipe_for(register(wrong)())
     gradients = SMALL.gradients(STEPS, "tiny" if "eps" in fault else "ordinary")
     with in_float64():
         expected = SMALL.run_torch(stock(right), gradients)
-    got = SMALL.run_jax(wrong, gradients)
-    assert max(SMALL.errors(got, expected, STEPS).values()) > contract.FLOAT32
-    with pytest.raises(AssertionError):
-        SMALL.assert_close(got, expected, STEPS)
+    for got in (SMALL.run_jax(wrong, gradients), SMALL.run_torch(wrong, gradients, "float32")):
+        assert max(SMALL.errors(got, expected, STEPS, "float32").values()) > contract.FLOAT32
+        with pytest.raises(AssertionError):
+            SMALL.assert_close(got, expected, STEPS)

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import optx
 from optx.spec import contract
 from parity_tests import distributed_worker as worker
-from parity_tests.twins import ALGORITHMS, recipe_for
+from parity_tests.twins import REGISTERED, recipe_for
 
 LEAVES = {
     "embed/embedding": ((6, 8), P(None, "y")),
@@ -50,10 +50,15 @@ def run(tx, place):
     return params, states
 
 
+def slots_of(state):
+    trees = state[4:] if isinstance(state, optx.RecipeState) else state.slots.values()
+    return [tree for tree in trees if tree is not None]
+
+
 @pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", REGISTERED)
 def test_jax_meshes(name, axes, x64):
-    recipe = recipe_for(ALGORITHMS[name])
+    recipe = recipe_for(REGISTERED[name])
     frozen_layer = optx.Group(optx.Frozen(), where=optx.Name(r"blocks\.0\.up\.bias"))
     recipe = optx.Recipe(
         [frozen_layer, *recipe.groups], recipe.schedule, decay=recipe.decay, clip_norm=1
@@ -67,8 +72,9 @@ def test_jax_meshes(name, axes, x64):
     for path, start in arrays(0).items():
         changes = (np.asarray(x[path]) - start for x in (got, expected))
         assert contract.update_error(*changes, start, steps=3, eps=2**-52) <= contract.FLOAT64
-        slots = [tree for state in states for tree in state[4:] if tree is not None]
-        for x in jax.tree.leaves([got[path], *(tree[path] for tree in slots)]):
+        slots = [tree for state in states for tree in slots_of(state)]
+        held = jax.tree.leaves([got[path], *(tree[path] for tree in slots)])
+        for x in (x for x in held if x.shape == start.shape):
             assert x.sharding.is_equivalent_to(shardings[path], x.ndim), path
 
 
@@ -94,7 +100,7 @@ def test_ddp_and_fsdp2(tmp_path):
         for rank in ranks:
             rank.kill()
     results = [item for r in (0, 1) for item in torch.load(tmp_path / f"{r}.pt").items()]
-    assert len(results) == 2 * 2 * 2 * len(ALGORITHMS)
+    assert len(results) == 2 * 2 * 2 * len(REGISTERED)
     for (engine, name, dtype), result in results:
         assert result["sharded_alike"]
         assert all(map(torch.equal, result["straight"], result["resumed"])), (engine, name)

@@ -15,7 +15,9 @@ from torch import nn
 
 import optx
 import optx_torch
+from examples import normuon
 from optx.spec import contract
+from optx.spec.algorithms import registry
 
 GOLDEN = Path(__file__).parent / "golden"
 CASES = json.loads((GOLDEN / "cases.json").read_text())
@@ -178,13 +180,25 @@ ALGORITHMS = {
     "muon_sum": optx.Muon(form="sum", adjust_lr="match_rms_adamw"),
 }
 
+REGISTERED = {name: cls() for name, cls in registry.ALGORITHMS.items() if cls is not optx.Frozen}
+"""Every algorithm at its defaults, and below the settings that take other paths."""
+REGISTERED |= {
+    "SGD with momentum": optx.SGD(0.9, dampening=0.1),
+    "NAdam with L2": optx.AdamW(nesterov=True, decay_by="gradient"),
+    "AdamW by the schedule": ALGORITHMS["decoupled"],
+    "factored Adafactor": optx.Adafactor(min_dim_size_to_factor=2, momentum=0.9),
+    "summed Muon": ALGORITHMS["muon_sum"],
+    "Polar Express": optx.Muon(form="optax", ns_coefficients="polar_express"),
+}
+assert normuon.NorMuon() in REGISTERED.values()
+
 
 def recipe_for(algorithm, *, steps=40, peak=0.01, weight_decay=0.1, clip_norm=1.0, **options):
     """The algorithm wherever it can go, with a warm-up, a decay mask and clipping."""
     where = optx.Everything()
-    if isinstance(algorithm, optx.Muon):
-        where = optx.Ndim(min=2) & ~optx.Key("embedding")
-    if getattr(algorithm, "decay_by", "lr") == "schedule":
+    if algorithm.min_ndim:
+        where = optx.Ndim(min=algorithm.min_ndim) & ~optx.Key("embedding")
+    if getattr(algorithm, "decay_by", "lr") == "schedule" or isinstance(algorithm, optx.Adafactor):
         weight_decay *= peak
     return optx.Recipe(
         [

@@ -1,9 +1,10 @@
 """`optx lr`."""
 
 import csv
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
@@ -11,7 +12,9 @@ import typer
 from optx.cli.output import AsJson, show, show_json, show_table
 from optx.cli.recipes import Configs, Preset, Settings, read_recipes
 from optx.spec import checks
+from optx.spec.algorithms import Frozen
 from optx.spec.io.files import replacing, save_figure
+from optx.spec.recipe import Recipe, scheduled_settings
 from optx.spec.schedule import Floats, Phased, Schedule
 
 _MARKS = "*o+x#@%&"
@@ -37,52 +40,109 @@ def command(
     table: Annotated[Path | None, typer.Option("--csv", help="Write every step's rate.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the learning-rate curve and its phases."""
+    """Show the learning-rate curve, each group's own curves, and their phases."""
     recipes = read_recipes(files or (), preset, configs, settings)
-    longest = max(recipe.schedule.total_steps or 0 for _, recipe in recipes) or _STEPS_OF_A_CONSTANT
+    shown = [(label, recipe, _group_curves(recipe)) for label, recipe in recipes]
+    schedules = [r.schedule for _, r in recipes] + [c.schedule for *_, own in shown for c in own]
+    longest = max(schedule.total_steps or 0 for schedule in schedules) or _STEPS_OF_A_CONSTANT
     total = checks.whole("--steps", longest if steps is None else steps, least=1)
-    curves = [(label, recipe.schedule.curve(total)) for label, recipe in recipes]
+    rates: list[tuple[str, Floats]] = []
+    others: list[tuple[str, Floats]] = []
+    for label, recipe, own in shown:
+        rates.append((label, recipe.schedule.curve(total)))
+        for curve in own:
+            column = f"{label}: {curve.title}", curve.values(total)
+            (rates if curve.setting == "learning_rate" else others).append(column)
     if plot:
-        _plot(curves, plot)
+        _plot(rates, others, plot)
     if table:
-        _write_csv(curves, table)
-    summaries = [
-        {
-            "recipe": label,
-            "peak": recipe.schedule.peak,
-            "total_steps": recipe.schedule.total_steps,
-            "phases": _phases(recipe.schedule, total),
-            "notes": list(recipe.notes),
-        }
-        for label, recipe in recipes
-    ]
+        _write_csv([*rates, *others], table)
     if as_json:
-        show_json(summaries)
+        show_json([_summary(*entry, total) for entry in shown])
         return
-    show(_chart(curves))
-    for index, (label, recipe) in enumerate(recipes):
-        show(
-            f"\n{_MARKS[index % len(_MARKS)]} {label}: peak {recipe.schedule.peak:g}", style="bold"
-        )
-        phases = _phases(recipe.schedule, total)
-        rows = [
-            [
-                p["shape"],
-                f"{p['first_step']:,} to {p['last_step']:,}",
-                f"{p['first_rate']:.4g}",
-                f"{p['last_rate']:.4g}",
-            ]
-            for p in phases[:_MOST_PHASES]
-        ]
-        rows += [[f"{len(phases) - len(rows)} more", "", "", ""]] * (len(phases) > len(rows))
-        show_table([["phase", "steps", "from", "to"], *rows])
+    show(_chart(rates))
+    marks = itertools.cycle(_MARKS)
+    for label, recipe, own in shown:
+        show(f"\n{next(marks)} {label}: peak {recipe.schedule.peak:g}", style="bold")
+        _show_phases(_phases(recipe.schedule, total))
+        for curve in own:
+            mark = f"{next(marks)} " if curve.setting == "learning_rate" else ""
+            start = f", in force from step {curve.start_step:,}" if curve.start_step else ""
+            show(f"\n{mark}{label}: {curve.title}{start}", style="bold")
+            _show_phases(_phases(curve.schedule, total, curve.scale))
         for note in recipe.notes:
             show(f"note: {note}")
     for path in filter(None, (plot, table)):
         show(f"wrote {path}")
 
 
-def _phases(schedule: Schedule, total: int) -> list[dict[str, Any]]:
+class _GroupCurve(NamedTuple):
+    group: int
+    setting: str
+    schedule: Schedule
+    scale: float = 1.0
+    start_step: int = 0
+
+    @property
+    def title(self) -> str:
+        return f"group {self.group} {self.setting}"
+
+    def values(self, total: int) -> Floats:
+        values = self.schedule.curve(total) * self.scale
+        values[: self.start_step] = 0
+        return values
+
+
+def _group_curves(recipe: Recipe) -> list[_GroupCurve]:
+    """Each group's rate where it is not the recipe's, and its scheduled settings."""
+    curves = []
+    for index, group in enumerate(recipe.groups):
+        if isinstance(group.algorithm, Frozen):
+            continue
+        if group.schedule or group.lr_scale != 1 or group.start_step:
+            rate = group.schedule or recipe.schedule
+            curves.append(
+                _GroupCurve(index, "learning_rate", rate, group.lr_scale, group.start_step)
+            )
+        curves += [_GroupCurve(index, *item) for item in scheduled_settings(group).items()]
+    return curves
+
+
+def _summary(label: str, recipe: Recipe, own: list[_GroupCurve], total: int) -> dict[str, Any]:
+    return {
+        "recipe": label,
+        "peak": recipe.schedule.peak,
+        "total_steps": recipe.schedule.total_steps,
+        "phases": _phases(recipe.schedule, total),
+        "groups": [
+            {
+                "group": curve.group,
+                "setting": curve.setting,
+                "start_step": curve.start_step,
+                "phases": _phases(curve.schedule, total, curve.scale),
+            }
+            for curve in own
+        ],
+        "notes": list(recipe.notes),
+    }
+
+
+def _show_phases(phases: list[dict[str, Any]]) -> None:
+    rows = [
+        [
+            p["shape"],
+            f"{p['first_step']:,} to {p['last_step']:,}",
+            f"{p['first_rate']:.4g}",
+            f"{p['last_rate']:.4g}",
+        ]
+        for p in phases[:_MOST_PHASES]
+    ]
+    if len(phases) > len(rows):
+        rows.append([f"{len(phases) - len(rows)} more", "", "", ""])
+    show_table([["phase", "steps", "from", "to"], *rows])
+
+
+def _phases(schedule: Schedule, total: int, scale: float = 1.0) -> list[dict[str, Any]]:
     ends = [("values", schedule.total_steps or total)]
     if isinstance(schedule, Phased):
         ends = [(phase.shape, phase.until) for phase in schedule.phases] or [("constant", total)]
@@ -92,8 +152,8 @@ def _phases(schedule: Schedule, total: int) -> list[dict[str, Any]]:
             "shape": shape,
             "first_step": first,
             "last_step": until - 1,
-            "first_rate": schedule(first),
-            "last_rate": schedule(until - 1),
+            "first_rate": schedule(first) * scale,
+            "last_rate": schedule(until - 1) * scale,
         }
         for (shape, until), first in zip(ends, firsts, strict=False)
     ]
@@ -122,18 +182,19 @@ def _chart(curves: Curves) -> str:
     return "\n".join([*lines, f"{'':>9} +{'-' * _COLUMNS}", f"{'':>11}0{last:>{_COLUMNS - 1}}"])
 
 
-def _plot(curves: Curves, path: Path) -> None:
+def _plot(rates: Curves, others: Curves, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    axes = figure.subplots()
-    lines = []
-    for _, rates in curves:
-        steps, lows, highs = _envelope(rates, min(len(rates), 4000))
-        lines += axes.plot(np.repeat(steps, 2), np.stack([lows, highs], axis=1).ravel())
-    axes.set(xlabel="step", ylabel="learning rate", ylim=(0, None))
-    for text in axes.legend(lines, [label for label, _ in curves]).get_texts():
-        text.set_parse_math(False)
+    panels = {"learning rate": rates, "setting": others} if others else {"learning rate": rates}
+    figure = Figure(figsize=(8, 3.6 * len(panels)), layout="constrained")
+    for index, (title, curves) in enumerate(panels.items(), 1):
+        axes, lines = figure.add_subplot(len(panels), 1, index), []
+        for _, values in curves:
+            steps, lows, highs = _envelope(values, min(len(values), 4000))
+            lines += axes.plot(np.repeat(steps, 2), np.stack([lows, highs], axis=1).ravel())
+        axes.set(xlabel="step", ylabel=title, ylim=(0, None))
+        for text in axes.legend(lines, [label for label, _ in curves]).get_texts():
+            text.set_parse_math(False)
     save_figure(figure, path)
 
 

@@ -8,7 +8,7 @@ import typer
 
 from optx import presets
 from optx.spec.errors import OptxError
-from optx.spec.io import documents
+from optx.spec.io import documents, recipe_format
 from optx.spec.recipe import Recipe
 
 RecipeFile = Annotated[
@@ -24,7 +24,10 @@ Configs = Annotated[
 Settings = Annotated[
     list[str] | None,
     typer.Option(
-        "--set", metavar="KEY=VALUE", help="A keyword of the preset, such as optimizer.lr=3e-4."
+        "--set",
+        metavar="KEY=VALUE",
+        help="A keyword of the preset, such as optimizer.lr=3e-4; without one, a setting of the "
+        "file, such as schedule.total_steps=60000.",
     ),
 ]
 
@@ -36,13 +39,14 @@ def read_recipes(
     settings: Sequence[str] | None,
 ) -> list[tuple[str, Recipe]]:
     """Each recipe with a label for it."""
-    if preset is None and (configs or settings):
-        raise OptxError("--config and --set need --preset")
+    if preset is None and configs:
+        raise OptxError("--config needs --preset")
     if preset is None and not files:
         raise OptxError("give a recipe file, or --preset NAME")
-    recipes = [(str(path), Recipe.load(path)) for path in files]
+    overrides = dict(map(_setting, settings or ()))
+    changes = overrides if preset is None else {}
+    recipes = [(str(path), recipe_format.load(path, changes)) for path in files]
     if preset is not None:
-        overrides = dict(map(_setting, settings or ()))
         recipes.append((preset, presets.load(preset, *(configs or ()), **overrides)))
     return recipes
 

@@ -1,13 +1,15 @@
 """What a recipe decides for each parameter of a model."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from optx.spec.algorithms import Algorithm, Frozen
 from optx.spec.errors import OptxError, listing, suggestion
-from optx.spec.recipe import Recipe, state_slots
+from optx.spec.recipe import Recipe, slot_dtype, state_slots
+from optx.spec.schedule import Schedule
 from optx.spec.tensors import Tensor, fold
 from optx.spec.text import byte_size, table
 
@@ -21,15 +23,24 @@ class Entry:
     name: str
     shape: tuple[int, ...]
     algorithm: Algorithm
-    weight_decay: float
+    weight_decay: float | Schedule
     lr_scale: float
     group: int | None = field(compare=False)
     """The position of its group in the recipe; `None` where the model itself freezes it."""
     tensor: Tensor = field(compare=False, repr=False)
+    schedule: Schedule | None = None
+    """Its group's own learning-rate curve."""
+    start_step: int = 0
+    cautious_decay: bool = False
 
     @property
-    def treatment(self) -> tuple[Algorithm, float, float]:
-        return self.algorithm, self.weight_decay, self.lr_scale
+    def treatment(self) -> tuple[object, ...]:
+        timing = self.schedule, self.start_step
+        return self.algorithm, self.weight_decay, self.lr_scale, *timing, self.cautious_decay
+
+    @property
+    def is_trained(self) -> bool:
+        return not isinstance(self.algorithm, Frozen)
 
 
 def decide(recipe: Recipe, tensor: Tensor) -> Entry | None:
@@ -41,13 +52,25 @@ def decide(recipe: Recipe, tensor: Tensor) -> Entry | None:
             decays = not isinstance(group.algorithm, Frozen) and recipe.decay.matches(tensor)
             decay = group.weight_decay if decays else 0.0
             return Entry(
-                tensor.name, tensor.shape, group.algorithm, decay, group.lr_scale, index, tensor
+                tensor.name,
+                tensor.shape,
+                group.algorithm,
+                decay,
+                group.lr_scale,
+                index,
+                tensor,
+                group.schedule,
+                group.start_step,
+                group.cautious_decay and bool(decay),
             )
     return None
 
 
-def assign(recipe: Recipe, tensors: Sequence[Tensor]) -> list[Entry]:
-    """Every tensor's entry, or an error that names those that the recipe cannot train."""
+def assign(recipe: Recipe, tensors: Sequence[Tensor], others: Sequence[Tensor] = ()) -> list[Entry]:
+    """Every tensor's entry, or an error that names those that the recipe cannot train.
+
+    `others` are the rest of the model, if `tensors` are only a part of it.
+    """
     decided = [decide(recipe, tensor) for tensor in tensors]
     if left := [t.name for t, entry in zip(tensors, decided, strict=True) if entry is None]:
         raise OptxError(
@@ -55,16 +78,23 @@ def assign(recipe: Recipe, tensors: Sequence[Tensor]) -> list[Entry]:
             "such as Group(AdamW()) or Group(Frozen())"
         )
     entries = [entry for entry in decided if entry is not None]
-    trained = [entry for entry in entries if entry.algorithm.slots]
+    if recipe.layer_decay and tensors:
+        scales = recipe.layer_decay.scales([*tensors, *others])
+        entries = [
+            dataclasses.replace(e, lr_scale=e.lr_scale * scales[e.name]) if e.is_trained else e
+            for e in entries
+        ]
+    trained = [entry for entry in entries if entry.is_trained]
     if odd := [
         f"{e.name} ({e.tensor.dtype})" for e in trained if e.tensor.dtype not in _ITEM_BYTES
     ]:
         raise OptxError(f"only real floats of 16 to 64 bits can be trained, not {listing(odd)}")
-    flat = [e for e in trained if e.algorithm.sees == "matrix" and len(e.shape) < 2]
-    if flat:
+    if flat := [e for e in trained if len(e.shape) < e.algorithm.min_ndim]:
+        algorithm = flat[0].algorithm
+        names = listing(entry.name for entry in flat if entry.algorithm == algorithm)
         raise OptxError(
-            f"Muon needs two or more dimensions, but got {listing(e.name for e in flat)}: "
-            "narrow its group with where=Ndim(min=2)"
+            f"{type(algorithm).__name__} needs {algorithm.min_ndim} or more dimensions, "
+            f"but got {names}: narrow its group with where=Ndim(min={algorithm.min_ndim})"
         )
     taken = {entry.group for entry in entries}
     for index, group in enumerate(recipe.groups):
@@ -109,9 +139,12 @@ class Plan(Mapping[str, Entry]):
     def state_bytes(self) -> int:
         """The memory that the optimizer's state takes."""
         return sum(
-            entry.tensor.size * _ITEM_BYTES[dtype]
+            math.prod(entry.shape if slot.shape is None else slot.shape)
+            * _ITEM_BYTES[slot_dtype(self.recipe, entry.tensor.dtype)]
             for entry in self.values()
-            for dtype in state_slots(self.recipe, entry.algorithm, entry.tensor.dtype).values()
+            for slot in state_slots(
+                self.recipe, entry.algorithm, entry.shape, entry.tensor.dtype
+            ).values()
         )
 
     def rule(self, name: str) -> str:
@@ -122,7 +155,7 @@ class Plan(Mapping[str, Entry]):
         group = self.recipe.groups[entry.group]
         reason = group.where.reason(entry.tensor)
         rule = f"group {entry.group}" + ("" if reason == "Everything()" else f": {reason}")
-        if group.weight_decay and not entry.weight_decay and entry.algorithm.slots:
+        if group.weight_decay and not entry.weight_decay and entry.is_trained:
             rule += f"; no decay: {self.recipe.decay.reason(entry.tensor)}"
         return rule
 
@@ -132,9 +165,15 @@ class Plan(Mapping[str, Entry]):
             name: {
                 "shape": list(entry.shape),
                 "algorithm": type(entry.algorithm).__name__,
-                "settings": dataclasses.asdict(entry.algorithm),
-                "weight_decay": entry.weight_decay,
+                "settings": {
+                    field.name: _plain(getattr(entry.algorithm, field.name))
+                    for field in dataclasses.fields(entry.algorithm)
+                },
+                "weight_decay": _plain(entry.weight_decay),
+                "cautious_decay": entry.cautious_decay,
                 "lr_scale": entry.lr_scale,
+                "schedule": _plain(entry.schedule),
+                "start_step": entry.start_step,
                 "rule": self.rule(name),
             }
             for name, entry in self.items()
@@ -157,7 +196,13 @@ class Plan(Mapping[str, Entry]):
             scale = "" if entry.lr_scale == 1 else f" at {entry.lr_scale:g}× rate"
             shape = "×".join(map(str, entry.shape)) or "scalar"
             algorithm = type(entry.algorithm).__name__ + scale
-            rows.append([name, shape, algorithm, f"{entry.weight_decay:g}", self.rule(entry.name)])
+            if entry.start_step:
+                algorithm += f" from step {entry.start_step:,}"
+            scheduled = isinstance(entry.weight_decay, Schedule)
+            decay = "scheduled" if scheduled else f"{entry.weight_decay:g}"
+            if entry.cautious_decay:
+                decay += ", cautious"
+            rows.append([name, shape, algorithm, decay, self.rule(entry.name)])
         return rows
 
     def _totals(self) -> list[str]:
@@ -167,6 +212,15 @@ class Plan(Mapping[str, Entry]):
         decayed = sum(entry.tensor.size for entry in self.values() if entry.weight_decay)
         return [
             *(f"{key}: {sum(n):,} parameters in {len(n)} tensors" for key, n in sizes.items()),
+            *(
+                f"group {index}: {setting} follows {curve}"
+                for index, group in enumerate(self.recipe.groups)
+                for setting, curve in (
+                    ("the learning rate", group.schedule),
+                    ("the decay", group.weight_decay),
+                )
+                if isinstance(curve, Schedule)
+            ),
             f"decayed: {decayed:,} of {sum(map(sum, sizes.values())):,} parameters",
             f"optimizer state: {byte_size(self.state_bytes)}",
         ]
@@ -174,3 +228,7 @@ class Plan(Mapping[str, Entry]):
     def __repr__(self) -> str:
         warnings = [f"warning: {warning}" for warning in self.warnings]
         return "\n".join([table(self._rows()), "", *self._totals(), *warnings])
+
+
+def _plain(setting: Any) -> Any:
+    return str(setting) if isinstance(setting, Schedule) else setting

@@ -1,13 +1,17 @@
 """`Recipe`: everything about a run's optimizer, as plain data."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from optx.spec import checks
-from optx.spec.algorithms import ALGORITHMS, Algorithm
+from optx.spec.algorithms import Algorithm, Frozen, Slot, reach, running
+from optx.spec.algorithms.base import check_hyper
+from optx.spec.algorithms.registry import check_registered
 from optx.spec.errors import OptxError
+from optx.spec.layer_decay import EMBEDDINGS, LAYER, LayerDecay
 from optx.spec.schedule import Schedule
 from optx.spec.selectors import EVERYTHING, Selector, selector
 from optx.spec.tensors import is_half, working_dtype
@@ -21,26 +25,57 @@ class Group:
     """An algorithm and the parameters it takes. The first group that matches one gets it.
 
     Attributes:
-        algorithm: `AdamW`, `StableAdamW`, `AdamWScale`, `Muon` or `Frozen`.
+        algorithm: Such as `AdamW()` or `Frozen()`, or a registered one of your own.
         where: The parameters to take.
-        weight_decay: λ, for those of them that the recipe's `decay` selects.
-        lr_scale: Multiplies the recipe's schedule, and so its peak too.
+        weight_decay: λ or a schedule of it, for those of them that the recipe's `decay` selects.
+        lr_scale: Multiplies its schedule, and so that schedule's peak too.
         required: Whether it is an error if the group takes no parameter.
+        schedule: Its own learning-rate curve, in place of the recipe's.
+        start_step: It is frozen until this step. Its bias correction counts from there, while its
+            schedules count from step 0.
+        cautious_decay: Whether only those elements decay that the step also moves toward 0.
     """
 
     algorithm: Algorithm
     _: KW_ONLY
     where: Selector = EVERYTHING
-    weight_decay: float = 0.0
+    weight_decay: float | Schedule = 0.0
     lr_scale: float = 1.0
     required: bool = False
+    schedule: Schedule | None = None
+    start_step: int = 0
+    cautious_decay: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.algorithm, Algorithm):
-            wanted = f"one of {', '.join(name + '()' for name in ALGORITHMS)}"
-            raise checks.refuse("algorithm", self.algorithm, wanted)
-        checks.settle(self, where=selector, required=checks.flag)
-        checks.settle(self, weight_decay=checks.non_negative, lr_scale=checks.non_negative)
+        checks.settle(
+            self,
+            algorithm=check_registered,
+            where=selector,
+            weight_decay=functools.partial(check_hyper, within="non_negative"),
+            lr_scale=checks.non_negative,
+            required=checks.flag,
+            schedule=checks.optional(_check_schedule),
+            start_step=checks.whole,
+            cautious_decay=checks.flag,
+        )
+        if self.cautious_decay and running.decays_by_gradient(self.algorithm):
+            raise OptxError(
+                f"cautious_decay compares the decay with the step, but {self.algorithm} adds it to "
+                "the gradient: pass decay_by='lr'"
+            )
+
+
+def _check_schedule(name: str, value: object) -> Schedule:
+    if not isinstance(value, Schedule):
+        wanted = "one of optx.schedules (constant for a number, from_function for any curve)"
+        raise checks.refuse(name, value, wanted)
+    return value
+
+
+def scheduled_settings(group: Group) -> dict[str, Schedule]:
+    """The group's settings that follow a schedule, apart from the learning rate."""
+    decay = {"weight_decay": group.weight_decay} if isinstance(group.weight_decay, Schedule) else {}
+    return running.scheduled(group.algorithm) | decay
 
 
 def dtype_name(name: str, value: Any) -> str:
@@ -65,6 +100,7 @@ class Recipe:
         state_dtype: The dtype of moments and Kahan residues. `None` means float32, or float64
             for float64 parameters.
         notes: Oddities that a user of the recipe should know.
+        layer_decay: What `with_layer_decay` set.
     """
 
     groups: Sequence[Group]
@@ -76,19 +112,20 @@ class Recipe:
     kahan: bool = False
     state_dtype: str | None = None
     notes: Sequence[str] = field(default=(), compare=False)
+    layer_decay: LayerDecay | None = None
 
     def __post_init__(self) -> None:
         if not self.groups or not _is_list_of(self.groups, Group):
             raise checks.refuse("groups", self.groups, "a list of one or more Group")
-        if not isinstance(self.schedule, Schedule):
-            wanted = "one of optx.schedules (constant for a number, from_values for any curve)"
-            raise checks.refuse("schedule", self.schedule, wanted)
+        if self.layer_decay is not None and not isinstance(self.layer_decay, LayerDecay):
+            raise checks.refuse("layer_decay", self.layer_decay, "set by Recipe.with_layer_decay")
         if not _is_list_of(self.notes, str):
             raise checks.refuse("notes", self.notes, "a list of strings")
         checks.settle(
             self,
             groups=lambda _, groups: tuple(groups),
             notes=lambda _, notes: tuple(notes),
+            schedule=_check_schedule,
             decay=selector,
             clip_norm=checks.optional(checks.positive),
             clip_eps=checks.non_negative,
@@ -96,11 +133,27 @@ class Recipe:
             state_dtype=checks.optional(dtype_name),
         )
         for group in self.groups:
-            if group.algorithm.decays_by_schedule and not self.schedule.peak * group.lr_scale:
+            peak = (group.schedule or self.schedule).peak
+            if group.algorithm.decays_by_schedule and not peak * group.lr_scale:
                 raise OptxError(
                     "decay_by='schedule' divides by the peak rate, which is 0: "
-                    f"peak={self.schedule.peak}, lr_scale={group.lr_scale}"
+                    f"peak={peak}, lr_scale={group.lr_scale}"
                 )
+
+    def with_layer_decay(
+        self, factor: float, *, layer: str = LAYER, embeddings: Selector = EMBEDDINGS
+    ) -> "Recipe":
+        """The same recipe with layer-wise learning-rate decay, as in BEiT and timm.
+
+        The last layer's rate is multiplied by `factor`, that of the one before by `factor²`, and
+        so on down to the embeddings. What is neither, such as the head, keeps its rate.
+
+        Args:
+            factor: From each layer to the one before it.
+            layer: A regular expression whose one group is the layer's number in a torch name.
+            embeddings: What comes before the first layer.
+        """
+        return replace(self, layer_decay=LayerDecay(factor, layer, embeddings))
 
     def to_dict(self) -> dict[str, Any]:
         """The recipe as dicts, lists, strings and numbers, with a format version."""
@@ -139,8 +192,24 @@ def check_recipe(value: object) -> Recipe:
     return value
 
 
-def state_slots(recipe: Recipe, algorithm: Algorithm, dtype: str) -> dict[str, str]:
-    """The name and dtype of each array of state for a parameter of `dtype`."""
-    compensated = recipe.kahan and is_half(dtype) and algorithm.slots
-    slots = (*algorithm.slots, "residue") if compensated else algorithm.slots
-    return dict.fromkeys(slots, recipe.state_dtype or working_dtype(dtype))
+def state_slots(
+    recipe: Recipe, algorithm: Algorithm, shape: tuple[int, ...], dtype: str
+) -> dict[str, Slot]:
+    """Each array of state for a parameter of this shape and dtype, Kahan compensation included."""
+    slots = dict(running.slots_of(algorithm, shape))
+    if recipe.kahan and is_half(dtype) and not isinstance(algorithm, Frozen):
+        slots[running.RESIDUE] = Slot(torch_key="kahan_comp")
+    return slots
+
+
+def slot_dtype(recipe: Recipe, dtype: str) -> str:
+    """The dtype of a parameter's state."""
+    return recipe.state_dtype or working_dtype(dtype)
+
+
+def try_out(recipe: Recipe) -> Recipe:
+    """Check what its own algorithms return, before an optimizer is built from it."""
+    for algorithm in dict.fromkeys(group.algorithm for group in check_recipe(recipe).groups):
+        if reach(algorithm) == "anything":
+            running.try_out(algorithm)
+    return recipe

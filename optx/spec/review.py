@@ -75,7 +75,7 @@ def _concerns(recipe: Recipe, keys: Sequence[Key], entry: Entry) -> Iterator[str
             algorithm.factor(*tensor.shape) != algorithm.factor(*tensor.shape[::-1])
         ):
             yield "stored with fan-in first, which changes Muon's factor"
-    if algorithm.slots and is_half(tensor.dtype) and not recipe.kahan:
+    if entry.is_trained and is_half(tensor.dtype) and not recipe.kahan:
         yield "16-bit parameters lose small updates and decay without kahan=True"
     if tensor.path is not None and any(
         key.matches(tensor) != any(part in key.keys for part in tensor.path) for key in keys

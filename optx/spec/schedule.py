@@ -1,12 +1,14 @@
 """Learning-rate curves, evaluated in float64 on the host so that every framework gets the same."""
 
 import bisect
+import copy
 import functools
+import inspect
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, overload
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,8 @@ from optx.spec.errors import OptxError
 Floats = NDArray[np.float64]
 
 MAX_PHASES = 10_000
+
+_Maker = TypeVar("_Maker", bound=Callable[..., "Schedule"])
 
 
 @checks.checked_keywords
@@ -78,6 +82,18 @@ class Schedule(ABC):
     """
 
     peak: float
+    _call: tuple[str, dict[str, Any]] | None = None
+    """The function of `optx.schedules` that made it and its arguments, if a file can name them."""
+
+    def __str__(self) -> str:
+        if self._call is None:
+            return f"a curve with the peak {self.peak:g}"
+
+        def shown(x: Any) -> str:
+            return f"[{', '.join(map(shown, x))}]" if isinstance(x, list) else f"{x}"
+
+        name, arguments = self._call
+        return f"{name}({', '.join(f'{key}={shown(x)}' for key, x in arguments.items())})"
 
     @property
     @abstractmethod
@@ -182,18 +198,21 @@ class Tabulated(Schedule):
 
     values: Floats
     peak: float
+    held: float | None = None
+    """The rate after the run, if that is not its last one."""
 
     @property
     def total_steps(self) -> int:
         return len(self.values)
 
     def _rates(self, steps: NDArray[np.int64]) -> Floats:
-        return self.values[np.minimum(steps, len(self.values) - 1)]
+        rates = self.values[np.minimum(steps, len(self.values) - 1)]
+        return rates if self.held is None else np.where(steps < len(self.values), rates, self.held)
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Tabulated)
-            and self.peak == other.peak
+            and (self.peak, self.held) == (other.peak, other.held)
             and np.array_equal(self.values, other.values)
         )
 
@@ -223,3 +242,27 @@ def tabulate(values: Any, peak: float | None) -> Tabulated:
 def ramp(shape: str, first: int, until: int, start: float, end: float) -> Phase:
     """A phase whose shape spans exactly its own steps."""
     return Phase(shape, until=until, start=start, end=end, origin=first, length=until - first)
+
+
+NAMED: dict[str, Callable[..., Schedule]] = {}
+"""The functions by which a recipe file may name a schedule."""
+
+
+def named(function: _Maker) -> _Maker:
+    """Let recipe files name this function, and have its schedules remember their arguments."""
+    signature = inspect.signature(function)
+
+    def plain(x: Any) -> Any:
+        if isinstance(x, list | tuple | range | np.ndarray):
+            return list(map(plain, x))
+        return x.item() if isinstance(x, np.generic) else x
+
+    @functools.wraps(function)
+    def make(*args: Any, **kwargs: Any) -> Schedule:
+        schedule = copy.copy(function(*args, **kwargs))
+        arguments = {key: plain(x) for key, x in signature.bind(*args, **kwargs).arguments.items()}
+        object.__setattr__(schedule, "_call", (function.__name__, arguments))
+        return schedule
+
+    NAMED[function.__name__] = make
+    return cast(_Maker, make)

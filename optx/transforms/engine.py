@@ -1,7 +1,7 @@
 """The one Optax transformation behind `build` and the Optax-style functions."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -9,84 +9,141 @@ import jax.numpy as jnp
 import optax
 
 from optx.schedules import constant
+from optx.spec.algorithms import reach, running
+from optx.spec.algorithms.ops import Array
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
-from optx.spec.recipe import Recipe
+from optx.spec.recipe import Recipe, scheduled_settings, try_out
 from optx.transforms.sharding import zeros_like
-from optx.transforms.state import SLOTS, VERSION, RecipeState, check_version
-from optx.transforms.stepping import Inputs, Slots, optx_step
-from optx.transforms.tasks import Task, make_tasks
+from optx.transforms.state import (
+    EXTENDED_VERSION,
+    SLOTS,
+    VERSION,
+    ExtendedRecipeState,
+    RecipeState,
+    State,
+    check_version,
+)
+from optx.transforms.stepping import Inputs, Options, Slots, take_step
+from optx.transforms.tasks import Task, make_tasks, select
 from optx.transforms.trees import describe
+
+Curve = Callable[[jax.Array], Array]
+"""A setting as a function of the number of updates made."""
 
 
 @dataclass(frozen=True, eq=False)
-class Settings:
+class Setup:
     """A recipe, and the numbers that may be traced and so cannot be part of one."""
 
     recipe: Recipe
     layout: Layout
-    rate: Callable[[jax.Array], Any]
-    peak: Any
-    decay_scale: Any = 1.0
+    rate: Curve
+    peak: Array
+    overrides: Sequence[Mapping[str, Curve]] = field(default=())
+    """For each group, settings that replace its algorithm's; `weight_decay` multiplies its own."""
     mask: Any = None
+    direction_only: bool = False
 
 
-def transformation(settings: Settings) -> optax.GradientTransformationExtraArgs:
-    recipe = settings.recipe
-    used = {slot for group in recipe.groups for slot in group.algorithm.slots}
-    names = [slot for slot in SLOTS if slot in used or (slot == "residue" and recipe.kahan)]
+def transformation(setup: Setup) -> optax.GradientTransformationExtraArgs:
+    recipe = try_out(setup.recipe)
     # Without its schedule, so that recipes that differ in nothing else share a compiled step.
     rules = replace(recipe, schedule=constant(1.0))
+    options = Options(recipe.clip_norm, recipe.clip_eps, setup.direction_only)
+    curves: list[dict[str, Curve]] = [
+        {**scheduled_settings(group), **(setup.overrides[index] if setup.overrides else {})}
+        for index, group in enumerate(recipe.groups)
+    ]
 
-    def init(params: Any) -> RecipeState:
+    def init(params: Any) -> State:
         leaves, structure = jax.tree.flatten(params)
-        tasks = make_tasks(rules, describe(params), settings.layout)
-        slots: Slots = {name: [optax.MaskedNode()] * len(leaves) for name in names}
-        for task in tasks:
-            for view in task.block.views:
-                for name, dtype in task.slots.items():
-                    slots[name][view.index] = zeros_like(leaves[view.index], dtype)
+        tasks = make_tasks(rules, describe(params), setup.layout)
+        slots = _fresh_slots(tasks, _slot_names(recipe, tasks), leaves)
+        trees = {name: jax.tree.unflatten(structure, arrays) for name, arrays in slots.items()}
         dtype = "float64" if any(task.dtype == "float64" for task in tasks) else "float32"
-        return RecipeState(
-            version=jnp.asarray(VERSION, jnp.int32),
-            count=jnp.zeros((), jnp.int32),
-            learning_rate=jnp.zeros((), dtype),
-            grad_norm=jnp.zeros((), dtype),
-            **{n: jax.tree.unflatten(structure, slots[n]) if n in slots else None for n in SLOTS},
-        )
+        counters = jnp.zeros((), jnp.int32), jnp.zeros((), dtype), jnp.zeros((), dtype)
+        if _fits_recipe_state(tasks):
+            return RecipeState(jnp.asarray(VERSION, jnp.int32), *counters, *map(trees.get, SLOTS))
+        return ExtendedRecipeState(jnp.asarray(EXTENDED_VERSION, jnp.int32), *counters, trees)
 
-    def update(
-        updates: Any, state: RecipeState, params: Any = None, **_: Any
-    ) -> tuple[Any, RecipeState]:
-        if params is None:
+    def update(updates: Any, state: State, params: Any = None, **_: Any) -> tuple[Any, State]:
+        if params is None and not setup.direction_only:
             raise OptxError("update needs params, got None: call tx.update(grads, state, params)")
         check_version(state)
-        leaves, structure = jax.tree.flatten(params)
-        tasks = make_tasks(rules, describe(params), settings.layout)
+        like = updates if params is None else params
+        leaves, structure = jax.tree.flatten(like)
+        tasks = make_tasks(rules, describe(like), setup.layout)
         grads = _flatten_like(structure, updates, "gradients")
-        slots = {name: _flatten_like(structure, getattr(state, name), "state") for name in names}
+        trees = state._asdict() if isinstance(state, RecipeState) else state.slots
+        names = _slot_names(recipe, tasks)
+        slots = {name: _flatten_like(structure, trees.get(name), "state") for name in names}
         _check_fit(tasks, grads, slots)
 
-        rate, count = settings.rate(state.count), optax.safe_increment(state.count)
-        own = {view.index for task in tasks for view in task.block.views}
-        trained = [g if i in own else None for i, g in enumerate(grads)]
-        mask = _flat_mask(settings.mask, params)
+        rate, count = setup.rate(state.count), optax.safe_increment(state.count)
+        values = [
+            {
+                "lr": group.schedule(state.count) if group.schedule else rate,
+                "peak": group.schedule.peak if group.schedule else setup.peak,
+                **{name: curve(state.count) for name, curve in own.items()},
+            }
+            for group, own in zip(recipe.groups, curves, strict=True)
+        ]
+        trained = {view.index for task in tasks for view in task.block.views}
         inputs = Inputs(
-            leaves, trained, slots, rate, count, settings.decay_scale, settings.peak, mask
+            [None] * len(leaves) if params is None else leaves,
+            [g if i in trained else None for i, g in enumerate(grads)],
+            slots,
+            count,
+            values,
+            _flat_mask(setup.mask, like),
         )
-        changes, moved, norm = optx_step(tasks, recipe.clip_norm, recipe.clip_eps, inputs)
+        changes, slots, norm = take_step(tasks, options, inputs)
         changes = [
-            _still(*pair) if x is None else x
+            _frozen_update(*pair) if x is None else x
             for x, *pair in zip(changes, leaves, grads, strict=True)
         ]
+        trees = {name: jax.tree.unflatten(structure, slots[name]) for name in names}
         return jax.tree.unflatten(structure, changes), state._replace(
             count=count,
             learning_rate=jnp.asarray(rate, state.learning_rate.dtype),
             grad_norm=norm.astype(state.grad_norm.dtype),
-            **{name: jax.tree.unflatten(structure, moved[name]) for name in names},
+            **(trees if isinstance(state, RecipeState) else {"slots": trees}),
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _fits_recipe_state(tasks: Sequence[Task]) -> bool:
+    return all(n in SLOTS and s.shape is None for task in tasks for n, s in task.slots.items())
+
+
+def _slot_names(recipe: Recipe, tasks: Sequence[Task]) -> list[str]:
+    names = {name for task in tasks for name in task.slots}
+    # `RecipeState` also has the moments of a group that takes no leaf, as its checkpoints do.
+    for group in recipe.groups:
+        if reach(group.algorithm) != "anything":
+            names.update(running.slots_of(group.algorithm, (1, 1)))
+    return sorted(names | {running.RESIDUE} if recipe.kahan else names)
+
+
+def _fresh_slots(tasks: Sequence[Task], names: Sequence[str], leaves: Sequence[Any]) -> Slots:
+    slots: Slots = {name: [optax.MaskedNode()] * len(leaves) for name in names}
+    for task in tasks:
+        views = {view.index: view for view in task.block.views}
+        for name, slot in task.slots.items():
+            for index, shape in task.places(name).items():
+                if slot.shape is None:
+                    fresh = zeros_like(leaves[index], task.state_dtype)
+                else:
+                    fresh = jnp.zeros(shape, task.state_dtype)
+                if slot.start:
+                    start = leaves[index] if slot.start == "parameter" else slot.start
+                    fresh = fresh + jnp.asarray(start, task.state_dtype)
+                if not isinstance(held := slots[name][index], optax.MaskedNode):
+                    fresh = select(views[index], task.layers, fresh, held, slot.shape)
+                slots[name][index] = fresh
+    return slots
 
 
 def _flatten_like(structure: Any, tree: Any, what: str) -> list[Any]:
@@ -122,13 +179,14 @@ def _check_fit(tasks: Sequence[Task], grads: list[Any], slots: Slots) -> None:
                 raise OptxError(
                     f"the gradient of {view.leaf} has shape {jnp.shape(g)}, not {view.leaf.shape}"
                 )
-            shapes = {getattr(slots[name][view.index], "shape", None) for name in task.slots}
-            misfits += [str(view.leaf)] * (shapes != {view.leaf.shape})
+        for name in task.slots:
+            held = {i: getattr(slots[name][i], "shape", None) for i in task.places(name)}
+            if held != task.places(name):
+                misfits.append(str(task.block.views[0].leaf))
     if misfits:
-        raise OptxError(f"the optimizer state does not fit {listing(misfits)}")
+        raise OptxError(f"the optimizer state does not fit {listing(dict.fromkeys(misfits))}")
 
 
-def _still(p: Any, g: Any) -> jax.Array:
-    """The update of a frozen leaf."""
+def _frozen_update(p: Any, g: Any) -> jax.Array:
     floats = all(jnp.issubdtype(getattr(x, "dtype", int), jnp.floating) for x in (p, g))
     return zeros_like(p, jnp.result_type(p, g) if floats else jnp.result_type(p))

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from optx.spec.algorithms import Muon
-from optx.spec.algorithms.muon import (
+from optx.spec.algorithms.newton_schulz import (
     BATCH_ELEMENTS,
-    SHORTEST_BFLOAT16_SIDE,
     SMALL_BATCH,
+    NewtonSchulz,
+    iterate_once,
     matrix_shape,
 )
 from optx.transforms.rounding import round_to
@@ -65,13 +66,23 @@ def has_bfloat16() -> bool:
     return jax.default_backend() != "cpu"
 
 
-def orthogonalize(tasks: Sequence[Task], directions: Sequence[list[jax.Array]]) -> list[Any]:
-    """For each task, `k·NS(u)` of its logical tensors, as one array per leaf."""
+def product_dtype(dtype: str, iteration: NewtonSchulz, short_side: int) -> str:
+    narrow = dtype == "float32" and has_bfloat16() and iteration.may_use_bfloat16(short_side)
+    return "bfloat16" if narrow else dtype
+
+
+def orthogonalize(
+    tasks: Sequence[Task], directions: Sequence[list[jax.Array]], steps: Sequence[jax.Array | None]
+) -> list[Any]:
+    """For each task, `k·NS(u)` of its logical tensors, as one array per leaf.
+
+    `steps` has each task's number of iterations where that is traced.
+    """
     batches: dict[tuple[Any, ...], list[tuple[int, jax.Array]]] = {}
     for index, (task, parts) in enumerate(zip(tasks, directions, strict=True)):
+        assert isinstance(task.algorithm, Muon)
         rows, cols = matrix_shape(task.block.shape)
-        narrow = has_bfloat16() and min(rows, cols) >= SHORTEST_BFLOAT16_SIDE
-        products = "bfloat16" if task.dtype == "float32" and narrow else task.dtype
+        products = product_dtype(task.dtype, task.algorithm._iteration(), min(rows, cols))
         u = task.block.to_logical(jnp, [replicated(part.astype(products)) for part in parts])
         u = u.reshape(len(u), rows, cols)
         u = u.mT if rows > cols else u
@@ -89,7 +100,7 @@ def orthogonalize(tasks: Sequence[Task], directions: Sequence[list[jax.Array]]) 
             batch = jax.lax.dynamic_update_slice_in_dim(
                 batch, u, offset, 0, allow_negative_indices=False
             )
-        done = _iterate(batch, algorithm)
+        done = iterate(batch, algorithm._iteration(), steps[members[0][0]])
         for (index, u), offset in zip(members, offsets, strict=True):
             block = tasks[index].block
             rows, cols = matrix_shape(block.shape)
@@ -113,10 +124,21 @@ def _offsets(lengths: list[int]) -> list[Any]:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _iterate(batch: jax.Array, algorithm: Muon) -> jax.Array:
+def iterate(batch: jax.Array, iteration: NewtonSchulz, steps: jax.Array | None) -> jax.Array:
+    """Orthogonalise matrices that have no more rows than columns, in their own dtype."""
+
     def run(u: jax.Array) -> jax.Array:
         ops = _Products(batch.dtype.name)
-        return jnp.asarray(algorithm.orthogonalize(ops, u, gram=ops.dtype == "float32"))
+        if steps is None:
+            return jnp.asarray(iteration.run(ops, u, gram=ops.dtype == "float32"))
+        triples = jnp.asarray(iteration.triples, jnp.promote_types(u.dtype, "float32"))
+        x: jax.Array = jax.lax.fori_loop(
+            0,
+            steps.astype(int),
+            lambda i, x: iterate_once(ops, x, triples[jnp.minimum(i, len(triples) - 1)]),
+            iteration.normalize(ops, u),
+        )
+        return x
 
     if not batch.size:
         return batch

@@ -9,7 +9,7 @@ from optx.spec.layout import Layout, check_layout
 from optx.spec.plan import Plan
 from optx.spec.recipe import Recipe, check_recipe
 from optx.spec.review import plan_leaves
-from optx.transforms.engine import Settings, transformation
+from optx.transforms.engine import Setup, transformation
 from optx.transforms.trees import describe
 
 
@@ -28,7 +28,7 @@ def build(recipe: Recipe, *, layout: Layout | None = None) -> optax.GradientTran
         0.89
     """
     schedule = check_recipe(recipe).schedule
-    return transformation(Settings(recipe, check_layout(layout), schedule, schedule.peak))
+    return transformation(Setup(recipe, check_layout(layout), schedule, schedule.peak))
 
 
 @checks.checked_keywords

@@ -3,10 +3,13 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
+from optx.spec.algorithms import Frozen
 from optx.spec.errors import OptxError
+from optx.spec.recipe import Recipe, check_recipe, scheduled_settings
 
-VERSION = 1
+VERSION, EXTENDED_VERSION = 1, 2
 SLOTS = ("mu", "nu", "momentum", "momentum_sum", "residue")
 
 
@@ -21,10 +24,10 @@ class RecipeState(NamedTuple):
         count: The number of updates made, so the next one's rate is `schedule(count)`.
         learning_rate: The rate that the last update applied, before any `lr_scale`.
         grad_norm: The last gradients' global norm, before clipping.
-        mu: Adam's first moment, without bias correction.
+        mu: The first moment of Adam's kinds, Lamb and Lion, without bias correction.
         nu: Adam's second moment, without bias correction.
         momentum: Torch-form Muon's averaged momentum.
-        momentum_sum: Sum-form Muon's summed momentum.
+        momentum_sum: The summed momentum of SGD and of sum-form Muon.
         residue: What rounding took from 16-bit parameters, with `kahan=True`.
     """
 
@@ -39,26 +42,60 @@ class RecipeState(NamedTuple):
     residue: Any
 
 
-def check_version(state: RecipeState) -> None:
+class ExtendedRecipeState(NamedTuple):
+    """The state of a recipe that has a slot for which `RecipeState` has no field.
+
+    That type cannot grow, since Flax and Orbax would then refuse its older checkpoints.
+
+    Attributes:
+        version: The format of this state.
+        count: As in `RecipeState`.
+        learning_rate: As in `RecipeState`.
+        grad_norm: As in `RecipeState`.
+        slots: By name, trees like the parameters. A slot with a shape of its own has that of
+            torch's tensor, after any stacked axes, and is kept at a fused tensor's first leaf.
+    """
+
+    version: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+    learning_rate: jax.Array
+    grad_norm: jax.Array
+    slots: dict[str, Any]
+
+
+State = RecipeState | ExtendedRecipeState
+
+
+def check_version(state: State) -> None:
     """Refuse state from a later release. Under `jit` there is no value to look at."""
-    if not isinstance(state.version, jax.core.Tracer) and int(state.version) > VERSION:
+    known = VERSION if isinstance(state, RecipeState) else EXTENDED_VERSION
+    if not isinstance(state.version, jax.core.Tracer) and int(state.version) > known:
         raise OptxError(
             f"the optimizer state has format version {int(state.version)}, "
-            f"and this optx reads up to {VERSION}: upgrade optx"
+            f"and this optx reads up to {known}: upgrade optx"
         )
 
 
-def metrics(opt_state: Any) -> dict[str, jax.Array]:
+def metrics(opt_state: Any, recipe: Recipe | None = None) -> dict[str, jax.Array]:
     """The last update's `learning_rate` and `grad_norm`, for logging.
 
     It finds our state inside chains, wrappers and `nnx.Optimizer.opt_state`, and works under `jit`.
+    With the `recipe`, it adds each group's rate and scheduled settings, as `group0/learning_rate`.
     """
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, RecipeState))
-    states = [node for node in nodes if isinstance(node, RecipeState)]
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, State))
+    states = [node for node in nodes if isinstance(node, State)]
     if len(states) != 1:
         raise OptxError(
             f"metrics needs exactly one optx state, and found {len(states)}: "
             "pass the part of the state that holds the one you mean"
         )
-    names = ("learning_rate", "grad_norm")
-    return {name: jax.tree.leaves(getattr(states[0], name))[0] for name in names}
+    names = ("count", "learning_rate", "grad_norm")
+    found = {name: jax.tree.leaves(getattr(states[0], name))[0] for name in names}
+    step = found.pop("count") - 1
+    for index, group in enumerate(() if recipe is None else check_recipe(recipe).groups):
+        if recipe is not None and not isinstance(group.algorithm, Frozen):
+            rate = (group.schedule or recipe.schedule)(step) * group.lr_scale
+            found[f"group{index}/learning_rate"] = jnp.where(step >= group.start_step, rate, 0)
+            for name, curve in scheduled_settings(group).items():
+                found[f"group{index}/{name}"] = curve(step)
+    return found

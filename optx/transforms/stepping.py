@@ -1,4 +1,4 @@
-"""One update of a flat list of leaves: clip, look at whole tensors, update each leaf."""
+"""One update of a flat list of leaves: clip, gather each task's settings, and run it."""
 
 import functools
 from collections.abc import Sequence
@@ -6,154 +6,129 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from optx.spec.algorithms import Algorithm, Step
+from optx.spec.algorithms import reach, running
+from optx.spec.algorithms.ops import Array
 from optx.spec.layout.blocks import View
-from optx.transforms import orthogonal
+from optx.transforms import generic, in_place
 from optx.transforms.clipping import clip_factor, global_norm
-from optx.transforms.rounding import compensate
-from optx.transforms.sharding import sharded_like
-from optx.transforms.tasks import Task, layer_sums, spread
+from optx.transforms.leaf_inputs import LeafInputs, Rule
+from optx.transforms.tasks import PerLayer, Task, select, spread
 
 Slots = dict[str, list[Any]]
+"""For each slot's name, what it holds at each leaf."""
 
 
 class Inputs(NamedTuple):
     params: list[Any]
     grads: list[Any]
     slots: Slots
-    rate: Any
     t: jax.Array
-    decay_scale: Any
-    peak: Any
+    """The number of this update, from 1."""
+    values: list[dict[str, Array]]
+    """For each group, its `lr`, its `peak`, and those of its settings that are not fixed."""
     mask: list[Any] | None
 
 
-class _Part(NamedTuple):
-    """What an algorithm is given for one leaf."""
+class Options(NamedTuple):
+    clip_norm: float | None
+    clip_eps: float
+    direction_only: bool
 
-    p: Any
-    g: Any
-    clip: Any
-    state: dict[str, Any]
-    step: Step
+
+def take_step(
+    tasks: Sequence[Task], options: Options, inputs: Inputs
+) -> tuple[list[Any], Slots, jax.Array]:
+    """Each leaf's update (`None` if frozen), the new state, and the gradients' norm."""
+    is_generic = any(reach(task.algorithm) == "anything" for task in tasks)
+    result: tuple[list[Any], Slots, jax.Array]
+    result = (_jitted_step if is_generic else optx_step)(tasks, options, inputs)
+    return result
+
+
+def _step(
+    tasks: Sequence[Task], options: Options, inputs: Inputs
+) -> tuple[list[Any], Slots, jax.Array]:
+    active = [_active_layers(task, inputs.t) for task in tasks]
+    norm = global_norm(
+        select(view, layers, inputs.grads[view.index], 0)
+        for task, layers in zip(tasks, active, strict=True)
+        for view in task.block.views
+    )
+    limit = options.clip_norm
+    clip = None if limit is None else clip_factor(norm, limit, options.clip_eps)
+
+    shared: dict[object, dict[str, Any]] = {}  # Most tasks have the same scalars: trace them once.
+    leaves = []
+    for task in tasks:
+        key = (task.group, task.dtype, task.weight_decay, task.lr_scale, task.start_step)
+        if any(isinstance(part, np.ndarray) for part in key):
+            settings = _settings(task, inputs)
+        else:
+            settings = shared[key] = shared.get(key) or _settings(task, inputs)
+        leaves.append([_leaf(task, view, inputs, clip, settings) for view in task.block.views])
+    rules = [
+        Rule(task.algorithm, task.dtype, task.cautious, options.direction_only) for task in tasks
+    ]
+
+    fast = [i for i, task in enumerate(tasks) if reach(task.algorithm) != "anything"]
+    made = in_place.step(
+        [tasks[i] for i in fast], [rules[i] for i in fast], [leaves[i] for i in fast]
+    )
+    results = dict(zip(fast, made, strict=True))
+    changes: list[Any] = [None] * len(inputs.grads)
+    slots = {name: list(arrays) for name, arrays in inputs.slots.items()}
+    for i, (task, layers) in enumerate(zip(tasks, active, strict=True)):
+        own = results.get(i) or generic.step(
+            task, rules[i], leaves[i], masked=inputs.mask is not None
+        )
+        for view, (change, state) in zip(task.block.views, own, strict=True):
+            before = changes[view.index]
+            changes[view.index] = select(view, layers, change, 0 if before is None else before)
+            for name, array in state.items():
+                old, own_shape = slots[name][view.index], task.slots[name].shape
+                slots[name][view.index] = select(view, layers, array, old, own_shape)
+    return changes, slots, norm
 
 
 # Jitted, so that an eager update is quick, and rounds exactly as a jitted one does.
-# The migration check knows the call by its name.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def optx_step(
-    tasks: Sequence[Task], limit: float | None, eps: float, inputs: Inputs
-) -> tuple[list[Any], Slots, jax.Array]:
-    """Each leaf's update (`None` if frozen), the new state, and the gradients' norm."""
-    norm = global_norm(
-        _own(task, view, inputs.grads[view.index], 0) for task in tasks for view in task.block.views
-    )
-    clip = None if limit is None else clip_factor(norm, limit, eps)
-
-    @functools.cache
-    def scalars(algorithm: Algorithm, dtype: str) -> Step:
-        corrections = algorithm.corrections(jnp, inputs.t.astype(dtype))
-        return Step(jnp.asarray(inputs.rate, dtype), 0.0, *corrections)
-
-    @functools.cache
-    def decay(weight_decay: float, lr_scale: float | None) -> Any:
-        return _decay(inputs, weight_decay, lr_scale)
-
-    parts = []
-    for task in tasks:
-        scale = task.lr_scale if task.algorithm.decays_by_schedule else None
-        shared = isinstance(task.weight_decay, float) and isinstance(scale, float | None)
-        own = (
-            decay(task.weight_decay, scale) if shared else _decay(inputs, task.weight_decay, scale)
-        )
-        step = scalars(task.algorithm, task.dtype)._replace(decay=own)
-        parts.append([_part(task, view, inputs, clip, step) for view in task.block.views])
-
-    changes: list[Any] = [None] * len(inputs.params)
-    moved = {name: list(arrays) for name, arrays in inputs.slots.items()}
-    for task, leaves, wholes in zip(tasks, parts, _wholes(tasks, parts), strict=True):
-        for view, part, whole in zip(task.block.views, leaves, wholes, strict=True):
-            i = view.index
-            change, state = _update(task.algorithm, task.dtype, part, whole)
-            changes[i] = _own(task, view, change, 0 if changes[i] is None else changes[i])
-            for name, array in state.items():
-                moved[name][i] = _own(task, view, array, moved[name][i])
-    return changes, moved, norm
+_jitted_step = jax.jit(_step, static_argnums=(0, 1))
 
 
-def _own(task: Task, view: View, new: Any, old: Any) -> Any:
-    """`new` in the layers that are the task's, and `old` in the others."""
-    return new if task.layers is True else jnp.where(spread(view, task.layers), new, old)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def optx_step(tasks: Sequence[Task], options: Options, inputs: Inputs) -> Any:
+    """The step of algorithms that treat all sizes alike. The migration check knows it by name."""
+    return _step(tasks, options, inputs)
 
 
-def _decay(inputs: Inputs, weight_decay: Any, lr_scale: Any) -> Any:
-    """`Step.decay`. `lr_scale` is given for decay by the schedule, whose peak it scales."""
-    decay = weight_decay * inputs.decay_scale
-    # Only a layer of another algorithm can have a scale of 0.
-    return decay if lr_scale is None else decay / (inputs.peak * (lr_scale + (lr_scale == 0)))
+def _active_layers(task: Task, t: jax.Array) -> PerLayer:
+    return (t > task.start_step) & task.layers if np.any(task.start_step) else task.layers
 
 
-def _part(task: Task, view: View, inputs: Inputs, clip: Any, step: Step) -> _Part:
+def _settings(task: Task, inputs: Inputs) -> dict[str, Any]:
+    """The task's `Settings` that are arrays, each as one number or one for each layer."""
+    algorithm, values = task.algorithm, dict(inputs.values[task.group])
+    peak, rate = values.pop("peak"), jnp.asarray(values.pop("lr"), task.dtype)
+    decay = task.weight_decay * values.pop("weight_decay", 1.0)
+    if algorithm.decays_by_schedule:  # Only a layer of another algorithm can have a scale of 0.
+        decay = decay / (peak * (task.lr_scale + (task.lr_scale == 0)))
+    if np.any(task.lr_scale != 1):
+        rate = rate * jnp.asarray(task.lr_scale, task.dtype)
+    t = jnp.maximum(inputs.t - task.start_step, 1) if np.any(task.start_step) else inputs.t
+    t = t.astype(task.dtype)
+    values = {name: jnp.asarray(x, task.dtype) for name, x in values.items()}
+    in_force = {name: getattr(algorithm, name) for name in running.hypers(type(algorithm))} | values
+    corrections = running.bias_corrections(jnp, type(algorithm), in_force, t)
+    return values | {"t": t, "lr": rate, "weight_decay": decay, "bias_correction": corrections}
+
+
+def _leaf(
+    task: Task, view: View, inputs: Inputs, clip: Any, settings: dict[str, Any]
+) -> LeafInputs:
     i = view.index
-    decay, rate = spread(view, step.decay), step.lr
+    own = jax.tree.map(functools.partial(spread, view), settings) if view.stack_axes else settings
     if inputs.mask is not None:
-        decay = decay * inputs.mask[i]
-    if not isinstance(task.lr_scale, float) or task.lr_scale != 1:
-        rate = rate * spread(view, task.lr_scale)
-    state = {name: inputs.slots[name][i] for name in task.slots}
-    return _Part(
-        inputs.params[i], inputs.grads[i], clip, state, step._replace(lr=rate, decay=decay)
-    )
-
-
-def _wholes(tasks: Sequence[Task], parts: list[list[_Part]]) -> list[list[Any]]:
-    """What each leaf's update needs to know of its whole logical tensor."""
-    wholes: list[list[Any]] = []
-    for task, leaves in zip(tasks, parts, strict=True):
-        views = task.block.views
-        if task.algorithm.sees == "elements":
-            wholes.append([None] * len(views))
-            continue
-        arrays = [_gather(task.algorithm, task.dtype, part) for part in leaves]
-        if task.algorithm.sees == "mean":
-            total = functools.reduce(jnp.add, map(layer_sums, views, arrays))
-            mean = total / float(max(task.block.tensors[0].size, 1))
-            arrays = [spread(view, mean) for view in views]
-        wholes.append(arrays)
-    muon = [i for i, task in enumerate(tasks) if task.algorithm.sees == "matrix"]
-    results = orthogonal.orthogonalize([tasks[i] for i in muon], [wholes[i] for i in muon])
-    for i, arrays in zip(muon, results, strict=True):
-        wholes[i] = [sharded_like(x, part.p) for x, part in zip(arrays, parts[i], strict=True)]
-    return wholes
-
-
-def _widened(dtype: str, part: _Part) -> tuple[Any, Any, dict[str, Any], Step]:
-    p, g, clip, state, step = jax.tree.map(lambda x: jnp.asarray(x, dtype), part)
-    return p, g if clip is None else g * clip, state, step
-
-
-# These two are jitted so that leaves of one shape share a trace.
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _gather(algorithm: Algorithm, dtype: str, part: _Part) -> Any:
-    p, g, state, step = _widened(dtype, part)
-    new = algorithm.advance(g, state)
-    if part.clip is not None and algorithm.sees == "mean":
-        # The same factor in another spelling: XLA would store a product that two kernels share.
-        g = _widened(dtype, part._replace(clip=jnp.minimum(part.clip, 2)))[1]
-    return algorithm.gather(jnp, p, g, new, step)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _update(
-    algorithm: Algorithm, dtype: str, part: _Part, whole: Any
-) -> tuple[jax.Array, dict[str, jax.Array]]:
-    p, g, state, step = _widened(dtype, part)
-    new = algorithm.advance(g, state)
-    delta = algorithm.change(jnp, p, new, step, whole)
-    # `apply_if_finite` wants updates in the gradients' dtype, and Equinox in the parameters'.
-    sent = jnp.result_type(part.p, part.g)
-    if "residue" in state:
-        stored = part.p.dtype
-        delta, new["residue"] = compensate(p, delta, state["residue"], stored=stored, sent=sent)
-    return delta.astype(sent), {name: x.astype(part.state[name].dtype) for name, x in new.items()}
+        own = own | {"weight_decay": own["weight_decay"] * inputs.mask[i]}
+    state = {name: inputs.slots[name][i] for name in task.slots if i in task.places(name)}
+    return LeafInputs(inputs.params[i], inputs.grads[i], clip, state, own)

@@ -1,41 +1,59 @@
 """Sort a tree's leaves into the work that each algorithm has to do. It happens at trace time."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from optx.spec.algorithms import Algorithm
+from optx.spec.algorithms import Algorithm, Slot
+from optx.spec.errors import OptxError
 from optx.spec.layout import Layout
 from optx.spec.layout.ambiguity import refuse_ambiguous
 from optx.spec.layout.blocks import Block, Leaf, View, resolve
-from optx.spec.plan import assign
-from optx.spec.recipe import Recipe, state_slots
+from optx.spec.plan import Entry, assign
+from optx.spec.recipe import Recipe, slot_dtype, state_slots
+from optx.spec.schedule import Schedule
 from optx.spec.tensors import working_dtype
 from optx.transforms.sharding import replicated
+
+PerLayer = Any
+"""One value for all layers of a stack, or a NumPy array with one for each."""
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """One algorithm's work on one block.
-
-    A rule may treat the layers of a stack differently, so each setting is a number or an array
-    with one value per layer.
-    """
+    """One algorithm's work on one block, under one set of schedules."""
 
     block: Block
     algorithm: Algorithm
-    layers: Any
-    """`True`, or which layers are this algorithm's."""
-    weight_decay: Any
-    lr_scale: Any
-    slots: dict[str, str]
+    group: int
+    """A group of the recipe that has this algorithm and these schedules."""
+    cautious: bool
+    layers: PerLayer
+    """`True`, or which layers are this task's."""
+    weight_decay: PerLayer
+    """λ, or 1 where a schedule gives it."""
+    lr_scale: PerLayer
+    start_step: PerLayer
+    slots: dict[str, Slot]
+    state_dtype: str
 
     @property
     def dtype(self) -> str:
         return working_dtype(self.block.tensors[0].dtype)
+
+    def places(self, name: str) -> dict[int, tuple[int, ...]]:
+        """The leaves at which a slot is kept, and its shape at each.
+
+        A slot with a shape of its own is one array for the whole block, with the layers first.
+        """
+        views, shape = self.block.views, self.slots[name].shape
+        if shape is None:
+            return {view.index: view.leaf.shape for view in views}
+        return {views[0].index: (*views[0].stack_shape, *shape)}
 
 
 @functools.lru_cache(64)
@@ -45,22 +63,54 @@ def make_tasks(recipe: Recipe, leaves: tuple[Leaf, ...], layout: Layout) -> tupl
     refuse_ambiguous(recipe, blocks, layout)
     tensors = [tensor for block in blocks for tensor in block.tensors]
     entries = {entry.name: entry for entry in assign(recipe, tensors)}
+    kinds = [
+        (
+            g.algorithm,
+            g.schedule,
+            g.cautious_decay,
+            isinstance(g.weight_decay, Schedule) and g.weight_decay,
+        )
+        for g in recipe.groups
+    ]
+    first_alike = [kinds.index(kind) for kind in kinds]
+
+    def group_of(entry: Entry) -> int | None:
+        return first_alike[entry.group] if entry.is_trained and entry.group is not None else None
+
     tasks = []
     for block in blocks:
-        mine = [entries[tensor.name] for tensor in block.tensors]
-        for algorithm in dict.fromkeys(entry.algorithm for entry in mine):
-            if algorithm.slots:
-                tasks.append(
-                    Task(
-                        block,
-                        algorithm,
-                        _per_layer([entry.algorithm == algorithm for entry in mine]),
-                        _per_layer([entry.weight_decay for entry in mine]),
-                        _per_layer([entry.lr_scale for entry in mine]),
-                        state_slots(recipe, algorithm, block.tensors[0].dtype),
-                    )
-                )
+        own, dtype = [entries[tensor.name] for tensor in block.tensors], block.tensors[0].dtype
+        made = [
+            Task(
+                block,
+                recipe.groups[index].algorithm,
+                index,
+                recipe.groups[index].cautious_decay,
+                _per_layer([group_of(entry) == index for entry in own]),
+                _per_layer(
+                    [1.0 if isinstance(e.weight_decay, Schedule) else e.weight_decay for e in own]
+                ),
+                _per_layer([entry.lr_scale for entry in own]),
+                _per_layer([entry.start_step for entry in own]),
+                state_slots(recipe, recipe.groups[index].algorithm, block.shape, dtype),
+                slot_dtype(recipe, dtype),
+            )
+            for index in dict.fromkeys(map(group_of, own))
+            if index is not None
+        ]
+        _check_shared_slots(made)
+        tasks += made
     return tuple(tasks)
+
+
+def _check_shared_slots(tasks: list[Task]) -> None:
+    for a, b in itertools.combinations(tasks, 2):
+        for name in a.slots.keys() & b.slots.keys():
+            if a.places(name) != b.places(name):
+                raise OptxError(
+                    f"the layers of {a.block.views[0].leaf} get {a.algorithm} and {b.algorithm}, "
+                    f"whose slots {name!r} have different shapes: rename one of them"
+                )
 
 
 def _per_layer(values: list[Any]) -> Any:
@@ -79,3 +129,14 @@ def layer_sums(view: View, x: Any) -> Any:
     """The sum over each layer of a leaf, in the shape of its stack."""
     ranks = np.argsort(np.argsort(view.stack_axes)).tolist()
     return replicated(jnp.sum(x, axis=view.tensor_axes)).transpose(ranks)
+
+
+def select(
+    view: View, layers: PerLayer, new: Any, old: Any, own_shape: tuple[int, ...] | None = None
+) -> Any:
+    """`new` in these layers, and `old` in the others. `own_shape` is as `Slot.shape`."""
+    if layers is True:
+        return new
+    if own_shape is not None and np.ndim(layers):
+        return jnp.where(layers.reshape(view.stack_shape + (1,) * len(own_shape)), new, old)
+    return jnp.where(spread(view, layers), new, old)

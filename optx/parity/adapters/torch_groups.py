@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 
-from optx.spec.algorithms import AdamW, AdamWScale, Algorithm, Muon, StableAdamW
-from optx.spec.algorithms.muon import COEFFICIENTS, NORM_GUARD
+from optx.spec.algorithms import AdamW, AdamWScale, Algorithm, Muon, StableAdamW, running
+from optx.spec.algorithms.newton_schulz import COEFFICIENTS, NORM_GUARD
 from optx.spec.errors import OptxError
 from optx_torch.checkpoint import VERSION_KEY
-from optx_torch.groups import STATE_KEYS, from_settings
+from optx_torch.groups import from_settings
 
-_KNOWN = "torch.optim.AdamW, Adam without L2, torch.optim.Muon, optimi.StableAdamW and optx's own"
+_KNOWN = (
+    "torch.optim.AdamW, Adam without L2, torch.optim.Muon, optimi.StableAdamW, "
+    "and its own AdamW, StableAdamW, AdamWScale and Muon"
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,11 @@ class Dialect:
     """The key in the state of each slot."""
     debiased: bool = False
     """optimi stores m̂ and v̂, and keeps the count in the group."""
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """The names of the algorithm's moments."""
+        return tuple(slot for slot in self.keys if slot != "residue")
 
     def count(self, group: Mapping[str, Any], state: Mapping[str, Any]) -> int | None:
         """The number of updates that a parameter has had, or `None` if that is not kept."""
@@ -53,7 +61,12 @@ def dialect(group: Mapping[str, Any], optimizer: torch.optim.Optimizer | None = 
         if group.get(option):
             raise OptxError(f"{name} has {option}=True, which optx cannot express")
     algorithm = _algorithm(group, optimizer, name)
-    keys = {slot: STATE_KEYS[slot] for slot in (*algorithm.slots, "residue")}
+    if type(algorithm) not in (AdamW, StableAdamW, AdamWScale, Muon):
+        raise OptxError(f"{type(algorithm).__name__} cannot be converted; optx converts {_KNOWN}")
+    slots = running.slots_of(algorithm, (1, 1))
+    keys = {name: slot.torch_key or name for name, slot in slots.items()} | {
+        "residue": "kahan_comp"
+    }
     if VERSION_KEY not in group and "momentum_sum" in keys:
         keys["momentum_sum"] = "momentum_buffer"
     return Dialect(algorithm, keys, debiased="beta1" in group)

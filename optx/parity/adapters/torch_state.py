@@ -4,7 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -15,10 +15,10 @@ from optx.parity.adapters.user_code import undisturbed
 from optx.spec import checks
 from optx.spec.algorithms import Muon
 from optx.spec.errors import OptxError, listing
-from optx.spec.recipe import state_slots
 from optx.spec.tensors import is_half
 from optx_torch import RecipeOptimizer, shards
 from optx_torch.model import dtype_name
+from optx_torch.state import stored_slots
 
 Moments = Mapping[str, torch.Tensor]
 
@@ -45,9 +45,11 @@ class Member:
         """The slots that its optimizer keeps for it."""
         algorithm, name = self.dialect.algorithm, dtype_name(self.p.dtype)
         if isinstance(self.optimizer, RecipeOptimizer):
-            slots = state_slots(self.optimizer.recipe, algorithm, name)
-            return {slot: getattr(torch, dtype) for slot, dtype in slots.items()}
-        dtypes = dict.fromkeys(algorithm.slots, self.group.get("use_state_dtype") or self.p.dtype)
+            slots = stored_slots(self.optimizer.recipe, algorithm, self.p)
+            return {slot: stored.dtype for slot, stored in slots.items()}
+        dtypes = dict.fromkeys(
+            self.dialect.slots, self.group.get("use_state_dtype") or self.p.dtype
+        )
         if is_half(name) and self.group.get("kahan_sum", False) is not False:
             dtypes["residue"] = self.p.dtype
         return dtypes
@@ -106,6 +108,7 @@ class Member:
         vars(clone).update({key: x for key, x in vars(self.optimizer).items() if key != "step"})
         if isinstance(clone, RecipeOptimizer):
             clone.recipe = replace(clone.recipe, clip_norm=None)
+            clone._origins, clone._updates = {}, self.group.get("start_step", 0)
             wide.pop("kahan_comp", None)
         for key in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
             setattr(clone, key, {})
@@ -134,7 +137,7 @@ def in_slot(moments: Moments, slot: str, dialect: Dialect) -> torch.Tensor | Non
         slot, ("", 0)
     )
     return (
-        scaled(moments[other], (1 - dialect.algorithm.momentum) ** power)
+        scaled(moments[other], (1 - cast(float, dialect.algorithm.momentum)) ** power)
         if other in moments
         else None
     )
@@ -159,7 +162,11 @@ def members(parameters: Mapping[str, torch.Tensor], optimizer: Any) -> dict[str,
     found: dict[str, Member] = {}
     for real in optimizers:
         for group in real.param_groups:
-            spoken = dialect(group, real)
+            if group.get("start_step"):
+                raise OptxError(
+                    "a group with a start_step cannot be converted: JAX keeps one count"
+                )
+            dialect_of_group = dialect(group, real)
             for p in group["params"]:
                 if p not in names:
                     raise OptxError(
@@ -170,7 +177,7 @@ def members(parameters: Mapping[str, torch.Tensor], optimizer: Any) -> dict[str,
                         f"{names[p]} is in the optimizer twice, so it takes two steps at a time"
                     )
                 if p.requires_grad:
-                    found[names[p]] = Member(names[p], p, real, group, spoken)
+                    found[names[p]] = Member(names[p], p, real, group, dialect_of_group)
     return found
 
 

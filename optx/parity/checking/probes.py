@@ -10,7 +10,7 @@ import numpy as np
 from optx.parity.arrays import Array
 from optx.parity.checking.space import Space
 from optx.parity.checking.tolerances import CLIPPING_EPSILON
-from optx.spec.algorithms.muon import NORM_GUARD
+from optx.spec.algorithms.newton_schulz import NORM_GUARD
 
 _PROBE_STEPS = 3
 FAINT = 1e-4

@@ -3,7 +3,7 @@
 import numpy as np
 
 from optx.spec import contract
-from optx.spec.algorithms.muon import NORM_GUARD
+from optx.spec.algorithms.newton_schulz import NORM_GUARD
 
 UPDATE = 1e-6
 """How far two updates of a tensor may be apart, relative to the larger one.

@@ -9,6 +9,7 @@ from optx.parity.adapters.torch_state import Member, in_slot
 from optx.parity.conversion import verification
 from optx.parity.conversion.verification import Comparison, sampled, working_copy
 from optx.spec.errors import OptxError
+from optx_torch import RecipeOptimizer
 
 Incoming = tuple[Member, dict[str, torch.Tensor]]
 
@@ -17,9 +18,9 @@ _PROBE_RATE = 1.0
 
 def install(incoming: Callable[[], Iterator[Incoming]], count: int, schedulers: object) -> None:
     """`incoming` is read twice, so that no third copy of the state is ever held."""
-    comparison, groups = Comparison(), {}
+    comparison, groups, optimizers = Comparison(), {}, {}
     for member, moments in incoming():
-        groups[id(member.group)] = member.group
+        groups[id(member.group)], optimizers[id(member.optimizer)] = member.group, member.optimizer
         if "residue" in moments and "residue" not in member.dtypes() and moments["residue"].any():
             raise OptxError(
                 f"{member.name} has a Kahan residue that the torch optimizer would lose"
@@ -29,6 +30,9 @@ def install(incoming: Callable[[], Iterator[Incoming]], count: int, schedulers: 
     comparison.raise_if_failed("The optimizer does not keep its state as its settings suggest")
 
     move_schedulers(schedulers, count, list(groups.values()))
+    for optimizer in optimizers.values():
+        if isinstance(optimizer, RecipeOptimizer):
+            optimizer._go_to(count)
     for member, moments in incoming():
         member.optimizer.state.pop(member.p, None)
         member.group.update(member.group_from(count))
@@ -43,7 +47,7 @@ def _probe(
     def zeros() -> torch.Tensor:
         return working_copy(torch.zeros(()).expand(member.p.shape), member.p)
 
-    g, slots = verification.probe_gradient(moments, member), member.dialect.algorithm.slots
+    g, slots = verification.probe_gradient(moments, member), member.dialect.slots
     own = {slot: x for slot in slots if (x := in_slot(moments, slot, member.dialect)) is not None}
     expected = sampled(verification.reference_update(member, zeros(), g, own, count, _PROBE_RATE))
     p = zeros()

@@ -99,8 +99,8 @@ def _state_dicts(state: Any) -> list[Mapping[str, Any]]:
     return parts
 
 
-def _fits(tensor: Tensor, spoken: Dialect, state: Mapping[str, Any]) -> bool:
-    return all(tuple(x.shape) == tensor.shape for x in spoken.moments(state).values())
+def _fits(tensor: Tensor, source: Dialect, state: Mapping[str, Any]) -> bool:
+    return all(tuple(x.shape) == tensor.shape for x in source.moments(state).values())
 
 
 def _by_position(
@@ -111,9 +111,9 @@ def _by_position(
 ) -> Saved:
     groups = [group for group in part["param_groups"] if group["params"]]
     states = [[part["state"].get(key, {}) for key in group["params"]] for group in groups]
-    spoken = [dialect(group) for group in groups]
+    dialects = [dialect(group) for group in groups]
     problem = ""
-    for order in _orders(groups, spoken, tensors, optimizer, trained):
+    for order in _orders(groups, dialects, tensors, optimizer, trained):
         if list(map(len, order)) != list(map(len, states)):
             problem = problem or (
                 f"its groups hold {list(map(len, states))} parameters, "
@@ -122,7 +122,7 @@ def _by_position(
             continue
         rows = [
             row
-            for g, d, names, own in zip(groups, spoken, order, states, strict=True)
+            for g, d, names, own in zip(groups, dialects, order, states, strict=True)
             for row in zip(itertools.repeat(g), itertools.repeat(d), names, own)
         ]
         misfits = [
@@ -138,7 +138,7 @@ def _by_position(
 
 def _orders(
     groups: Sequence[Mapping[str, Any]],
-    spoken: Sequence[Dialect],
+    dialects: Sequence[Dialect],
     tensors: Mapping[str, Tensor],
     optimizer: RecipeOptimizer,
     trained: Mapping[str, Any],
@@ -150,7 +150,7 @@ def _orders(
     if all(isinstance(key, str) for group in groups for key in group["params"]):
         yield [list(group["params"]) for group in groups]
         return
-    is_muon = isinstance(spoken[0].algorithm, Muon)
+    is_muon = isinstance(dialects[0].algorithm, Muon)
     mine = [
         n
         for n in tensors
@@ -168,7 +168,7 @@ def _orders(
             yield [decay, spared] if decays[0] else [spared, decay]
         elif len(groups) == 2 and not any(decays):
             # With no decay to tell them apart: ModernBERT alone puts the spared group first.
-            yield from [[decay, spared], [spared, decay]][:: -1 if spoken[0].debiased else 1]
+            yield from [[decay, spared], [spared, decay]][:: -1 if dialects[0].debiased else 1]
         # A recipe from `recipe_from_torch` has the saved groups themselves.
         yield [
             list(group["param_names"])
@@ -177,9 +177,9 @@ def _orders(
         ]
 
 
-def _check_settings(name: str, spoken: Dialect, group: Mapping[str, Any]) -> None:
+def _check_settings(name: str, source: Dialect, group: Mapping[str, Any]) -> None:
     """Moments mean something only with the algorithm and βs that made them."""
-    settings = to_settings(spoken.algorithm)
+    settings = to_settings(source.algorithm)
     for key in ("algorithm", "betas", "momentum"):
         if settings.get(key, group.get(key)) != group.get(key):
             raise OptxError(

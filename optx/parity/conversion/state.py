@@ -99,7 +99,7 @@ def _check_kinds(pairing: Pairing, trained: Mapping[str, Member], positions: Pos
         }
         for tensor in block.tensors:
             if tensor.name in trained:
-                ours = _KINDS[trained[tensor.name].dialect.algorithm.slots[0]]
+                ours = _KINDS[trained[tensor.name].dialect.slots[0]]
                 if ours not in theirs:
                     problem = (
                         f"{ours} in torch and {' or '.join(sorted(theirs)) or 'without moments'} "
@@ -249,7 +249,7 @@ def _by_leaf(block: Block, positions: Positions, slot: str, leaves: list[Any]) -
 
 def _own(moments: dict[str, torch.Tensor], member: Member) -> dict[str, torch.Tensor]:
     """Without the zeros that a stack's other algorithms keep in this layer."""
-    slots = member.dialect.algorithm.slots
+    slots = member.dialect.slots
     if all(slot in moments for slot in slots):
         return {slot: x for slot, x in moments.items() if slot in (*slots, "residue")}
     return moments

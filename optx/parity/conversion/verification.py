@@ -15,11 +15,11 @@ from optx.parity.adapters.torch_precision import AtLeast
 from optx.parity.adapters.torch_state import Member
 from optx.parity.arrays import Array, to_numpy
 from optx.spec import contract
-from optx.spec.algorithms import Muon, Step
+from optx.spec.algorithms import Muon, running
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout.blocks import Block
 from optx_torch import shards, stepping
-from optx_torch.buckets import Bucket
+from optx_torch.buckets import GRADIENT, PARAMETER, Bucket
 
 _SAMPLES = 512
 
@@ -148,11 +148,11 @@ def reference_update(
 ) -> torch.Tensor:
     """The update that our mathematics makes from raw moments, without decay. It overwrites `p`."""
     algorithm, before = member.dialect.algorithm, p.clone()
-    arrays = {"p": [p], "g": [torch.full_like(p, g)]}
-    arrays |= {slot: [working_copy(moments[slot], p)] for slot in algorithm.slots}
-    step = Step(lr, 0.0, *algorithm.corrections(math, count + 1))
+    arrays = {PARAMETER: [p], GRADIENT: [torch.full_like(p, g)]}
+    arrays |= {slot: [working_copy(moments[slot], p)] for slot in member.dialect.slots}
+    h = running.settings_on_host(algorithm, count + 1, lr, 0.0)
     with AtLeast(p.dtype):
-        stepping.take_step([Bucket(algorithm, step, count + 1, None, [p], arrays)], None, 0.0)
+        stepping.take_step([Bucket(algorithm, h, None, [p], arrays)], None, 0.0)
     return p.sub_(before)
 
 

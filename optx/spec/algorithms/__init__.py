@@ -1,23 +1,35 @@
 """Each algorithm's mathematics, written once for NumPy, JAX and torch."""
 
+from optx.spec.algorithms.adafactor import Adafactor
 from optx.spec.algorithms.adamw import Adam, AdamW
 from optx.spec.algorithms.adamw_scale import AdamWScale
-from optx.spec.algorithms.base import Algorithm, Frozen, Step
+from optx.spec.algorithms.base import Algorithm, Frozen, Settings, Slot, hyper
+from optx.spec.algorithms.fast_paths import reach
+from optx.spec.algorithms.lamb import Lamb
+from optx.spec.algorithms.lion import Lion
 from optx.spec.algorithms.muon import Muon
+from optx.spec.algorithms.ops import Ops
+from optx.spec.algorithms.registry import ALGORITHMS, register
+from optx.spec.algorithms.sgd import SGD
 from optx.spec.algorithms.stable_adamw import StableAdamW
-
-ALGORITHMS: dict[str, type[Algorithm]] = {
-    cls.__name__: cls for cls in (AdamW, StableAdamW, AdamWScale, Muon, Frozen)
-}
 
 __all__ = [
     "ALGORITHMS",
+    "SGD",
+    "Adafactor",
     "Adam",
     "AdamW",
     "AdamWScale",
     "Algorithm",
     "Frozen",
+    "Lamb",
+    "Lion",
     "Muon",
+    "Ops",
+    "Settings",
+    "Slot",
     "StableAdamW",
-    "Step",
+    "hyper",
+    "reach",
+    "register",
 ]

@@ -1,67 +1,98 @@
 """AdamW, and what its relatives share with it."""
 
-import math
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple
 
 from optx.spec import checks
-from optx.spec.algorithms.base import Algorithm, Array, Moments, Step
+from optx.spec.algorithms.base import Algorithm, Hyper, Settings, Shape, Slot, State, hyper
+from optx.spec.algorithms.ops import Array, Ops
+from optx.spec.algorithms.registry import register
+
+ADAM_SLOTS = {"mu": Slot(torch_key="exp_avg"), "nu": Slot(torch_key="exp_avg_sq")}
 
 
-class Rates(NamedTuple):
-    """The per-tensor scalars of `p ← p(1 - shrink) - rate·m̂/(√v̂ + eps)`."""
+def second_moment(g: Array, state: State, h: Settings) -> Array:
+    return h.b2 * state["nu"] + (1 - h.b2) * (g * g)
 
-    rate: Array
-    shrink: Array
+
+def moments(g: Array, state: State, h: Settings) -> dict[str, Array]:
+    return {"mu": h.b1 * state["mu"] + (1 - h.b1) * g, "nu": second_moment(g, state, h)}
+
+
+def look_ahead(average: Array, g: Array, beta: Array, correction: Array) -> Array:
+    """Optax's Nesterov momentum, in which each term has the bias correction of its own step."""
+    following = 1 - beta + beta * correction  # 1 - βᵗ⁺¹
+    return (beta / following) * average + ((1 - beta) / correction) * g
+
+
+class Factors(NamedTuple):
+    """A tensor's scalars in `p ← p(1 - decay·ηλ) - step·η·m̂/(√v̂ + eps)`."""
+
+    step: Array
+    decay: Array
     eps: Array
 
 
 @dataclass(frozen=True)
 class Adam(Algorithm):
-    """The Adam kinds differ only in their `Rates`, so one fused kernel can run them all."""
+    """The Adam kinds differ only in their `Factors`, so one fused kernel can run them all."""
 
-    b1: float = 0.9
+    b1: Hyper = hyper(0.9, "beta")
     _: KW_ONLY
-    b2: float = 0.999
-    eps: float = 1e-8
+    b2: Hyper = hyper(0.999, "beta")
+    eps: Hyper = hyper(1e-8, "non_negative")
 
-    def __post_init__(self) -> None:
-        checks.settle(self, b1=checks.beta, b2=checks.beta, eps=checks.non_negative)
+    def state(self, shape: Shape) -> Mapping[str, Slot]:
+        return ADAM_SLOTS
 
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return ("mu", "nu")
+    def update(
+        self, ops: Ops, g: Array, state: State, p: Array, h: Settings
+    ) -> tuple[Array, State]:
+        new = moments(g, state, h)
+        return self._direction(ops, g, new, h, self._measure(ops, g, state, p, h)), new
 
-    def corrections(self, xp: Any, t: Array) -> tuple[Array, ...]:
-        # 1 - 0.999**t loses five digits in float32; expm1 loses none.
-        return tuple(-xp.expm1(t * math.log(b)) if b else 1.0 for b in (self.b1, self.b2))
+    def _statistic(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> Array | None:
+        """The array whose mean `_factors` needs, if any."""
+        return None
 
-    def rates(self, xp: Any, step: Step, mean: Array) -> Rates:
-        return Rates(step.lr, step.lr * step.decay, self.eps)
+    def _factors(self, ops: Ops, h: Settings, mean: Array) -> Factors:
+        return Factors(1.0, 1.0, h.eps)
 
-    def moment(self, slot: str, g: Array, old: Array) -> Array:
-        if slot == "mu":
-            return self.b1 * old + (1 - self.b1) * g
-        return self.b2 * old + (1 - self.b2) * (g * g)
+    def _measure(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> Factors:
+        statistic = self._statistic(ops, g, state, p, h)
+        return self._factors(ops, h, None if statistic is None else ops.mean(statistic))
 
-    def change(self, xp: Any, p: Array, new: Moments, step: Step, whole: Array) -> Array:
-        rate, shrink, eps = self.rates(xp, step, whole)
+    def _direction(self, ops: Ops, g: Array, new: State, h: Settings, factors: Factors) -> Array:
         # m̂/(√v̂ + ε), with the corrections moved into the scalars.
-        root = step.c2**0.5
-        size = rate * root / step.c1
-        return -size * new["mu"] / (xp.sqrt(new["nu"]) + eps * root) - shrink * p
+        first, root = h.bias_correction["b1"], ops.sqrt(h.bias_correction["b2"])
+        if getattr(self, "nesterov", False):
+            top = (factors.step * root) * look_ahead(new["mu"], g, h.b1, first)
+        else:
+            top = (factors.step * root / first) * new["mu"]
+        return top / (ops.sqrt(new["nu"]) + factors.eps * root)
 
 
+@register
 @checks.checked_keywords
 @dataclass(frozen=True, kw_only=True)
 class AdamW(Adam):
     """`p ← p(1 - ηλ) - η·m̂/(√v̂ + ε)`, as `torch.optim.AdamW` and `optax.adamw`.
 
-    `decay_by="schedule"` decays by `(η/η₀)λ` instead, as Composer's `DecoupledAdamW`.
+    Attributes:
+        b1: The decay of `m`, the average of the gradients.
+        b2: The decay of `v`, the average of their squares.
+        eps: ε.
+        decay_by: `"schedule"` decays by `(η/η₀)λ`, as Composer's `DecoupledAdamW`. `"gradient"` is
+            L2 decay, as `torch.optim.Adam`: `λp` joins the gradient, after clipping.
+        nesterov: Whether `m̂` looks a step ahead, as in `optax.nadamw`.
     """
 
     decay_by: str = "lr"
+    nesterov: bool = field(default=False, metadata={"newer": True})
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.settle(self, decay_by=checks.one_of("lr", "schedule"))
+        checks.settle(
+            self, decay_by=checks.one_of("lr", "schedule", "gradient"), nesterov=checks.flag
+        )

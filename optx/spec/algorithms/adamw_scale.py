@@ -1,15 +1,17 @@
 """AdamWScale."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from optx.spec import checks
-from optx.spec.algorithms.adamw import Adam, Rates
-from optx.spec.algorithms.base import Array, Moments, Step
+from optx.spec.algorithms.adamw import Adam, Factors
+from optx.spec.algorithms.base import Hyper, Settings, State, hyper
+from optx.spec.algorithms.ops import Array, Ops
+from optx.spec.algorithms.registry import register
 
 SMALLEST_RMS = 1e-3
 
 
+@register
 @checks.checked_keywords
 @dataclass(frozen=True, kw_only=True)
 class AdamWScale(Adam):
@@ -18,23 +20,22 @@ class AdamWScale(Adam):
     `a = η·max(10⁻³, rms(p))·√(1 - β₂ᵗ)/(1 - β₁ᵗ)`; `correct_bias=False` drops the last factor.
     """
 
-    eps: float = 1e-6
+    eps: Hyper = hyper(1e-6, "non_negative")
     correct_bias: bool = True
-
-    sees = "mean"
-    gathers = ("p",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.settle(self, correct_bias=checks.flag)
 
-    def gather(self, xp: Any, p: Array, g: Array, new: Moments, step: Step) -> Array:
+    def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
+        direction, new = self.update(ops, g, state, p, h)
+        return -h.lr * (direction + h.decay(p - h.lr * direction, direction)), new
+
+    def _statistic(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> Array:
         return p * p
 
-    def rates(self, xp: Any, step: Step, mean: Array) -> Rates:
-        rate = step.lr * xp.clip(xp.sqrt(mean), SMALLEST_RMS, None)
+    def _factors(self, ops: Ops, h: Settings, mean: Array) -> Factors:
+        scale, root = ops.maximum(ops.sqrt(mean), SMALLEST_RMS), ops.sqrt(h.bias_correction["b2"])
         if not self.correct_bias:
-            rate = rate * (step.c1 / step.c2**0.5)
-        shrink = step.lr * step.decay
-        # The decay comes after the step, so it shrinks the step too; ε meets the uncorrected √v.
-        return Rates(rate * (1 - shrink), shrink, self.eps / step.c2**0.5)
+            scale = scale * (h.bias_correction["b1"] / root)
+        return Factors(scale, 1.0, h.eps / root)  # ε meets the uncorrected √v.

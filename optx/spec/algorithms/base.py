@@ -1,82 +1,206 @@
-"""What the frameworks need from an algorithm.
-
-An update is elementwise, except for one look at the whole logical tensor: a mean, or Muon's
-iteration. `advance` gives the new moments, `gather` says what to look at, and `change` receives
-the result, so the framework alone deals with tensors that are stacked, fused or sharded.
-`xp` is `numpy`, `jax.numpy` or `torch`.
-"""
+"""What an algorithm is: its settings, its state, and the update of one logical tensor."""
 
 import dataclasses
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Literal, TypeAlias
 
-Array: TypeAlias = Any
-Moments: TypeAlias = Mapping[str, Array]
+import numpy as np
+
+from optx.spec import checks
+from optx.spec.algorithms.ops import Array, Ops
+from optx.spec.errors import OptxError
+from optx.spec.schedule import Schedule
+
+Shape: TypeAlias = tuple[int, ...]
+State: TypeAlias = Mapping[str, Array]
+"""One tensor's arrays of state, by the name of their slot."""
+Hyper: TypeAlias = float | Schedule
+"""A setting that may follow a schedule."""
+
+_RANGES: dict[str, Callable[[str, Any], float]] = {
+    "finite": checks.finite,
+    "non_negative": checks.non_negative,
+    "positive": checks.positive,
+    "fraction": checks.fraction,
+    "beta": checks.beta,
+}
 
 
-class Step(NamedTuple):
-    """The scalars of one update."""
+def hyper(default: float | None, within: str = "finite", *, optional: bool = False) -> Any:
+    """Declare a numeric setting of an `Algorithm`, which may then be scheduled or traced.
 
+    Args:
+        default: Its default.
+        within: The values that it may take, at every step: `"beta"` for [0, 1), `"fraction"` for
+            [0, 1], `"positive"`, `"non_negative"` or `"finite"`.
+        optional: Whether it may also be `None`.
+    """
+    within = checks.choice("within", within, _RANGES)
+    return dataclasses.field(
+        default=default, metadata={"within": within, "optional": optional or default is None}
+    )
+
+
+def check_hyper(name: str, value: Any, within: str) -> Hyper:
+    """Validate a number, or every value of a schedule."""
+    if not isinstance(value, Schedule):
+        if callable(value):
+            wanted = "a number or one of optx.schedules (from_function takes any function)"
+            raise checks.refuse(name, value, wanted)
+        return _RANGES[within](name, value)
+    curve = value.curve((value.total_steps or 0) + 1)
+    for step in (int(np.argmin(curve)), int(np.argmax(curve))):
+        _RANGES[within](f"the scheduled {name} at step {step:,}", float(curve[step]))
+    return value
+
+
+@checks.checked_keywords
+@dataclass(frozen=True)
+class Slot:
+    """One array of an algorithm's state.
+
+    Attributes:
+        shape: `None` for the parameter's own. A row's statistic has `(rows, 1)`, a scalar `()`.
+        start: The number that it is filled with at first, or `"parameter"` for a copy of that.
+        torch_key: Its key in a torch optimizer's state, if that is not the slot's name.
+    """
+
+    shape: Shape | None = None
+    _: KW_ONLY
+    start: float | Literal["parameter"] = 0.0
+    torch_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.shape is not None:
+            lengths = (checks.whole("a slot's shape", n, most=1 << 62) for n in self.shape)
+            object.__setattr__(self, "shape", tuple(lengths))
+        if self.start != "parameter":
+            checks.settle(self, start=checks.finite)
+        elif self.shape is not None:
+            raise OptxError("a slot that starts from the parameter has its shape: leave shape out")
+
+
+class Settings:
+    """The numbers in force for one update. Each `hyper` of the algorithm is an attribute, too.
+
+    They are Python numbers or scalar arrays, so use `ops.where` on them and not `if`.
+
+    Attributes:
+        t: The number of this update, from 1. It counts from the group's `start_step`.
+        lr: The learning rate.
+        weight_decay: λ for this tensor, such that it decays by `lr × weight_decay`.
+        bias_correction: `1 - βᵗ` for each setting that is within `"beta"`, by name.
+        cautious: Whether the group has `cautious_decay`.
+    """
+
+    t: Array
     lr: Array
-    decay: Array
-    """The parameter shrinks by `lr × decay`: λ for decay by the rate, λ/η₀ by the schedule."""
-    c1: Array = 1.0
-    c2: Array = 1.0
-    """Adam's bias corrections, `1 - βᵗ`."""
+    weight_decay: Array
+    bias_correction: Mapping[str, Array]
+    cautious: bool
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    def __getattr__(self, name: str) -> Array:
+        raise AttributeError(f"h has no setting {name!r}: declare it with optx.hyper")
+
+    def decay(self, p: Array, direction: Array) -> Array:
+        """`λp`, but under cautious decay only where `-direction` also leads toward 0."""
+        decay = self.weight_decay * p
+        return decay * (direction * p > 0) if self.cautious else decay
+
+    def descent(self, p: Array, direction: Array) -> Array:
+        """What the usual order adds to the parameter: `-lr × (direction + decay)`."""
+        return -self.lr * (direction + self.decay(p, direction))
 
 
 @dataclass(frozen=True)
-class Algorithm(ABC):
-    """An update rule and its settings."""
+class Algorithm:
+    """An update rule and its settings, written once for JAX and torch.
 
-    sees: ClassVar[Literal["elements", "mean", "matrix"]] = "elements"
-    gathers: ClassVar[tuple[str, ...]] = ()
-    """Which of `p`, `g` and the slots go into its mean, so that no others need be read."""
+    Subclass it as a frozen dataclass, decorate that with `optx.register`, and define `state` and
+    `update`. Both see one logical tensor as torch stores it, whether the real ones are stacked,
+    fused or sharded. Arrays are float32 or float64, and must not be changed in place.
+
+    Examples:
+        >>> import optx
+        >>> @optx.register
+        ... @dataclass(frozen=True)
+        ... class Signum(optx.Algorithm):
+        ...     beta: float = optx.hyper(0.9, "beta")
+        ...
+        ...     def state(self, shape):
+        ...         return {"mu": optx.Slot()}
+        ...
+        ...     def update(self, ops, g, state, p, h):
+        ...         mu = h.beta * state["mu"] + (1 - h.beta) * g
+        ...         return ops.sign(mu), {"mu": mu}
+        >>> print(optx.Group(Signum(0.8)).algorithm)
+        Signum(beta=0.8)
+    """
+
+    min_ndim: ClassVar[int] = 0
+    """The fewest dimensions that a tensor must have."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if "within" in field.metadata and not (value is None and field.metadata["optional"]):
+                value = check_hyper(field.name, value, field.metadata["within"])
+            object.__setattr__(self, field.name, _with_tuples(value))
+
+    def state(self, shape: Shape) -> Mapping[str, Slot]:
+        """Declare the state of a tensor of this shape, by name. By default there is none."""
+        return {}
+
+    def update(
+        self, ops: Ops, g: Array, state: State, p: Array, h: Settings
+    ) -> tuple[Array, State]:
+        """Return the direction, signed like the gradient, and the new state.
+
+        Args:
+            ops: Functions of arrays, such as `sqrt`, `mean` and `orthogonalize`.
+            g: The gradient, after clipping.
+            state: The arrays that `state` declared.
+            p: The parameter.
+            h: This step's settings.
+        """
+        raise NotImplementedError
+
+    def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
+        """Return what to add to the parameter, and the new state.
+
+        It applies the learning rate and the decay to the direction. Override it for another order.
+        """
+        direction, state = self.update(ops, g, state, p, h)
+        return h.descent(p, direction), state
 
     @property
-    @abstractmethod
-    def slots(self) -> tuple[str, ...]:
-        """The names of its moments. A name always means the same quantity."""
+    def has_direction(self) -> bool:
+        """Whether `update` means anything apart from the learning rate, as `scale_by` needs."""
+        return type(self).update is not Algorithm.update
 
     @property
     def decays_by_schedule(self) -> bool:
+        """Whether it decays by `(η/η₀)λ`, which a setting `decay_by="schedule"` asks for."""
         return getattr(self, "decay_by", "lr") == "schedule"
-
-    def corrections(self, xp: Any, t: Array) -> tuple[Array, ...]:
-        """`Step.c1` and `Step.c2` of update number `t`, if it uses them."""
-        return ()
-
-    def moment(self, slot: str, g: Array, old: Array) -> Array:
-        """A moment after the gradient `g`."""
-        raise NotImplementedError
-
-    def advance(self, g: Array, state: Moments) -> dict[str, Array]:
-        """Those of its moments that are in `state`, after the gradient `g`."""
-        return {slot: self.moment(slot, g, state[slot]) for slot in self.slots if slot in state}
-
-    def gather(self, xp: Any, p: Array, g: Array, new: Moments, step: Step) -> Array:
-        """The array whose mean or orthogonalisation `change` takes as `whole`."""
-        raise NotImplementedError
-
-    def change(self, xp: Any, p: Array, new: Moments, step: Step, whole: Array) -> Array:
-        """What to add to `p`, decay included."""
-        raise NotImplementedError
 
     def __str__(self) -> str:
         changed = [
-            f"{field.name}={getattr(self, field.name)!r}"
+            f"{field.name}={value if isinstance(value, Schedule) else repr(value)}"
             for field in dataclasses.fields(self)
-            if getattr(self, field.name) != field.default
+            if (value := getattr(self, field.name)) != field.default
         ]
         return type(self).__name__ + (f"({', '.join(changed)})" if changed else "")
+
+
+def _with_tuples(value: Any) -> Any:
+    """Files give lists, and an algorithm must be hashable."""
+    return tuple(map(_with_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 @dataclass(frozen=True)
 class Frozen(Algorithm):
     """No update, no decay, no state, and no part in the clipping norm."""
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return ()

@@ -2,124 +2,108 @@
 
 import functools
 import math
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Protocol
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
 
 from optx.spec import checks
-from optx.spec.algorithms.base import Algorithm, Array, Moments, Step
+from optx.spec.algorithms.adamw import look_ahead
+from optx.spec.algorithms.base import Algorithm, Hyper, Settings, Shape, Slot, State, hyper
+from optx.spec.algorithms.newton_schulz import (
+    COEFFICIENTS,
+    MOST_STEPS,
+    Coefficients,
+    NewtonSchulz,
+    check_coefficients,
+)
+from optx.spec.algorithms.ops import Array, Ops
+from optx.spec.algorithms.registry import register
 
-COEFFICIENTS = A, B, C = 3.4445, -4.775, 2.0315
-NORM_GUARD = 1e-7
-BATCH_ELEMENTS = 1 << 25
-"""The most that is orthogonalised at once, to bound the temporaries."""
-SMALL_BATCH = 1 << 17
-"""As many elements as a CPU's cache holds, with their temporaries."""
-SHORTEST_BFLOAT16_SIDE = 64
-"""With fewer singular values to average over, bfloat16 products miss the contract."""
-
-# Rounding in the Gram matrix grows by A² an iteration; float32 can afford five before a restart.
-_GRAM_RESTART = 5
-
-
-class Products(Protocol):
-    """Batched matrix arithmetic, in the precision that a framework chooses for its device."""
-
-    @property
-    def xp(self) -> Any: ...
-
-    def norm(self, x: Array) -> Array:
-        """Frobenius norms, with the two matrix axes kept."""
-
-    def narrow(self, x: Array) -> Array:
-        """`x` in the dtype of the products."""
-
-    def eye(self, like: Array) -> Array: ...
-
-    def matmul(self, a: Array, b: Array) -> Array: ...
-
-    def addmm(self, x: Array, a: Array, b: Array, *, beta: float, alpha: float = 1.0) -> Array:
-        """`beta·x + alpha·ab`, rounded once: `beta` and `alpha` keep their full precision."""
+_OPTAX_GUARD = 1e-8
 
 
+@register
 @checks.checked_keywords
 @dataclass(frozen=True)
 class Muon(Algorithm):
     """`p ← p(1 - ηλ) - η·k·NS(u)`: momentum, orthogonalised by a Newton-Schulz iteration.
 
-    `form="torch"` averages the momentum, as `torch.optim.Muon`; `"sum"` sums it, as tinyworlds.
-    `k` is `√max(1, rows/cols)` for `adjust_lr="original"` and `0.2·√max(rows, cols)` for
-    `"match_rms_adamw"`. A tensor of more dimensions counts as `(rows, everything else)`.
+    A tensor of more than two dimensions counts as `(rows, everything else)`.
+
+    Attributes:
+        momentum: The momentum's decay.
+        nesterov: Whether `u` looks a step ahead.
+        ns_steps: The number of iterations.
+        adjust_lr: `k` is `√max(1, rows/cols)` for `"original"`, and `0.2·√max(rows, cols)` for
+            `"match_rms_adamw"`.
+        form: `"torch"` averages the momentum, as `torch.optim.Muon`, and `"sum"` sums it, as
+            tinyworlds. `"optax"` corrects its bias and never iterates in bfloat16, as
+            `optax.contrib.muon`.
+        ns_coefficients: `(a, b, c)` of `X ← aX + (bA + cA²)X` with `A = XXᵀ`, or one such triple
+            for each iteration, or `"polar_express"` (Amsel et al., arXiv:2505.16932).
     """
 
-    momentum: float = 0.95
+    momentum: Hyper = hyper(0.95, "beta")
     _: KW_ONLY
     nesterov: bool = True
     ns_steps: int = 5
     adjust_lr: str = "original"
     form: str = "torch"
+    ns_coefficients: Coefficients = field(default=COEFFICIENTS, metadata={"newer": True})
 
-    sees = "matrix"
+    min_ndim = 2
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         checks.settle(
             self,
-            momentum=checks.beta,
             nesterov=checks.flag,
-            ns_steps=functools.partial(checks.whole, most=99),
+            ns_steps=functools.partial(checks.whole, most=MOST_STEPS),
             adjust_lr=checks.one_of("original", "match_rms_adamw"),
-            form=checks.one_of("torch", "sum"),
+            form=checks.one_of("torch", "sum", "optax"),
+            ns_coefficients=check_coefficients,
         )
+        if self.ns_steps == Muon.ns_steps and isinstance(self.ns_coefficients[0], tuple):
+            object.__setattr__(self, "ns_steps", len(self.ns_coefficients))
+        self._iteration()
 
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return ("momentum",) if self.form == "torch" else ("momentum_sum",)
+    def state(self, shape: Shape) -> Mapping[str, Slot]:
+        if self.form == "sum":
+            return {"momentum_sum": Slot()}
+        return {"momentum": Slot(torch_key="momentum_buffer")}
+
+    def update(
+        self, ops: Ops, g: Array, state: State, p: Array, h: Settings
+    ) -> tuple[Array, State]:
+        u, new = self._momentum(g, state, h)
+        return ops._orthogonalize(u, self._iteration(), self.factor), new
 
     def factor(self, rows: int, cols: int) -> float:
+        """`k` for a matrix of this shape."""
         if self.adjust_lr == "original":
             return math.sqrt(max(1, rows / cols))
         return 0.2 * math.sqrt(max(rows, cols))
 
-    def moment(self, slot: str, g: Array, old: Array) -> Array:
-        return self.momentum * old + ((1 - self.momentum) * g if self.form == "torch" else g)
+    def _momentum(self, g: Array, state: State, h: Settings) -> tuple[Array, State]:
+        """The matrix to orthogonalise, and the new state."""
+        slot, fresh = (
+            ("momentum_sum", g) if self.form == "sum" else ("momentum", (1 - h.momentum) * g)
+        )
+        u = new = h.momentum * state[slot] + fresh
+        if self.form == "optax":
+            correction = h.bias_correction["momentum"]
+            u = look_ahead(new, g, h.momentum, correction) if self.nesterov else new / correction
+        elif self.nesterov:
+            u = h.momentum * new + fresh
+        return u, {slot: new}
 
-    def gather(self, xp: Any, p: Array, g: Array, new: Moments, step: Step) -> Array:
-        (slot,) = self.slots
-        return self.moment(slot, g, new[slot]) if self.nesterov else new[slot]
-
-    def change(self, xp: Any, p: Array, new: Moments, step: Step, whole: Array) -> Array:
-        """`whole` is `k·NS(u)`."""
-        return -step.lr * whole - (step.lr * step.decay) * p
-
-    def orthogonalize(self, ops: Products, u: Array, *, gram: bool = False) -> Array:
-        """`NS(u)` for a batch of matrices with no more rows than columns.
-
-        `gram` allows a cheaper form for wide matrices, which needs float32 products or better.
-        """
-        norm = ops.norm(u)
-        guarded = ops.xp.clip(norm, NORM_GUARD, None) if self.form == "torch" else norm + NORM_GUARD
-        x = ops.narrow(u / guarded)
-        if gram and x.shape[-1] >= 2 * x.shape[-2]:
-            for done in range(0, self.ns_steps, _GRAM_RESTART):
-                x = _iterate_on_gram(ops, x, min(_GRAM_RESTART, self.ns_steps - done))
-            return x
-        for _ in range(self.ns_steps):
-            a = ops.matmul(x, x.mT)
-            x = ops.addmm(x, ops.addmm(a, a, a, beta=B, alpha=C), x, beta=A)
-        return x
+    def _iteration(self) -> NewtonSchulz:
+        return _iteration(self.ns_steps, self.ns_coefficients, self.form)
 
 
-def _iterate_on_gram(ops: Products, x: Array, steps: int) -> Array:
-    """The same iteration on the small side: it keeps `q` with `X = qx`, and `a = XXᵀ`."""
-    a = ops.matmul(x, x.mT)
-    z = ops.addmm(a, a, a, beta=B, alpha=C)
-    q = z + A * ops.eye(a)
-    for _ in range(steps - 1):
-        za = ops.addmm(a, z, a, beta=A)
-        a = ops.addmm(za, za, z, beta=A)
-        z = ops.addmm(a, a, a, beta=B, alpha=C)
-        q = ops.addmm(q, z, q, beta=A)
-    return ops.matmul(q, x)
-
-
-def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
-    return shape[0], math.prod(shape[1:])
+@functools.lru_cache(64)
+def _iteration(steps: int, coefficients: Coefficients, form: str) -> NewtonSchulz:
+    if form == "optax":
+        return NewtonSchulz.of(
+            steps, coefficients, guard=_OPTAX_GUARD, adds_guard=True, allows_bfloat16=False
+        )
+    return NewtonSchulz.of(steps, coefficients, adds_guard=form == "sum")

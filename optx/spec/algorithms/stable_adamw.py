@@ -1,13 +1,15 @@
 """StableAdamW."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from optx.spec import checks
-from optx.spec.algorithms.adamw import Adam, Rates
-from optx.spec.algorithms.base import Array, Moments, Step
+from optx.spec.algorithms.adamw import Adam, Factors, moments, second_moment
+from optx.spec.algorithms.base import Hyper, Settings, State, hyper
+from optx.spec.algorithms.ops import Array, Ops
+from optx.spec.algorithms.registry import register
 
 
+@register
 @checks.checked_keywords
 @dataclass(frozen=True, kw_only=True)
 class StableAdamW(Adam):
@@ -16,20 +18,29 @@ class StableAdamW(Adam):
     `decay_by="schedule"` is optimi's `decouple_lr=True`.
     """
 
-    b2: float = 0.99
-    eps: float = 1e-6
+    b2: Hyper = hyper(0.99, "beta")
+    eps: Hyper = hyper(1e-6, "non_negative")
     decay_by: str = "lr"
-
-    sees = "mean"
-    gathers = ("g", "nu")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.settle(self, decay_by=checks.one_of("lr", "schedule"))
 
-    def gather(self, xp: Any, p: Array, g: Array, new: Moments, step: Step) -> Array:
-        return g * g / xp.clip(new["nu"], self.eps**2 * step.c2, None)  # `rates` corrects the bias.
+    def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
+        if type(self).update is not Adam.update:  # A subclass has a direction of its own.
+            factors, (direction, new) = (
+                self._measure(ops, g, state, p, h),
+                self.update(ops, g, state, p, h),
+            )
+        else:  # The mean is taken once for both.
+            factors, new = self._measure(ops, g, state, p, h), moments(g, state, h)
+            direction = self._direction(ops, g, new, h, factors)
+        return -h.lr * (direction + factors.decay * h.decay(p, direction)), new
 
-    def rates(self, xp: Any, step: Step, mean: Array) -> Rates:
-        rate = step.lr / xp.clip(xp.sqrt(mean * step.c2), 1.0, None)
-        return Rates(rate, rate * step.decay, self.eps)
+    def _statistic(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> Array:
+        floor = h.eps**2 * h.bias_correction["b2"]  # `_factors` corrects the bias.
+        return g * g / ops.maximum(second_moment(g, state, h), floor)
+
+    def _factors(self, ops: Ops, h: Settings, mean: Array) -> Factors:
+        slowed = 1 / ops.maximum(ops.sqrt(mean * h.bias_correction["b2"]), 1.0)
+        return Factors(slowed, slowed, h.eps)

@@ -8,19 +8,27 @@ from typing import Any
 import numpy as np
 
 from optx.spec import checks
-from optx.spec.algorithms import ALGORITHMS, Algorithm
-from optx.spec.errors import OptxError
+from optx.spec.algorithms import Algorithm, registry, running
+from optx.spec.errors import OptxError, suggestion
 from optx.spec.io import documents
+from optx.spec.layer_decay import LayerDecay
 from optx.spec.recipe import Group, Recipe
-from optx.spec.schedule import Phase, Phased, Schedule, Tabulated, tabulate
+from optx.spec.schedule import NAMED, Phase, Phased, Schedule, Tabulated, tabulate
 from optx.spec.selectors import AllOf, AnyOf, Everything, Key, Name, Ndim, Not, Selector
 
 FORMAT = "optx-recipe"
-VERSION = 1
+VERSION = 2
+"""Version 2 only adds to version 1, so one reader serves both."""
 MAX_BYTES = 512 << 20  # Room for `from_values` with the most steps allowed.
 
 # Longer curves are one string of numbers, which parses a hundred times faster than a YAML list.
 _LONGEST_LIST = 1000
+
+# They are required, so that a file that was cut off cannot fall back on defaults. A later version
+# may add optional keys before them, but never one to them.
+_REQUIRED = ("groups", "schedule", "decay", "clip_norm", "clip_eps", "state_dtype", "kahan")
+_OPTIONAL = ("notes", "layer_decay")
+_NEWER_GROUP_KEYS = ("schedule", "start_step", "cautious_decay")
 
 
 def encode(recipe: Recipe) -> dict[str, Any]:
@@ -30,6 +38,7 @@ def encode(recipe: Recipe) -> dict[str, Any]:
         "notes": list(recipe.notes),
         "groups": [_encode_group(group) for group in recipe.groups],
         "schedule": _encode_schedule(recipe.schedule),
+        **({"layer_decay": _encode_layer_decay(recipe.layer_decay)} if recipe.layer_decay else {}),
         "decay": _encode_selector(recipe.decay),
         # A flag comes last: no part of one is valid, so a file that was cut off cannot pass.
         **{key: getattr(recipe, key) for key in ("clip_norm", "clip_eps", "state_dtype", "kahan")},
@@ -49,15 +58,15 @@ def decode(data: object) -> Recipe:
             "upgrade optx"
         )
     fields = {key: value for key, value in data.items() if key not in ("format", "version")}
-    # Every setting is required, so that a file that was cut off cannot fall back on defaults.
-    names = [field.name for field in dataclasses.fields(Recipe)]
-    checks.keywords("a recipe", fields, names, required=set(names) - {"notes"})
+    checks.keywords("a recipe", fields, (*_REQUIRED, *_OPTIONAL), required=_REQUIRED)
     try:
         fields["groups"] = [_decode_group(group) for group in _list("groups", fields["groups"])]
         fields["schedule"] = _decode_schedule(fields["schedule"])
+        if fields.get("layer_decay") is not None:
+            fields["layer_decay"] = _decode_layer_decay(fields["layer_decay"])
         fields["decay"] = _decode_selector(fields["decay"])
     except RecursionError:
-        raise OptxError("the recipe's selectors are nested too deeply") from None
+        raise OptxError("the recipe's selectors or schedules are nested too deeply") from None
     return Recipe(**_numeric(fields))
 
 
@@ -65,12 +74,37 @@ def save(recipe: Recipe, path: str | os.PathLike[str]) -> None:
     documents.write(path, encode(recipe))
 
 
-def load(path: str | os.PathLike[str]) -> Recipe:
+def load(path: str | os.PathLike[str], changes: Mapping[str, Any] | None = None) -> Recipe:
+    """`changes` replace settings of the file, by paths such as `groups.0.weight_decay`."""
     data = documents.read(path, max_bytes=MAX_BYTES)
     try:
+        for dotted, value in (changes or {}).items():
+            data = _changed(data, dotted.split("."), value, dotted)
         return decode(data)
     except OptxError as error:
         raise OptxError(f"{path}: {error}") from None
+
+
+def _changed(node: Any, keys: list[str], value: Any, dotted: str) -> Any:
+    """A changed copy, since YAML may share the node. `decode` judges a key that is new."""
+    if not keys:
+        return value
+    key, *rest = keys
+    if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
+        return [
+            _changed(x, rest, value, dotted) if i == int(key) else x for i, x in enumerate(node)
+        ]
+    if isinstance(node, dict) and (key in node or not rest):
+        return node | {key: _changed(node.get(key), rest, value, dotted)}
+    known = (
+        map(str, range(len(node)))
+        if isinstance(node, list)
+        else map(str, node)
+        if isinstance(node, dict)
+        else None
+    )
+    hint = "what comes before it has no parts" if known is None else suggestion(key, known)
+    raise OptxError(f"cannot set {dotted}, since there is no {key!r}: {hint}")
 
 
 def _fields(instance: Any) -> dict[str, Any]:
@@ -93,24 +127,64 @@ def _list(name: str, value: object) -> list[Any]:
     return list(value)
 
 
+def _encode_setting(value: Any) -> Any:
+    if isinstance(value, Schedule):
+        return _encode_schedule(value)
+    if isinstance(value, list | tuple):
+        return list(map(_encode_setting, value))
+    if value is not None and not isinstance(value, bool | int | float | str):
+        raise OptxError(f"{value!r} is no number, string, list or schedule, so it cannot be saved")
+    return value
+
+
+def _decode_setting(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return _decode_schedule(value)
+    if isinstance(value, list | tuple):
+        return list(map(_decode_setting, value))
+    return documents.unquote(value)
+
+
 def _encode_group(group: Group) -> dict[str, Any]:
-    algorithm = {"name": type(group.algorithm).__name__, **_fields(group.algorithm)}
-    return {**_fields(group), "algorithm": algorithm, "where": _encode_selector(group.where)}
+    settings = {
+        key: _encode_setting(x) for key, x in running.plain_settings(group.algorithm).items()
+    }
+    return {
+        "algorithm": {"name": type(group.algorithm).__name__, **settings},
+        "where": _encode_selector(group.where),
+        **{
+            key: _encode_setting(x)
+            for key, x in _fields(group).items()
+            if key not in ("algorithm", "where") and (x or key not in _NEWER_GROUP_KEYS)
+        },
+    }
 
 
 def _decode_group(data: object) -> Group:
     fields = _mapping("a group", data)
-    fields["algorithm"] = _decode_algorithm(fields.get("algorithm"))
-    fields["where"] = _decode_selector(fields.get("where", "everything"))
-    return Group(**fields)
+    algorithm = _decode_algorithm(fields.pop("algorithm", None))
+    where = _decode_selector(fields.pop("where", "everything"))
+    return Group(algorithm, where=where, **{key: _decode_setting(x) for key, x in fields.items()})
 
 
 def _decode_algorithm(data: object) -> Algorithm:
     fields = _mapping("algorithm", data)
-    classes = {name.lower(): cls for name, cls in ALGORITHMS.items()}
-    cls = classes[checks.choice("algorithm", fields.pop("name", None), classes)]
-    checks.keywords(cls.__name__, fields, [field.name for field in dataclasses.fields(cls)])
-    return cls(**fields)
+    cls = registry.named(fields.pop("name", None))
+    known = dataclasses.fields(cls)
+    required = [f.name for f in known if f.default is f.default_factory is dataclasses.MISSING]
+    checks.keywords(cls.__name__, fields, [field.name for field in known], required)
+    return cls(**{key: _decode_setting(x) for key, x in fields.items()})
+
+
+def _encode_layer_decay(decay: LayerDecay) -> dict[str, Any]:
+    return _fields(decay) | {"embeddings": _encode_selector(decay.embeddings)}
+
+
+def _decode_layer_decay(data: object) -> LayerDecay:
+    fields = _mapping("layer_decay", data)
+    if "embeddings" in fields:
+        fields["embeddings"] = _decode_selector(fields["embeddings"])
+    return LayerDecay(**fields)
 
 
 def _encode_selector(selector: Selector) -> Any:
@@ -152,6 +226,9 @@ def _decode_selector(data: object) -> Selector:
 
 
 def _encode_schedule(schedule: Schedule) -> dict[str, Any]:
+    if schedule._call is not None:
+        name, arguments = schedule._call
+        return {"name": name, **{key: _encode_setting(x) for key, x in arguments.items()}}
     if isinstance(schedule, Tabulated):
         values = schedule.values.tolist()
         long = len(values) > _LONGEST_LIST
@@ -168,6 +245,9 @@ def _encode_schedule(schedule: Schedule) -> dict[str, Any]:
 
 def _decode_schedule(data: object) -> Schedule:
     fields = _mapping("schedule", data)
+    if "name" in fields:
+        make = NAMED[checks.choice("schedule", fields.pop("name"), NAMED)]
+        return make(**{key: _decode_setting(x) for key, x in fields.items()})
     body = "values" if "values" in fields else "phases"
     checks.keywords("schedule", fields, ("peak", body), required=("peak", body))
     if body == "phases":

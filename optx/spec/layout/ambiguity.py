@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from optx.spec.algorithms import reach
 from optx.spec.errors import OptxError
 from optx.spec.layout import Layout, axes
 from optx.spec.layout.blocks import Block, View
@@ -86,7 +87,7 @@ def _matters(recipe: Recipe, tensor: Tensor, view: View, stacks: set[tuple[str, 
     if entry is None:
         return any(decide(recipe, reading) for reading in readings)
     others = (decide(recipe, reading) for reading in readings)
-    return entry.algorithm.sees != "elements" or any(
+    return reach(entry.algorithm) != "elements" or any(
         other is None or other.treatment != entry.treatment for other in others
     )
 

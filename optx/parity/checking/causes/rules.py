@@ -14,7 +14,7 @@ from scipy.optimize import least_squares
 from scipy.signal import lfilter
 
 from optx.parity.arrays import Array
-from optx.spec.algorithms.muon import A, B, C, matrix_shape
+from optx.spec.algorithms.newton_schulz import A, B, C, matrix_shape
 
 _MOMENTA = (0.95, 0.9, 0.99, 0.98, 0.97, 0.93, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5, 0.3, 0.01)
 

@@ -15,7 +15,7 @@ from optx.parity.checking.causes.findings import Difference, rounded
 from optx.parity.checking.causes.profiles import Profile
 from optx.parity.checking.causes.rules import Rule, corrections, direction
 from optx.spec.algorithms import Muon
-from optx.spec.algorithms.muon import matrix_shape
+from optx.spec.algorithms.newton_schulz import matrix_shape
 
 _MATTERS = 3
 """A setting is named if it alone moves the update by this many times the tolerance."""

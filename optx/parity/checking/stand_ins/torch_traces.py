@@ -17,6 +17,7 @@ from optx.parity.checking.runners.torch_modes import TRACED_STEPS, Widening
 from optx.parity.checking.runners.torch_side import TorchSide, set_up_for_the_cpu
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.stand_ins.traces import READ_VALUE, Operation, Trace
+from optx.spec.algorithms import reach
 from optx_torch import RecipeOptimizer
 from optx_torch.groups import from_settings
 
@@ -116,11 +117,14 @@ def _record(
     for group in setup.groups:  # A fused kernel needs values, and shows nothing of its work.
         group.update({key: False for key in ("fused", "foreach") if group.get(key)})
     for optimizer in real_optimizers(setup.optimizers):
-        if type(optimizer) is RecipeOptimizer:  # It arranges its work by size and device.
+        if type(optimizer) is not RecipeOptimizer:
+            continue
+        reaches = {reach(from_settings(group)) for group in optimizer.param_groups}
+        if "anything" not in reaches:  # It arranges its work by size, but not its mathematics.
             vars(optimizer)["step"] = lambda closure=None: None
-            has_statistics = has_statistics or any(
-                from_settings(group).sees != "elements" for group in optimizer.param_groups
-            )
+            has_statistics = has_statistics or reaches != {"elements"}
+        else:
+            stock = False
     for step in range(min(steps, TRACED_STEPS)):
         with Widening():
             setup.schedule(step)

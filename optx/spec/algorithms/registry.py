@@ -1,0 +1,63 @@
+"""The algorithms by the names that files and checkpoints know them by."""
+
+import dataclasses
+from typing import TypeVar
+
+from optx.spec import checks
+from optx.spec.algorithms.base import Algorithm, Frozen
+from optx.spec.errors import OptxError, listing, suggestion
+
+_Class = TypeVar("_Class", bound=type[Algorithm])
+
+ALGORITHMS: dict[str, type[Algorithm]] = {"Frozen": Frozen}
+
+_RESERVED = {
+    *("t", "lr", "weight_decay", "bias_correction", "cautious", "decay", "descent", "name"),
+    *("params", "algorithm", "betas", "lr_scale", "start_step", "cautious_decay", "state", "step"),
+    *("update", "updates_done", "peak_lr", "initial_lr", "param_names"),
+}
+"""These mean something else in `Settings`, a recipe file or a torch parameter group."""
+
+
+def register(cls: _Class) -> _Class:
+    """Make an `Algorithm` usable in recipes, and known in files by the name of its class.
+
+    Loading a recipe file imports nothing, so import the module that registers its algorithms first.
+    """
+    if not isinstance(cls, type) or not issubclass(cls, Algorithm):
+        raise checks.refuse("what register decorates", cls, "a subclass of optx.Algorithm")
+    name, fields = cls.__name__, {field.name for field in dataclasses.fields(cls)}
+    taken = next((c for n, c in ALGORITHMS.items() if n.lower() == name.lower()), cls)
+    if taken is not cls:
+        raise OptxError(f"an algorithm called {name} is registered already, by {taken.__module__}")
+    if any(isinstance(value, dataclasses.Field) for value in vars(cls).values()) or (
+        "__dataclass_fields__" not in vars(cls) and vars(cls).get("__annotations__")
+    ):
+        raise OptxError(f"{name} needs @dataclass(frozen=True), below @optx.register")
+    if cls.update is Algorithm.update and cls.step is Algorithm.step:
+        raise OptxError(f"{name} defines no update")
+    if reserved := sorted(fields & _RESERVED):
+        raise OptxError(f"{name} cannot call a setting {listing(reserved)}: optx uses that name")
+    ALGORITHMS[name] = cls
+    return cls
+
+
+def named(name: object) -> type[Algorithm]:
+    for known, cls in ALGORITHMS.items():
+        if isinstance(name, str) and known.lower() == name.strip().lower():
+            return cls
+    raise OptxError(
+        f"no algorithm called {name!r} is registered: {suggestion(name, ALGORITHMS)} "
+        "(if it is your own, import the module that registers it first)"
+    )
+
+
+def check_registered(name: str, value: object) -> Algorithm:
+    if not isinstance(value, Algorithm):
+        raise checks.refuse(name, value, f"one of {', '.join(f'{n}()' for n in ALGORITHMS)}")
+    if ALGORITHMS.get(type(value).__name__) is not type(value):
+        raise OptxError(
+            f"the algorithm {type(value).__name__} is not registered: "
+            "decorate its class with @optx.register"
+        )
+    return value

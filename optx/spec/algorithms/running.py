@@ -1,0 +1,149 @@
+"""What both engines do around an algorithm: gather its settings, call it, and check its answer."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from optx.spec.algorithms.base import Algorithm, Settings, Shape, Slot, State
+from optx.spec.algorithms.ops import Array, Ops
+from optx.spec.errors import OptxError, listing
+from optx.spec.schedule import Schedule
+
+RESIDUE = "residue"
+"""The slot for Kahan compensation, which the engines add."""
+
+
+@functools.cache
+def _hypers(cls: Any) -> dict[str, str]:
+    return {f.name: f.metadata["within"] for f in dataclasses.fields(cls) if "within" in f.metadata}
+
+
+def hypers(cls: type[Algorithm]) -> dict[str, str]:
+    """The settings that were declared with `hyper`, and the range of each."""
+    return _hypers(cast(Any, cls))
+
+
+def scheduled(algorithm: Algorithm) -> dict[str, Schedule]:
+    values = {name: getattr(algorithm, name) for name in hypers(type(algorithm))}
+    return {name: value for name, value in values.items() if isinstance(value, Schedule)}
+
+
+def plain_settings(algorithm: Algorithm) -> dict[str, Any]:
+    """Its settings to store. Those that an older format lacks are left out at their defaults."""
+    return {
+        field.name: getattr(algorithm, field.name)
+        for field in dataclasses.fields(algorithm)
+        if not (field.metadata.get("newer") and getattr(algorithm, field.name) == field.default)
+    }
+
+
+def slots_of(algorithm: Algorithm, shape: Shape) -> Mapping[str, Slot]:
+    slots = algorithm.state(shape)
+    if not isinstance(slots, Mapping) or not all(
+        isinstance(name, str) and name.isidentifier() and isinstance(slot, Slot)
+        for name, slot in slots.items()
+    ):
+        raise OptxError(f"{type(algorithm).__name__}.state must return a dict of optx.Slot by name")
+    keys = [slot.torch_key or name for name, slot in slots.items()]
+    if RESIDUE in slots or len({*keys, "step", "kahan_comp"}) != len(keys) + 2:
+        raise OptxError(
+            f"{type(algorithm).__name__}'s slots need different names and torch keys, and none "
+            f"may be 'step', {RESIDUE!r} or 'kahan_comp'; got {listing(keys)}"
+        )
+    return slots
+
+
+def bias_corrections(xp: Any, cls: type[Algorithm], values: Mapping[str, Any], t: Array) -> Any:
+    """`1 - βᵗ` for each β in force. Written so, it would lose five digits in float32."""
+
+    def one(beta: Any) -> Array:
+        if isinstance(beta, float):
+            return -xp.expm1(t * math.log(beta)) if beta else 1.0
+        return -xp.expm1(t * xp.log(beta))
+
+    betas = [name for name, within in hypers(cls).items() if within == "beta"]
+    return {name: one(values[name]) for name in betas if values[name] is not None}
+
+
+def settings_on_host(
+    algorithm: Algorithm, t: int, lr: float, weight_decay: float, cautious: bool = False
+) -> Settings:
+    """The settings of update number `t` as Python numbers."""
+    values = {name: getattr(algorithm, name) for name in hypers(type(algorithm))}
+    values |= {name: curve(t - 1) for name, curve in scheduled(algorithm).items()}
+    corrections = bias_corrections(math, type(algorithm), values, t)
+    return Settings(
+        t=t,
+        lr=lr,
+        weight_decay=weight_decay,
+        bias_correction=corrections,
+        cautious=cautious,
+        **values,
+    )
+
+
+def decays_by_gradient(algorithm: Algorithm) -> bool:
+    return getattr(algorithm, "decay_by", "lr") == "gradient"
+
+
+def run(
+    algorithm: Algorithm,
+    ops: Ops,
+    g: Array,
+    state: State,
+    p: Array,
+    h: Settings,
+    *,
+    direction_only: bool = False,
+) -> tuple[Array, dict[str, Array]]:
+    """What to add to the parameter, or only the direction; and the new state."""
+    if decays_by_gradient(algorithm) and not direction_only:
+        if not isinstance(h.weight_decay, float) or h.weight_decay:
+            g = g + h.weight_decay * p
+        h = Settings(**vars(h) | {"weight_decay": 0.0})
+    method = algorithm.update if direction_only else algorithm.step
+    result = method(ops, g, dict(state), p, h)
+    check_result(algorithm, result, g, state)
+    return result[0], dict(result[1])
+
+
+def check_result(algorithm: Algorithm, result: Any, g: Array, state: State) -> None:
+    name = type(algorithm).__name__
+    if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
+        raise OptxError(f"{name}.update must return (direction, new state as a dict)")
+    if result[1].keys() != state.keys():
+        raise OptxError(
+            f"{name}.update returned the slots {sorted(result[1])}, "
+            f"but state declares {sorted(state)}"
+        )
+    pairs = [("a direction", result[0], g), *((repr(k), result[1][k], x) for k, x in state.items())]
+    for what, got, like in pairs:
+        if (shape := getattr(got, "shape", None)) != like.shape:
+            found = "that is no array" if shape is None else f"of shape {tuple(shape)}"
+            raise OptxError(
+                f"{name}.update returned {what} {found}, in place of {tuple(like.shape)}"
+            )
+
+
+def try_out(algorithm: Algorithm) -> None:
+    """Make one update on NumPy, so that a wrong answer is named before training starts."""
+    shape = (4, 6, 2, 3)[: max(2, algorithm.min_ndim)] + (2,) * (algorithm.min_ndim - 4)
+    x = np.linspace(0.5, 1.5, math.prod(shape)).reshape(shape)
+    slots = slots_of(algorithm, shape)
+    state = {name: np.ones(shape if s.shape is None else s.shape) for name, s in slots.items()}
+    h = settings_on_host(algorithm, 1, 0.1, 0.1)
+    for direction_only in (True, False) if algorithm.has_direction else (False,):
+        try:
+            with np.errstate(all="ignore"):
+                run(algorithm, Ops(), x, state, x, h, direction_only=direction_only)
+        except OptxError:
+            raise
+        except Exception as error:
+            raise OptxError(
+                f"{type(algorithm).__name__}.update raised {type(error).__name__} on a trial "
+                f"tensor of shape {shape}: {error}"
+            ) from error

@@ -1,0 +1,89 @@
+"""The fast path: our own algorithms run on each leaf as it is stored, with no change of layout.
+
+One pass notes the arrays whose means or orthogonalisations the update asks for. Those are worked
+out across a block's leaves, and across blocks for Muon. A second pass is handed the results.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from optx.spec.algorithms import reach
+from optx.spec.algorithms.newton_schulz import NewtonSchulz
+from optx.spec.algorithms.ops import Array, Axes, Factor, Ops
+from optx.transforms import leaf_inputs, orthogonal
+from optx.transforms.leaf_inputs import LeafInputs, Rule
+from optx.transforms.sharding import sharded_like
+from optx.transforms.tasks import Task, layer_sums, spread
+
+Result = tuple[jax.Array, dict[str, jax.Array]]
+"""A leaf's update and its new state."""
+
+
+class _TwoPassOps(Ops):
+    def __init__(self, answers: Sequence[jax.Array] | None) -> None:
+        super().__init__(jnp)
+        self._answers = answers
+        self.operands: list[jax.Array] = []
+
+    def mean(self, x: Array, axis: Axes = None) -> Array:
+        self.operands.append(x)
+        return x if self._answers is None else self._answers[len(self.operands) - 1]
+
+    def _orthogonalize(self, x: Array, iteration: NewtonSchulz, factor: Factor) -> Array:
+        return self.mean(x)
+
+
+def step(
+    tasks: Sequence[Task], rules: Sequence[Rule], inputs: Sequence[Sequence[LeafInputs]]
+) -> list[list[Result]]:
+    """For each task, the result for each of its block's leaves."""
+    answers: list[list[list[jax.Array]]] = []
+    for task, rule, leaves in zip(tasks, rules, inputs, strict=True):
+        if reach(task.algorithm) == "elements":
+            answers.append([[] for _ in leaves])
+            continue
+        operands = [_operands(rule, leaf) for leaf in leaves]
+        answers.append(_means(task, operands) if reach(task.algorithm) == "means" else operands)
+    muon = [i for i, task in enumerate(tasks) if reach(task.algorithm) == "matrix"]
+    results = orthogonal.orthogonalize(
+        [tasks[i] for i in muon],
+        [[u for (u,) in answers[i]] for i in muon],
+        [inputs[i][0].settings.get("ns_steps") for i in muon],
+    )
+    for i, arrays in zip(muon, results, strict=True):
+        likes = (leaf.g if leaf.p is None else leaf.p for leaf in inputs[i])
+        answers[i] = [[sharded_like(x, like)] for x, like in zip(arrays, likes, strict=True)]
+    return [
+        [_update(rule, leaf, own) for leaf, own in zip(leaves, answered, strict=True)]
+        for rule, leaves, answered in zip(rules, inputs, answers, strict=True)
+    ]
+
+
+def _means(task: Task, operands: list[list[jax.Array]]) -> list[list[jax.Array]]:
+    """From each leaf's operands to their means over each logical tensor, shaped for each leaf."""
+    views, size = task.block.views, float(max(task.block.tensors[0].size, 1))
+    means = [
+        functools.reduce(jnp.add, map(layer_sums, views, parts)) / size
+        for parts in zip(*operands, strict=True)
+    ]
+    return [[spread(view, mean) for mean in means] for view in views]
+
+
+# These two are jitted so that leaves of one shape share a trace.
+@functools.partial(jax.jit, static_argnums=0)
+def _operands(rule: Rule, inputs: LeafInputs) -> list[jax.Array]:
+    if inputs.clip is not None and reach(rule.algorithm) == "means":
+        # The same factor in another spelling: XLA would store a product that two kernels share.
+        inputs = inputs._replace(clip=jnp.minimum(inputs.clip, 2))
+    ops = _TwoPassOps(None)
+    leaf_inputs.run(rule, ops, leaf_inputs.widened(rule, inputs))
+    return ops.operands
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _update(rule: Rule, inputs: LeafInputs, answers: list[jax.Array]) -> Result:
+    wide = leaf_inputs.widened(rule, inputs)
+    return leaf_inputs.finish(inputs, *leaf_inputs.run(rule, _TwoPassOps(answers), wide))

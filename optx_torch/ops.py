@@ -1,0 +1,31 @@
+"""The functions that an algorithm is given in torch."""
+
+import torch
+
+from optx.spec.algorithms.newton_schulz import NewtonSchulz
+from optx.spec.algorithms.ops import Array, Axes, Ops
+from optx_torch import orthogonal, shards
+
+
+class TorchOps(Ops):
+    def __init__(self) -> None:
+        super().__init__(torch)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        dtype = orthogonal.full_dtype(a.dtype, a.device)
+        return (a.to(dtype) @ b.to(dtype)).to(a.dtype)
+
+    def _iterate_on_wide(self, batch: Array, iteration: NewtonSchulz) -> Array:
+        dtype = orthogonal.product_dtype(batch.dtype, batch.device, iteration, batch.shape[1])
+        return orthogonal.iterate(batch.to(dtype), iteration).to(batch.dtype)
+
+
+class ShardOps(TorchOps):
+    """For our own algorithms on a local shard: their only reduction is the mean of everything."""
+
+    def __init__(self, split: shards.Split, size: int) -> None:
+        super().__init__()
+        self._split, self._size = split, size
+
+    def mean(self, x: Array, axis: Axes = None) -> Array:
+        return shards.total(x.sum(), self._split) / max(self._size, 1)
