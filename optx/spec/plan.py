@@ -91,9 +91,10 @@ def assign(recipe: Recipe, tensors: Sequence[Tensor], others: Sequence[Tensor] =
         raise OptxError(f"only real floats of 16 to 64 bits can be trained, not {listing(odd)}")
     if flat := [e for e in trained if len(e.shape) < e.algorithm.min_ndim]:
         algorithm = flat[0].algorithm
+        least = {1: "one", 2: "two"}.get(algorithm.min_ndim, algorithm.min_ndim)
         names = listing(entry.name for entry in flat if entry.algorithm == algorithm)
         raise OptxError(
-            f"{type(algorithm).__name__} needs {algorithm.min_ndim} or more dimensions, "
+            f"{type(algorithm).__name__} needs {least} or more dimensions, "
             f"but got {names}: narrow its group with where=Ndim(min={algorithm.min_ndim})"
         )
     taken = {entry.group for entry in entries}

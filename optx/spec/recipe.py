@@ -67,7 +67,10 @@ class Group:
 
 def _check_schedule(name: str, value: object) -> Schedule:
     if not isinstance(value, Schedule):
-        wanted = "one of optx.schedules (constant for a number, from_function for any curve)"
+        wanted = (
+            "one of optx.schedules (constant for a number, "
+            "from_values or from_function for any curve)"
+        )
         raise checks.refuse(name, value, wanted)
     return value
 

@@ -13,7 +13,7 @@ from optx.spec.algorithms.ops import Array, Ops
 from optx.transforms import leaf_inputs, orthogonal
 from optx.transforms.in_place import Result
 from optx.transforms.leaf_inputs import LeafInputs, Rule
-from optx.transforms.sharding import replicated, sharded_like
+from optx.transforms.sharding import in_place_of, replicated
 from optx.transforms.tasks import Task
 
 
@@ -66,8 +66,8 @@ def step(task: Task, rule: Rule, leaves: Sequence[LeafInputs], *, masked: bool) 
     return [
         leaf_inputs.finish(
             leaf,
-            sharded_like(part, leaf.g if leaf.p is None else leaf.p),
-            {name: sharded_like(x, leaf.state[name]) for name, x in state.items()},
+            in_place_of(part, leaf.g if leaf.p is None else leaf.p),
+            {name: in_place_of(x, leaf.state[name]) for name, x in state.items()},
         )
         for leaf, part, state in zip(leaves, block.from_logical(jnp, delta), states, strict=True)
     ]

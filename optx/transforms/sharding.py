@@ -29,6 +29,16 @@ def sharded_like(x: jax.Array, like: Any) -> jax.Array:
     return result
 
 
+def in_place_of(x: jax.Array, old: jax.Array) -> jax.Array:
+    """`x`, sharded like `old` on automatic axes too, though it was computed in another layout."""
+    if _is_explicit(old) or jax.device_count() == 1:
+        return sharded_like(x, old)
+    # XLA gives a loop's carry one sharding. The barrier keeps it from unrolling the one round.
+    rounds = jax.lax.optimization_barrier(jnp.int32(1))
+    result: jax.Array = jax.lax.fori_loop(0, rounds, lambda _, __: x, old.astype(x.dtype))
+    return result
+
+
 def zeros_like(p: Any, dtype: Any) -> jax.Array:
     traced = isinstance(p, jax.core.Tracer)
     if traced and jax.device_count() > 1 and jnp.issubdtype(p.dtype, jnp.floating):
