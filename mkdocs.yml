@@ -4,7 +4,10 @@ theme:
   font: false
 nav:
   - Getting started: index.md
-  - Recipes: recipes.md
+  - Algorithms: algorithms.md
+  - Schedules: schedules.md
+  - Write an algorithm: own-algorithms.md
+  - Presets and files: recipes.md
   - Layouts: layouts.md
   - Trainers: trainers.md
   - The parity contract: contract.md

@@ -15,10 +15,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/index.md", "docs/migration.md", "docs/check.md"]
-)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_examples_run(page, tmp_path, monkeypatch, register):
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for code in blocks(page, "python"):

@@ -64,8 +64,8 @@ def test_inject_hyperparams(name, static, jit):
 
 def test_inject_hyperparams_says_what_it_needs():
     params = jnp.ones(1, "bfloat16")
-    with pytest.raises(optx.OptxError, match=r"static_args=\('b1', 'b2', 'eps'\)"):
-        optax.inject_hyperparams(optx.adamw)(0.1, weight_decay=0.0).init(params)
+    with pytest.raises(optx.OptxError, match=r"static_args=\('min_dim_size_to_factor',\)"):
+        optax.inject_hyperparams(optx.adafactor)(0.1).init(jnp.ones(1))
     static = ("b1", "b2", "eps")
     with pytest.raises(optx.OptxError, match="hyperparam_dtype"):
         optax.inject_hyperparams(optx.adamw, static)(0.1, weight_decay=0.0).init(params)

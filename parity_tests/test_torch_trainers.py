@@ -129,7 +129,7 @@ def other_state(recipe=RECIPE, **changes):
 
 def newer_state():
     state = other_state()
-    state["param_groups"][0]["optx_format"] = 2
+    state["param_groups"][0]["optx_format"] = 3
     return state
 
 
@@ -142,7 +142,7 @@ def newer_state():
         (lambda: other_state(recipe_for(optx.AdamW())), "under AdamW, now under Muon: up.weight"),
         (lambda: other_state(recipe_for(optx.Muon(form="sum"))), "another form of Muon"),
         (lambda: torch.optim.AdamW(SMALL.model().parameters()).state_dict(), "load_checkpoint"),
-        (newer_state, "format version 2"),
+        (newer_state, "format version 3"),
     ],
 )
 def test_state_that_does_not_fit_is_refused_and_nothing_changes(state, message):

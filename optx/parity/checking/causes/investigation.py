@@ -17,6 +17,7 @@ from optx.parity.checking.trial import Trial
 from optx.spec.errors import listing
 
 _UNCLIPPED_KINDS = ("zero", "ordinary", "tiny", "spiky", "unclipped")
+_UNDER = {kind: f", under {kind} gradients" for kind in ("zero", "tiny", "spiky", "large")}
 _EXPLAINED = 0.05
 """The share of a late difference that may be left once the rate and the decay are fitted."""
 
@@ -157,6 +158,9 @@ class Investigation:
     def _name_the_rest(self, names: list[str], kinds: tuple[str, ...]) -> None:
         if not names:
             return
+        # Where another cause is known, the kinds of gradient that it disturbs tell nothing.
+        if not any(name in names for name, _ in self._found):
+            kinds = ()
         outcomes = {kind: self._trial.outcomes[kind] for kind in kinds or self._trial.outcomes}
         starts = [
             (step, kind)
@@ -168,11 +172,13 @@ class Investigation:
         worst = {name: max(own[name].errors.max() for own in outcomes.values()) for name in names}
         ranked = sorted(names, key=lambda name: -worst[name])
         sentence = (
-            f"<tensors> differ<s> from step {step:,}, under {kind} gradients. The largest relative "
+            f"<tensors> differ<s> from step {step:,}{_UNDER.get(kind, '')}. The largest relative "
             f"errors are in {listing((f'{name} ({worst[name]:.2g})' for name in ranked), 3)}."
         )
         fix = "No known cause reproduces this; report.plot() shows where it happens."
-        if step >= self._trial.opening_steps:
+        if {kind for _, kind in starts} == {"tiny"}:
+            fix = "Only tiny gradients show it, so look at ε and at where it is added."
+        elif step >= self._trial.opening_steps:
             fix = "Look for a setting that changes at that step on one side only."
         difference = Difference("unexplained", "", sentence, None, None, fix)
         self._found += [(name, difference) for name in names]
