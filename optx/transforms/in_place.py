@@ -23,14 +23,20 @@ Result = tuple[jax.Array, dict[str, jax.Array]]
 
 
 class _TwoPassOps(Ops):
-    def __init__(self, answers: Sequence[jax.Array] | None) -> None:
+    def __init__(self, inputs: LeafInputs, answers: Sequence[jax.Array] | None) -> None:
         super().__init__(jnp)
-        self._answers = answers
+        self._inputs, self._answers = inputs, answers
         self.operands: list[jax.Array] = []
 
     def mean(self, x: Array, axis: Axes = None) -> Array:
         self.operands.append(x)
         return x if self._answers is None else self._answers[len(self.operands) - 1]
+
+    def _gradient_again(self, g: Array) -> Array:
+        if self._inputs.clip is None:
+            return g
+        # The same factor in another spelling: XLA would store a product that two kernels share.
+        return self._inputs.g.astype(g.dtype) * jnp.minimum(self._inputs.clip, 2).astype(g.dtype)
 
     def _orthogonalize(self, x: Array, iteration: NewtonSchulz, factor: Factor) -> Array:
         return self.mean(x)
@@ -75,15 +81,12 @@ def _means(task: Task, operands: list[list[jax.Array]]) -> list[list[jax.Array]]
 # These two are jitted so that leaves of one shape share a trace.
 @functools.partial(jax.jit, static_argnums=0)
 def _operands(rule: Rule, inputs: LeafInputs) -> list[jax.Array]:
-    if inputs.clip is not None and reach(rule.algorithm) == "means":
-        # The same factor in another spelling: XLA would store a product that two kernels share.
-        inputs = inputs._replace(clip=jnp.minimum(inputs.clip, 2))
-    ops = _TwoPassOps(None)
+    ops = _TwoPassOps(inputs, None)
     leaf_inputs.run(rule, ops, leaf_inputs.widened(rule, inputs))
     return ops.operands
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _update(rule: Rule, inputs: LeafInputs, answers: list[jax.Array]) -> Result:
-    wide = leaf_inputs.widened(rule, inputs)
-    return leaf_inputs.finish(inputs, *leaf_inputs.run(rule, _TwoPassOps(answers), wide))
+    wide, ops = leaf_inputs.widened(rule, inputs), _TwoPassOps(inputs, answers)
+    return leaf_inputs.finish(inputs, *leaf_inputs.run(rule, ops, wide))

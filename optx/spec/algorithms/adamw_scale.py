@@ -29,7 +29,10 @@ class AdamWScale(Adam):
 
     def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
         direction, new = self.update(ops, g, state, p, h)
-        return -h.lr * (direction + h.decay(p - h.lr * direction, direction)), new
+        if h.cautious:
+            return -h.lr * (direction + h.decay(p - h.lr * direction, direction)), new
+        # The direction is read once, or XLA would store it.
+        return -h.lr * ((1 - h.lr * h.weight_decay) * direction + h.weight_decay * p), new
 
     def _statistic(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> Array:
         return p * p

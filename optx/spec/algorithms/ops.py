@@ -109,6 +109,10 @@ class Ops:
         done = self._iterate_on_wide(u.mT if rows > cols else u, iteration)
         return (done.mT if rows > cols else done).reshape(x.shape) * factor(rows, cols or 1)
 
+    def _gradient_again(self, g: Array) -> Array:
+        """The clipped gradient, for a second kernel that should compute it and not load it."""
+        return g
+
     def _iterate_on_wide(self, batch: Array, iteration: NewtonSchulz) -> Array:
         return iteration.run(NumpyProducts(), batch)
 

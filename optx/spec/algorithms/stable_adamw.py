@@ -39,8 +39,11 @@ class StableAdamW(Adam):
 
     def _statistic(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> Array:
         floor = h.eps**2 * h.bias_correction["b2"]  # `_factors` corrects the bias.
-        return g * g / ops.maximum(second_moment(g, state, h), floor)
+        again = ops._gradient_again(g)
+        return again * again / ops.maximum(second_moment(g, state, h), floor)
 
     def _factors(self, ops: Ops, h: Settings, mean: Array) -> Factors:
-        slowed = 1 / ops.maximum(ops.sqrt(mean * h.bias_correction["b2"]), 1.0)
+        # A square that overflows makes the mean NaN. As in optimi, the rate then stays as it is.
+        rms = ops.sqrt(mean * h.bias_correction["b2"])
+        slowed = 1 / ops.where(rms > 1, rms, 1.0)
         return Factors(slowed, slowed, h.eps)
