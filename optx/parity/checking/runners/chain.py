@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx.parity.checking.runners.graph import Graph, flatten, trace
-from optx.parity.checking.runners.widening import Widener, wide_dtype
+from optx.parity.tracing.graph import Graph, flatten, trace
+from optx.parity.tracing.widening import Widener, wide_dtype
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import numpy as np
 from optx.parity.arrays import Array
 from optx.parity.checking.runners.chain import TracedChain, widened_state
 from optx.parity.checking.runners.numbering import dense, number_chain
-from optx.parity.checking.runners.widening import float_bits
 from optx.parity.checking.space import Representatives, consecutive, run_dtype
+from optx.parity.tracing.widening import float_bits
 
 _CHUNK_ELEMENTS = 1 << 18
 _LONGEST_CHUNK = 256

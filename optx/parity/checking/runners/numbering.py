@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optx.parity.checking.runners.graph import Graph
+from optx.parity.tracing.graph import Graph
 
 
 class Numbering(NamedTuple):

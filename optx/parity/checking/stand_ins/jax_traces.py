@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from optx.parity.checking.runners.chain import TracedChain
-from optx.parity.checking.runners.graph import Graph, Node, ValueType, flatten, inner_jaxprs
 from optx.parity.checking.stand_ins.shapes import Lengths
 from optx.parity.checking.stand_ins.traces import Operation, Trace, sums_updates
+from optx.parity.tracing.graph import Graph, Node, ValueType, flatten, inner_jaxprs
 
 OUR_CALLS = ("optx_step", "optx_global_norm")
 """These functions of `optx.transforms` arrange their work by size, but not their mathematics."""

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend import core
 
 from optx.parity.arrays import Array
-from optx.parity.checking.runners.graph import Graph, Node, ValueType, flatten, is_jaxpr
+from optx.parity.tracing.graph import Graph, Node, ValueType, flatten, is_jaxpr
 
 _FLOAT64 = np.dtype("float64")
 _MOST_RESTORED = 4096

@@ -1,0 +1,1 @@
+"""Flatten a traced JAX function, and widen it to float64."""
