@@ -131,9 +131,9 @@ def _locate(block: Block) -> list[tuple[tuple[Array, ...], Array]]:
             layers = np.unravel_index(np.arange(len(view.names))[:, None], view.stack_shape)
             indices |= dict(zip(view.stack_axes, layers, strict=True))
         for index, group in zip(own, view.merges, strict=True):
-            axes = [view.tensor_axes[axis] for axis in group]
-            parts = np.unravel_index(index[None], [view.leaf.shape[axis] for axis in axes])
-            indices |= dict(zip(axes, parts, strict=True))
+            if axes := [view.tensor_axes[axis] for axis in group]:
+                parts = np.unravel_index(index[None], [view.leaf.shape[axis] for axis in axes])
+                indices |= dict(zip(axes, parts, strict=True))
         located.append((tuple(indices[axis].astype(np.int32) for axis in sorted(indices)), inside))
     return located
 

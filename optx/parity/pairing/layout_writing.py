@@ -9,6 +9,7 @@ from optx.parity.pairing.readings import Reading, readings_of
 from optx.spec.errors import OptxError
 from optx.spec.layout import Layout, axes
 from optx.spec.layout.blocks import Leaf, resolve, view_of
+from optx.spec.layout.lookup import Lookup
 
 Readings = Mapping[int, Reading]
 
@@ -34,7 +35,8 @@ def _yields(layout: Layout, leaves: Sequence[Leaf], readings: Readings) -> bool:
 
 def _extend(leaves: Sequence[Leaf], readings: Readings, base: Layout, exact: bool) -> Layout:
     layout = replace(base, stacked={**base.stacked, **_stacked(leaves, readings, base, exact)})
-    views = {index: view_of(index, leaves[index], replace(layout, axes={})) for index in readings}
+    lookup = Lookup(replace(layout, axes={}))
+    views = {index: view_of(index, leaves[index], lookup) for index in readings}
     wanted, fused = _fused(leaves, readings, exact)
     pairs = {
         current: target
@@ -64,7 +66,7 @@ def _stacked(
     stacked = {}
     for index, reading in readings.items():
         path = leaves[index].path
-        if view_of(index, leaves[index], Layout(base.stacked)).stack_axes:
+        if view_of(index, leaves[index], Lookup(Layout(base.stacked))).stack_axes:
             continue
         outer = 0
         for level, axis in enumerate(reading.stack_axes, 1):

@@ -8,9 +8,9 @@ from optx.spec import checks
 from optx.spec.errors import OptxError
 
 Merges = tuple[tuple[int, ...], ...]
-"""For each axis of the result, the axes of the input that it merges."""
+"""For each axis of the result, the axes of the input that it merges; none if it is a new one."""
 
-_SIDE = re.compile(r"(\s*(\w+\b|\((\s*\w+\b)+\s*\)))*\s*")
+_SIDE = re.compile(r"(\s*(\w+\b|\((\s*\w+\b)*\s*\)))*\s*")
 
 
 def parse_pattern(pattern: object) -> Merges:
@@ -39,7 +39,7 @@ def format_pattern(merges: Merges) -> str:
     if ndim > 2 and merges == conv(ndim):
         return "conv"
     groups = [" ".join(ascii_lowercase[axis] for axis in group) for group in merges]
-    right = " ".join(f"({group})" if " " in group else group for group in groups)
+    right = " ".join(group if len(group) == 1 else f"({group})" for group in groups)
     return f"{' '.join(ascii_lowercase[:ndim])} -> {right}"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, axes
+from optx.spec.layout.lookup import Lookup
 from optx.spec.tensors import ROLES, Tensor
 
 
@@ -114,9 +115,10 @@ def resolve(leaves: Sequence[Leaf], layout: Layout) -> list[Block]:
     members: dict[tuple[str, ...], dict[int, View]] = {}
     wholes: dict[tuple[str, ...], str] = {}
     blocks = []
+    lookup = Lookup(layout)
     for index, leaf in enumerate(leaves):
-        view = view_of(index, leaf, layout)
-        fusions = [_fusion(name, layout) for name in view.names]
+        view = view_of(index, leaf, lookup)
+        fusions = [lookup.fusion(name) for name in view.names]
         if not any(fusions):
             blocks.append(_block([view], view.names))
             continue
@@ -140,8 +142,8 @@ def resolve(leaves: Sequence[Leaf], layout: Layout) -> list[Block]:
     return sorted(blocks, key=lambda block: block.views[0].index)
 
 
-def view_of(index: int, leaf: Leaf, layout: Layout) -> View:
-    stacks = _stacks(leaf, layout)
+def view_of(index: int, leaf: Leaf, lookup: Lookup) -> View:
+    stacks = _stacks(leaf, lookup.layout)
     stack_axes = tuple(stacks.values())
     names = []
     for layer in itertools.product(*(range(leaf.shape[axis]) for axis in stack_axes)):
@@ -149,12 +151,9 @@ def view_of(index: int, leaf: Leaf, layout: Layout) -> View:
         parts[-1:] = ["weight" if leaf.key in ROLES and not leaf.keeps_key else leaf.key]
         for position, number in zip(stacks, layer, strict=True):
             parts[position] += f".{number}"
-        name = ".".join(parts)
-        for pattern, replacement in layout.rename.items():
-            name = re.sub(pattern, replacement, name)
-        names.append(name)
+        names.append(lookup.renamed(".".join(parts)))
     ndim = len(leaf.shape) - len(stack_axes)
-    patterns = {_pattern(name, layout) for name in names}
+    patterns = set(map(lookup.axes, names))
     if len(patterns) != 1:
         raise OptxError(f"axes must treat every layer of {leaf} alike")
     (given,) = patterns
@@ -190,20 +189,6 @@ def _stacks(leaf: Leaf, layout: Layout) -> dict[int, int]:
     return stacks
 
 
-def _pattern(name: str, layout: Layout) -> str | None:
-    return next((axes for pattern, axes in layout.axes.items() if re.search(pattern, name)), None)
-
-
-def _fusion(name: str, layout: Layout) -> tuple[str, str, int] | None:
-    """The fused name, its key in the layout, and this part's position."""
-    for whole, parts in layout.fused.items():
-        for position, part in enumerate(parts):
-            before, found, after = f".{name}.".rpartition(f".{part}.")
-            if found:
-                return f"{before}.{whole}.{after}"[1:-1], whole, position
-    return None
-
-
 def _block(views: Sequence[View], names: Sequence[str]) -> Block:
     first = views[0]
     shape, axis = list(first.shape), first.output_axis
@@ -236,9 +221,9 @@ def unused(blocks: Sequence[Block], layout: Layout) -> list[str]:
         if not any(_stacks(view.leaf, Layout({module: 0})) for view in views if view.leaf.shape)
     ]
     idle += [f"axes {key!r}" for key in layout.axes if not any(re.search(key, n) for n in names)]
-    fused = {fusion[1] for name in names if (fusion := _fusion(name, layout))}
+    fused = {fusion[1] for fusion in map(Lookup(layout).fusion, names) if fusion}
     idle += [f"fused {whole!r}" for whole in layout.fused if whole not in fused]
-    unnamed = Layout(layout.stacked)
+    unnamed = Lookup(Layout(layout.stacked))
     names = [name for view in views for name in view_of(0, view.leaf, unnamed).names]
     for pattern, replacement in layout.rename.items():
         if not any(re.search(pattern, name) for name in names):
