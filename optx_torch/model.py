@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 
 from optx.spec import checks
 from optx.spec.errors import OptxError
@@ -19,6 +20,7 @@ _ROLE_BY_TYPE = {
     "scale": (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase),
 }
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_GAIN = "the gain of a weight norm"
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -30,16 +32,30 @@ def describe(model: nn.Module, roles: Roles | None = None) -> dict[torch.Tensor,
         if not isinstance(cls, type) or role not in ROLES:
             raise checks.refuse("roles", roles, f"a dict from module classes to one of {ROLES}")
     tensors: dict[torch.Tensor, Tensor] = {}
-    for prefix, module in _modules(model, ""):
-        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if first := tensors.get(parameter):
-                tensors[parameter] = replace(first, aliases=(*first.aliases, prefix + key))
-                continue
+    for name, parameter, module, key in _parameters(model):
+        role = "scale" if key == _GAIN else _role(module, key, roles or {})
+        if first := tensors.get(parameter):
             tensors[parameter] = replace(
-                bare(prefix + key, parameter),
-                role=_role(module, key, roles or {}),
-                fan_in_first=parameter.ndim == 2 and _is_conv1d(module),
+                first, aliases=(*first.aliases, name), alias_roles=(*first.alias_roles, role)
             )
+            continue
+        tensors[parameter] = replace(
+            bare(name, parameter),
+            role=role,
+            fan_in_first=parameter.ndim == 2 and key != _GAIN and _is_conv1d(module),
+        )
+    return tensors
+
+
+def describe_for_rules(model: nn.Module, roles: Roles | None) -> dict[torch.Tensor, Tensor]:
+    """As `describe`, but weight norm's gain is the vector that it is in Flax.
+
+    torch pads its shape with ones, which would make it a matrix to `Ndim`.
+    """
+    tensors = describe(model, roles)
+    for _, parameter, _, key in _parameters(model):
+        if key == _GAIN and parameter.ndim:
+            tensors[parameter] = replace(tensors[parameter], shape=(parameter.numel(),))
     return tensors
 
 
@@ -55,12 +71,40 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+def _parameters(model: nn.Module) -> Iterator[tuple[str, torch.Tensor, nn.Module, str]]:
+    """Each name and parameter, with the module and the attribute that it stands for."""
+    owners: dict[nn.Module, tuple[nn.Module, str]] = {}
+    for prefix, module in modules(model):
+        if parametrize.is_parametrized(module):
+            lists = module.get_submodule("parametrizations").named_children()
+            owners |= {own: (module, key) for key, own in lists}
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if module not in owners:
+                yield prefix + key, parameter, module, _before_hooks(module, key)
+                continue
+            owner, attribute = owners[module]
+            if isinstance(next(module.children()), parametrizations._WeightNorm):
+                attribute = _GAIN if key == "original0" else attribute
+            elif key != "original":  # One of several factors, of which nothing is known.
+                attribute = key
+            yield prefix + key, parameter, owner, attribute
+
+
+def _before_hooks(module: nn.Module, key: str) -> str:
+    """The older `weight_norm` and `spectral_norm`, and pruning, rename what they compute from."""
+    stem, _, suffix = key.rpartition("_")
+    if suffix in ("g", "v", "orig") and isinstance(vars(module).get(stem), torch.Tensor):
+        return _GAIN if suffix == "g" else stem
+    return key
+
+
+def modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Each module with the prefix of its parameters' names, which leaves wrappers out."""
     yield prefix, module
     for key, child in module._modules.items():
         if child is not None:
             wraps = key in _WRAPPED or (key == "module" and isinstance(module, _PARALLEL))
-            yield from _modules(child, prefix if wraps else f"{prefix}{key}.")
+            yield from modules(child, prefix if wraps else f"{prefix}{key}.")
 
 
 def _is_conv1d(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from optx.spec import checks
+from optx.spec import checks, review
 from optx.spec.algorithms import SGD, Algorithm, Settings, reach, running
 from optx.spec.errors import OptxError, listing
 from optx.spec.plan import Entry, assign
@@ -16,7 +16,7 @@ from optx.spec.schedule import Schedule
 from optx_torch import checkpoint, shards
 from optx_torch.buckets import GRADIENT, PARAMETER, Bucket
 from optx_torch.groups import UPDATES_KEY, Origin, follow, from_settings, to_settings
-from optx_torch.model import Roles, bare, describe
+from optx_torch.model import Roles, bare, describe_for_rules
 from optx_torch.state import Stored, stored_slots
 from optx_torch.stepping import take_step
 
@@ -36,13 +36,15 @@ class RecipeOptimizer(torch.optim.Optimizer):
         self.recipe = try_out(recipe)
         self.learning_rate = 0.0
         self.grad_norm = torch.zeros(())
-        self._tensors = describe(model, roles)
+        self._tensors = describe_for_rules(model, roles)
         self._frozen: list[torch.Tensor] = []
         self._origins: dict[str, Origin] = {}
         """By the name of each group's first parameter."""
         self._updates = 0
         self._applied: list[tuple[Origin, float, dict[str, float]]] = []
         entries = assign(recipe, list(self._tensors.values()))
+        review.warn_of_float16_state(recipe)
+        review.warn_of_surprises(recipe, entries)
         groups = self._sort_into_groups(zip(self._tensors, entries, strict=True), {})
         if not groups:
             raise OptxError("the model has no parameter that the recipe trains")

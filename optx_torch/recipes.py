@@ -6,7 +6,7 @@ from optx.spec import checks
 from optx.spec.plan import Plan
 from optx.spec.recipe import Recipe, check_recipe
 from optx.spec.review import make_plan
-from optx_torch.model import Roles, describe
+from optx_torch.model import Roles, describe_for_rules
 from optx_torch.optimizer import RecipeOptimizer
 from optx_torch.scheduler import RecipeScheduler
 
@@ -39,4 +39,4 @@ def build(
 @checks.checked_keywords
 def explain(recipe: Recipe, model: nn.Module, *, roles: Roles | None = None) -> Plan:
     """What the recipe does with each parameter. A model on the `meta` device will do."""
-    return make_plan(check_recipe(recipe), list(describe(model, roles).values()))
+    return make_plan(check_recipe(recipe), list(describe_for_rules(model, roles).values()))

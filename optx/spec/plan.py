@@ -117,7 +117,17 @@ class Plan(Mapping[str, Entry]):
         warnings: What looks like a mistake, followed by the recipe's notes.
     """
 
-    def __init__(self, recipe: Recipe, entries: Iterable[Entry], warnings: Iterable[str]) -> None:
+    _stacks: Mapping[str, tuple[str, ...]] = {}
+    """For a layer of a scanned leaf, the names of all its layers."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        entries: Iterable[Entry],
+        warnings: Iterable[str],
+        stacks: Iterable[Sequence[str]] = (),
+    ) -> None:
+        self._stacks = {name: tuple(names) for names in stacks for name in names}
         self.recipe = recipe
         self.warnings = tuple(warnings)
         self._entries = {entry.name: entry for entry in entries}
@@ -138,15 +148,17 @@ class Plan(Mapping[str, Entry]):
 
     @property
     def state_bytes(self) -> int:
-        """The memory that the optimizer's state takes."""
-        return sum(
-            math.prod(entry.shape if slot.shape is None else slot.shape)
-            * _ITEM_BYTES[slot_dtype(self.recipe, entry.tensor.dtype)]
-            for entry in self.values()
-            for slot in state_slots(
-                self.recipe, entry.algorithm, entry.shape, entry.tensor.dtype
-            ).values()
-        )
+        """The memory that the optimizer's state takes.
+
+        A scanned leaf has each slot for all of its layers, even if only one of them needs it.
+        """
+        sizes = {}
+        for name, entry in self.items():
+            stack, dtype = self._stacks.get(name, (name,)), entry.tensor.dtype
+            for key, slot in state_slots(self.recipe, entry.algorithm, entry.shape, dtype).items():
+                size = len(stack) * math.prod(entry.shape if slot.shape is None else slot.shape)
+                sizes[stack[0], key] = size * _ITEM_BYTES[slot_dtype(self.recipe, dtype)]
+        return sum(sizes.values())
 
     def rule(self, name: str) -> str:
         """The parts of the recipe that decided a parameter's algorithm and decay."""

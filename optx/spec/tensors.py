@@ -8,6 +8,11 @@ from dataclasses import dataclass
 ROLES = ("kernel", "embedding", "scale")
 """The Flax keys that torch spells `weight`."""
 
+ADAPTER_KEYS = ("lora_a", "lora_b")
+"""NNX's LoRA matrices. They are kernels, stored as (in, out), as peft's are `Linear` weights."""
+
+_STANDS_FOR_A_WEIGHT = re.compile(r"lora_[ab]|original\d*|\w+_(g|v|orig)")
+
 _ROLE_BY_CLASS_NAME = {
     "scale": re.compile(r"(RMS|Rms|Layer|Group|Batch)Norm|Norm(\d[dD])?$"),
     "embedding": re.compile(r"Embed(dings?)?(Bag)?$"),
@@ -31,12 +36,18 @@ class Tensor:
     """The raw path of the Flax leaf it came from."""
     aliases: tuple[str, ...] = ()
     """The other names of a tied weight."""
+    alias_roles: tuple[str | None, ...] = ()
+    """The role that it has under each of them."""
 
     @property
     def key(self) -> tuple[str, ...]:
         """The Flax spelling of the name."""
         *modules, last = self.name.split(".")
-        return (*modules, self.role or last)
+        if not self.role or not _STANDS_FOR_A_WEIGHT.fullmatch(last):
+            return (*modules, self.role or last)
+        if modules[-2:-1] == ["parametrizations"]:
+            modules.pop()  # torch's word for it, which the role replaces.
+        return (*modules, last, self.role)
 
     @property
     def size(self) -> int:

@@ -14,6 +14,7 @@ from optx.spec.algorithms.ops import Array
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
 from optx.spec.recipe import Recipe, scheduled_settings, try_out
+from optx.spec.review import warn_of_float16_state
 from optx.transforms.sharding import zeros_like
 from optx.transforms.state import (
     EXTENDED_VERSION,
@@ -48,6 +49,7 @@ class Setup:
 
 def transformation(setup: Setup) -> optax.GradientTransformationExtraArgs:
     recipe = try_out(setup.recipe)
+    warn_of_float16_state(recipe)
     # Without its schedule, so that recipes that differ in nothing else share a compiled step.
     rules = replace(recipe, schedule=constant(1.0))
     options = Options(recipe.clip_norm, recipe.clip_eps, setup.direction_only)

@@ -10,7 +10,7 @@ from optx.spec.plan import Plan
 from optx.spec.recipe import Recipe, check_recipe
 from optx.spec.review import plan_leaves
 from optx.transforms.engine import Setup, transformation
-from optx.transforms.trees import describe
+from optx.transforms.trees import describe_model
 
 
 @checks.checked_keywords
@@ -33,5 +33,8 @@ def build(recipe: Recipe, *, layout: Layout | None = None) -> optax.GradientTran
 
 @checks.checked_keywords
 def explain(recipe: Recipe, params: Any, *, layout: Layout | None = None) -> Plan:
-    """What the recipe does with each logical tensor. `jax.eval_shape` parameters will do."""
-    return plan_leaves(check_recipe(recipe), describe(params), check_layout(layout))
+    """What the recipe does with each logical tensor. `jax.eval_shape` parameters will do.
+
+    So will an NNX module or all of linen's variables; their statistics are not trained.
+    """
+    return plan_leaves(check_recipe(recipe), describe_model(params), check_layout(layout))

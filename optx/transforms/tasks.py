@@ -15,6 +15,7 @@ from optx.spec.layout.ambiguity import refuse_ambiguous
 from optx.spec.layout.blocks import Block, Leaf, View, resolve
 from optx.spec.plan import Entry, assign
 from optx.spec.recipe import Recipe, slot_dtype, state_slots
+from optx.spec.review import warn_of_surprises
 from optx.spec.schedule import Schedule
 from optx.spec.tensors import working_dtype
 from optx.transforms.sharding import replicated
@@ -63,6 +64,7 @@ def make_tasks(recipe: Recipe, leaves: tuple[Leaf, ...], layout: Layout) -> tupl
     refuse_ambiguous(recipe, blocks, layout)
     tensors = [tensor for block in blocks for tensor in block.tensors]
     entries = {entry.name: entry for entry in assign(recipe, tensors)}
+    warn_of_surprises(recipe, list(entries.values()))
     kinds = [
         (
             g.algorithm,

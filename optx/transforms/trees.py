@@ -11,14 +11,41 @@ from optx.spec.layout.blocks import Leaf
 from optx.spec.tensors import role_by_class_name
 
 _WEIGHT_KEYS = ("weight", "kernel", "embedding", "scale")
+_NNX_STATE = ("BatchStat", "RngState", "Cache", "Intermediate", "Perturbation")
+_LINEN_STATE = ("batch_stats", "cache", "intermediates", "perturbations")
 
 
 def describe(tree: Any) -> tuple[Leaf, ...]:
     """The tree's leaves, in the order of `jax.tree.leaves`, without a sole `params` root."""
     leaves = list(walk(tree))
-    if all(len(leaf.path) > 1 and leaf.path[0] == "params" for leaf in leaves):
+    if all(_collection(leaf) == "params" for leaf in leaves):
         leaves = [dataclasses.replace(leaf, path=leaf.path[1:]) for leaf in leaves]
     return tuple(leaves)
+
+
+def describe_model(model: Any) -> tuple[Leaf, ...]:
+    """As `describe`, for an NNX module or linen's variables, which hold more than parameters."""
+    leaves = describe(model)
+    if {_collection(leaf) for leaf in leaves} - set(_LINEN_STATE) == {"params"}:
+        return tuple(
+            dataclasses.replace(leaf, path=leaf.path[1:])
+            if _collection(leaf) == "params"
+            else dataclasses.replace(leaf, is_parameter=False)
+            for leaf in leaves
+        )
+    are_parameters = [
+        not _is_from_flax(node, _NNX_STATE)
+        for node in jax.tree.leaves(model, is_leaf=_is_box)
+        for _ in jax.tree.leaves(node)
+    ]
+    return tuple(
+        dataclasses.replace(leaf, is_parameter=flag)
+        for leaf, flag in zip(leaves, are_parameters, strict=True)
+    )
+
+
+def _collection(leaf: Leaf) -> str | None:
+    return leaf.path[0] if len(leaf.path) > 1 else None
 
 
 def walk(
@@ -36,23 +63,34 @@ def walk(
             yield from walk(child, path, role, keeps_key)
     else:
         keys = [_components(entry) for (entry,), _ in children]
-        # Only one of a module's arrays can be spelled `weight`.
-        weight = next((key for key in _WEIGHT_KEYS if (key,) in keys), None)
+        siblings = set(keys)
         for key, (_, child) in zip(keys, children, strict=True):
             is_weight = key == ("weight",) and not isinstance(node, dict)
             yield from walk(
                 child,
                 (*path, *key),
                 role_by_class_name(type(node).__mro__) if is_weight else None,
-                keeps_key=len(key) == 1 and key[0] in _WEIGHT_KEYS and key[0] != weight,
+                keeps_key=_yields_its_name(key, siblings),
             )
 
 
+def _yields_its_name(key: tuple[str, ...], siblings: set[tuple[str, ...]]) -> bool:
+    """Only one of a module's arrays can be spelled `weight`."""
+    if not key or key[-1] not in _WEIGHT_KEYS:
+        return False
+    earlier = _WEIGHT_KEYS[: _WEIGHT_KEYS.index(key[-1])]
+    return any((*key[:-1], other) in siblings for other in earlier)
+
+
 def _is_box(node: Any) -> bool:
-    """By type, since `value` is also a real key; by name, since Flax is not a dependency."""
+    """By type, since `value` is also a real key."""
+    return _is_from_flax(node, ("AxisMetadata", "Variable"))
+
+
+def _is_from_flax(node: Any, classes: tuple[str, ...]) -> bool:
+    """By name, since Flax is not a dependency."""
     return any(
-        cls.__module__.startswith("flax.") and cls.__name__ in ("AxisMetadata", "Variable")
-        for cls in type(node).__mro__
+        cls.__module__.startswith("flax.") and cls.__name__ in classes for cls in type(node).__mro__
     )
 
 

@@ -158,7 +158,7 @@ def _beside_fused(
     parts = {
         views[index].leaf.path[:-1]: reading
         for index, reading in readings.items()
-        if reading.offset is not None and views[index].leaf.key == "kernel"
+        if reading.offset is not None and views[index].leaf.is_kernel
     }
     found = {}
     for view in open_views:

@@ -111,7 +111,7 @@ class _Matcher:
             theirs = self.tensors.get(ours.name)
             if theirs is None or theirs.shape != ours.shape:
                 return False
-            if theirs.fan_in_first and block.views[0].leaf.key == "kernel":
+            if theirs.fan_in_first and block.views[0].leaf.is_kernel:
                 return block.views[0].declared
         return True
 

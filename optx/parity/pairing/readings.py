@@ -49,7 +49,7 @@ def merged(shape: tuple[int, ...], merges: axes.Merges) -> tuple[int, ...]:
 
 def conventional(leaf: Leaf, ndim: int, target: Tensor) -> list[axes.Merges]:
     """The orientations that the two sides' kinds of module imply."""
-    if leaf.key != "kernel":
+    if not leaf.is_kernel:
         flatten = len(target.shape) == 1 and ndim > 1 and leaf.key in ("bias", "scale")
         return [(tuple(range(ndim)),) if flatten else axes.unchanged(ndim)]
     if len(target.shape) != 2:

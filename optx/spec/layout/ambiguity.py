@@ -10,9 +10,9 @@ from optx.spec.layout import Layout, axes
 from optx.spec.layout.blocks import Block, View
 from optx.spec.plan import decide
 from optx.spec.recipe import Recipe
-from optx.spec.tensors import Tensor
+from optx.spec.tensors import ADAPTER_KEYS, Tensor
 
-_USUAL_RANK = {"kernel": 2, "embedding": 2, "scale": 1, "bias": 1}
+_USUAL_RANK = {"kernel": 2, "embedding": 2, "scale": 1, "bias": 1} | dict.fromkeys(ADAPTER_KEYS, 2)
 
 
 def refuse_ambiguous(recipe: Recipe, blocks: Sequence[Block], layout: Layout) -> None:
@@ -41,7 +41,8 @@ def refuse_ambiguous(recipe: Recipe, blocks: Sequence[Block], layout: Layout) ->
 
 def _is_doubtful(view: View) -> bool:
     key = view.leaf.key
-    return not view.declared and key in ("kernel", "bias") and len(view.shape) > _USUAL_RANK[key]
+    has_a_usual_form = view.leaf.is_kernel or key == "bias"
+    return not view.declared and has_a_usual_form and len(view.shape) > _USUAL_RANK[key]
 
 
 def _likely_stacks(views: Sequence[View], doubtful: Sequence[View]) -> set[tuple[str, ...]]:

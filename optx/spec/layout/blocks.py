@@ -11,7 +11,7 @@ from typing import Any
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, axes
 from optx.spec.layout.lookup import Lookup
-from optx.spec.tensors import ROLES, Tensor
+from optx.spec.tensors import ADAPTER_KEYS, ROLES, Tensor
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,22 @@ class Leaf:
     """For a leaf called `weight`, the role that its module's class tells (Equinox)."""
     keeps_key: bool = False
     """Set for a `scale` or `embedding` beside the module's real weight, whose name is taken."""
+    is_parameter: bool = True
+    """Unset for what a trainer keeps from its optimizer, such as BatchNorm's statistics."""
 
     @property
     def key(self) -> str:
         return self.path[-1] if self.path else ""
 
     @property
+    def is_kernel(self) -> bool:
+        """Whether Flax stores it with its outputs last."""
+        return self.key == "kernel" or self.key in ADAPTER_KEYS
+
+    @property
     def role(self) -> str | None:
+        if self.is_kernel:
+            return "kernel"
         return self.key if self.key in (*ROLES, "bias") else self.module_role
 
     def __str__(self) -> str:
@@ -67,7 +76,7 @@ class View:
     @property
     def output_axis(self) -> int:
         """The logical axis that counts outputs. A Flax kernel keeps them last."""
-        if self.leaf.key != "kernel" or not self.merges:
+        if not self.leaf.is_kernel or not self.merges:
             return 0
         return next(i for i, group in enumerate(self.merges) if len(self.tensor_axes) - 1 in group)
 
@@ -157,7 +166,7 @@ def view_of(index: int, leaf: Leaf, lookup: Lookup) -> View:
     if len(patterns) != 1:
         raise OptxError(f"axes must treat every layer of {leaf} alike")
     (given,) = patterns
-    if given == "conv" or (given is None and leaf.key == "kernel" and ndim == 2):
+    if given == "conv" or (given is None and leaf.is_kernel and ndim == 2):
         merges = axes.conv(ndim)
     else:
         merges = axes.unchanged(ndim) if given is None else axes.parse_pattern(given)
@@ -204,7 +213,7 @@ def _block(views: Sequence[View], names: Sequence[str]) -> Block:
         tuple(shape),
         leaf.dtype,
         role=leaf.role,
-        trainable=leaf.dtype.startswith(("float", "bfloat", "complex")),
+        trainable=leaf.is_parameter and leaf.dtype.startswith(("float", "bfloat", "complex")),
         fan_in_first=len(shape) == 2 and axis == 1,
         path=leaf.path,
     )
