@@ -4,11 +4,11 @@ import functools
 import inspect
 import math
 import numbers
-import re
 import reprlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar, cast
 
+from optx.spec import hydra
 from optx.spec.errors import KeywordError, OptxError, suggestion
 
 MAX_STEPS = 20_000_000
@@ -84,15 +84,6 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
     raise OptxError(f"unknown {name} {reprlib.repr(value)}: {suggestion(value, options)}")
 
 
-def regex(name: str, value: object) -> re.Pattern[str]:
-    if not isinstance(value, str):
-        raise refuse(name, value, "a regular expression, as a string")
-    try:
-        return re.compile(value)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise OptxError(f"{name} has a bad regular expression, {value!r}: {error}") from None
-
-
 def transformation(name: str, value: object) -> None:
     if not all(callable(getattr(value, method, None)) for method in ("init", "update")):
         raise refuse(name, value, "an Optax transformation, with init and update")
@@ -110,7 +101,10 @@ def keywords(
 
 
 def checked_keywords(target: _Callable) -> _Callable:
-    """Make a function or class answer a misspelt keyword with the nearest right one."""
+    """Make a function or class answer a misspelt keyword with the nearest right one.
+
+    It then also takes OmegaConf's containers in place of dicts and lists.
+    """
     function = cast(Any, target).__init__ if isinstance(target, type) else target
     parameters = inspect.signature(function).parameters
     known = [name for name in parameters if name != "self"]
@@ -119,7 +113,10 @@ def checked_keywords(target: _Callable) -> _Callable:
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
         keywords(target.__name__, kwargs, known, required[len(args) :])
-        return function(*args, **kwargs)
+        return function(
+            *(hydra.plain(target.__name__, value) for value in args),
+            **{key: hydra.plain(key, value) for key, value in kwargs.items()},
+        )
 
     if isinstance(target, type):
         cast(Any, target).__init__ = checked

@@ -1,10 +1,9 @@
 """Layer-wise learning-rate decay."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from optx.spec import checks
+from optx.spec import checks, patterns
 from optx.spec.errors import OptxError, listing
 from optx.spec.selectors import Key, Name, Selector, selector
 from optx.spec.tensors import Tensor
@@ -24,12 +23,12 @@ class LayerDecay:
 
     def __post_init__(self) -> None:
         checks.settle(self, factor=checks.positive, embeddings=selector)
-        if checks.regex("layer", self.layer).groups != 1:
+        if patterns.check("layer", self.layer) != 1:
             raise checks.refuse("layer", self.layer, "a regular expression with one group")
 
     def scales(self, tensors: Sequence[Tensor]) -> dict[str, float]:
         """What multiplies the rate of each of a model's tensors."""
-        found = {t.name: match for t in tensors if (match := re.search(self.layer, t.name))}
+        found = {t.name: match for t in tensors if (match := patterns.search(self.layer, t.name))}
         if not found or not all((match[1] or "").isdecimal() for match in found.values()):
             raise OptxError(
                 f"layer-wise decay finds no layer numbers with layer={self.layer!r} in names such "

@@ -8,7 +8,7 @@ from typing import Any
 
 from optx.spec import checks
 from optx.spec.algorithms import Algorithm, Frozen, Slot, reach, running
-from optx.spec.algorithms.base import check_hyper
+from optx.spec.algorithms.base import Hyper, check_hyper
 from optx.spec.algorithms.registry import check_registered
 from optx.spec.errors import OptxError
 from optx.spec.layer_decay import EMBEDDINGS, LAYER, LayerDecay
@@ -39,7 +39,7 @@ class Group:
     algorithm: Algorithm
     _: KW_ONLY
     where: Selector = EVERYTHING
-    weight_decay: float | Schedule = 0.0
+    weight_decay: Hyper = 0.0
     lr_scale: float = 1.0
     required: bool = False
     schedule: Schedule | None = None
@@ -166,7 +166,7 @@ class Recipe:
 
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> "Recipe":
-        """The inverse of `to_dict`."""
+        """Return the recipe that `to_dict` gave this for. OmegaConf's `DictConfig` will do."""
         from optx.spec.io import recipe_format
 
         return recipe_format.decode(data)

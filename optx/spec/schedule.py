@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from optx.spec import checks
+from optx.spec import checks, hydra
 from optx.spec.errors import OptxError
 
 Floats = NDArray[np.float64]
@@ -132,6 +132,8 @@ class Schedule(ABC):
     def _look_up(self, xp: Any, step: Any) -> Any:
         # Arithmetic on the device would round differently on each backend; a table cannot.
         table, flat_from, skipped = self._table
+        if step.dtype.itemsize < 4:  # It may be too narrow for the bound. float32 holds it exactly.
+            step = step.astype("float32")
         index = xp.clip(step, 0, self.total_steps or 0).astype("int32")
         # A copy, since JAX remembers an array's conversion even after float64 is switched on.
         rates = xp.asarray(table.astype(xp.result_type(float)))
@@ -260,7 +262,8 @@ def named(function: _Maker) -> _Maker:
     @functools.wraps(function)
     def make(*args: Any, **kwargs: Any) -> Schedule:
         schedule = copy.copy(function(*args, **kwargs))
-        arguments = {key: plain(x) for key, x in signature.bind(*args, **kwargs).arguments.items()}
+        given = signature.bind(*args, **kwargs).arguments
+        arguments = {key: plain(hydra.plain(key, x)) for key, x in given.items()}
         object.__setattr__(schedule, "_call", (function.__name__, arguments))
         return schedule
 

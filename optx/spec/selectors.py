@@ -1,11 +1,10 @@
 """Rules that pick parameters. They are data, so they can be saved and explained."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 
-from optx.spec import checks
+from optx.spec import checks, patterns
 from optx.spec.errors import OptxError
 from optx.spec.tensors import Tensor
 
@@ -53,10 +52,10 @@ class Name(Selector):
     regex: str
 
     def __post_init__(self) -> None:
-        checks.regex("Name", self.regex)
+        patterns.check("Name", self.regex)
 
     def matches(self, tensor: Tensor) -> bool:
-        return re.search(self.regex, tensor.name) is not None
+        return patterns.search(self.regex, tensor.name) is not None
 
     def __repr__(self) -> str:
         return f"Name({literal(self.regex)})"

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
@@ -15,8 +15,11 @@ from optx.spec.schedule import Schedule
 Shape: TypeAlias = tuple[int, ...]
 State: TypeAlias = Mapping[str, Array]
 """One tensor's arrays of state, by the name of their slot."""
-Hyper: TypeAlias = float | Schedule
-"""A setting that may follow a schedule."""
+if TYPE_CHECKING:
+    Hyper: TypeAlias = float | Schedule
+    """A setting that may follow a schedule."""
+else:  # OmegaConf reads the annotations of what Hydra builds, and refuses such a union.
+    Hyper = Any
 
 _RANGES: dict[str, Callable[[str, Any], float]] = {
     "finite": checks.finite,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -12,7 +12,10 @@ from optx.spec import checks
 Batch: TypeAlias = Any
 """Matrices along a first axis, in any framework."""
 Triple: TypeAlias = tuple[float, float, float]
-Coefficients: TypeAlias = Triple | tuple[Triple, ...] | str
+if TYPE_CHECKING:
+    Coefficients: TypeAlias = Triple | tuple[Triple, ...] | str
+else:  # OmegaConf reads the annotations of what Hydra builds, and refuses such a union.
+    Coefficients = Any
 
 COEFFICIENTS = A, B, C = 3.4445, -4.775, 2.0315
 NORM_GUARD = 1e-7

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from optx.spec import checks
+from optx.spec import checks, hydra
 from optx.spec.algorithms import Algorithm, registry, running
 from optx.spec.errors import OptxError, suggestion
 from optx.spec.io import documents
@@ -46,6 +46,7 @@ def encode(recipe: Recipe) -> dict[str, Any]:
 
 
 def decode(data: object) -> Recipe:
+    data = hydra.plain("the recipe", data)
     if not isinstance(data, Mapping) or data.get("format") != FORMAT:
         raise OptxError(
             f"this is not a recipe: it lacks 'format: {FORMAT}'. "

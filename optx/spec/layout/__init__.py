@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from optx.spec import checks
+from optx.spec import checks, patterns
 from optx.spec.errors import OptxError
 from optx.spec.layout.axes import parse_pattern
 from optx.spec.selectors import literal
@@ -48,13 +48,13 @@ class Layout:
             if not isinstance(axis, int) or isinstance(axis, bool):
                 raise checks.refuse(f"stacked[{module!r}]", axis, "the number of an axis")
         for pattern, replacement in self.rename.items():
-            compiled = checks.regex("rename", pattern)
+            patterns.check("rename", pattern)
             try:
-                compiled.sub(replacement + "", "")
+                re.sub(pattern, replacement + "", "")
             except (re.error, TypeError, IndexError) as error:
                 raise OptxError(f"rename has a bad replacement, {replacement!r}: {error}") from None
         for pattern, axes in self.axes.items():
-            checks.regex("axes", pattern)
+            patterns.check("axes", pattern)
             if axes != "conv":
                 parse_pattern(axes)
         for whole, parts in self.fused.items():

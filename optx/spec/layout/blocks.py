@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from optx.spec import patterns
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, axes
 from optx.spec.layout.lookup import Lookup
@@ -162,10 +163,10 @@ def view_of(index: int, leaf: Leaf, lookup: Lookup) -> View:
             parts[position] += f".{number}"
         names.append(lookup.renamed(".".join(parts)))
     ndim = len(leaf.shape) - len(stack_axes)
-    patterns = set(map(lookup.axes, names))
-    if len(patterns) != 1:
+    declared = set(map(lookup.axes, names))
+    if len(declared) != 1:
         raise OptxError(f"axes must treat every layer of {leaf} alike")
-    (given,) = patterns
+    (given,) = declared
     if given == "conv" or (given is None and leaf.is_kernel and ndim == 2):
         merges = axes.conv(ndim)
     else:
@@ -229,13 +230,15 @@ def unused(blocks: Sequence[Block], layout: Layout) -> list[str]:
         for module in layout.stacked
         if not any(_stacks(view.leaf, Layout({module: 0})) for view in views if view.leaf.shape)
     ]
-    idle += [f"axes {key!r}" for key in layout.axes if not any(re.search(key, n) for n in names)]
+    idle += [
+        f"axes {key!r}" for key in layout.axes if not any(patterns.search(key, n) for n in names)
+    ]
     fused = {fusion[1] for fusion in map(Lookup(layout).fusion, names) if fusion}
     idle += [f"fused {whole!r}" for whole in layout.fused if whole not in fused]
     unnamed = Lookup(Layout(layout.stacked))
     names = [name for view in views for name in view_of(0, view.leaf, unnamed).names]
     for pattern, replacement in layout.rename.items():
-        if not any(re.search(pattern, name) for name in names):
+        if not any(patterns.search(pattern, name) for name in names):
             idle.append(f"rename {pattern!r}")
-        names = [re.sub(pattern, replacement, name) for name in names]
+        names = [patterns.sub(pattern, replacement, name) for name in names]
     return idle

@@ -7,6 +7,7 @@ import itertools
 import re
 from collections.abc import Iterable
 
+from optx.spec import patterns
 from optx.spec.layout import Layout
 
 _LITERAL_START = re.compile(r"\^((?:(?:\w|\\\.)(?![?*{]))*)[^|]*")
@@ -15,8 +16,8 @@ _LITERAL_START = re.compile(r"\^((?:(?:\w|\\\.)(?![?*{]))*)[^|]*")
 class _Patterns:
     """Regular expressions in order, indexed by the text that a match must start with."""
 
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self.sources = list(patterns)
+    def __init__(self, sources: Iterable[str]) -> None:
+        self.sources = list(sources)
         self._by_start: dict[str, list[int]] = {}
         for position, pattern in enumerate(self.sources):
             anchored = _LITERAL_START.fullmatch(pattern)
@@ -29,7 +30,7 @@ class _Patterns:
         possible = {
             p for n in self._lengths for p in self._by_start.get(name[:n], ()) if p >= start
         }
-        return next((p for p in sorted(possible) if re.search(self.sources[p], name)), None)
+        return next((p for p in sorted(possible) if patterns.search(self.sources[p], name)), None)
 
 
 class Lookup:
@@ -47,7 +48,7 @@ class Lookup:
         position = self._renames.first(name)
         while position is not None:
             pattern = self._renames.sources[position]
-            name = re.sub(pattern, self.layout.rename[pattern], name)
+            name = patterns.sub(pattern, self.layout.rename[pattern], name)
             position = self._renames.first(name, position + 1)
         return name
 
