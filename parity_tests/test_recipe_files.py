@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import json
 import os
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 
 import optx
 from optx import Recipe
+from optx.spec.io import documents
 from parity_tests import strategies
 from parity_tests.twins import CASES, SMALL, preset, recipe_for
 
@@ -114,3 +117,24 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(optx.OptxError, match="No space"):
         RECIPES[1].save(path)
     assert (Recipe.load(path), list(tmp_path.iterdir())) == (RECIPES[0], [path])
+
+
+@pytest.mark.parametrize("item", ["{}", '["a"]'])
+def test_a_json_file_with_too_many_values_is_refused_before_it_is_built(item, tmp_path):
+    (path := tmp_path / "recipe.json").write_text(f'{{"notes": [{f"{item}," * 2_000_000}0]}}')
+    tracemalloc.start()
+    try:
+        with pytest.raises(optx.OptxError, match="limit of 200,000 values"):
+            Recipe.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 3 * path.stat().st_size
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_limit_on_json_values_is_exact_and_ignores_strings():
+    def text(count):
+        return json.dumps({"a": '\\",[{' * 99, "b": [[]] * (count - 2)})
+
+    assert len(documents.parse(text(200_000), as_json=True)["b"]) == 199_998
+    with pytest.raises(optx.OptxError, match="limit of 200,000 values"):
+        documents.parse(text(200_001), as_json=True)

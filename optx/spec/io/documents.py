@@ -1,6 +1,5 @@
 """YAML and JSON files, read as people really save them and within fixed limits."""
 
-import codecs
 import json
 import os
 import re
@@ -20,11 +19,9 @@ MAX_NODES = 200_000
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,40}\Z")
 _FLOAT = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?\Z")
 _LONGEST_NUMBER = 64
-_ENCODINGS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+# JSON up to where its next value begins: after a comma, or in a list or object that is not empty.
+_TO_NEXT_VALUE = re.compile(
+    r'(?:"(?:[^"\\]++|\\.)*+"?|[\[{]\s*+[\]}]|[^"\[{,]++)*+.', flags=re.DOTALL
 )
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -115,7 +112,7 @@ def _check_size(count: int, depth: int) -> None:
     if depth > MAX_DEPTH:
         raise OptxError(f"nesting is deeper than the limit of {MAX_DEPTH} levels")
     if count > MAX_NODES:
-        raise OptxError(f"with aliases expanded it passes the limit of {MAX_NODES:,} values")
+        raise OptxError(f"it passes the limit of {MAX_NODES:,} values, with any aliases expanded")
 
 
 def _parse_json(text: str) -> Any:
@@ -127,14 +124,19 @@ def _parse_json(text: str) -> Any:
             result[key] = value
         return result
 
+    # Counted in the text, since the objects would take up to thirty times its size.
+    count = position = 0
+    while found := _TO_NEXT_VALUE.match(text, position):
+        count, position = count + 1, found.end()
+        _check_size(count, 0)
     try:
         data = json.loads(text, object_pairs_hook=mapping)
     except RecursionError:
         _check_size(0, MAX_DEPTH + 1)
-    level, depth, count = [data], 0, 0
+    level, depth = [data], 0
     while level := [node for node in level if isinstance(node, dict | list)]:
-        depth, count = depth + 1, count + sum(map(len, level))
-        _check_size(count, depth)
+        depth += 1
+        _check_size(0, depth)
         level = [x for node in level for x in (node.values() if isinstance(node, dict) else node)]
     return data
 
@@ -163,11 +165,8 @@ def parse(text: str, *, as_json: bool = False) -> Any:
 
 
 def _decode(raw: bytes) -> str:
-    encoding = next((name for mark, name in _ENCODINGS if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and 0 in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
     try:
-        return raw.decode(encoding)
+        return raw.decode(json.detect_encoding(raw))  # YAML tells encodings apart as JSON does.
     except UnicodeDecodeError as error:
         raise OptxError(f"it is not UTF-8 or UTF-16 text (at byte {error.start})") from None
 
@@ -176,9 +175,9 @@ def read(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) -> dict[An
     """The mapping in a file. Every error names the file."""
     try:
         with open(os.fspath(path), "rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > max_bytes
-            raw = b"" if too_large else file.read(max_bytes + 1)
-        if too_large or len(raw) > max_bytes:
+            size = os.fstat(file.fileno()).st_size  # A pipe has none.
+            raw = b"" if size > max_bytes else file.read((size or max_bytes) + 1)
+        if max(size, len(raw)) > max_bytes:
             raise OptxError(f"its size passes the limit of {max_bytes >> 20} MiB")
         text = _decode(raw)
         data = parse(text, as_json=Path(path).suffix.lower() == ".json") if text.strip() else None
