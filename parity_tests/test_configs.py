@@ -65,6 +65,7 @@ AS_SAVED = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
     "comments": lambda text: "# größer\n---\n" + text.replace("\n", "  # why\n"),
     "anchors": lambda text: "rate: &rate 0.0008\n" + text.replace("0.0008", "*rate"),
     "no dot": lambda text: text.replace("0.0008", "8e-4"),
@@ -132,6 +133,55 @@ def test_what_has_no_effect_is_noted(load):
     )
 
 
+def test_a_scheduler_that_no_config_names_is_noted_as_assumed(load):
+    assert "scheduler='cosine' was assumed" in " ".join(load("flasht5", clean("flasht5")).notes)
+    assert "assumed" not in " ".join(load("flasht5", clean("flasht5"), scheduler="cosine").notes)
+
+
+def test_conflicting_files_get_a_note_on_the_sources_order():
+    stage = {"learning_rate": 0.01, "n_updates": 100, "optimizer": "adamw"}
+    shared = {"learning_rate": 0.02, "n_updates": "1e2", "optimizer": None}
+    recipe = presets.load("tinyworlds", stage, shared)
+    assert recipe == presets.tinyworlds(learning_rate=0.02, n_updates=100)
+    (note,) = recipe.notes
+    assert re.match("learning_rate is 0.01 in .* and 0.02 in .*stage's file first", note)
+    assert not presets.load("tinyworlds", stage, shared, learning_rate=0.5).notes
+
+
+def chain(length, last="0.0008"):
+    """A text whose `${a0}` reaches `last` through so many interpolations, itself included."""
+    links = [f"a{i}: ${{a{i + 1}}}\n" for i in range(length - 1)]
+    return "".join(links) + f"a{length - 1}: {last}\n"
+
+
+REFERENCES = {
+    "a chain of 65": ("${a0}", chain(65)),
+    "a chain at the limit": ("${a0}", chain(2000)),
+    "through a chain of sections": ("${a0.rate}", chain(100, "{rate: 0.0008}")),
+    "relative": ("${..a.b}", "a: {b: '${.c}', c: '${..d}'}\nd: 0.0008"),
+    "relative, behind a reference": ("${a.b}", "a: ${c.d}\nc: {d: {b: '${..e}'}, e: 0.0008}"),
+    "in a list": ("${a[1].b}", "a: [0, {b: '${a.0}.0008'}]"),
+    "a number as a key": ("${a.7}", "a: {7: 0.0008}"),
+    "nested": ("${rates.${size}}", "size: ${s}\ns: base\nrates: {base: 0.0008, large: '???'}"),
+    "joined": ("${a}e-${ b }", "a: ${c}\nb: 4\nc: 8"),
+    "beside broken values": (
+        "${a.b}",
+        "a: {b: 0.0008, c: '${', d: '${oc.env:X}', e: !x y, f: !!binary aGk=, ~: 1}",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", REFERENCES)
+def test_references_resolve(case, load):
+    value, rest = REFERENCES[case]
+    assert load("blt", clean("blt").replace("0.0008", value) + rest) == EXPECTED["blt"]
+
+
+def rate(value, rest):
+    return "blt", clean("blt").replace("0.0008", value) + rest
+
+
+LISTS = "a0: [x]\n" + "".join(f"a{i + 1}: ['${{a{i}}}', '${{a{i}}}']\n" for i in range(40))
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
 ECHOES = "a0: xx\n" + "".join(f"a{i + 1}: ${{a{i}}}${{a{i}}}\n" for i in range(40))
 BAD = [
@@ -163,6 +213,16 @@ BAD = [
     ("blt", b"lr: \xff\x80", "not UTF-8"),
     ("blt", clean("blt") + LAUGHS, "limit of 200,000"),
     ("blt", clean("blt").replace("0.0008", "${a40}") + ECHOES, "expand past the limit"),
+    (*rate("${a40}", LISTS), "limit of 64 levels and 200,000 values"),
+    (*rate("${a}", "a: {b: '${c}'}\nc: {d: '${a}'}"), "limit of 64 levels and"),
+    (*rate("${a0}", chain(2001)), "limit of 2,000 interpolations"),
+    (*rate("${a}", "a: " + "x" * 257), "limit of 256 characters"),
+    (*rate("${a.0}", f"a: {[0] * 10_001}"), "limit of 10,000 entries"),
+    (*rate("${a}", "a: ${b}\nb: ${a}"), "a refers to itself"),
+    (*rate("${a}", "a: ???"), r"a is '\?\?\?'"),
+    (*rate("${a}", "a: !!python/name:os.abort"), "a has the tag"),
+    (*rate("${a", ""), "optim.lr is .* fails"),
+    (*rate("${steps.a}", ""), "not a container"),
     ("blt", "a: " + "[" * 100_000, "limit of 64 levels"),
     ("blt", "a: &a [*a]", "contains itself"),
     ("blt", clean("blt") + "#" * 2**20, "limit of 1 MiB"),
@@ -190,11 +250,21 @@ def test_bad_json(content, cause, load):
         load("blt", content, ".json")
 
 
-def test_no_resolver_runs(load):
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "rate: ${spy:}",
+        "rate: ${${which}:}\nwhich: spy",
+        "rate: ${a.${spy:}}\na: {}",
+        "rate: ${a.b}\na: ${spy:}",
+        "rate: ${a}${b}\na: $\nb: '{spy:}'",
+    ],
+)
+def test_no_resolver_runs(rest, load):
     calls = []
     OmegaConf.register_new_resolver("spy", lambda: calls.append(1) or 1, replace=True)
-    with pytest.raises(optx.OptxError, match="resolvers never run"):
-        load("blt", clean("blt").replace("0.0008", "${rate}") + "rate: ${spy:}")
+    with pytest.raises(optx.OptxError, match=r"resolvers never run|no value that a setting can"):
+        load(*rate("${rate}", rest))
     assert not calls
 
 

@@ -64,7 +64,13 @@ def test_every_released_name_keeps_its_arguments():
     today = signatures()
     for name, released in RELEASED["signatures"].items():
         assert name in today, f"{name} is gone"
-        by_position = [a for a in released if a[1] != "KEYWORD_ONLY"]
+        # It breaks no call if an argument that was positional-only can now be named.
+        released = [
+            named if kind == "POSITIONAL_ONLY" and named in today[name] else [key, kind, default]
+            for key, kind, default in released
+            for named in [[key, "POSITIONAL_OR_KEYWORD", default]]
+        ]
+        by_position = [a for a in released if "POSITIONAL" in a[1]]
         assert today[name][: len(by_position)] == by_position, name
         assert all(argument in today[name] for argument in released), name
         assert all(a in released or a[2] is not None for a in today[name]), name

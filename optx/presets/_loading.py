@@ -1,64 +1,99 @@
 """From a source's own config files to a recipe."""
 
 import dataclasses
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
-from optx.presets._interpolation import MISSING, find, resolve
+from optx.presets import _layers
+from optx.presets._interpolation import MISSING, find, is_interpolation, resolve
+from optx.presets._layers import Config, Layer, merge
 from optx.presets._sources import SOURCES, Source
-from optx.spec import checks
+from optx.spec import checks, hydra
 from optx.spec.errors import OptxError
 from optx.spec.io import documents
 from optx.spec.io.recipe_format import FORMAT
 from optx.spec.recipe import Recipe
 
 
-def load(name: str, /, *config_files: str | os.PathLike[str], **overrides: Any) -> Recipe:
-    """The recipe that a source's own YAML or JSON config files describe.
+def load(
+    name: str,
+    *config_files: Config,
+    config: Config | Sequence[Config] | None = None,
+    **overrides: Any,
+) -> Recipe:
+    """Return the recipe that a source's own configs describe.
 
-    Later files win, and `overrides` win over all of them. An override is one of the preset's
-    keywords; a dict, or a dotted name such as `"optimizer.lr"`, changes part of a section.
-    `${...}` references resolve, overrides included. What does not concern the optimizer is
+    `${...}` references resolve, and follow the overrides. What does not concern the optimizer is
     passed over, and nothing in a file is ever executed.
+
+    Args:
+        name: The preset.
+        *config_files: YAML or JSON files, dicts or OmegaConf's `DictConfig`s. Later ones win.
+        config: One more of them, or a list, for callers that have only keywords, as Hydra does.
+        **overrides: The preset's keywords, which win over every config. A dict, or a dotted name
+            such as `"optimizer.lr"`, changes part of a section.
+
+    Examples:
+        >>> load("blt", {"steps": 10_000, "optim": {"lr": 1e-3}}, warmup=100).schedule(100)
+        0.001
     """
     name = checks.choice("preset", name, SOURCES)
     source = SOURCES[name]
     checks.keywords(name, [key.split(".")[0] for key in overrides], source.keywords)
-    config: dict[Any, Any] = {}
-    for path in config_files:
-        config = _merge(config, documents.read(path))
+    overrides = {key: hydra.plain(key, value) for key, value in overrides.items()}
+    several = isinstance(config, Sequence) and not isinstance(config, str)
+    more: Any = () if config is None else config if several else (config,)
+    overridden = {part for key in overrides for part in key.split(".")}
+    layers = [_layers.read(given, overridden) for given in (*config_files, *more)]
     try:
-        if config_files:
-            _refuse_foreign(name, config)
+        merged = _merged(source, layers)
+        if layers:
+            _refuse_foreign(name, merged)
         for key, value in overrides.items():
             keyword, *inner = key.split(".")
             for part in reversed((*source.place(keyword), *inner)):
                 value = {part: value}
-            config = _override(config, value)
-        recipe = source.preset(**_settings(source, config))
+            merged = _override(merged, value)
+        settings = _settings(source, merged)
+        recipe = source.preset(**settings)
     except OptxError as error:
-        if not config_files:
+        if not layers:
             raise
-        raise type(error)(f"{', '.join(map(str, config_files))}: {error}") from None
-    return dataclasses.replace(recipe, notes=[*recipe.notes, *_remarks(source, config)])
+        raise type(error)(f"{', '.join(layer.label for layer in layers)}: {error}") from None
+    assumed = [note for key, note in source.assumptions.items() if layers and key not in settings]
+    notes = [*assumed, *_conflicts(source, layers, overrides), *_remarks(source, merged)]
+    return dataclasses.replace(recipe, notes=[*recipe.notes, *notes])
 
 
-def _merge(old: Any, new: Any) -> Any:
-    """OmegaConf's merge, but without its type checks on sections that nobody will read."""
-    if isinstance(new, Mapping):
-        old = old if isinstance(old, dict) else {}
-        return old | {key: _merge(old.get(key, MISSING), value) for key, value in new.items()}
-    return old if isinstance(new, str) and new == "???" and old is not MISSING else new
+def _merged(source: Source, layers: Sequence[Layer]) -> dict[Any, Any]:
+    merged: dict[Any, Any] = {}
+    for _, settings in layers:
+        if source.skips_nulls:
+            settings = {k: x for k, x in settings.items() if x is not None or k not in merged}
+        merged = merge(merged, settings)
+    return merged
+
+
+def _conflicts(
+    source: Source, layers: Sequence[Layer], overrides: Collection[str]
+) -> Iterator[str]:
+    """Where the order of the files decides a setting, and the source has an order of its own."""
+    for keyword in source.keywords if source.order else ():
+        found = [(label, find(settings, source.place(keyword))[1]) for label, settings in layers]
+        given = [(label, x) for label, x in found if x not in (MISSING, None, "???")]
+        distinct = any(_unquoted(x) != _unquoted(given[-1][1]) for _, x in given)
+        if distinct and keyword not in overrides:
+            values = " and ".join(f"{x!r} in {label}" for label, x in given)
+            yield f"{keyword} is {values}, and the last was taken; {source.order}"
 
 
 def _override(config: dict[Any, Any], change: dict[Any, Any]) -> dict[Any, Any]:
     # A section that is itself a reference is spelt out first, or the change would replace it all.
     for key, value in change.items():
-        if isinstance(value, Mapping) and isinstance(old := config.get(key), str) and "${" in old:
+        if isinstance(value, Mapping) and is_interpolation(config.get(key)):
             config = config | {key: resolve(config, (key,))}
-    return dict(_merge(config, change))
+    return dict(merge(config, change))
 
 
 def _present(source: Source, config: dict[Any, Any]) -> list[str]:

@@ -26,6 +26,12 @@ class Source:
     """Settings of which only one key concerns the optimizer."""
     remarks: Mapping[tuple[str, ...], str] = field(default_factory=dict)
     """Notes that a key's presence in a file calls for."""
+    assumptions: Mapping[str, str] = field(default_factory=dict)
+    """Notes that a keyword's absence calls for, where the source's files never hold it."""
+    order: str | None = None
+    """The order in which the source reads its files, for a note where they conflict."""
+    skips_nulls: bool = False
+    """Whether a null in a later file leaves the earlier value in force."""
 
     @property
     def keywords(self) -> Mapping[str, inspect.Parameter]:
@@ -37,7 +43,13 @@ class Source:
 
 
 SOURCES = {
-    "tinyworlds": Source(tinyworlds, "AlmondGod/tinyworlds"),
+    "tinyworlds": Source(
+        tinyworlds,
+        "AlmondGod/tinyworlds",
+        order="tinyworlds reads the stage's file first and then the shared training file, "
+        "whose values win, so give them in that order",
+        skips_nulls=True,
+    ),
     "irodori": Source(irodori, "Aratako/Irodori-TTS", "train"),
     "echo": Source(echo, "the Flax trainer whose wd_mask irodori approximates"),
     "flasht5": Source(
@@ -47,6 +59,11 @@ SOURCES = {
         remarks={
             ("training_args", key): "has no effect in flashT5, which builds its own " + what
             for key, what in (("lr_scheduler_type", "scheduler"), ("optim", "optimizer"))
+        },
+        assumptions={
+            "scheduler": "scheduler='cosine' was assumed: flashT5's training script picks the "
+            "scheduler, and no config says which. Its fat5-fr example runs 'cosine' and minipile "
+            "runs 'wsd'; pass scheduler= to say which is yours"
         },
     ),
     "modernbert": Source(
