@@ -5,10 +5,12 @@ import optax
 import pytest
 import torch
 from jax.experimental import sparse
+from typer.testing import CliRunner
 
 import optx
 import optx_torch
 from optx import AdamW, Group, Layout, Muon, Name, Recipe, presets, schedules
+from optx.cli.main import app
 from parity_tests.twins import SMALL, preset, recipe_for, weights
 
 RATE = schedules.constant(0.1)
@@ -95,6 +97,13 @@ def test_explain_reports_what_matches_nothing():
     text = str(optx.explain(recipe, SMALL.tree("float32"), layout=layout))
     for idle in ('Name("bais")', "stacked 'layers'", "rename 'nil'"):
         assert f"{idle} matches nothing" in text
+
+
+@pytest.mark.parametrize("command", ["lr", "export", "explain", "convert", "demo"])
+def test_a_repeated_preset_is_refused(command):
+    result = CliRunner().invoke(app, [command, "--preset", "blt", "--preset=irodori"])
+    assert result.exit_code == 2
+    assert "--preset is given more than once" in result.output
 
 
 def test_jax_updates():

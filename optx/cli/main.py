@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import optx
 from optx.cli import check, convert, demo, explain, export, lr, presets
@@ -37,6 +38,17 @@ def _root(
     """One optimizer recipe, the same training run in JAX and in PyTorch, and proof of it."""
 
 
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # The parser would keep the last in silence, though recipe files and --config add up.
+        if sum(arg.partition("=")[0] == "--preset" for arg in args) > 1:
+            ctx.fail(
+                "--preset is given more than once. To compare presets, write each to a file with "
+                "`optx export`, and pass the files to `optx lr`."
+            )
+        return super().parse_args(ctx, args)
+
+
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
@@ -50,7 +62,7 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
 
 
 for _module in (demo, presets, lr, explain, export, check, convert):
-    app.command(_module.__name__.rpartition(".")[2])(_reporting(_module.command))
+    app.command(_module.__name__.rpartition(".")[2], cls=_Command)(_reporting(_module.command))
 
 
 def main() -> None:
