@@ -122,3 +122,52 @@ def test_trees_without_leaves_and_tree_map_params():
     state = optax.tree_map_params(tx, jnp.ones_like, tx.init(SMALL.tree("float32")))
     assert state.momentum["up"]["kernel"].all()
     assert state.count == 0
+
+
+def test_metrics_tells_the_rate_where_inject_hyperparams_has_one_too():
+    schedule, params = optx.schedules.linear(0.5, 0.1, total_steps=4), jnp.ones(2)
+    tx = optax.inject_hyperparams(optx.adamw)(schedule, weight_decay=0.0)
+    state = tx.init(params)
+    for step in range(2):
+        _, state = tx.update(params, state, params)
+        assert optx.metrics(state)["learning_rate"] == np.float32(schedule(step))
+        assert state.hyperparams["learning_rate"] == np.float32(schedule(step))
+
+
+@pytest.mark.parametrize(
+    "dtype", ["int8", "uint8", "int16", "uint16", "uint32", "bfloat16", "float16", "float32"]
+)
+def test_a_traced_step_of_any_dtype_gets_the_eager_rate(dtype):
+    schedule = optx.schedules.warmup_cosine(1.0, total_steps=70_000, warmup_steps=125)
+    largest = jnp.finfo(dtype).max if "float" in dtype else jnp.iinfo(dtype).max
+    steps = np.array([0, 100, 127, largest], dtype)
+    expected = np.float32([schedule(int(step)) for step in steps])
+    np.testing.assert_array_equal(jax.jit(schedule)(steps), expected)
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_a_prng_key_among_the_parameters_passes_through(jit):
+    params = {"w": jnp.ones(2), "key": jax.random.key(1), "raw": jax.random.PRNGKey(1)}
+    grads = jax.grad(lambda p: 3 * p["w"].sum(), allow_int=True)(params)
+    groups = [optx.Group(optx.Frozen(), where=optx.Name("key|raw")), optx.Group(optx.SGD())]
+    for tx in (
+        optx.build(optx.Recipe(groups, optx.schedules.constant(0.1), clip_norm=1)),
+        optax.chain(optx.clip_grad_norm(1.0), optx.sgd(0.1)),
+    ):
+        init, update = (jax.jit(f) if jit else f for f in (tx.init, tx.update))
+        updates, _ = update(grads, init(params), params)
+        np.testing.assert_allclose(updates["w"], -0.1 / np.sqrt(2), rtol=1e-6)
+        assert updates["key"] == optax.set_to_zero().update(params, None)[0]["key"]
+        assert updates["raw"].tolist() == [0, 0]
+
+
+def test_another_optimizers_state_is_refused_by_name():
+    tx, params = optx.adamw(0.1, weight_decay=0), jnp.ones(2)
+    for state, name in [
+        (optax.adamw(0.1).init(params), "tuple of ScaleByAdamState, EmptyState"),
+        (optax.scale_by_adam().init(params), "ScaleByAdamState"),
+        (tx.init(params)._asdict(), "dict"),
+        (None, "NoneType"),
+    ]:
+        with pytest.raises(optx.OptxError, match=f"init returned, got {name}"):
+            jax.jit(tx.update)(params, state, params)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optx.spec import checks
+from optx.transforms import manual_axes
 
 _SMALL, _STACK = 4096, 16
 
@@ -38,6 +39,11 @@ def optx_global_norm(arrays: list[Any]) -> jax.Array:
     return global_norm(arrays)
 
 
+def _is_numeric(g: Any) -> bool:
+    """A PRNG key is not, nor is the `float0` that `jax.grad` gives for keys and integers."""
+    return bool(jnp.issubdtype(getattr(g, "dtype", float), jnp.number))
+
+
 def clip_factor(norm: jax.Array, limit: Any, eps: float) -> jax.Array:
     return jnp.minimum(1.0, limit / (norm + eps))
 
@@ -50,9 +56,17 @@ def clip_grad_norm(max_norm: float | jax.Array) -> optax.GradientTransformation:
     """
     if not isinstance(max_norm, jax.Array):
         checks.positive("max_norm", max_norm)
+    warn = manual_axes.warn_once()
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        factor = clip_factor(optx_global_norm(jax.tree.leaves(updates)), max_norm, 1e-6)
-        return jax.tree.map(lambda g: (g * factor).astype(jnp.result_type(g)), updates), state
+        if manual_axes.in_shard_map():
+            manual_axes.check_clipping(updates if params is None else params, warn)
+        norm = optx_global_norm(list(filter(_is_numeric, jax.tree.leaves(updates))))
+        factor = clip_factor(norm, max_norm, 1e-6)
+
+        def clipped(g: Any) -> Any:
+            return (g * factor).astype(jnp.result_type(g)) if _is_numeric(g) else g
+
+        return jax.tree.map(clipped, updates), state
 
     return optax.GradientTransformation(lambda params: optax.EmptyState(), update)

@@ -15,6 +15,7 @@ from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
 from optx.spec.recipe import Recipe, scheduled_settings, try_out
 from optx.spec.review import warn_of_float16_state
+from optx.transforms import manual_axes
 from optx.transforms.sharding import zeros_like
 from optx.transforms.state import (
     EXTENDED_VERSION,
@@ -23,7 +24,7 @@ from optx.transforms.state import (
     ExtendedRecipeState,
     RecipeState,
     State,
-    check_version,
+    check_state,
 )
 from optx.transforms.stepping import Inputs, Options, Slots, take_step
 from optx.transforms.tasks import Task, make_tasks, select
@@ -52,7 +53,7 @@ def transformation(setup: Setup) -> optax.GradientTransformationExtraArgs:
     warn_of_float16_state(recipe)
     # Without its schedule, so that recipes that differ in nothing else share a compiled step.
     rules = replace(recipe, schedule=constant(1.0))
-    options = Options(recipe.clip_norm, recipe.clip_eps, setup.direction_only)
+    warn = manual_axes.warn_once()
     curves: list[dict[str, Curve]] = [
         {**scheduled_settings(group), **(setup.overrides[index] if setup.overrides else {})}
         for index, group in enumerate(recipe.groups)
@@ -72,10 +73,15 @@ def transformation(setup: Setup) -> optax.GradientTransformationExtraArgs:
     def update(updates: Any, state: State, params: Any = None, **_: Any) -> tuple[Any, State]:
         if params is None and not setup.direction_only:
             raise OptxError("update needs params, got None: call tx.update(grads, state, params)")
-        check_version(state)
+        check_state(state)
         like = updates if params is None else params
         leaves, structure = jax.tree.flatten(like)
-        tasks = make_tasks(rules, describe(like), setup.layout)
+        described = describe(like)
+        tasks = make_tasks(rules, described, setup.layout)
+        split: tuple[manual_axes.MeshAxes, ...] = ()
+        if manual_axes.in_shard_map():
+            split = manual_axes.check_step(rules, tasks, leaves, state.count, warn)
+            manual_axes.check_stacks(rules, described, setup.layout, split, warn)
         grads = _flatten_like(structure, updates, "gradients")
         trees = state._asdict() if isinstance(state, RecipeState) else state.slots
         names = _slot_names(recipe, tasks)
@@ -100,6 +106,7 @@ def transformation(setup: Setup) -> optax.GradientTransformationExtraArgs:
             values,
             _flat_mask(setup.mask, like),
         )
+        options = Options(recipe.clip_norm, recipe.clip_eps, setup.direction_only, split)
         changes, slots, norm = take_step(tasks, options, inputs)
         changes = [
             _frozen_update(*pair) if x is None else x
@@ -190,5 +197,7 @@ def _check_fit(tasks: Sequence[Task], grads: list[Any], slots: Slots) -> None:
 
 
 def _frozen_update(p: Any, g: Any) -> jax.Array:
+    if jnp.issubdtype(getattr(p, "dtype", int), jax.dtypes.prng_key):
+        return jnp.zeros_like(p)
     floats = all(jnp.issubdtype(getattr(x, "dtype", int), jnp.floating) for x in (p, g))
     return zeros_like(p, jnp.result_type(p, g) if floats else jnp.result_type(p))

@@ -17,6 +17,7 @@ from optx.spec.algorithms.newton_schulz import (
     iterate_once,
     matrix_shape,
 )
+from optx.transforms.manual_axes import varying
 from optx.transforms.rounding import round_to
 from optx.transforms.sharding import replicated
 from optx.transforms.tasks import Task
@@ -86,9 +87,8 @@ def orthogonalize(
         u = task.block.to_logical(jnp, [replicated(part.astype(products)) for part in parts])
         u = u.reshape(len(u), rows, cols)
         u = u.mT if rows > cols else u
-        batches.setdefault(
-            (task.algorithm, products, u.shape[1:], jax.typeof(u).sharding), []
-        ).append((index, u))
+        kind = (task.algorithm, products, u.shape[1:], jax.typeof(u).sharding, varying(u))
+        batches.setdefault(kind, []).append((index, u))
 
     results: list[Any] = [None] * len(tasks)
     for (algorithm, *_), members in batches.items():

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optx.spec.algorithms import Frozen
-from optx.spec.errors import OptxError
+from optx.spec.errors import OptxError, listing
 from optx.spec.recipe import Recipe, check_recipe, scheduled_settings
 
 VERSION, EXTENDED_VERSION = 1, 2
@@ -66,6 +66,19 @@ class ExtendedRecipeState(NamedTuple):
 State = RecipeState | ExtendedRecipeState
 
 
+def check_state(state: object) -> None:
+    """Refuse the state of another optimizer or of a later release."""
+    if not isinstance(state, State):
+        parts = dict.fromkeys(_state_types(state))
+        holding = f" of {listing(parts)}" if type(state) is tuple and parts else ""
+        raise OptxError(
+            f"update needs the state that this optimizer's init returned, got "
+            f"{type(state).__name__}{holding}. Optax's own state has another layout; and a "
+            "checkpoint must be restored into the tree of tx.init"
+        )
+    check_version(state)
+
+
 def check_version(state: State) -> None:
     """Refuse state from a later release. Under `jit` there is no value to look at."""
     known = VERSION if isinstance(state, RecipeState) else EXTENDED_VERSION
@@ -74,6 +87,13 @@ def check_version(state: State) -> None:
             f"the optimizer state has format version {int(state.version)}, "
             f"and this optx reads up to {known}: upgrade optx"
         )
+
+
+def _state_types(state: object) -> list[str]:
+    """The parts of an `optax.chain`'s state."""
+    if type(state) is tuple:
+        return [name for part in state for name in _state_types(part)]
+    return [type(state).__name__]
 
 
 def metrics(opt_state: Any, recipe: Recipe | None = None) -> dict[str, jax.Array]:

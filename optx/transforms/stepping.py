@@ -11,7 +11,7 @@ import numpy as np
 from optx.spec.algorithms import reach, running
 from optx.spec.algorithms.ops import Array
 from optx.spec.layout.blocks import View
-from optx.transforms import generic, in_place
+from optx.transforms import generic, in_place, manual_axes
 from optx.transforms.clipping import clip_factor, global_norm
 from optx.transforms.leaf_inputs import LeafInputs, Rule
 from optx.transforms.tasks import PerLayer, Task, select, spread
@@ -35,6 +35,8 @@ class Options(NamedTuple):
     clip_norm: float | None
     clip_eps: float
     direction_only: bool
+    split: tuple[manual_axes.MeshAxes, ...]
+    """Inside `shard_map`, the axes over which each leaf is split. Outside it is empty."""
 
 
 def take_step(
@@ -51,11 +53,13 @@ def _step(
     tasks: Sequence[Task], options: Options, inputs: Inputs
 ) -> tuple[list[Any], Slots, jax.Array]:
     active = [_active_layers(task, inputs.t) for task in tasks]
-    norm = global_norm(
-        select(view, layers, inputs.grads[view.index], 0)
+    split = options.split or (frozenset(),) * len(inputs.grads)
+    counted = [
+        (select(view, layers, inputs.grads[view.index], 0), split[view.index])
         for task, layers in zip(tasks, active, strict=True)
         for view in task.block.views
-    )
+    ]
+    norm = manual_axes.total_norm(counted, global_norm)
     limit = options.clip_norm
     clip = None if limit is None else clip_factor(norm, limit, options.clip_eps)
 
