@@ -29,7 +29,7 @@ def check(name: str, pattern: object) -> int:
     if not isinstance(pattern, str):
         raise checks.refuse(name, pattern, "a regular expression, as a string")
     try:
-        return _compile(pattern).groups
+        return int(_compile(pattern).groups)
     except (re.error, regex.error, RecursionError, OverflowError, ValueError) as error:
         raise OptxError(
             f"{name} has a bad regular expression, {_shown(pattern)}: {error}"
@@ -47,12 +47,12 @@ def search(pattern: str, text: str) -> "regex.Match[str] | None":
 def sub(pattern: str, replacement: str, text: str) -> str:
     """`re.sub`, or an error if it takes too long."""
     try:
-        return _compile(pattern).sub(replacement, text, timeout=MAX_SECONDS)
+        return str(_compile(pattern).sub(replacement, text, timeout=MAX_SECONDS))
     except TimeoutError:
         raise _too_slow(pattern, text) from None
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(1 << 14)  # A layout may have a pattern for each of thousands of tensors.
 def _compile(pattern: str) -> "regex.Pattern[str]":
     if len(pattern) > MAX_LENGTH:
         raise ValueError(f"it is longer than the limit of {MAX_LENGTH:,} characters")
