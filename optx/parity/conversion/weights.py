@@ -1,47 +1,150 @@
-"""Copy weights from one framework to the other."""
+"""Copy a model's weights and state from one framework to the other."""
 
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+import optax
 import torch
 
 from optx.parity.arrays import from_leaves, has_values, to_leaves, to_numpy, to_tensor
-from optx.parity.pairing.matching import pair
+from optx.parity.pairing.matching import Pairing, pair_sides
+from optx.parity.pairing.sides import FlaxSide, TorchSide, read_model, read_variables
 from optx.spec import checks
-from optx.spec.errors import OptxError
-from optx.spec.layout import Layout
+from optx.spec.errors import OptxError, listing
+from optx.spec.layout import Layout, check_layout
+from optx.spec.layout.blocks import resolve
 from optx_torch import shards
+
+_WRAPPED = "module."
+"""Where torch's `AveragedModel` and timm's `ModelEmaV3` keep their copy of the model."""
+
+
+class LeftBehindWarning(UserWarning):
+    """Some tensors have no twin, so they were not copied.
+
+    Attributes:
+        source: The names of those in the model that was read.
+        target: The names of those in the model that was written, which are as they were.
+    """
+
+    def __init__(
+        self, message: str, source: Iterable[str] = (), target: Iterable[str] = ()
+    ) -> None:
+        super().__init__(message)
+        self.source, self.target = list(source), list(target)
 
 
 @checks.checked_keywords
 def weights_to_flax(model: torch.nn.Module, params: Any, *, layout: Layout | None = None) -> Any:
-    """A tree with the structure, dtypes and sharding of `params`, and the model's weights.
+    """Return a tree like `params`, in its dtypes and sharding, that holds the model's weights.
 
-    `params` may come from `jax.eval_shape`. What `layout` leaves open is settled as in `match`.
+    Buffers, such as BatchNorm's statistics, go across too if the tree has a place for them.
+    A warning names whatever has no twin on either side.
+
+    Args:
+        model: The torch model, or an averaged copy of it such as `AveragedModel`.
+        params: The Flax parameters, linen's variables with all their collections, or NNX state.
+            They may come from `jax.eval_shape`.
+        layout: How the two pair up. What it leaves open is settled as in `match`.
+
+    Example:
+        >>> import numpy as np
+        >>> norm = torch.nn.BatchNorm1d(2)
+        >>> variables = {
+        ...     "params": {"scale": np.zeros(2, "f"), "bias": np.zeros(2, "f")},
+        ...     "batch_stats": {"mean": np.zeros(2, "f"), "var": np.zeros(2, "f")},
+        ... }
+        >>> weights_to_flax(norm, variables)["batch_stats"]["var"].tolist()
+        [1.0, 1.0]
     """
-    require_values(model.parameters(), "the model")
-    pairing = pair(model, params, layout)
-    leaves, structure = jax.tree.flatten(params)
+    ours, twin, pairing = _pair(model, params, layout)
+    arrays = {}
     for block in pairing.blocks:
-        like = [leaves[view.index] for view in block.views]
-        arrays = to_leaves(block, lambda name: to_numpy(pairing.parameters[name]), like)
-        for view, array in zip(block.views, arrays, strict=True):
-            leaves[view.index] = array
-    return jax.tree.unflatten(structure, leaves)
+        like = [twin.arrays[view.index] for view in block.views]
+        made = to_leaves(block, lambda name: to_numpy(ours.values[name]), like)
+        arrays.update(zip((view.index for view in block.views), made, strict=True))
+    _warn_of_the_rest(ours, twin, pairing, to_flax=True)
+    return twin.with_arrays(arrays)
 
 
 @checks.checked_keywords
 def weights_to_torch(params: Any, model: torch.nn.Module, *, layout: Layout | None = None) -> None:
-    """Copy the weights in `params` into the model: the inverse of `weights_to_flax`."""
-    leaves = jax.tree.leaves(params)
-    require_values(leaves, "params")
-    require_values(model.parameters(), "the model")
-    pairing = pair(model, params, layout)
+    """Copy the weights and state in `params` into the model: the inverse of `weights_to_flax`.
+
+    A warning names whatever has no twin on either side.
+
+    Args:
+        params: The Flax parameters, linen's variables with all their collections, or NNX state.
+        model: The torch model, or an averaged copy of it such as `AveragedModel`.
+        layout: How the two pair up. What it leaves open is settled as in `match`.
+
+    Example:
+        >>> import numpy as np
+        >>> layer = torch.nn.Linear(2, 1, bias=False)
+        >>> weights_to_torch({"kernel": np.array([[1.0], [2.0]])}, layer)
+        >>> layer.weight.tolist()
+        [[1.0, 2.0]]
+    """
+    if any(isinstance(x, optax.EmaState) for x in jax.tree.leaves(params, _is_ema_state)):
+        raise OptxError(
+            "params holds the state of optax.ema, whose average starts from zero. Pass the "
+            "average: what its update returns, or optax.tree.bias_correction(ema, decay, count)"
+        )
+    ours, twin, pairing = _pair(model, params, layout)
+    require_values((twin.arrays[v.index] for b in pairing.blocks for v in b.views), "params")
+    # Before the first copy, so that a warning that is turned into an error changes nothing.
+    _warn_of_the_rest(ours, twin, pairing, to_flax=False)
     with torch.no_grad():
         for block in pairing.blocks:
-            for name, array in from_leaves(block, leaves):
-                p = pairing.parameters[name]
+            for name, array in from_leaves(block, twin.arrays):
+                p = ours.values[name]
                 p.copy_(shards.copy_like(to_tensor(array), p))
+
+
+def _is_ema_state(node: Any) -> bool:
+    return isinstance(node, optax.EmaState)
+
+
+def _pair(
+    model: torch.nn.Module, params: Any, layout: Layout | None
+) -> tuple[TorchSide, FlaxSide, Pairing]:
+    ours, hints = read_model(model), check_layout(layout)
+    require_values(model.parameters(), "the model")
+    twin = read_variables(params, ours, hints)
+    if all(name.startswith(_WRAPPED) for name in ours.parameters):
+        spelled = (block.tensors[0].name for block in resolve(twin.leaves, hints))
+        if not any(name.startswith(_WRAPPED) for name in spelled):
+            ours = ours.without_prefix(_WRAPPED)
+    pairing = pair_sides(ours, twin, hints)
+    require_values((ours.values[t.name] for b in pairing.blocks for t in b.tensors), "the model")
+    return ours, twin, pairing
+
+
+def _warn_of_the_rest(model: TorchSide, twin: FlaxSide, pairing: Pairing, *, to_flax: bool) -> None:
+    names = {tensor.name for block in pairing.blocks for tensor in block.tensors}
+    indices = {view.index for block in pairing.blocks for view in block.views}
+    in_torch = [n for n in model.tensors if n not in names and n not in model.dispensable]
+    in_flax = [label for i, label in enumerate(twin.labels) if i not in indices] + twin.streams
+    sides = [("torch", in_torch), ("Flax", in_flax)]
+    (source, behind), (target, stale) = sides if to_flax else sides[::-1]
+    sentences = []
+    if behind:
+        sentences.append(f"These have no twin, and stay behind in {source}: {listing(behind)}.")
+    if stale:
+        sentences.append(
+            f"These have no twin, and are left as they were in {target}: {listing(stale)}."
+        )
+    if any(map(model.is_statistic, in_torch)) and not in_flax:
+        sentences.append(
+            "To carry BatchNorm's statistics, pass all the variables, not only params."
+        )
+    if "n_averaged" in in_torch and not to_flax:
+        sentences.append("Set n_averaged: while it is 0, update_parameters overwrites the average.")
+    if sentences:
+        # Past the public function and its check of keywords.
+        warnings.warn(LeftBehindWarning(" ".join(sentences), behind, stale), stacklevel=4)
 
 
 def require_values(arrays: Any, what: str) -> None:

@@ -1,6 +1,7 @@
 """Pair leaves with torch tensors by their values, where the weights were copied across."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,6 +13,8 @@ from optx.parity.pairing.readings import Reading, layer_shape, merged, orientati
 from optx.spec.layout.blocks import Leaf, View
 from optx.spec.tensors import Tensor
 
+_MOST_PARTS = 64
+
 
 def same(a: Array, b: Array) -> bool:
     return a.shape == b.shape and np.array_equal(_single(a), _single(b))
@@ -21,7 +24,7 @@ def _single(x: Array) -> Array:
     return x.astype(np.float32, copy=False)
 
 
-def _fingerprint(x: Array, axis: Any = None) -> Any:
+def fingerprint(x: Array, axis: Any = None) -> Any:
     """The same for any permutation, and additive over the parts of a tensor."""
     return _single(x).view(np.uint32).sum(axis, dtype=np.uint64)
 
@@ -31,28 +34,43 @@ class ValueIndex:
 
     def __init__(self, tensors: Mapping[str, Tensor], read: Callable[[str], Array]) -> None:
         self.tensors, self.read = tensors, read
-        self.wholes: dict[tuple[int, int], list[str]] = {}
+        self._wholes: dict[tuple[int, int], list[str]] = {}
+        self._by_row_size: dict[int, list[tuple[str, int]]] = {}
         for name, tensor in tensors.items():
-            self.wholes.setdefault((tensor.size, int(_fingerprint(read(name)))), []).append(name)
+            self._wholes.setdefault((tensor.size, int(fingerprint(read(name)))), []).append(name)
+            for axis, length in enumerate(tensor.shape[:2] if tensor.size else ()):
+                self._by_row_size.setdefault(tensor.size // length, []).append((name, axis))
         self._running = functools.cache(self._running_fingerprints)
+        self._windows = functools.cache(self._sorted_windows)
 
     def _running_fingerprints(self, name: str, axis: int) -> Array:
         x = self.read(name)
-        rows = _fingerprint(x, tuple(other for other in range(x.ndim) if other != axis))
+        rows = fingerprint(x, tuple(other for other in range(x.ndim) if other != axis))
         return np.concatenate([np.zeros(1, np.uint64), np.cumsum(rows)])
 
+    def _sorted_windows(self, row_size: int, rows: int) -> Array:
+        """For every run of so many rows: its fingerprint, whose it is, and its offset."""
+        windows = [np.zeros((3, 0), np.uint64)]
+        for owner, (name, axis) in enumerate(self._by_row_size[row_size]):
+            if rows < self.tensors[name].shape[axis] <= _MOST_PARTS * rows:
+                running = self._running(name, axis)
+                sums = running[rows:] - running[:-rows]
+                offsets = np.arange(len(sums), dtype=np.uint64)
+                windows.append(np.stack([sums, np.full_like(sums, owner), offsets]))
+        joined = np.concatenate(windows, axis=1)
+        return np.ascontiguousarray(joined[:, joined[0].argsort()])
+
     def _places(self, x: Array) -> Iterator[tuple[str, int, int | None]]:
-        """Name, axis and offset of whatever has the fingerprint of `x`."""
-        fingerprint = _fingerprint(x)
-        yield from ((name, 0, None) for name in self.wholes.get((x.size, int(fingerprint)), ()))
-        for name, tensor in self.tensors.items():
-            if x.size < tensor.size <= 64 * x.size:
-                for axis, length in enumerate(tensor.shape[:2]):
-                    rows, rest = divmod(x.size * length, tensor.size)
-                    if not rest:
-                        running = self._running(name, axis)
-                        offsets = np.flatnonzero(running[rows:] - running[:-rows] == fingerprint)
-                        yield from ((name, axis, int(offset)) for offset in offsets)
+        """Name, axis and offset of the tensors, or else the parts, with the fingerprint of `x`."""
+        wanted = fingerprint(x)
+        if wholes := self._wholes.get((x.size, int(wanted))):
+            yield from ((name, 0, None) for name in wholes)
+            return
+        groups = (itertools.combinations(x.shape, count) for count in range(x.ndim + 1))
+        for row_size in set(map(math.prod, itertools.chain(*groups))) & self._by_row_size.keys():
+            sums, owners, offsets = self._windows(row_size, x.size // row_size)
+            for i in range(sums.searchsorted(wanted), sums.searchsorted(wanted, "right")):
+                yield *self._by_row_size[row_size][owners[i]], int(offsets[i])
 
     def _find(self, leaf: Leaf, x: Array) -> Reading | None:
         """The one place that holds `x`. Constants and repeated values tell nothing."""

@@ -2,12 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from optx.parity.arrays import Array
 from optx.spec.layout import axes
 from optx.spec.layout.blocks import Block, Leaf, View
+from optx.spec.layout.lookup import Lookup
 from optx.spec.tensors import Tensor
+
+_MOST_AXES = 5
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,22 @@ class Reading:
 
     def view(self, leaf: Leaf) -> View:
         return View(0, leaf, self.stack_axes, self.merges, self.targets)
+
+    def cut(self, leaf: Leaf, read: Callable[[str], Array]) -> Array:
+        """The leaf's values, from the torch tensors that `read` returns."""
+        view, layers = self.view(leaf), [read(name) for name in self.targets]
+        if self.offset is not None:
+            rows = range(self.offset, self.offset + view.shape[view.output_axis])
+            layers = [layer.take(rows, view.output_axis) for layer in layers]
+        return np.asarray(view.from_logical(np.stack(layers)))
+
+
+Readings = dict[int, Reading]
+"""By the index of the leaf."""
+
+
+def targets_of(readings: Readings) -> set[str]:
+    return {name for reading in readings.values() for name in reading.targets}
 
 
 def readings_of(block: Block) -> Iterator[tuple[int, Reading]]:
@@ -49,7 +71,7 @@ def merged(shape: tuple[int, ...], merges: axes.Merges) -> tuple[int, ...]:
 
 def conventional(leaf: Leaf, ndim: int, target: Tensor) -> list[axes.Merges]:
     """The orientations that the two sides' kinds of module imply."""
-    if not leaf.is_kernel:
+    if not leaf.is_kernel or ndim < 2:
         flatten = len(target.shape) == 1 and ndim > 1 and leaf.key in ("bias", "scale")
         return [(tuple(range(ndim)),) if flatten else axes.unchanged(ndim)]
     if len(target.shape) != 2:
@@ -61,7 +83,67 @@ def conventional(leaf: Leaf, ndim: int, target: Tensor) -> list[axes.Merges]:
 def orientations(leaf: Leaf, ndim: int, target: Tensor) -> Iterator[axes.Merges]:
     """Every way to permute and merge the axes into the target's rank, the usual ones first."""
     yield from conventional(leaf, ndim, target)
-    if 0 < len(target.shape) <= ndim <= 5:
+    yield from regroupings(ndim, len(target.shape))
+
+
+def regroupings(ndim: int, rank: int) -> Iterator[axes.Merges]:
+    """Every way to permute `ndim` axes and merge them into `rank`."""
+    if 0 < rank <= ndim <= _MOST_AXES:
         for order in itertools.permutations(range(ndim)):
-            for cuts in itertools.combinations(range(1, ndim), len(target.shape) - 1):
+            for cuts in itertools.combinations(range(1, ndim), rank - 1):
                 yield tuple(order[a:b] for a, b in itertools.pairwise((0, *cuts, ndim)))
+
+
+def fitted(
+    shape: tuple[int, ...], options: Iterable[axes.Merges], target: tuple[int, ...]
+) -> list[axes.Merges]:
+    """The options that give the target's shape, once axes of length 1 are added or merged away.
+
+    Of those that put the elements in the same order, only the first is kept.
+    """
+    found: dict[tuple[int, ...], axes.Merges] = {}
+    for merges in sorted(options, key=lambda merges: merged(shape, merges) != target):
+        sizes = merged(shape, merges)
+        if sizes != target:
+            if not target or squeezed(sizes) != squeezed(target):
+                continue
+            long = (group for group, size in zip(merges, sizes, strict=True) if size != 1)
+            spare = [group for group, size in zip(merges, sizes, strict=True) if size == 1]
+            first, *rest = (
+                next(long) if size != 1 else spare.pop(0) if spare else () for size in target
+            )
+            merges = ((*itertools.chain(*spare), *first), *rest)
+        found.setdefault(tuple(a for group in merges for a in group if shape[a] != 1), merges)
+    return list(found.values())
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def declared_axes(hints: Lookup, name: str, ndim: int) -> axes.Merges | None:
+    """What the user's layout says of a tensor's axes, if that can apply to a leaf of this rank."""
+    pattern = hints.axes(name)
+    if pattern is None:
+        return None
+    merges = axes.conv(ndim) if pattern == "conv" else axes.parse_pattern(pattern)
+    return merges if sum(map(len, merges)) == ndim else None
+
+
+def whole_tensors_only(
+    readings: Readings, leaves: Sequence[Leaf], tensors: Mapping[str, Tensor]
+) -> Readings:
+    """Drop the leaves of any torch tensor that they do not fill exactly once."""
+    claims: dict[str, list[tuple[int, int, int]]] = {}
+    for index, reading in readings.items():
+        view = reading.view(leaves[index])
+        rows = view.shape[view.output_axis] if view.shape else 1
+        for name in reading.targets:
+            total = tensors[name].shape[view.output_axis] if view.shape else 1
+            claims.setdefault(name, []).append((reading.offset or 0, rows, total))
+    filled = set()
+    for name, parts in claims.items():
+        starts = [start for start, _, _ in sorted(parts)] + [parts[0][2]]
+        if starts == [0] + [start + rows for start, rows, _ in sorted(parts)]:
+            filled.add(name)
+    return {index: r for index, r in readings.items() if filled.issuperset(r.targets)}

@@ -1,0 +1,165 @@
+"""What each of the two models holds: parameters, and state such as BatchNorm's statistics."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import torch
+
+from optx.spec.layout import Layout
+from optx.spec.layout.blocks import Leaf
+from optx.spec.tensors import Tensor
+from optx.transforms import trees
+from optx_torch.model import bare, describe, modules
+
+STATISTICS = {"mean": "running_mean", "var": "running_var"}
+"""BatchNorm's statistics, as Flax and torch call them."""
+
+
+def torch_key(name: str) -> str:
+    """The last component of a name, with a statistic in torch's spelling."""
+    key = name.rpartition(".")[2]
+    return STATISTICS.get(key, key)
+
+
+@dataclass(frozen=True)
+class TorchSide:
+    """A model's parameters, then its buffers, by name."""
+
+    tensors: dict[str, Tensor]
+    values: dict[str, torch.Tensor]
+    buffers: frozenset[str] = frozenset()
+    dispensable: frozenset[str] = frozenset()
+    """Buffers that a new model has too, or that have no effect on it."""
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        return {name: t for name, t in self.tensors.items() if name not in self.buffers}
+
+    def is_statistic(self, name: str) -> bool:
+        return name in self.buffers and torch_key(name) in STATISTICS.values()
+
+    def without_prefix(self, prefix: str) -> "TorchSide":
+        return TorchSide(
+            {
+                name.removeprefix(prefix): replace(tensor, name=name.removeprefix(prefix))
+                for name, tensor in self.tensors.items()
+            },
+            {name.removeprefix(prefix): x for name, x in self.values.items()},
+            frozenset(name.removeprefix(prefix) for name in self.buffers),
+            frozenset(name.removeprefix(prefix) for name in self.dispensable),
+        )
+
+
+def read_model(model: torch.nn.Module, *, buffers: bool = True) -> TorchSide:
+    described, dispensable = describe(model), set()
+    parameters = {tensor.name for tensor in described.values()}
+    for prefix, module in modules(model, "") if buffers else ():
+        for key, x in module.named_buffers(recurse=False):
+            described.setdefault(x, replace(bare(prefix + key, x), trainable=False))
+            # BatchNorm reads its count only for a cumulative average.
+            idle = key == "num_batches_tracked" and getattr(module, "momentum", None) is not None
+            if idle or key in module._non_persistent_buffers_set:
+                dispensable.add(prefix + key)
+    tensors = {tensor.name: tensor for tensor in described.values()}
+    values = {tensor.name: x for x, tensor in described.items()}
+    return TorchSide(
+        tensors, values, frozenset(tensors.keys() - parameters), frozenset(dispensable)
+    )
+
+
+@dataclass(frozen=True)
+class FlaxSide:
+    """The leaves of a tree that a torch tensor could hold."""
+
+    tree: Any
+    leaves: tuple[Leaf, ...]
+    """With the paths that a layout reads."""
+    arrays: list[Any]
+    labels: list[str]
+    """The paths as the user knows them."""
+    positions: list[int]
+    """Where each is in `jax.tree.leaves(tree)`."""
+    state: frozenset[int] = frozenset()
+    """The leaves that are no parameters, and so may go without a twin."""
+    streams: list[str] = field(default_factory=list)
+    """The labels of random keys and their counters, which are not among the leaves."""
+
+    def with_arrays(self, arrays: Mapping[int, Any]) -> Any:
+        """The tree, with these in place of the leaves of the same index."""
+        flat, structure = jax.tree.flatten(self.tree)
+        for index, array in arrays.items():
+            flat[self.positions[index]] = array
+        return jax.tree.unflatten(structure, flat)
+
+
+def read_params(params: Any) -> FlaxSide:
+    """A tree as an optimizer sees it, where every leaf is a parameter."""
+    leaves = trees.describe(params)
+    return FlaxSide(
+        params, leaves, jax.tree.leaves(params), list(map(str, leaves)), list(range(len(leaves)))
+    )
+
+
+def read_variables(variables: Any, model: TorchSide, layout: Layout) -> FlaxSide:
+    """A whole model's tree, spelled so that one layout serves it and its parameters alone."""
+    flat = jax.tree.leaves(variables)
+    positions = [position for position, x in enumerate(flat) if not _is_setting(x)]
+    leaves = list(trees.describe(jax.tree.map(lambda x: None if _is_setting(x) else x, variables)))
+    classes = list(_variable_classes(variables))
+    is_stream = [
+        "RngState" in classes[position] or leaf.dtype.startswith("key<")
+        for position, leaf in zip(positions, leaves, strict=True)
+    ]
+    streams = [str(leaf) for leaf, stream in zip(leaves, is_stream, strict=True) if stream]
+    kept = [index for index, stream in enumerate(is_stream) if not stream]
+    leaves, positions = [leaves[i] for i in kept], [positions[i] for i in kept]
+
+    labels = list(map(str, leaves))
+    state = {
+        index
+        for index, position in enumerate(positions)
+        if "Variable" in classes[position] and "Param" not in classes[position]
+    }
+    if _has_collections(leaves, model, layout):
+        state |= {index for index, leaf in enumerate(leaves) if leaf.path[0] != "params"}
+        leaves = _without_collections(leaves)
+    if any(map(model.is_statistic, model.buffers)):
+        paths = {leaf.path for leaf in leaves}
+        for index, leaf in enumerate(leaves):
+            if leaf.key in STATISTICS and all((*leaf.path[:-1], k) in paths for k in STATISTICS):
+                leaves[index] = replace(leaf, path=(*leaf.path[:-1], STATISTICS[leaf.key]))
+                state.add(index)
+    arrays = [flat[position] for position in positions]
+    return FlaxSide(variables, tuple(leaves), arrays, labels, positions, frozenset(state), streams)
+
+
+def _is_setting(leaf: Any) -> bool:
+    """Equinox keeps activations, flags and dropout rates among its leaves."""
+    return not hasattr(leaf, "shape")
+
+
+def _variable_classes(tree: Any) -> Iterator[set[str]]:
+    """For each leaf, the names of the Flax classes that its box is an instance of."""
+    for node in jax.tree.leaves(tree, is_leaf=trees._is_box):
+        names = {cls.__name__ for cls in type(node).__mro__ if cls.__module__.startswith("flax.")}
+        yield from (names for _ in jax.tree.leaves(node))
+
+
+def _has_collections(leaves: list[Leaf], model: TorchSide, layout: Layout) -> bool:
+    """Whether the roots are linen's `params`, `batch_stats` and so on, and no module's names."""
+    roots = {leaf.path[0] if len(leaf.path) > 1 else None for leaf in leaves}
+    spelled = any("params" in entry for entry in (*layout.stacked, *layout.rename))
+    in_torch = any(name.startswith("params.") for name in model.tensors)
+    return "params" in roots and None not in roots and not spelled and not in_torch
+
+
+def _without_collections(leaves: list[Leaf]) -> list[Leaf]:
+    """A leaf keeps its collection only if an earlier one, or a parameter, has the same path."""
+    owners = {leaf.path[1:]: leaf for leaf in reversed(leaves)}
+    owners |= {leaf.path[1:]: leaf for leaf in leaves if leaf.path[0] == "params"}
+    return [
+        replace(leaf, path=leaf.path[1:]) if owners[leaf.path[1:]] is leaf else leaf
+        for leaf in leaves
+    ]
