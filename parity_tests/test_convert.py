@@ -290,7 +290,9 @@ def test_what_cannot_be_carried_is_named(stopped):
             parity.to_optax(model, optimizer, params, tx or adamw(), scheduler=scheduler)
 
     refused("probe step differs", optax.adamw(2 * LR))
-    refused("Adam in torch and Muon in JAX: down.weight", optx.muon(RATE, weight_decay=WD))
+    refused(
+        "mu and nu in torch, and JAX keeps momentum: down.weight", optx.muon(RATE, weight_decay=WD)
+    )
     refused("no twin", optax.chain(adamw(), optax.ema(0.9)))
     scheduler.step()
     refused("scheduler is at step 8.* 7 updates")

@@ -1,12 +1,14 @@
 """Move arrays between torch, NumPy and JAX, with their bits intact and no memory shared."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
 from optx.spec.layout.blocks import Block
@@ -15,9 +17,16 @@ from optx_torch import shards
 Array = NDArray[Any]
 
 
-def to_numpy(tensor: torch.Tensor) -> Array:
-    """A view where that is possible, so only for reading."""
-    tensor = shards.whole(tensor.detach()).cpu()
+def to_numpy(x: Any) -> Array:
+    """A torch tensor or a JAX array, as a view where that is possible, so only for reading.
+
+    One that is spread over several processes is gathered, so all of them must ask for it.
+    """
+    if spans_processes(x) and not x.is_fully_replicated:
+        return np.asarray(multihost_utils.process_allgather(x, tiled=True))
+    if not isinstance(x, torch.Tensor):
+        return np.asarray(x)
+    tensor = shards.whole(x.detach()).cpu()
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy().view(jnp.bfloat16))
     return tensor.numpy()
@@ -31,28 +40,54 @@ def to_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def spans_processes(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not x.is_fully_addressable
+
+
+def beside(tree: Any) -> AbstractContextManager[Any]:
+    """Make new JAX arrays where those of `tree` are, and not on a host's accelerator."""
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
+    devices = (device for x in arrays for device in x.sharding.addressable_devices)
+    first = min(devices, key=lambda device: device.id, default=None)
+    return nullcontext() if first is None else jax.default_device(first)
+
+
 def has_values(x: Any) -> bool:
     return not x.is_meta if isinstance(x, torch.Tensor) else isinstance(x, jax.Array | np.ndarray)
 
 
 def to_leaves(block: Block, read: Callable[[str], Array], like: Sequence[Any]) -> list[jax.Array]:
     """The block's leaves from its logical tensors, in the dtype and sharding of `like`."""
-    stack = np.empty((len(block.tensors), *block.shape), like[0].dtype)
-    for layer, tensor in enumerate(block.tensors):
-        stack[layer] = read(tensor.name)
-    return [
-        jax.block_until_ready(jax.device_put(np.array(part, order="C", copy=None), _placement(x)))
-        for part, x in zip(block.from_logical(np, stack), like, strict=True)
-    ]
+    if len(block.tensors) == 1:
+        stack = np.asarray(read(block.tensors[0].name), like[0].dtype)[None]
+    else:
+        stack = np.empty((len(block.tensors), *block.shape), like[0].dtype)
+        for layer, tensor in enumerate(block.tensors):
+            stack[layer] = read(tensor.name)
+    parts = block.from_logical(np, stack)
+    return [placed_like(part.reshape(x.shape), x) for part, x in zip(parts, like, strict=True)]
 
 
-def _placement(like: Any) -> Any:
+def placed_like(array: Array, like: Any) -> jax.Array:
+    """A copy on the devices of `like`. Each process takes its own shards."""
+
+    def own(x: Array) -> Array:
+        # JAX would share the memory of a contiguous array. Others it transposes faster than NumPy.
+        return np.array(x) if x.flags.c_contiguous else x
+
     uncommitted = isinstance(like, jax.Array) and not like.committed
-    return None if uncommitted else getattr(like, "sharding", None)
+    sharding = None if uncommitted else getattr(like, "sharding", None)
+    if sharding is None:
+        placed = jax.device_put(own(array))
+    else:
+        placed = jax.make_array_from_callback(array.shape, sharding, lambda at: own(array[at]))
+    result: jax.Array = jax.block_until_ready(placed)
+    return result
 
 
 def from_leaves(block: Block, leaves: Sequence[Any]) -> Iterator[tuple[str, Array]]:
     """The block's logical tensors, for reading, from a list of all the tree's leaves."""
-    stack = block.to_logical(np, [np.asarray(leaves[view.index]) for view in block.views])
+    arrays = [to_numpy(leaves[view.index]).reshape(view.leaf.shape) for view in block.views]
+    stack = block.to_logical(np, arrays)
     for layer, tensor in enumerate(block.tensors):
         yield tensor.name, stack[layer, ...]

@@ -1,57 +1,222 @@
-"""Find one's way in the state of any Optax chain."""
+"""Sort the leaves of any Optax chain's state by what they are.
 
-from collections.abc import Callable
-from typing import Any
+Only Optax's own state types and ours are known by their fields. What any other type holds is set
+aside, for `optax_behaviour` and the probe step to explain.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-_COUNTS = ("count", "gradient_step")
-MOST_MICRO_STEPS = 4096
-"""How long to wait for a `MultiSteps` to apply an update."""
+from optx.parity.arrays import to_numpy
+from optx.spec.errors import OptxError
+from optx.transforms.state import SLOTS, ExtendedRecipeState, RecipeState, check_version
+
+Path = tuple[str, ...]
 
 
-def _field(path: Any) -> str | None:
-    names = [getattr(key, "name", None) for key in path]
-    if names[-1:] == ["value"]:  # `nnx.Optimizer` keeps each array in a box.
-        names.pop()
-    return names[-1] if names else None
+class Role(Enum):
+    COUNT = auto()
+    SETTING = auto()
+    """A constant, or a record that no later update depends on."""
+    MICRO_STEP = auto()
+    ACCUMULATOR = auto()
+    INNER = auto()
+    """The state of another transformation."""
 
 
-def _is_integer(x: Any) -> bool:
-    return hasattr(x, "dtype") and not x.shape and bool(jnp.issubdtype(x.dtype, jnp.integer))
+_ROW_MEANS, _COLUMN_MEANS = "v_row", "v_col"
+_COUNTED: dict[str, Role | str] = {"count": Role.COUNT}
+_INJECTED = _COUNTED | {"hyperparams": Role.SETTING, "inner_state": Role.INNER}
+_OPTAX: dict[str, dict[str, Role | str]] = {
+    "ScaleByAdamState": _COUNTED | {"mu": "mu", "nu": "nu"},
+    "ScaleByLionState": _COUNTED | {"mu": "mu"},
+    "MuonState": _COUNTED | {"mu": "momentum", "ns_coeffs": Role.SETTING},
+    "TraceState": {"trace": "momentum_sum"},
+    "EmaState": _COUNTED | {"ema": "step_average"},
+    "FactoredState": _COUNTED | {"v": "nu", "v_row": _ROW_MEANS, "v_col": _COLUMN_MEANS},
+    "ScaleByScheduleState": _COUNTED,
+    "WrappedScheduleState": _COUNTED,
+    "WeightDecaySchedule": _COUNTED,
+    "InjectHyperparamsState": _INJECTED,
+    "InjectStatefulHyperparamsState": _INJECTED | {"hyperparams_states": Role.INNER},
+    "MultiStepsState": {
+        "mini_step": Role.MICRO_STEP,
+        "gradient_step": Role.COUNT,
+        "inner_opt_state": Role.INNER,
+        "acc_grads": Role.ACCUMULATOR,
+        "skip_state": Role.SETTING,
+    },
+    "ApplyIfFiniteState": {
+        **dict.fromkeys(("notfinite_count", "last_finite", "total_notfinite"), Role.SETTING),
+        "inner_state": Role.INNER,
+    },
+    "ZeroNansState": {"found_nan": Role.SETTING},
+}
+"""The role of each field, or the slot that it holds. By name, since Optax exports only some."""
+_OURS = _COUNTED | dict.fromkeys(("version", "learning_rate", "grad_norm"), Role.SETTING)
 
 
-def fields(state: Any, *names: str) -> dict[str, Any]:
-    """The integer scalars that have one of these field names, by path."""
-    return {
-        jax.tree_util.keystr(path): x
-        for path, x in jax.tree.leaves_with_path(state)
-        if _field(path) in names and _is_integer(x)
-    }
+class Held(NamedTuple):
+    """An array that belongs to one leaf of the parameters."""
+
+    position: int
+    averaged_axis: int | None = None
+    """The leaf's axis that it lacks, if it is one of Adafactor's factors."""
 
 
-def counts(state: Any) -> dict[str, Any]:
-    """Everything that counts updates: Adam's, each schedule's, each wrapper's."""
-    return fields(state, *_COUNTS)
+@dataclass
+class Survey:
+    """A state's leaves, and the positions among them of each kind.
+
+    Attributes:
+        slots: For each leaf of the parameters, its arrays in known types, by slot.
+        strangers: For each leaf, the arrays of its shape in other types, by the path of their tree.
+        others: All else that other types hold.
+        updates_made: The counts of `MultiSteps`, which are among `counts` too.
+        look_alikes: The types that were taken for Optax's by their name and fields alone.
+    """
+
+    leaves: list[Any]
+    structure: Any
+    paths: list[str]
+    slots: list[dict[str, Held]]
+    strangers: list[dict[str, Held]]
+    counts: list[int] = field(default_factory=list)
+    settings: list[int] = field(default_factory=list)
+    micro_steps: list[int] = field(default_factory=list)
+    accumulators: list[int] = field(default_factory=list)
+    updates_made: list[int] = field(default_factory=list)
+    others: list[int] = field(default_factory=list)
+    look_alikes: set[str] = field(default_factory=set)
+
+    def state(self) -> Any:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+    def is_array(self, position: int) -> bool:
+        return bool(np.shape(self.leaves[position]))
+
+    @property
+    def has_plain_counts(self) -> bool:
+        """Whether everything that follows from the step is known to equal it."""
+        return not self.others and len(self.micro_steps) <= 1
+
+    def number(self, position: int) -> int:
+        return int(to_numpy(self.leaves[position]))
 
 
-def map_fields(function: Callable[[Any], Any], state: Any, *names: str) -> Any:
-    return jax.tree.map_with_path(
-        lambda path, x: function(x) if _field(path) in names and _is_integer(x) else x, state
+def plain(path: Any) -> Path:
+    """A path as a checkpoint spells it, without the last step into a Flax box."""
+    boxed = path and isinstance(path[-1], jax.tree_util.GetAttrKey) and path[-1].name == "value"
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path[: -1 if boxed else None])
+
+
+def survey(state: Any, params: Any, *, trust_look_alikes: bool = False) -> Survey:
+    shapes = {plain(path): np.shape(x) for path, x in jax.tree.leaves_with_path(params)}
+    index = {path: number for number, path in enumerate(shapes)}
+    with_paths, structure = jax.tree.flatten_with_path(state)
+    found = Survey(
+        [x for _, x in with_paths],
+        structure,
+        [jax.tree_util.keystr(path) for path, _ in with_paths],
+        [{} for _ in index],
+        [{} for _ in index],
     )
+    roles = dict(_roles(state, (), found.look_alikes if trust_look_alikes else None))
+    accumulating = {path[:-1] for path, role in roles.items() if role is Role.MICRO_STEP}
+    lists = {
+        Role.COUNT: found.counts,
+        Role.SETTING: found.settings,
+        Role.MICRO_STEP: found.micro_steps,
+        Role.ACCUMULATOR: found.accumulators,
+    }
+    for position, (keys, x) in enumerate(with_paths):
+        path = plain(keys)
+        ends = range(len(path) + 1)
+        owner = next((path[:end] for end in ends if path[:end] in roles), None)
+        role = None if owner is None else roles[owner]
+        if role is Role.COUNT and accumulating:
+            if path[:-1] in accumulating:
+                found.updates_made.append(position)
+            elif not any(path[:end] in accumulating for end in ends):
+                role = None  # It counts micro-batches.
+        if isinstance(role, Role):
+            lists[role].append(position)
+            continue
+        if role is not None and owner is not None:
+            if (leaf := path[len(owner) :]) not in index:
+                raise OptxError(
+                    f"the Optax state holds {found.paths[position]}, which params lacks"
+                )
+            if _is_placeholder(role, np.shape(x), shapes[leaf], roles, owner):
+                found.settings.append(position)
+                continue
+            if role not in found.slots[index[leaf]]:
+                found.slots[index[leaf]][role] = Held(position, _averaged(role, shapes[leaf]))
+                continue
+        start = next((end for end in ends if shapes.get(path[end:]) == np.shape(x)), None)
+        if start is not None and jnp.issubdtype(jnp.result_type(x), jnp.floating):
+            found.strangers[index[path[start:]]]["/".join(path[:start])] = Held(position)
+        else:
+            found.others.append(position)
+    for slots in found.slots:
+        if _ROW_MEANS in slots and "nu" in slots:  # The leaf is not factored.
+            found.settings += [slots.pop(name).position for name in (_ROW_MEANS, _COLUMN_MEANS)]
+    return found
 
 
-def map_counts(function: Callable[[Any], Any], state: Any) -> Any:
-    return map_fields(function, state, *_COUNTS)
+def _is_placeholder(
+    slot: str, shape: tuple[int, ...], leaf: tuple[int, ...], roles: Any, owner: Path
+) -> bool:
+    """Where Adafactor factors a leaf, one number stands in for its whole second moment."""
+    return slot == "nu" and shape != leaf and (*owner[:-1], _ROW_MEANS) in roles
 
 
-def at_step(state: Any, step: Any) -> Any:
-    """The state with all of its counts set."""
-    return map_counts(lambda count: jnp.zeros_like(count) + np.asarray(step, count.dtype), state)
+def _averaged(slot: str, shape: tuple[int, ...]) -> int | None:
+    """Optax's rows are means over the longest axis, and its columns over the next."""
+    if slot not in (_ROW_MEANS, _COLUMN_MEANS) or len(shape) < 2:
+        return None
+    return int(np.argsort(shape)[-1 if slot == _ROW_MEANS else -2])
 
 
-def is_accumulating(state: Any) -> bool:
-    """Whether a `MultiSteps` holds gradients that it has not applied."""
-    return any(map(int, fields(state, "mini_step").values()))
+def _roles(node: Any, path: Path, look_alikes: set[str] | None) -> Iterator[tuple[Path, Any]]:
+    """The role of each field of each known type within `node`."""
+    fields = _fields(node, look_alikes)
+    children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    for place, (keys, child) in enumerate(children):
+        if not keys:
+            return
+        here = (*path, jax.tree_util.keystr(keys, simple=True))
+        if isinstance(node, ExtendedRecipeState) and here[-1] == "slots":
+            yield from (((*here, name), name) for name in child)
+        elif fields.get(here[-1], Role.INNER) is not Role.INNER:
+            yield here, fields[here[-1]]
+        elif type(child).__name__ != "TraceState" or _precedes_the_rate(node, place):
+            yield from _roles(child, here, look_alikes)
+
+
+def _precedes_the_rate(chain: Any, place: int) -> bool:
+    """A trace that comes after the learning rate sums steps, and not gradients."""
+    if type(chain) is not tuple:
+        return False
+    scheduled = any(type(part).__name__ == "ScaleByScheduleState" for part in chain[:place])
+    return place + 1 < len(chain) and not scheduled
+
+
+def _fields(node: Any, look_alikes: set[str] | None) -> dict[str, Role | str]:
+    if isinstance(node, RecipeState | ExtendedRecipeState):
+        check_version(node._replace(version=to_numpy(jax.tree.leaves(node.version)[0])))
+        return _OURS | {slot: slot for slot in SLOTS}
+    kind = type(node)
+    fields = _OPTAX.get(kind.__name__, {})
+    if not fields or kind.__module__.startswith("optax."):
+        return fields
+    if look_alikes is None or set(getattr(kind, "_fields", ())) != fields.keys():
+        return {}
+    look_alikes.add(f"{kind.__module__}.{kind.__name__}")
+    return fields

@@ -6,12 +6,13 @@ A scheduler is torch's, timm's, a home-made object with `step`, or a function of
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from optx.parity.adapters.user_code import as_list, undisturbed
+from optx.parity.adapters.user_code import as_list, failure, undisturbed
 from optx.spec.errors import OptxError
 from optx_torch import RecipeScheduler
 
@@ -98,53 +99,92 @@ def scheduler_steps(schedulers: Any) -> list[int]:
 
 def _snapshot(dicts: Sequence[dict[str, Any]]) -> Callable[[], None]:
     """Return a function that puts the dicts back as they are now."""
-    saved = [
-        {key: x.clone() if torch.is_tensor(x) else x for key, x in held.items()} for held in dicts
-    ]
+    saved = [dict(held) for held in dicts]
+    # Schedulers fill a rate that is a tensor in place, and a captured graph holds that tensor.
+    tensors = [(x, x.clone()) for held in dicts for x in held.values() if torch.is_tensor(x)]
 
     def restore() -> None:
         for held, values in zip(dicts, saved, strict=True):
             held.clear()
             held.update(values)
+        for x, value in tensors:
+            x.detach().copy_(value)
 
     return restore
 
 
-@contextmanager
-def prepared_for(schedulers: Any, count: int, groups: Sequence[dict[str, Any]]) -> Iterator[None]:
-    """Inside the block, the groups hold the settings of update number `count`.
+def _snapshot_all(schedulers: Any, groups: Sequence[dict[str, Any]]) -> Callable[[], None]:
+    nested = [s for s in _unwrapped(schedulers) if not _is_told_the_step(s)]
+    for scheduler in nested:
+        nested += getattr(scheduler, "_schedulers", [])
+    return _snapshot([*map(vars, nested), *groups])
 
-    A scheduler that counts for itself has set them already; one that is told the step has not.
-    """
-    waiting = list(filter(_is_told_the_step, _unwrapped(schedulers)))
-    restore = _snapshot(groups if waiting else [])
+
+@contextmanager
+def visiting(schedulers: Any, count: int, groups: Sequence[dict[str, Any]]) -> Iterator[None]:
+    """Inside the block, and only there, the groups hold the settings of update number `count`."""
+    restore = _snapshot_all(schedulers, groups)
     try:
-        move_schedulers(waiting, count, groups)
+        for scheduler in sorted(_unwrapped(schedulers), key=_is_told_the_step):
+            _move(scheduler, count)
         yield
     finally:
         restore()
 
 
-def move_schedulers(schedulers: Any, count: int, groups: Sequence[dict[str, Any]]) -> None:
-    """Bring schedulers to a step, or leave them and the groups as they were."""
-    schedulers = sorted(_unwrapped(schedulers), key=_is_told_the_step)
-    nested = [scheduler for scheduler in schedulers if not _is_told_the_step(scheduler)]
-    for scheduler in nested:
-        nested += getattr(scheduler, "_schedulers", [])
-    restore = _snapshot([*(vars(scheduler) for scheduler in nested), *groups])
+def told_the_step(schedulers: Any) -> list[Any]:
+    """Those that have not yet set the coming update's settings when the last update is done."""
+    return list(filter(_is_told_the_step, _unwrapped(schedulers)))
+
+
+@contextmanager
+def moving(
+    schedulers: Any, count: int, groups: Sequence[dict[str, Any]], *, since: int
+) -> Iterator[None]:
+    """Bring schedulers to a step. If the block raises, they and the groups are as they were.
+
+    A function of the step may act at some steps only, so it is called for all from `since` on.
+    """
+    restore, told = _snapshot_all(schedulers, groups), told_the_step(schedulers)
     try:
-        with undisturbed():
-            for scheduler in schedulers:
+        for scheduler in _unwrapped(schedulers):
+            if not _is_told_the_step(scheduler):
                 _move(scheduler, count)
+        for scheduler in told:
+            _move(scheduler, *range(since, count))
+        undo_last_call = _snapshot(groups)
+        for scheduler in told:
+            _move(scheduler, count)
+        yield
+        # The user's loop will call it for this step too, and `lr *= 0.1` must not act twice.
+        once = _numbers(groups)
+        for scheduler in told:
+            _move(scheduler, count)
+        if _numbers(groups) != once:
+            undo_last_call()
     except BaseException:
         restore()
         raise
 
 
-def _move(scheduler: Any, count: int) -> None:
-    if _is_told_the_step(scheduler):
-        _before_each_update(scheduler)(count)
-        return
+def _numbers(groups: Sequence[dict[str, Any]]) -> list[str]:
+    return [repr(x) for group in groups for key, x in group.items() if key != "params"]
+
+
+def _move(scheduler: Any, *steps: int) -> None:
+    with undisturbed():
+        is_told = _is_told_the_step(scheduler)
+        function = _before_each_update(scheduler) if is_told else partial(_count_to, scheduler)
+        for step in steps:
+            try:
+                function(step)
+            except OptxError:
+                raise
+            except Exception as error:
+                raise failure("the torch scheduler", f"at step {step:,}", error) from error
+
+
+def _count_to(scheduler: Any, count: int) -> None:
     now = scheduler_steps(scheduler)[0]
     if isinstance(scheduler, RecipeScheduler):
         scheduler.load_state_dict(scheduler.state_dict() | {"last_epoch": count})

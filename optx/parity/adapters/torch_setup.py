@@ -34,6 +34,10 @@ def real_optimizers(optimizers: Any) -> list[torch.optim.Optimizer]:
     return list(found.values())
 
 
+def is_from_a_library(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith(_STOCK_MODULES)
+
+
 def is_stock(optimizer: Any) -> bool:
     """Whether this is a library's own optimizer, with no subclass, hook or patch of the user's.
 
@@ -41,7 +45,7 @@ def is_stock(optimizer: Any) -> bool:
     skips those that have no gradient. Ours also clips, by the norm of all gradients.
     """
     kind = type(optimizer)
-    if kind is not RecipeOptimizer and not kind.__module__.startswith(_STOCK_MODULES):
+    if kind is not RecipeOptimizer and not is_from_a_library(optimizer):
         return False
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return False

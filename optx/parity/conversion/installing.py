@@ -1,58 +1,87 @@
-"""Put raw moments into a torch optimizer: verify all of them first, and only then change it."""
+"""Put moments into a torch optimizer: verify all of them first, and only then change it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
-from optx.parity.adapters.torch_schedulers import move_schedulers
-from optx.parity.adapters.torch_state import Member, in_slot
-from optx.parity.conversion import verification
-from optx.parity.conversion.verification import Comparison, sampled, working_copy
+from optx.parity.adapters.dialects import ours
+from optx.parity.adapters.dialects.base import Moments
+from optx.parity.adapters.torch_schedulers import moving
+from optx.parity.adapters.torch_state import Member, optimizers_in
+from optx.parity.conversion.verification import (
+    Comparison,
+    probe_gradient,
+    sampled,
+    torch_probe,
+    working_copy,
+)
+from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import OptxError
 from optx_torch import RecipeOptimizer
 
-Incoming = tuple[Member, dict[str, torch.Tensor]]
+Incoming = Iterable[tuple[Member, Moments]]
+"""It is made anew for each pass, so that no third copy of the state is ever held."""
 
-_PROBE_RATE = 1.0
+_PROBE_VALUE = 2.0**-10
+"""Small enough to hide no update in its rounding, and not 0, by whose norm some would divide."""
 
 
-def install(incoming: Callable[[], Iterator[Incoming]], count: int, schedulers: object) -> None:
-    """`incoming` is read twice, so that no third copy of the state is ever held."""
-    comparison, groups, optimizers = Comparison(), {}, {}
-    for member, moments in incoming():
-        groups[id(member.group)], optimizers[id(member.optimizer)] = member.group, member.optimizer
-        if "residue" in moments and "residue" not in member.dtypes() and moments["residue"].any():
+def groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    return [group for real in optimizers_in(optimizer) for group in real.param_groups]
+
+
+def at_step(
+    optimizer: Any, scheduler: Any, trained: Mapping[str, Member], count: int
+) -> AbstractContextManager[None]:
+    """Bring the settings to those of update number `count`, unless the block raises."""
+    counts = {member.dialect.count(member.state, member.shape) for member in trained.values()}
+    made = max((n for n in counts if n is not None), default=None)
+    if made is None:
+        made = count if any(member.state for member in trained.values()) else 0
+    return moving(scheduler, count, groups_of(optimizer), since=made)
+
+
+def verify(incoming: Incoming, count: int) -> None:
+    """Each optimizer must make from its new state the step that the moments call for."""
+    comparison = Comparison()
+    for member, moments in incoming:
+        keeps_residue = RESIDUE in member.dialect.dtypes(member.p)
+        if RESIDUE in moments and not keeps_residue and moments[RESIDUE].any():
             raise OptxError(
                 f"{member.name} has a Kahan residue that the torch optimizer would lose"
             )
-        if count:
-            _probe(member, moments, count, comparison)
+        if age := member.dialect.age(count):
+            _probe(member, moments, count, age, comparison)
     comparison.raise_if_failed("The optimizer does not keep its state as its settings suggest")
 
-    move_schedulers(schedulers, count, list(groups.values()))
-    for optimizer in optimizers.values():
-        if isinstance(optimizer, RecipeOptimizer):
-            optimizer._go_to(count)
-    for member, moments in incoming():
-        member.optimizer.state.pop(member.p, None)
-        member.group.update(member.group_from(count))
-        if count or not member.dialect.debiased:
-            member.optimizer.state[member.p] = member.state_from(moments, count, member.p)
+
+def _probe(member: Member, moments: Moments, count: int, age: int, comparison: Comparison) -> None:
+    """With no decay and a rate of its own, the update depends on the state alone."""
+    start = torch.tensor(_PROBE_VALUE, device="cpu")
+    g, reference = (
+        probe_gradient(member, moments, member.p.numel()),
+        ours.reference(member.algorithm),
+    )
+    p = working_copy(start, member.p)
+    values = sampled(p)
+    state = reference.state_from(moments, age, p, dict.fromkeys(member.slots, p.dtype))
+    expected = torch_probe(reference, p, g, state, age)
+
+    p = working_copy(start, member.p)
+    settings = member.dialect.group_from(count) | {"lr": 1.0, "weight_decay": 0.0}
+    got = torch_probe(member.dialect, p, g, member.state_from(moments, count, p), count, **settings)
+    comparison.add(member.name, member, got, expected, values)
 
 
-def _probe(
-    member: Member, moments: dict[str, torch.Tensor], count: int, comparison: Comparison
-) -> None:
-    # At p = 0, with no decay and a rate of its own, the update depends on the state alone.
-    def zeros() -> torch.Tensor:
-        return working_copy(torch.zeros(()).expand(member.p.shape), member.p)
-
-    g, slots = verification.probe_gradient(moments, member), member.dialect.slots
-    own = {slot: x for slot in slots if (x := in_slot(moments, slot, member.dialect)) is not None}
-    expected = sampled(verification.reference_update(member, zeros(), g, own, count, _PROBE_RATE))
-    p = zeros()
-    settings = member.group_from(count) | {"lr": _PROBE_RATE, "weight_decay": 0.0}
-    settings |= {"kahan_sum": False} if "kahan_sum" in settings else {}
-    got = sampled(member.probe(p, g, member.state_from(moments, count, p), **settings))
-    narrow = any(dtype.itemsize == 2 for dtype in member.dtypes().values())
-    comparison.add(member.name, member, got, expected, 0 * got, narrow)
+def install(incoming: Incoming, optimizer: Any, count: int) -> None:
+    for real in optimizers_in(optimizer):
+        if isinstance(real, RecipeOptimizer):
+            real._go_to(count)
+    for member, moments in incoming:
+        states = member.dialect.optimizer.state
+        states.pop(member.p, None)  # First, so that the old arrays are freed.
+        member.dialect.group.update(member.dialect.group_from(count))
+        if state := member.state_from(moments, count, member.p):
+            states[member.p] = state

@@ -10,8 +10,7 @@ import jax
 import numpy as np
 import torch
 
-from optx import schedules
-from optx.parity.adapters.torch_groups import dialect
+from optx.parity.adapters.dialects.ours import Ours
 from optx.parity.adapters.torch_model import skeleton
 from optx.parity.adapters.torch_setup import (
     MakeOptimizer,
@@ -22,18 +21,27 @@ from optx.parity.adapters.torch_setup import (
 from optx.parity.adapters.user_code import undisturbed
 from optx.parity.arrays import Array
 from optx.parity.checking.check import check
+from optx.parity.conversion.timeline import Timeline, record
+from optx.schedules import constant, from_values
 from optx.spec import checks
-from optx.spec.algorithms import Algorithm, Frozen
+from optx.spec.algorithms import Frozen, running
 from optx.spec.errors import OptxError
 from optx.spec.layout import Layout
+from optx.spec.plan import decide
 from optx.spec.recipe import Group, Recipe
+from optx.spec.schedule import Schedule
 from optx.spec.selectors import Name
 from optx.spec.tensors import Tensor, is_half
 from optx.transforms.recipes import build
 from optx_torch import RecipeOptimizer, RecipeScheduler
+from optx_torch.groups import UPDATES_KEY
 from optx_torch.model import describe
 
-_CYCLED = ("betas", "beta1", "beta2", "momentum", "weight_decay", "eps")
+Treatments = dict[torch.Tensor, Group]
+"""For each trained parameter, a group that has everything but its selector."""
+
+_ROUNDING = 1e-12
+"""What a scheduler's float64 arithmetic may leave between two multiples of one curve."""
 
 
 @checks.checked_keywords
@@ -42,27 +50,47 @@ def recipe_from_torch(
     make_optimizer: MakeOptimizer,
     *,
     total_steps: int | None = None,
+    torch_clip_norm: float | None = None,
     clip_norm: float | None = None,
 ) -> Recipe:
-    """The recipe that a torch set-up carries out, with exact groups and the exact curve.
+    """Read the recipe that a torch set-up carries out, with exact groups and exact curves.
 
-    It reads `torch.optim.AdamW`, `Adam` without L2, `torch.optim.Muon`, `optimi.StableAdamW`,
-    ours, and lists of them, under any scheduler or function that depends on the step alone. The
-    answer is verified with `check`, and comes with a warning if that is inconclusive. What a
-    recipe cannot express is refused, never approximated.
+    It reads ours, the stock optimizers that optx has algorithms for, home-made ones that behave
+    as a registered algorithm, and lists of them, under any scheduler or function that depends on
+    the step alone. Settings that change become schedules, and a parameter that is unfrozen gets a
+    `start_step`. The answer is verified with `check`, and comes with a warning if that is
+    inconclusive. What a recipe cannot express is refused, never approximated.
 
     Args:
         model: The model, which stays untouched. It may be on the `meta` device.
         make_optimizer: As in `check`.
         total_steps: The run's length. Any scheduler but ours needs it.
-        clip_norm: The limit, if the loop calls `clip_grad_norm_`.
+        torch_clip_norm: The limit, if the loop calls `clip_grad_norm_`.
+        clip_norm: Another name for `torch_clip_norm`.
+
+    Examples:
+        >>> def make_optimizer(model):
+        ...     return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, nesterov=True)
+        >>> print(recipe_from_torch(torch.nn.Linear(2, 2), make_optimizer).groups[0].algorithm)
+        SGD(momentum=0.9, nesterov=True)
     """
     total = None if total_steps is None else checks.whole("total_steps", total_steps, least=1)
-    clip_norm = checks.optional(checks.positive)("clip_norm", clip_norm)
+    limits = {
+        checks.positive(name, limit)
+        for name, limit in (("torch_clip_norm", torch_clip_norm), ("clip_norm", clip_norm))
+        if limit is not None
+    }
+    if len(limits) > 1:
+        raise OptxError(
+            f"torch_clip_norm={torch_clip_norm} and clip_norm={clip_norm} are one setting: pass one"
+        )
+    clip_norm = next(iter(limits), None)
     tensors = list(describe(model).values())
     with undisturbed():
         # Real shapes, and no memory: each parameter is one number, expanded.
-        twin, _ = skeleton(model, lambda _, p: torch.zeros((), dtype=p.dtype).expand(p.shape))
+        twin, _ = skeleton(
+            model, lambda _, p: torch.zeros((), dtype=p.dtype, device="cpu").expand(p.shape)
+        )
         recipe = _read(set_up(make_optimizer, twin), twin, total, clip_norm)
     params, layout = _abstract_twin(tensors)
     report = check(
@@ -93,47 +121,30 @@ def _read(
         raise OptxError(
             "make_optimizer returned no torch.optim.Optimizer, so there are no groups to read"
         )
-    setup.schedule(0)
-    owned = [(o, group) for o in optimizers for group in o.param_groups]
-    algorithms = [dialect(group, o).algorithm for o, group in owned]
     ours = [o.recipe for o in optimizers if isinstance(o, RecipeOptimizer)]
     if any(recipe.clip_norm for recipe in ours) and (clip_norm or len(optimizers) > 1):
         raise OptxError(
             "the optimizer clips by itself, and a recipe can clip only once, over everything"
         )
-
-    own_curve = [s.schedule for s in setup.schedulers if isinstance(s, RecipeScheduler)]
-    if len(own_curve) == len(setup.schedulers) == len(optimizers) == 1:
-        schedule, scales = own_curve[0], [group["lr_scale"] for _, group in owned]
-    else:
-        schedule, scales = _curve(setup, total)
-
     tensors = describe(model)
-    members: dict[tuple[Algorithm, float, float], list[str]] = {}
-    for (_, group), algorithm, scale in zip(owned, algorithms, scales, strict=True):
-        decay = float(group["weight_decay"])
-        if (
-            algorithm.decays_by_schedule
-        ):  # The recipe's η₀ is its curve's peak; the group may have another.
-            peak = (
-                group.get("peak_lr")
-                or group.get("max_lr")
-                or group.get("initial_lr")
-                or group["lr"]
-            )
-            decay *= schedule.peak * scale / peak
-        names = [tensors[p].name for p in group["params"] if p.requires_grad]
-        members.setdefault((algorithm, decay, scale), []).extend(names)
-    groups = [
-        Group(algorithm, where=_exactly(names), weight_decay=decay, lr_scale=scale)
-        for (algorithm, decay, scale), names in members.items()
-        if names
-    ]
-    trained = {name for names in members.values() for name in names}
-    if frozen := [tensor.name for tensor in tensors.values() if tensor.name not in trained]:
+    own_curve = [s.schedule for s in setup.schedulers if isinstance(s, RecipeScheduler)]
+    if len(ours) == len(own_curve) == len(setup.schedulers) == len(optimizers) == 1:
+        schedule = own_curve[0]
+        treatments = _from_our_recipe(record(setup, 1), ours[0], schedule, tensors)
+    elif setup.schedulers and total is None:
+        raise OptxError("a scheduler's curve has no end of its own: pass total_steps")
+    else:
+        steps = total if total and setup.schedulers else 1
+        schedule, treatments = _from_timelines(record(setup, steps))
+
+    members: dict[Group, list[str]] = {}
+    for p, group in treatments.items():
+        members.setdefault(group, []).append(tensors[p].name)
+    groups = [replace(group, where=_exactly(names)) for group, names in members.items()]
+    if frozen := [tensor.name for p, tensor in tensors.items() if p not in treatments]:
         groups.append(Group(Frozen(), where=_exactly(frozen)))
     half = any(is_half(tensor.dtype) for tensor in tensors.values())
-    kahan = half and any(group.get("kahan_sum", False) is not False for _, group in owned)
+    kahan = half and any(group.get("kahan_sum", False) is not False for group in setup.groups)
     recipe = Recipe(groups, schedule, clip_norm=clip_norm, kahan=kahan)
     if ours:
         kept = {key: getattr(ours[0], key) for key in ("clip_eps", "kahan", "state_dtype", "notes")}
@@ -142,44 +153,86 @@ def _read(
     return recipe
 
 
-def _curve(setup: Setup, total: int | None) -> tuple[schedules.Schedule, list[float]]:
-    """One curve, and each group's multiple of it."""
-    if setup.schedulers and total is None:
-        raise OptxError("a scheduler's curve has no end of its own: pass total_steps")
-    table = _rate_table(setup, total or 1)
-    peaks = table.max(axis=0)
-    curve = table[:, np.argmax(peaks)]
-    if not curve.any():
-        raise OptxError("the learning rate is 0 at every step")
-    scales = peaks / curve.max()
-    for index in np.flatnonzero(
-        np.abs(table - curve[:, None] * scales).max(axis=0) > 1e-12 * peaks
-    ):
-        raise OptxError(
-            f"the rate of group {index} is not a multiple of that of group {np.argmax(peaks)} (is "
-            "there an absolute floor, such as eta_min?), and a recipe has one curve"
-        )
-    flat = np.ptp(curve) == 0
-    return schedules.constant(curve[0]) if flat else schedules.from_values(curve), scales.tolist()
+def _from_timelines(timelines: Sequence[Timeline]) -> tuple[Schedule, Treatments]:
+    """The main curve is that of the fastest group among those that train from the first step."""
+    timelines = [timeline for timeline in timelines if timeline.starts]
+    if not any(timeline.rates.any() for timeline in timelines):
+        raise OptxError("the learning rate is 0 at every step, or no parameter is trained")
+    curves: list[tuple[Array, Schedule]] = []
+    rates: dict[int, tuple[Schedule, float]] = {}
+    for timeline in sorted(timelines, key=lambda t: (not t.rates.any(), _first(t), -t.rates.max())):
+        for curve, schedule in curves:
+            if (scale := _multiple(timeline.rates, curve, _first(timeline))) is not None:
+                rates[id(timeline)] = schedule, scale
+                break
+        else:
+            flat = np.ptp(timeline.rates) == 0
+            own = constant(timeline.rates[0]) if flat else from_values(timeline.rates)
+            curves.append((timeline.rates, own))
+            rates[id(timeline)] = own, 1.0
+    main, treatments = curves[0][1], {}
+    for timeline in timelines:
+        schedule, scale = rates[id(timeline)]
+        group = _group(timeline, schedule.peak * scale)
+        group = replace(group, lr_scale=scale, schedule=None if schedule is main else schedule)
+        for p, start in timeline.starts.items():
+            treatments[p] = replace(group, start_step=max(start, group.start_step))
+    return main, treatments
 
 
-def _rate_table(setup: Setup, steps: int) -> Array:
-    """Each group's rate at each step. A scheduler that changes more than the rate is refused."""
-    watched = [
-        (group, key, group[key]) for group in setup.groups for key in _CYCLED if key in group
-    ]
-    table = np.empty((steps, len(setup.groups)))
-    for step in range(steps):
-        if step:
-            setup.schedule(step)
-        table[step] = setup.rates()
-        for group, key, value in watched:
-            if group[key] != value:
-                raise OptxError(
-                    f"the scheduler is cycling {key}, which a recipe cannot express "
-                    "(OneCycleLR and CyclicLR take cycle_momentum=False)"
-                )
-    return table
+def _first(timeline: Timeline) -> int:
+    return min(timeline.starts.values())
+
+
+def _multiple(rates: Array, curve: Array, first: int) -> float | None:
+    """The number that `curve` is multiplied by to give `rates`, from step `first` on, if any."""
+    rates, curve = rates[first:], curve[first:]
+    scale = float(rates.max() / curve.max()) if curve.any() else 0.0
+    return scale if np.abs(rates - scale * curve).max() <= _ROUNDING * rates.max() else None
+
+
+def _group(timeline: Timeline, peak: float) -> Group:
+    """All of a group but its rate, whose peak in the recipe is `peak`."""
+    first, own = next(iter(timeline.algorithms.values())), timeline.dialect
+    settings = {
+        name: from_values(x) if isinstance(x, np.ndarray) else x
+        for name, x in timeline.settings().items()
+    }
+    decays = timeline.decays
+    if first.decays_by_schedule and own.peak_rate():  # The recipe's η₀ may not be the group's.
+        decays = decays * (peak / own.peak_rate())
+    return Group(
+        replace(first, **settings),
+        weight_decay=float(decays[0]) if np.ptp(decays) == 0 else from_values(decays),
+        start_step=own.group.get("start_step", 0) if isinstance(own, Ours) else 0,
+        cautious_decay=isinstance(own, Ours) and own.group.get("cautious_decay", False),
+    )
+
+
+def _from_our_recipe(
+    timelines: Sequence[Timeline],
+    recipe: Recipe,
+    schedule: Schedule,
+    tensors: Mapping[torch.Tensor, Tensor],
+) -> Treatments:
+    """The groups as they stand, since they may have been edited, with the recipe's own curves."""
+    treatments = {}
+    for timeline in timelines:
+        stated = timeline.dialect.group
+        for p in timeline.starts:
+            entry = decide(recipe, tensors[p]) if UPDATES_KEY in stated else None
+            own = entry.schedule if entry else None
+            group = _group(timeline, (own or schedule).peak * stated["lr_scale"])
+            group = replace(group, lr_scale=stated["lr_scale"], schedule=own)
+            if entry and type(entry.algorithm) is type(group.algorithm):
+                curves = running.scheduled(entry.algorithm)
+                followed = {n: c for n, c in curves.items() if c(0) == getattr(group.algorithm, n)}
+                group = replace(group, algorithm=replace(group.algorithm, **followed))
+                decay = entry.weight_decay
+                if isinstance(decay, Schedule) and decay(0) == stated["weight_decay"]:
+                    group = replace(group, weight_decay=decay)
+            treatments[p] = group
+    return treatments
 
 
 def _abstract_twin(tensors: Sequence[Tensor]) -> tuple[Mapping[str, Any], Layout]:

@@ -1,22 +1,33 @@
 """Load the optimizer checkpoints of the six sources, which number their parameters by position."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from optx.parity.adapters.torch_groups import Dialect, dialect
+from optx.parity.adapters.dialects.base import Dialect, Moments
+from optx.parity.adapters.dialects.optimi import Optimi
+from optx.parity.adapters.torch_groups import dialect
 from optx.parity.adapters.torch_schedulers import scheduler_steps
-from optx.parity.adapters.torch_state import common_count, members, raw_moments
+from optx.parity.adapters.torch_state import (
+    Member,
+    common_count,
+    in_other_form,
+    members,
+    other_form,
+)
 from optx.parity.adapters.user_code import as_list
-from optx.parity.conversion.installing import Incoming, install
+from optx.parity.conversion import installing
+from optx.parity.conversion.installing import Incoming
+from optx.parity.conversion.saved_settings import compare_settings
 from optx.spec import checks
-from optx.spec.algorithms import Muon
+from optx.spec.algorithms import Algorithm
+from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import OptxError, listing
 from optx.spec.tensors import Tensor
 from optx_torch import RecipeOptimizer, checkpoint
-from optx_torch.groups import to_settings
 
 Saved = dict[str, tuple[Mapping[str, Any], Mapping[str, Any]]]
 """Each parameter's saved group and state."""
@@ -30,13 +41,15 @@ def load_checkpoint(
     scheduler: Any = None,
     *,
     scheduler_state: Any = None,
+    step: int | None = None,
 ) -> None:
     """Resume our optimizer from a source's own checkpoint. From there, `to_optax` goes on to JAX.
 
-    It reads stock AdamW and Muon, optimi's debiased moments, AdamWScale, tinyworlds' summed
-    momentum, lists of optimizers and irodori's `{"muon", "aux"}`. Their groups hold the
-    parameters in the model's order, split by the recipe's algorithms and decay rule; that order
-    is rebuilt, and every shape and setting is checked. If anything fails, nothing changes.
+    It reads the optimizers of `torch.optim`, optimi and `transformers` that optx has algorithms
+    for, flashT5's and tinyworlds' own, lists of them and irodori's `{"muon", "aux"}`. Their groups
+    hold the parameters in the model's order, split by the recipe's algorithms and decay rule; that
+    order is rebuilt, and every shape is checked. Other βs than the recipe's are an error, and any
+    other setting that differs gets a warning. If anything fails, nothing changes.
 
     Args:
         state: The source's `optimizer.state_dict()`, or a list of them.
@@ -44,14 +57,17 @@ def load_checkpoint(
         optimizer: What `optx_torch.build` made from the source's preset.
         scheduler: Ours. It is moved to the checkpoint's step.
         scheduler_state: The source's saved scheduler, which must be at the same step.
+        step: The number of updates made, if neither of the two saved states counts them.
     """
+    step = checks.optional(checks.whole)("step", step)
     if not isinstance(optimizer, RecipeOptimizer):
         raise checks.refuse("optimizer", optimizer, "one that optx_torch.build made")
     described = optimizer._tensors
     if set(described) != set(model.parameters()):
         raise OptxError("the optimizer was built for another model")
     tensors = {tensor.name: tensor for tensor in described.values()}
-    trained = members({tensor.name: p for p, tensor in described.items()}, optimizer)
+    parameters = {tensor.name: p for p, tensor in described.items()}
+    trained = members(parameters, optimizer)
     saved: Saved = {}
     for part in _state_dicts(state):
         if all(checkpoint.VERSION_KEY in group for group in part["param_groups"]):
@@ -60,28 +76,63 @@ def load_checkpoint(
             saved |= _by_position(part, tensors, optimizer, trained)
     if missing := [name for name in trained if name not in saved]:
         raise OptxError(f"the checkpoint has no state for {listing(missing)}")
-    if lost := [name for name, (_, own) in saved.items() if name not in trained and len(own) > 1]:
+    if lost := [n for n, (_, own) in saved.items() if n not in trained and own.keys() - {"step"}]:
         raise OptxError(
             f"the checkpoint has state for {listing(lost)}, which the recipe does not train"
         )
 
-    dialects = {name: dialect(saved[name][0]) for name in trained}
+    read = {id(group): dialect(dict(group)) for group, _ in saved.values()}
+    dialects = {name: read[id(saved[name][0])] for name in trained}
     for name, member in trained.items():
-        _check_settings(name, dialects[name], member.group)
-        if not _fits(tensors[name], dialects[name], saved[name][1]):
+        _check_algorithm(name, dialects[name].algorithm, member.algorithm)
+        if not dialects[name].fits(saved[name][1], member.shape):
             raise OptxError(
-                f"the checkpoint's state for {name} has another shape than {tensors[name].shape}"
+                f"the checkpoint's state for {name} has another shape than {member.shape}"
             )
-    counts = {name: dialects[name].count(*saved[name]) for name in trained}
-    count = common_count(counts, scheduler_steps(scheduler_state))
+    states = {name: (dialects[name], saved[name][1], m.shape) for name, m in trained.items()}
+    count = common_count(states, scheduler_steps(scheduler_state), step)
     if count is None:
-        raise OptxError("torch's Muon keeps no step count: pass scheduler_state=")
+        raise OptxError(
+            "the checkpoint's optimizer keeps no step count: pass scheduler_state= or step="
+        )
+    changes = compare_settings(dialects, trained, optimizer, scheduler, count)
 
-    def incoming() -> Iterator[Incoming]:
+    def incoming() -> Incoming:
         for name, member in trained.items():
-            yield member, raw_moments(dialects[name], saved[name][1], count)
+            moments = dialects[name].moments(saved[name][1], member.shape, count)
+            yield member, _for(member, moments) if member.dialect.age(count) else {}
 
-    install(incoming, count, scheduler)
+    with installing.at_step(optimizer, scheduler, trained, count):
+        trained = members(parameters, optimizer)
+        installing.verify(incoming(), count)
+    installing.install(incoming(), optimizer, count)
+    if changes:
+        warnings.warn(f"the run goes on with the recipe's settings: {changes}", stacklevel=3)
+
+
+def _check_algorithm(name: str, saved: Algorithm, ours: Algorithm) -> None:
+    if type(saved) is not type(ours):
+        raise OptxError(
+            f"the checkpoint has algorithm={type(saved).__name__} for {name}, "
+            f"and the recipe {type(ours).__name__}"
+        )
+
+
+def _for(member: Member, moments: Moments) -> Moments:
+    """The saved moments, in the form that the recipe's algorithm keeps."""
+    found = dict(moments)
+    for slot in member.slots.keys() - moments.keys():
+        if (other := other_form(member.algorithm, slot)) not in moments:
+            raise OptxError(f"the checkpoint has no {slot} for {member.name}")
+        found[slot] = in_other_form(member.algorithm, other, found.pop(other))
+    for slot, declared in member.slots.items():
+        if tuple(found[slot].shape) != (member.shape if declared.shape is None else declared.shape):
+            raise OptxError(f"the checkpoint's {slot} for {member.name} has another shape")
+    if lost := sorted(found.keys() - member.slots.keys() - {RESIDUE}):
+        raise OptxError(
+            f"the checkpoint has {lost[0]} for {member.name}, and the recipe keeps none"
+        )
+    return found
 
 
 def _state_dicts(state: Any) -> list[Mapping[str, Any]]:
@@ -96,11 +147,19 @@ def _state_dicts(state: Any) -> list[Mapping[str, Any]]:
         raise OptxError(
             "this is not an optimizer's state_dict: it lacks 'state' and 'param_groups'"
         )
+    for part in parts:
+        states, groups = part["state"], part["param_groups"]
+        if not isinstance(states, Mapping) or not all(
+            isinstance(own, Mapping) for own in states.values()
+        ):
+            raise checks.refuse("the optimizer's 'state'", states, "a dict for each parameter")
+        if not isinstance(groups, list | tuple) or not all(
+            isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple)
+            for group in groups
+        ):
+            wanted = "a list of dicts that have 'params'"
+            raise checks.refuse("the optimizer's 'param_groups'", groups, wanted)
     return parts
-
-
-def _fits(tensor: Tensor, source: Dialect, state: Mapping[str, Any]) -> bool:
-    return all(tuple(x.shape) == tensor.shape for x in source.moments(state).values())
 
 
 def _by_position(
@@ -111,6 +170,8 @@ def _by_position(
 ) -> Saved:
     groups = [group for group in part["param_groups"] if group["params"]]
     states = [[part["state"].get(key, {}) for key in group["params"]] for group in groups]
+    if not groups:
+        return {}
     dialects = [dialect(group) for group in groups]
     problem = ""
     for order in _orders(groups, dialects, tensors, optimizer, trained):
@@ -128,7 +189,7 @@ def _by_position(
         misfits = [
             name
             for _, d, name, own in rows
-            if name not in tensors or not _fits(tensors[name], d, own)
+            if name not in tensors or not d.fits(own, tensors[name].shape)
         ]
         if not misfits:
             return {name: (group, own) for group, _, name, own in rows}
@@ -150,12 +211,9 @@ def _orders(
     if all(isinstance(key, str) for group in groups for key in group["params"]):
         yield [list(group["params"]) for group in groups]
         return
-    is_muon = isinstance(dialects[0].algorithm, Muon)
-    mine = [
-        n
-        for n in tensors
-        if n in trained and isinstance(trained[n].dialect.algorithm, Muon) == is_muon
-    ]
+    kinds = {type(d.algorithm) for d in dialects}
+    mine = [name for name in tensors if name in trained and type(trained[name].algorithm) in kinds]
+    mine = mine or [name for name in tensors if name in trained]
     # flashT5, blt and an unfiltered ModernBERT hand frozen parameters to the optimizer too.
     for names in (mine, [name for name in tensors if name in mine or name not in trained]):
         if len(groups) == 1:
@@ -168,21 +226,11 @@ def _orders(
             yield [decay, spared] if decays[0] else [spared, decay]
         elif len(groups) == 2 and not any(decays):
             # With no decay to tell them apart: ModernBERT alone puts the spared group first.
-            yield from [[decay, spared], [spared, decay]][:: -1 if dialects[0].debiased else 1]
+            is_optimi = isinstance(dialects[0], Optimi)
+            yield from [[decay, spared], [spared, decay]][:: -1 if is_optimi else 1]
         # A recipe from `recipe_from_torch` has the saved groups themselves.
         yield [
             list(group["param_names"])
             for group in optimizer.param_groups
             if group["param_names"][0] in mine
         ]
-
-
-def _check_settings(name: str, source: Dialect, group: Mapping[str, Any]) -> None:
-    """Moments mean something only with the algorithm and βs that made them."""
-    settings = to_settings(source.algorithm)
-    for key in ("algorithm", "betas", "momentum"):
-        if settings.get(key, group.get(key)) != group.get(key):
-            raise OptxError(
-                f"the checkpoint has {key}={settings[key]} for {name}, "
-                f"and the recipe {group.get(key)}"
-            )

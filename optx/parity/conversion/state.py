@@ -1,31 +1,28 @@
 """Carry a run's optimizer state from one framework to the other."""
 
-import math
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import torch
 
-from optx.parity.adapters import optax_state
-from optx.parity.adapters.optax_moments import Positions, find_moments
-from optx.parity.adapters.torch_schedulers import prepared_for, scheduler_steps
-from optx.parity.adapters.torch_state import Member, common_count, in_slot, members, raw_moments
-from optx.parity.arrays import from_leaves, to_leaves, to_numpy, to_tensor
-from optx.parity.conversion import verification
-from optx.parity.conversion.installing import Incoming, install
-from optx.parity.conversion.verification import Comparison, sampled, working_copy
+from optx.parity.adapters import optax_state, saved_trees
+from optx.parity.adapters.optax_behaviour import Behaviour
+from optx.parity.adapters.optax_state import Survey
+from optx.parity.adapters.torch_schedulers import scheduler_steps, told_the_step, visiting
+from optx.parity.adapters.torch_state import common_count, members
+from optx.parity.adapters.user_code import failure
+from optx.parity.arrays import beside, to_numpy
+from optx.parity.conversion import counts, installing
+from optx.parity.conversion.crossing import Crossing
+from optx.parity.conversion.places import Placement, placements
+from optx.parity.conversion.verification import Comparison
 from optx.parity.conversion.weights import require_values
-from optx.parity.pairing.matching import Pairing, pair
+from optx.parity.pairing.matching import pair
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
-from optx.spec.layout.blocks import Block
-from optx.transforms.orthogonal import has_bfloat16
-from optx_torch import RecipeOptimizer
-
-_KINDS = {"mu": "Adam", "nu": "Adam", "momentum": "Muon", "momentum_sum": "Muon"}
 
 
 @checks.checked_keywords
@@ -37,146 +34,69 @@ def to_optax(
     *,
     scheduler: Any = None,
     layout: Layout | None = None,
+    step: int | None = None,
 ) -> Any:
-    """The state with which `tx` goes on where the torch optimizer stopped.
+    """Return the state with which `tx` goes on where the torch optimizer stopped.
 
     A probe step on copies must give the same update on both sides, or nothing is returned. The
     torch side is never changed.
 
     Args:
         model: The torch model.
-        optimizer: Ours, a stock one, a list of them, or a wrapper that holds them.
+        optimizer: Ours, a stock or home-made one, a list of them, or a wrapper that holds them.
         params: The Flax parameters with the same weights: see `weights_to_flax`. The state is
-            sharded like them.
-        tx: Ours, or a chain that holds `optax.adamw`, inside any of Optax's wrappers.
+            placed and sharded like them. If they span several processes, each must make the call.
+        tx: Ours, or any chain that does the same as the torch optimizer.
         scheduler: The scheduler or schedulers, which must be at the optimizer's step; or a
             function of the step.
         layout: How the two pair up, where `match` cannot tell.
+        step: The number of updates made. It is needed only if neither the optimizer nor the
+            scheduler counts them: torch's SGD and Muon do not, nor does a function.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        >>> model(torch.ones(2)).backward()
+        >>> optimizer.step()
+        >>> params = {"kernel": jnp.array(model.weight.detach().T)}
+        >>> state = to_optax(model, optimizer, params, optax.sgd(0.1, momentum=0.9))
+        >>> state[0].trace["kernel"].tolist()
+        [[1.0], [1.0]]
     """
     checks.transformation("tx", tx)
+    step = checks.optional(checks.whole)("step", step)
     require_values(jax.tree.leaves(params), "params")
     pairing = pair(model, params, layout)
     trained = members(pairing.parameters, optimizer)
-    count = common_count({name: m.count for name, m in trained.items()}, scheduler_steps(scheduler))
-    if count is None:
-        raise OptxError("torch's Muon keeps no step count: pass its scheduler=")
-    fresh = optax_state.at_step(tx.init(params), count)
-    positions = find_moments(fresh, params)
-    _check_kinds(pairing, trained, positions)
-    if not count:
-        return fresh
-    accumulates = bool(optax_state.fields(fresh, "mini_step"))
-    leaves, structure = jax.tree.flatten(fresh)
-    del fresh  # Each zero leaf is then freed as its moment arrives.
-
-    gradients = [0.0] * len(pairing.leaves)
-    for block in pairing.blocks:
-        _fill(block, trained, count, positions, leaves)
-        own = [trained[t.name] for t in block.tensors if t.name in trained]
-        if len(own) == len(block.tensors) and not accumulates:
-            size = min(
-                verification.probe_gradient(raw_moments(m.dialect, m.state, count), m) for m in own
-            )
-            for view in block.views:
-                gradients[view.index] = size
-    state = jax.tree.unflatten(structure, leaves)
-    groups = {id(member.group): member.group for member in trained.values()}
-    with prepared_for(scheduler, count, list(groups.values())):
-        _verify(tx, state, params, pairing, trained, _unclipped(gradients, pairing, trained))
-    return state
-
-
-def _check_kinds(pairing: Pairing, trained: Mapping[str, Member], positions: Positions) -> None:
-    if positions.foreign:
-        raise OptxError(
-            f"the Optax state holds what torch has no twin for: {listing(positions.foreign, 3)}"
-        )
-    problems: dict[str, list[str]] = {}
-    for block in pairing.blocks:
-        slots = [positions.slots[view.index] for view in block.views]
-        theirs = {
-            _KINDS[slot] for slot in slots[0] if slot in _KINDS and all(slot in s for s in slots)
-        }
-        for tensor in block.tensors:
-            if tensor.name in trained:
-                ours = _KINDS[trained[tensor.name].dialect.slots[0]]
-                if ours not in theirs:
-                    problem = (
-                        f"{ours} in torch and {' or '.join(sorted(theirs)) or 'without moments'} "
-                        "in JAX"
-                    )
-                    problems.setdefault(problem, []).append(tensor.name)
-    if problems:
-        found = "; ".join(f"{what}: {listing(names, 4)}" for what, names in problems.items())
-        raise OptxError(f"the two optimizers keep different state; {found}")
-
-
-def _fill(
-    block: Block, trained: Mapping[str, Member], count: int, positions: Positions, leaves: list[Any]
-) -> None:
-    """Replace the block's zero moments in `leaves`."""
-    slots = [positions.slots[view.index] for view in block.views]
-    for tensor in block.tensors:
-        member = trained.get(tensor.name)
-        if (
-            member
-            and "residue" in member.dialect.moments(member.state)
-            and "residue" not in slots[0]
-        ):
+    states = {name: (m.dialect, m.state, m.shape) for name, m in trained.items()}
+    count = common_count(states, scheduler_steps(scheduler), step)
+    with beside(params):
+        survey = optax_state.survey(_init(tx, params), params)
+        behaviour = Behaviour(tx, survey, params)
+        if count is None and counts.needs_count(survey, behaviour):
             raise OptxError(
-                f"{tensor.name} has a Kahan residue that tx would lose: build it with kahan=True"
+                "tx counts its steps, and the torch optimizer does not: "
+                "pass step=, or a scheduler= that counts them"
             )
-    for slot in slots[0]:
+        # Without a count, the groups can only be taken as they stand.
+        waiting = [] if count is None else told_the_step(scheduler)
+        count = 1 if count is None else count
+        with visiting(waiting, count, installing.groups_of(optimizer)):
+            trained = members(pairing.parameters, optimizer) if waiting else trained
+            crossing = Crossing(params, pairing, trained, survey, count)
+            ways = list(placements(pairing.blocks, trained, survey, behaviour))
+            _name_the_spare(survey, ways[0].spare, behaviour, "starts afresh")
+            if count:
+                counts.set_counts(survey, behaviour, count)
 
-        def read(name: str, slot: str = slot) -> Any:
-            if name not in trained:
-                return 0
-            member = trained[name]
-            x = in_slot(raw_moments(member.dialect, member.state, count), slot, member.dialect)
-            return 0 if x is None else to_numpy(x)
+                def attempt(placement: Placement) -> Comparison:
+                    crossing.fill(placement)
+                    return crossing.compare(tx, placement, into_torch=False)
 
-        arrays = to_leaves(block, read, [leaves[own[slot]] for own in slots])
-        for own, array in zip(slots, arrays, strict=True):
-            leaves[own[slot]] = array
-
-
-def _unclipped(
-    gradients: list[float], pairing: Pairing, trained: Mapping[str, Member]
-) -> list[float]:
-    """Our optimizer may hold a foreign checkpoint's momentum, which its limit never clipped."""
-    recipes = (
-        m.optimizer.recipe for m in trained.values() if isinstance(m.optimizer, RecipeOptimizer)
-    )
-    limit = min((recipe.clip_norm for recipe in recipes if recipe.clip_norm), default=math.inf)
-    norm = math.hypot(
-        *(g * math.prod(x.shape) ** 0.5 for g, x in zip(gradients, pairing.leaves, strict=True))
-    )
-    return [g * limit / (2 * norm) for g in gradients] if 2 * norm > limit else gradients
-
-
-def _verify(
-    tx: Any,
-    state: Any,
-    params: Any,
-    pairing: Pairing,
-    trained: Mapping[str, Member],
-    gradients: list[float],
-) -> None:
-    got = verification.jax_probe(tx, state, params, pairing.blocks, gradients)
-    narrow_state = any(x.dtype.itemsize == 2 for x in jax.tree.leaves(state))
-    comparison, weights = Comparison(narrow_muon=has_bfloat16()), jax.tree.leaves(params)
-    for block in pairing.blocks:
-        for name, array in from_leaves(block, weights):
-            values = array.flat[verification.sample_positions(array.size)]
-            member, expected = trained.get(name), np.zeros_like(got[name])
-            if member:
-                p = working_copy(to_tensor(array), member.p)
-                expected = sampled(member.probe(p, gradients[block.views[0].index], member.state))
-            comparison.add(name, member, got[name], expected, values, narrow_state)
-    comparison.raise_if_failed(
-        "So tx and the torch optimizer do not do the same at this step: "
-        "optx.parity.check names the cause"
-    )
+                if (right := _the_right_way(ways, attempt)) is not ways[-1]:
+                    crossing.fill(right)
+    return survey.state()
 
 
 @checks.checked_keywords
@@ -188,68 +108,130 @@ def to_torch(
     scheduler: Any = None,
     *,
     layout: Layout | None = None,
+    tx: Any = None,
+    step: int | None = None,
 ) -> None:
     """Set the torch optimizer and scheduler to go on where the Optax run stopped.
 
     On copies, the optimizer must make from its new state the step that the Optax moments call
-    for, or nothing changes. An Optax state holds no settings, so compare those with `check`.
-    The weights are copied by `weights_to_torch`.
+    for, or nothing changes. The weights are copied by `weights_to_torch`.
 
     Args:
-        params: The Flax parameters.
-        opt_state: Ours, or that of a chain that holds `optax.adamw`.
+        params: The Flax parameters. If they span several processes, each must make the call.
+        opt_state: The Optax state, or an `nnx.Optimizer`. With `tx`, it may also be the plain
+            dicts of a checkpoint, or `nnx.state` of that optimizer.
         model: The torch model.
-        optimizer: Ours, a stock one, a list of them, or a wrapper that holds them.
+        optimizer: Ours, a stock or home-made one, a list of them, or a wrapper that holds them.
         scheduler: The scheduler or schedulers, or a function of the step. Without one, the
             groups' rates stay as they are.
         layout: How the two pair up, where `match` cannot tell.
+        tx: The transformation that made the state. With it, the probe step also compares the
+            two sides' settings, and state of types that are not Optax's own can be read.
+        step: The number of updates made, if the state has no count, as that of `optax.sgd`
+            at a constant rate has none.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> params, tx = {"kernel": jnp.ones((2, 1))}, optax.adam(0.1)
+        >>> _, state = tx.update(params, tx.init(params))
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        >>> to_torch(params, state, model, optimizer, tx=tx)
+        >>> optimizer.state[model.weight]["step"]
+        tensor(1.)
     """
+    step = checks.optional(checks.whole)("step", step)
+    if type(opt_state).__module__.startswith("flax.") and hasattr(opt_state, "tx"):
+        opt_state = opt_state.opt_state
+    if tx is not None:
+        checks.transformation("tx", tx)
+        require_values(jax.tree.leaves(params), "params")
+        opt_state = _with_types(opt_state, jax.eval_shape(lambda p: _init(tx, p), params))
     pairing = pair(model, params, layout)
-    trained = members(pairing.parameters, optimizer)
-    positions = find_moments(opt_state, params)
-    _check_kinds(pairing, trained, positions)
-    if optax_state.is_accumulating(opt_state):
-        raise OptxError(
-            "MultiSteps holds gradients that it has not applied: convert right after an update"
+    survey = optax_state.survey(opt_state, params, trust_look_alikes=tx is None)
+    with beside(params):
+        behaviour = None if tx is None else Behaviour(tx, survey, params)
+        count = counts.read_count(survey, behaviour, step)
+        trained = members(pairing.parameters, optimizer)
+        if count is None:
+            # Its absence may only be a symptom, so a state that does not fit is named first.
+            next(placements(pairing.blocks, trained, survey, behaviour))
+            if scheduler or any(m.dialect.counts_steps for m in trained.values()):
+                raise OptxError(
+                    "the Optax state has no step count, and torch needs one: pass step="
+                )
+            count = 1
+        with installing.at_step(optimizer, scheduler, trained, count):
+            trained = members(pairing.parameters, optimizer) if scheduler else trained
+            crossing = Crossing(params, pairing, trained, survey, count)
+            ways = list(placements(pairing.blocks, trained, survey, behaviour))
+            _name_what_stays(survey, ways[0], behaviour)
+            right = ways[0]
+            if tx is not None and count:
+                right = _the_right_way(ways, lambda way: crossing.compare(tx, way, into_torch=True))
+            installing.verify(crossing.from_jax(right), count)
+        installing.install(crossing.from_jax(right), optimizer, count)
+
+
+def _init(tx: Any, params: Any) -> Any:
+    try:
+        return tx.init(params)
+    except OptxError:
+        raise
+    except Exception as error:
+        raise failure("the Optax chain's init in JAX", "before step 0", error) from error
+
+
+def _with_types(saved: Any, wanted: Any) -> Any:
+    arrays = saved_trees.by_path(saved)
+    root = next(iter(saved_trees.roots(arrays, wanted)), ())
+    if problem := saved_trees.misfit(arrays, root, wanted):
+        raise OptxError(f"opt_state is not a state of tx for these params: {problem}")
+    return saved_trees.with_types(arrays, root, wanted)
+
+
+def _name_the_spare(
+    survey: Survey, spare: Sequence[int], behaviour: Behaviour | None, fate: str
+) -> None:
+    """Refuse arrays that torch has no twin for, unless it is shown that no update reads them."""
+    if needed := [i for i in spare if behaviour is None or i in behaviour.read]:
+        paths = listing((survey.paths[i] for i in needed), 3)
+        advice = "" if behaviour else ". If no update depends on it, pass tx= to show that"
+        raise OptxError(f"the Optax state holds what torch has no twin for: {paths}{advice}")
+    if spare:
+        paths = listing((survey.paths[i] for i in spare), 3)
+        warnings.warn(
+            f"torch has no twin for {paths}: no update reads it, and it {fate}", stacklevel=4
         )
-    counts = {path: int(count) for path, count in optax_state.counts(opt_state).items()}
-    if len(set(counts.values())) != 1:
-        raise OptxError(f"the Optax state must have one step count, but has {counts or 'none'}")
-    leaves = jax.tree.leaves(opt_state)
-
-    def incoming() -> Iterator[Incoming]:
-        for block in pairing.blocks:
-            layers = {
-                slot: dict(from_leaves(block, _by_leaf(block, positions, slot, leaves)))
-                for slot in positions.slots[block.views[0].index]
-            }
-            for tensor in block.tensors:
-                moments = {slot: to_tensor(arrays[tensor.name]) for slot, arrays in layers.items()}
-                if tensor.name in trained:
-                    yield trained[tensor.name], _own(moments, trained[tensor.name])
-                elif any(x.any() for x in moments.values()):
-                    raise OptxError(
-                        f"{tensor.name} is trained in JAX and frozen in torch, "
-                        "which would lose its state"
-                    )
-
-    install(incoming, next(iter(counts.values())), scheduler)
 
 
-def _by_leaf(block: Block, positions: Positions, slot: str, leaves: list[Any]) -> Any:
-    arrays = {view.index: leaves[positions.slots[view.index][slot]] for view in block.views}
-    for view in block.views:
-        if arrays[view.index].shape != view.leaf.shape:
-            raise OptxError(
-                f"the Optax state has {slot} of shape {arrays[view.index].shape} "
-                f"for {view.leaf} {view.leaf.shape}"
-            )
-    return arrays
+def _name_what_stays(survey: Survey, placement: Placement, behaviour: Behaviour | None) -> None:
+    spare = [i for i in placement.spare if to_numpy(survey.leaves[i]).any()]
+    if behaviour:
+        _name_the_spare(survey, spare, behaviour, "stays behind")
+        return
+    _name_the_spare(survey, spare + [i for i in survey.others if survey.is_array(i)], None, "")
+    unknown = [*survey.look_alikes, *(survey.paths[i] for i in survey.others)]
+    if unknown:
+        warnings.warn(
+            f"the Optax state has parts that are not Optax's own, and whose meaning was not "
+            f"verified: {listing(unknown, 3)}. Pass tx= to verify it",
+            stacklevel=4,
+        )
 
 
-def _own(moments: dict[str, torch.Tensor], member: Member) -> dict[str, torch.Tensor]:
-    """Without the zeros that a stack's other algorithms keep in this layer."""
-    slots = member.dialect.slots
-    if all(slot in moments for slot in slots):
-        return {slot: x for slot, x in moments.items() if slot in (*slots, "residue")}
-    return moments
+def _the_right_way(
+    ways: Sequence[Placement], attempt: Callable[[Placement], Comparison]
+) -> Placement:
+    comparisons = list(map(attempt, ways))
+    passed = [way for way, c in zip(ways, comparisons, strict=True) if not c.failures]
+    if len(passed) > 1:
+        raise OptxError(
+            "nothing was converted: tx keeps state of a type that is not Optax's own, and a probe "
+            "step does not show which array is which (is the rate 0 at this step?)"
+        )
+    min(comparisons, key=lambda c: len(c.failures)).raise_if_failed(
+        "So tx and the torch optimizer do not do the same at this step, or keep their state in "
+        "different ways: optx.parity.check names any difference in their updates"
+    )
+    return passed[0]

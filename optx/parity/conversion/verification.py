@@ -1,182 +1,180 @@
 """The probe step with which a conversion proves itself, on copies and a tensor at a time."""
 
+import copy
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 
-from optx.parity.adapters import optax_state
-from optx.parity.adapters.optax_state import MOST_MICRO_STEPS
+from optx.parity.adapters.dialects.base import RESIDUE_KEY, Dialect, Moments, State
 from optx.parity.adapters.torch_precision import AtLeast
+from optx.parity.adapters.torch_setup import is_stock
 from optx.parity.adapters.torch_state import Member
-from optx.parity.arrays import Array, to_numpy
+from optx.parity.adapters.user_code import failure, undisturbed
+from optx.parity.arrays import Array, to_numpy, to_tensor
+from optx.parity.conversion.jax_probe import sample_positions
 from optx.spec import contract
-from optx.spec.algorithms import Muon, running
+from optx.spec.algorithms import Algorithm, Muon, Ops, reach, running
 from optx.spec.errors import OptxError, listing
-from optx.spec.layout.blocks import Block
-from optx_torch import shards, stepping
-from optx_torch.buckets import GRADIENT, PARAMETER, Bucket
-
-_SAMPLES = 512
+from optx_torch import RecipeOptimizer, shards
 
 # A wrong conversion is off by 0.26 or more; float32 schedules early in a long warm-up, by 1e-3.
 _TOLERANCE = 3e-3
 _NARROW_MUON = 0.25
 """Real momenta are not of full rank, so bfloat16 products move Muon's update by up to 0.15."""
+_SAMPLES_PER_OUTLIER = 128
+"""Rounding may flip the sign that Lion or cautious decay takes of an element that is nearly 0."""
+_BLIND_NORM = 1e-2
+"""The probe gradient's global norm, where the state does not tell how large gradients are."""
 
 
-def working_copy(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def probe_gradient(member: Member, moments: Moments, model_size: int) -> float:
+    """A constant that matters beside the moments, yet keeps the norm under any clipping limit."""
+    slot = next(
+        (s for s in ("mu", "momentum", "momentum_sum", "nu", "nu_rows") if s in moments), ""
+    )
+    if not slot:
+        return _BLIND_NORM / math.sqrt(max(model_size, 1))
+    if slot.startswith("nu"):
+        size = math.sqrt(_mean_of_power(moments[slot], 1))
+    else:
+        size = math.sqrt(_mean_of_power(moments[slot], 2))
+    if slot == "momentum_sum":
+        size *= 1 - (getattr(member.algorithm, "momentum", None) or 0)
+    if running.decays_by_gradient(member.algorithm) and not member.p.is_meta:
+        # L2 decay joined the gradients after they were clipped.
+        size -= member.dialect.weight_decay() * math.sqrt(_mean_of_power(member.p, 2))
+    return 0.5 * max(size, 0.0)
+
+
+def _mean_of_power(x: torch.Tensor, power: int) -> float:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    norm = torch.linalg.vector_norm(shards.whole(x.detach()), power, dtype=dtype)
+    return float(float(norm) ** power / max(x.numel(), 1))
+
+
+def within_our_limit(
+    gradients: Sequence[float], sizes: Sequence[int], trained: Mapping[str, Member]
+) -> list[float]:
+    """Our optimizer may hold a foreign checkpoint's momentum, which its limit never clipped."""
+    optimizers = (member.dialect.optimizer for member in trained.values())
+    limits = (o.recipe.clip_norm for o in optimizers if isinstance(o, RecipeOptimizer))
+    limit = min(filter(None, limits), default=math.inf)
+    norm = math.hypot(*(g * size**0.5 for g, size in zip(gradients, sizes, strict=True)))
+    return [g * limit / (2 * norm) if 2 * norm > limit else g for g in gradients]
+
+
+def sampled(x: Any) -> Array:
+    array = to_numpy(x)
+    return np.asarray(array.flat[sample_positions(array.size)], np.float64)
+
+
+def working_copy(values: torch.Tensor, like: torch.Tensor) -> torch.nn.Parameter:
+    """A whole parameter of at least 32 bits, on the device and in the strides of `like`."""
     dtype = torch.promote_types(like.dtype, torch.float32)
-    return shards.whole(x.detach()).to(
-        like.device, dtype, copy=True, memory_format=torch.contiguous_format
+    if shards.split_of(like) is None:
+        empty = torch.empty_like(like, dtype=dtype, requires_grad=False)
+    else:
+        empty = torch.empty(like.shape, dtype=dtype, device=like.device)
+    return torch.nn.Parameter(empty.copy_(values))
+
+
+def torch_probe(
+    dialect: Dialect, p: torch.nn.Parameter, g: float, state: State, count: int, **settings: Any
+) -> Array:
+    """Samples of the update that the real optimizer makes to a copy `p`, which it overwrites."""
+    wide = {
+        key: shards.whole(x).to(p.device, p.dtype, copy=True)
+        if _is_array(key, x)
+        else copy.deepcopy(x)
+        for key, x in state.items()
+        if key != RESIDUE_KEY or not isinstance(dialect.optimizer, RecipeOptimizer)
+    }
+    before, p.grad = sampled(p), torch.full_like(p, g)
+    try:
+        with undisturbed(), AtLeast(p.dtype):
+            dialect.step(p, wide, count, **settings)
+    except OptxError:
+        raise
+    except Exception as error:
+        raise failure("the torch optimizer", "in the probe step", error) from error
+    return sampled(p) - before
+
+
+def _is_array(key: str, x: Any) -> bool:
+    """Not a count, whose dtype and device matter to the kernel that reads it."""
+    return key != "step" and torch.is_tensor(x) and x.is_floating_point()
+
+
+def own_update(member: Member, values: Array, g: float, count: int) -> Array:
+    """Samples of the update that a member's optimizer makes from the state that it holds."""
+    state = member.state
+    is_elementwise = is_stock(member.dialect.optimizer) and reach(member.algorithm) == "elements"
+    if not is_elementwise or not member.shape:
+        p = working_copy(to_tensor(values), member.p)
+        return torch_probe(member.dialect, p, g, state, count)
+    # Each element goes its own way, so the samples alone need to take the step.
+    dtype = torch.promote_types(member.p.dtype, torch.float32)
+    p = torch.nn.Parameter(torch.from_numpy(sampled(values)).to(member.p.device, dtype))
+    state = {
+        key: torch.from_numpy(sampled(x)) if _is_array(key, x) and x.shape == member.shape else x
+        for key, x in state.items()
+    }
+    return torch_probe(member.dialect, p, g, state, count)
+
+
+def update_from(member: Member, moments: Moments, values: Array, g: float, count: int) -> Array:
+    """Samples of the update that a member's optimizer would make once it holds `moments`."""
+    p, settings = working_copy(to_tensor(values), member.p), member.dialect.group_from(count)
+    return torch_probe(
+        member.dialect, p, g, member.state_from(moments, count, p), count, **settings
     )
 
 
-def probe_gradient(moments: Mapping[str, torch.Tensor], member: Member) -> float:
-    """A constant that matters beside the momentum, yet keeps the norm under any clipping limit."""
-    algorithm = member.dialect.algorithm
-    first = next(
-        (moments[slot] for slot in ("mu", "momentum", "momentum_sum") if slot in moments), None
-    )
-    if first is None or not first.numel():
-        return 0.0
-    summed = isinstance(algorithm, Muon) and "momentum_sum" in moments
-    rms = float(
-        torch.linalg.vector_norm(
-            shards.whole(first), dtype=torch.promote_types(first.dtype, torch.float32)
-        )
-    ) / math.sqrt(first.numel())
-    return 0.5 * rms * (1 - getattr(algorithm, "momentum", 0) if summed else 1)
+class _Watching(Ops):
+    has_orthogonalized = False
+
+    def orthogonalize(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        self.has_orthogonalized = True
+        return x
 
 
-def sample_positions(size: int) -> Array:
-    return (
-        np.arange(size)
-        if size <= _SAMPLES
-        else np.random.default_rng(0).integers(size, size=_SAMPLES)
-    )
-
-
-def sampled(x: torch.Tensor) -> Array:
-    return to_numpy(x).reshape(-1)[sample_positions(x.numel())].astype(np.float64)
-
-
-def jax_probe(
-    tx: Any, state: Any, params: Any, blocks: Sequence[Block], gradients: Sequence[float]
-) -> dict[str, Array]:
-    """Samples of each logical tensor's update. Only they are kept, so XLA stores little else."""
-
-    def wide(x: Any) -> Any:
-        return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x
-
-    @jax.jit
-    def run(state: Any, params: Any, sizes: Any, places: Any) -> tuple[Any, Any]:
-        leaves, structure = jax.tree.flatten(jax.tree.map(wide, params))
-        grads = [jnp.full_like(p, size) for p, size in zip(leaves, sizes, strict=True)]
-        grads, params = (jax.tree.unflatten(structure, x) for x in (grads, leaves))
-        updates, new = tx.update(grads, jax.tree.map(wide, state), params)
-        flat = jax.tree.leaves(updates)
-        picks = [
-            [_pick(flat[v.index], at) for v, at in zip(b.views, ats, strict=True)]
-            for b, ats in zip(blocks, places, strict=True)
-        ]
-        return picks, list(optax_state.fields(new, "mini_step").values())
-
-    located = [_locate(block) for block in blocks]
-    places = [[at for at, _ in views] for views in located]
-    for micro_step in range(MOST_MICRO_STEPS):
-        primed = optax_state.map_fields(lambda x, n=micro_step: x + n, state, "mini_step")  # type: ignore[misc]
-        picks, pending = run(primed, params, np.array(gradients), places)
-        if not any(map(int, pending)):
-            break
-    samples: dict[str, Array] = {}
-    for block, views, parts in zip(blocks, located, picks, strict=True):
-        merged = sum(
-            np.where(inside, np.asarray(part, np.float64), 0)
-            for part, (_, inside) in zip(parts, views, strict=True)
-        )
-        samples |= {
-            tensor.name: np.asarray(merged)[layer] for layer, tensor in enumerate(block.tensors)
-        }
-    return samples
-
-
-def _pick(leaf: jax.Array, at: tuple[Any, ...]) -> jax.Array:
-    sharding = jax.typeof(leaf).sharding
-    if not leaf.ndim:
-        return leaf.reshape(1, 1)
-    if any(axes is not None for axes in sharding.spec):
-        return leaf.at[at].get(out_sharding=sharding.update(spec=jax.sharding.PartitionSpec()))
-    return leaf[at]
-
-
-def _locate(block: Block) -> list[tuple[tuple[Array, ...], Array]]:
-    """For each leaf: the sampled elements' indices in it, and which of the samples it holds."""
-    positions = sample_positions(math.prod(block.shape))
-    logical = list(np.unravel_index(positions, block.shape)) if block.shape else []
-    located, start = [], 0
-    for view in block.views:
-        own, inside = list(logical), np.ones(len(positions), bool)
-        if len(block.views) > 1:
-            axis = view.output_axis
-            inside = (own[axis] >= start) & (own[axis] < start + view.shape[axis])
-            own[axis] = np.where(inside, own[axis] - start, 0)
-            start += view.shape[axis]
-        indices: dict[int, Array] = {}
-        if view.stack_axes:
-            layers = np.unravel_index(np.arange(len(view.names))[:, None], view.stack_shape)
-            indices |= dict(zip(view.stack_axes, layers, strict=True))
-        for index, group in zip(own, view.merges, strict=True):
-            if axes := [view.tensor_axes[axis] for axis in group]:
-                parts = np.unravel_index(index[None], [view.leaf.shape[axis] for axis in axes])
-                indices |= dict(zip(axes, parts, strict=True))
-        located.append((tuple(indices[axis].astype(np.int32) for axis in sorted(indices)), inside))
-    return located
-
-
-def reference_update(
-    member: Member,
-    p: torch.Tensor,
-    g: float,
-    moments: Mapping[str, torch.Tensor],
-    count: int,
-    lr: float,
-) -> torch.Tensor:
-    """The update that our mathematics makes from raw moments, without decay. It overwrites `p`."""
-    algorithm, before = member.dialect.algorithm, p.clone()
-    arrays = {PARAMETER: [p], GRADIENT: [torch.full_like(p, g)]}
-    arrays |= {slot: [working_copy(moments[slot], p)] for slot in member.dialect.slots}
-    h = running.settings_on_host(algorithm, count + 1, lr, 0.0)
-    with AtLeast(p.dtype):
-        stepping.take_step([Bucket(algorithm, h, None, [p], arrays)], None, 0.0)
-    return p.sub_(before)
+@functools.lru_cache(64)
+def _orthogonalizes(algorithm: Algorithm) -> bool:
+    if isinstance(algorithm, Muon) or reach(algorithm) != "anything":
+        return isinstance(algorithm, Muon)
+    ops, x = _Watching(), np.ones((2,) * max(2, algorithm.min_ndim))
+    slots = running.slots_of(algorithm, x.shape)
+    state = {name: np.ones(x.shape if s.shape is None else s.shape) for name, s in slots.items()}
+    with np.errstate(all="ignore"):
+        running.run(algorithm, ops, x, state, x, running.settings_on_host(algorithm, 1, 1.0, 0.0))
+    return ops.has_orthogonalized
 
 
 class Comparison:
     """Collects the tensors on which a probe step disagrees."""
 
-    def __init__(self, narrow_muon: bool = False) -> None:
-        self.narrow_muon = narrow_muon
+    def __init__(self, *, narrow_state: bool = False, narrow_products: bool = False) -> None:
+        self._narrow_state, self._narrow_products = narrow_state, narrow_products
         self.failures: dict[str, float] = {}
 
     def add(
-        self,
-        name: str,
-        member: Member | None,
-        got: Array,
-        expected: Array,
-        values: Array,
-        narrow: bool,
+        self, name: str, member: Member | None, got: Array, expected: Array, values: Array
     ) -> None:
+        narrow = self._narrow_state or bool(
+            member
+            and any(dtype.itemsize == 2 for dtype in member.dialect.dtypes(member.p).values())
+        )
         tolerance = contract.BFLOAT16 if narrow else _TOLERANCE
-        if member and isinstance(member.dialect.algorithm, Muon):
-            tolerance = _NARROW_MUON if self.narrow_muon or narrow else contract.BFLOAT16
+        if member and _orthogonalizes(member.algorithm):
+            tolerance = _NARROW_MUON if self._narrow_products or narrow else contract.BFLOAT16
+        outliers = got.size // _SAMPLES_PER_OUTLIER or int(narrow and got.size > 2)
+        kept = np.argsort(np.abs(got - expected))[: got.size - outliers]
         eps = 2.0**-52 if member and member.p.dtype == torch.float64 else 2.0**-23
-        error = contract.update_error(got, expected, values, steps=4, eps=eps)
+        error = contract.update_error(got[kept], expected[kept], values[kept], steps=4, eps=eps)
         if not error <= tolerance:
             self.failures[name] = error
 

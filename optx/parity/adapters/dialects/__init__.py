@@ -1,0 +1,1 @@
+"""How each library's torch optimizers state their settings and keep their state."""

@@ -1,0 +1,176 @@
+"""Any other optimizer: a few steps on a small tensor show which registered algorithm it is.
+
+The group's keys only suggest settings. An algorithm is taken if it then makes the same updates,
+and each array of the state is taken for the slot whose values it holds.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from optx.parity.adapters.dialects.base import Dialect, Group, State, settings_of, step_alone
+from optx.parity.adapters.torch_precision import in_float64
+from optx.parity.adapters.user_code import undisturbed
+from optx.parity.arrays import Array
+from optx.spec.algorithms import Algorithm, Frozen, Ops, Slot, registry, running
+from optx.spec.algorithms.base import Shape
+from optx.spec.errors import OptxError
+
+_SHAPE = (6, 4)
+_GRADIENT_SIZES = (1e-7, 1e-3, 1e-3, 1.0, 1e-2)
+"""A tiny gradient shows where ε sits, and a spike whether the update is clipped."""
+_RATE, _DECAY = 0.25, 0.125
+_TOLERANCE = 1e-5
+"""It may compute a scalar in float32."""
+_FORMS = {
+    "decay_by": ("lr", "gradient", "schedule"),
+    "form": ("torch", "sum"),
+    "adjust_lr": ("original", "match_rms_adamw"),
+}
+
+
+class _Run(NamedTuple):
+    updates: Array
+    state: Mapping[str, Any]
+
+
+class HomeMade(Dialect):
+    def __init__(
+        self, group: Group, optimizer: Any, form: Algorithm, keys: Mapping[str, str], rest: State
+    ) -> None:
+        """`keys` are the slots' places in the state, and `rest` is all else that a run left."""
+        super().__init__(group, optimizer)
+        self._form, self._keys, self._rest = form, keys, rest
+        self._counters = [key for key, x in rest.items() if x is not None]
+        self.counts_steps = bool(self._counters)
+
+    def read_algorithm(self) -> Algorithm:
+        return dataclasses.replace(self._form, **_stated(type(self._form), self.group))
+
+    def key(self, name: str, slot: Slot) -> str:
+        if name not in self._keys:
+            raise OptxError(f"{type(self.optimizer).__name__} was not seen to keep {name}")
+        return self._keys[name]
+
+    def count(self, state: State, shape: Shape) -> int | None:
+        if self._counters:
+            return int(state.get(self._counters[0], 0))
+        return None if state or not self._keys else 0
+
+    def bookkeeping(self, count: int, p: torch.Tensor) -> dict[str, Any]:
+        def counter(like: Any) -> Any:
+            return torch.full_like(like, count) if torch.is_tensor(like) else type(like)(count)
+
+        return {key: None if x is None else counter(x) for key, x in self._rest.items()}
+
+
+def recognise(group: Group, optimizer: Any) -> Dialect | None:
+    if "weight_decay" not in group:
+        return _fit(group, optimizer, 0.0)
+    found = _fit(group, optimizer, _DECAY)
+    # A kind of decay that optx lacks does not matter where the group has none.
+    return found if found or group["weight_decay"] else _fit(group, optimizer, 0.0)
+
+
+def _fit(group: Group, optimizer: Any, decay: float) -> Dialect | None:
+    settings = settings_of(group) | {"lr": _RATE, "initial_lr": 2 * _RATE}
+    settings |= {"weight_decay": decay} if decay else {}
+    try:
+        theirs = _their_run(optimizer, settings)
+    except Exception:  # It needs more than one tensor's gradient, such as a closure or a rank.
+        return None
+    for algorithm in _candidates(group):
+        ours = _our_run(algorithm, decay)
+        if all(map(_close, theirs.updates, ours.updates)):
+            keys = _keys(theirs.state, ours.state)
+            rest = {key: x for key, x in theirs.state.items() if key not in keys.values()}
+            if len(keys) == len(ours.state) and all(map(_is_count_or_none, rest.values())):
+                return HomeMade(group, optimizer, algorithm, keys, rest)
+    return None
+
+
+def _stated(cls: type[Algorithm], group: Group) -> dict[str, Any]:
+    """The numbers that a group seems to state for an algorithm."""
+    values = dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))
+    values |= {f"b{n}": group[f"beta{n}"] for n in (1, 2) if f"beta{n}" in group}
+    values = {**group, **values}
+    stated = {
+        name: float(values[name])
+        for name in running.hypers(cls)
+        if isinstance(values.get(name), float | int | torch.Tensor)
+    }
+    others = {field.name for field in dataclasses.fields(cls) if type(field.default) is int}
+    return stated | {name: values[name] for name in others if name in values}
+
+
+def _candidates(group: Group) -> Iterator[Algorithm]:
+    for cls in registry.ALGORITHMS.values():
+        if cls is Frozen or cls.min_ndim > len(_SHAPE):
+            continue
+        options = {
+            field.name: _FORMS.get(field.name) or (field.default, not field.default)
+            for field in dataclasses.fields(cls)
+            if field.name in _FORMS or isinstance(field.default, bool)
+        }
+        for choice in itertools.product(*options.values()):
+            try:
+                yield cls(**_stated(cls, group), **dict(zip(options, choice, strict=True)))
+            except (OptxError, TypeError):  # Not every combination is an algorithm.
+                continue
+
+
+def _inputs() -> tuple[Array, list[Array]]:
+    rng = np.random.default_rng(0)
+    return rng.normal(size=_SHAPE), [size * rng.normal(size=_SHAPE) for size in _GRADIENT_SIZES]
+
+
+def _their_run(optimizer: Any, settings: Group) -> _Run:
+    (start, gradients), updates = _inputs(), []
+    p, state = torch.nn.Parameter(torch.from_numpy(start)), dict[str, Any]()
+    with undisturbed(), in_float64(), torch.device("cpu"):
+        for g in gradients:
+            before, p.grad = p.detach().clone(), torch.from_numpy(g)
+            settings = step_alone(optimizer, settings, p, state)
+            updates.append((p.detach() - before).numpy())
+    return _Run(np.stack(updates), state)
+
+
+def _our_run(algorithm: Algorithm, decay: float) -> _Run:
+    (p, gradients), updates = _inputs(), []
+    state = {
+        name: np.full(
+            _SHAPE if slot.shape is None else slot.shape,
+            p if slot.start == "parameter" else slot.start,
+        )
+        for name, slot in running.slots_of(algorithm, _SHAPE).items()
+    }
+    decay = decay / (2 * _RATE) if algorithm.decays_by_schedule else decay
+    for t, g in enumerate(gradients, 1):
+        h = running.settings_on_host(algorithm, t, _RATE, decay)
+        with np.errstate(all="ignore"):
+            update, state = running.run(algorithm, Ops(), g, state, p, h)
+        p = p + update
+        updates.append(update)
+    return _Run(np.stack(updates), state)
+
+
+def _close(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and bool(np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(b))
+
+
+def _keys(theirs: State, ours: Mapping[str, Array]) -> dict[str, str]:
+    return {
+        name: key
+        for name, values in ours.items()
+        for key, x in theirs.items()
+        if torch.is_tensor(x) and _close(x.detach().numpy(), np.asarray(values))
+    }
+
+
+def _is_count_or_none(x: Any) -> bool:
+    is_number = isinstance(x, int | float) or (torch.is_tensor(x) and x.numel() == 1)
+    return x is None or (is_number and float(x) == len(_GRADIENT_SIZES))

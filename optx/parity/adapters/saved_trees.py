@@ -1,0 +1,55 @@
+"""Find a tree in a checkpoint, which keeps the paths of its arrays but none of its types."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from optx.parity.adapters.optax_state import Path, plain
+
+_BOX = ("value",)
+
+
+def by_path(tree: Any) -> dict[Path, Any]:
+    return {plain(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def saved_path(saved: Mapping[Path, Any], path: Path) -> Path | None:
+    """Flax's boxes leave a last key in a checkpoint, unless it was saved as a pure dict."""
+    return next((spelt for spelt in (path, path + _BOX) if spelt in saved), None)
+
+
+def roots(saved: Mapping[Path, Any], wanted: Any) -> list[Path]:
+    """Where most of the paths of `wanted` are found. Several places may be as good."""
+    paths = by_path(wanted)
+    found: dict[Path, int] = {}
+    for spelt in saved:
+        for path in {spelt, spelt[:-1] if spelt[-1:] == _BOX else spelt}:
+            for cut in range(len(path) + 1):
+                if path[cut:] in paths:
+                    found[path[:cut]] = found.get(path[:cut], 0) + 1
+    return [root for root, number in found.items() if number == max(found.values())]
+
+
+def misfit(saved: Mapping[Path, Any], root: Path, wanted: Any, *, dtypes: bool = False) -> str:
+    """The first array that is not in both with the same shape, or an empty string."""
+
+    def form(x: Any) -> str:
+        return f"{x.dtype if dtypes else 'shape'} {tuple(getattr(x, 'shape', ()) or ())}"
+
+    taken = set()
+    for path, x in by_path(wanted).items():
+        spelt = saved_path(saved, root + path)
+        found = "absent" if spelt is None else form(saved[spelt])
+        if found != form(x):
+            return f"{'/'.join(root + path)} should be {form(x)}, and is {found}"
+        taken.add(spelt)
+    extra = (path for path in saved if path[: len(root)] == root and path not in taken)
+    return "" if dtypes else next((f"{'/'.join(path)} should be absent" for path in extra), "")
+
+
+def with_types(saved: Mapping[Path, Any], root: Path, wanted: Any) -> Any:
+    """The tree `wanted`, with the saved arrays."""
+    return jax.tree.map_with_path(
+        lambda path, _: saved[saved_path(saved, root + plain(path)) or ()], wanted
+    )

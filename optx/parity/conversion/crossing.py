@@ -1,0 +1,147 @@
+"""Move the arrays of a run's state between a torch optimizer and the leaves of an Optax state."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from optx.parity.adapters.dialects.base import Moments
+from optx.parity.adapters.optax_state import Survey
+from optx.parity.adapters.torch_state import Member, in_other_form
+from optx.parity.arrays import Array, from_leaves, to_leaves, to_numpy, to_tensor
+from optx.parity.conversion import verification
+from optx.parity.conversion.installing import Incoming
+from optx.parity.conversion.jax_probe import jax_probe
+from optx.parity.conversion.places import Place, Placement
+from optx.parity.conversion.verification import Comparison, sampled
+from optx.parity.pairing.matching import Pairing
+from optx.spec.algorithms.running import RESIDUE
+from optx.spec.errors import OptxError
+from optx.transforms.orthogonal import has_bfloat16
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """Both sides of a run after `count` updates."""
+
+    params: Any
+    pairing: Pairing
+    trained: Mapping[str, Member]
+    survey: Survey
+    count: int
+
+    def fill(self, placement: Placement) -> None:
+        """Put torch's moments in the survey's leaves, and free each fresh one as it goes."""
+        leaves = self.survey.leaves
+        for block, places in zip(self.pairing.blocks, placement.places, strict=True):
+            own = [self.trained[t.name] for t in block.tensors if t.name in self.trained]
+            moments = {member.name: member.moments(self.count) for member in own}
+            for name in moments:
+                if RESIDUE in moments[name] and RESIDUE not in places:
+                    raise OptxError(
+                        f"{name} has a Kahan residue that tx would lose: build it with kahan=True"
+                    )
+            for slot, place in places.items():
+                layers = {name: held[slot] for name, held in moments.items() if slot in held}
+                arrays = self._as_leaves(slot, place, layers)
+                for view, array in zip(place.block.views, arrays, strict=True):
+                    leaves[view.index] = array
+
+    def _as_leaves(self, slot: str, place: Place, layers: Moments) -> list[jax.Array]:
+        """The layers of a stack that do not have the slot keep their fresh values."""
+        block, leaves = place.block, self.survey.leaves
+        fresh = dict(from_leaves(block, leaves)) if len(layers) < len(block.tensors) else {}
+
+        def read(name: str) -> Array:
+            if name not in layers:
+                return fresh[name]
+            if place.held_as == slot:
+                return to_numpy(layers[name])
+            return to_numpy(in_other_form(self.trained[name].algorithm, slot, layers[name]))
+
+        return to_leaves(block, read, [leaves[view.index] for view in block.views])
+
+    def _from_torch(self) -> Incoming:
+        return ((member, member.moments(self.count)) for member in self.trained.values())
+
+    def from_jax(self, placement: Placement) -> Iterator[tuple[Member, Moments]]:
+        """Each member's moments as the Optax state has them. What torch would lose is an error."""
+        for name, position in placement.frozen:
+            if to_numpy(self.survey.leaves[position]).any():
+                raise OptxError(
+                    f"{name} is trained in JAX and frozen in torch, which would lose its state"
+                )
+        for block, places in zip(self.pairing.blocks, placement.places, strict=True):
+            own = [self.trained[t.name] for t in block.tensors if t.name in self.trained]
+            starts = {name: slot.start for member in own for name, slot in member.slots.items()}
+            stacks = {s: dict(from_leaves(p.block, self.survey.leaves)) for s, p in places.items()}
+            for tensor in block.tensors:
+                member, moments = self.trained.get(tensor.name), {}
+                for slot, layers in stacks.items():
+                    array, held_as = layers[tensor.name], places[slot].held_as
+                    if (
+                        member
+                        and member.dialect.age(self.count)
+                        and slot in (*member.slots, RESIDUE)
+                    ):
+                        x = to_tensor(array)
+                        same = held_as == slot
+                        moments[slot] = x if same else in_other_form(member.algorithm, held_as, x)
+                    elif (start := starts.get(slot, 0.0)) != "parameter" and (
+                        array != np.asarray(start, array.dtype)
+                    ).any():
+                        raise OptxError(
+                            f"{tensor.name} has {held_as} in JAX, which it does not keep in torch "
+                            "(is it frozen there?), so that state would be lost"
+                        )
+                if member:
+                    yield member, moments
+
+    def compare(self, tx: Any, placement: Placement, *, into_torch: bool) -> Comparison:
+        """Take a probe step on both sides: the one that receives has the other's moments."""
+        blocks = self.pairing.blocks
+        gradients = self._gradients(self.from_jax(placement) if into_torch else self._from_torch())
+        arriving, expected = self.from_jax(placement), {}
+        weights = jax.tree.leaves(self.params)
+        for block in blocks:
+            g = gradients[block.views[0].index]
+            for name, values in from_leaves(block, weights):
+                samples = sampled(values)
+                if name not in self.trained:
+                    update = np.zeros_like(samples)
+                elif into_torch:
+                    update = verification.update_from(*next(arriving), values, g, self.count)
+                else:
+                    update = verification.own_update(self.trained[name], values, g, self.count)
+                expected[name] = update, samples
+        narrow = any(
+            self.survey.leaves[view.index].dtype.itemsize == 2
+            for places in placement.places
+            for place in places.values()
+            for view in place.block.views
+        )
+        comparisons = []
+        for got in jax_probe(tx, self.survey, self.params, blocks, gradients, set(placement.idle)):
+            comparison = Comparison(narrow_state=narrow, narrow_products=has_bfloat16())
+            for name, (update, samples) in expected.items():
+                comparison.add(name, self.trained.get(name), got[name], update, samples)
+            if not comparison.failures:
+                return comparison
+            comparisons.append(comparison)
+        return comparisons[0]
+
+    def _gradients(self, incoming: Incoming) -> list[float]:
+        """A constant for each leaf. A stack with a frozen layer gets 0, as that layer would."""
+        sizes = [math.prod(leaf.shape) for leaf in self.pairing.leaves]
+        wanted = {
+            member.name: verification.probe_gradient(member, moments, sum(sizes))
+            for member, moments in incoming
+        }
+        gradients = [0.0] * len(sizes)
+        for block in self.pairing.blocks:
+            for view in block.views:
+                gradients[view.index] = min(wanted.get(t.name, 0.0) for t in block.tensors)
+        return verification.within_our_limit(gradients, sizes, self.trained)

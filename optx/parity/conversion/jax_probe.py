@@ -1,0 +1,125 @@
+"""One step of an Optax chain, of which only a few elements of each tensor are computed."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optx.parity.adapters.optax_behaviour import MOST_MICRO_STEPS
+from optx.parity.adapters.optax_state import Survey
+from optx.parity.adapters.user_code import failure
+from optx.parity.arrays import Array, to_numpy
+from optx.spec.errors import OptxError
+from optx.spec.layout.blocks import Block
+
+_SAMPLES = 512
+
+
+def sample_positions(size: int) -> Array:
+    """The elements of a logical tensor that are compared."""
+    if size <= _SAMPLES:
+        return np.arange(size)
+    return np.random.default_rng(0).integers(size, size=_SAMPLES)
+
+
+def jax_probe(
+    tx: Any,
+    survey: Survey,
+    params: Any,
+    blocks: Sequence[Block],
+    gradients: Sequence[float],
+    idle: Collection[int],
+) -> Iterator[dict[str, Array]]:
+    """Samples of each logical tensor's update, from a constant gradient for each leaf.
+
+    The `idle` leaves of the state are disturbed. A `MultiSteps` may average its micro-batches or
+    sum them, so for it there is a second answer, in which each of them is a share of the gradient.
+    """
+    carried = survey.micro_steps + survey.accumulators
+
+    def wide(x: Any) -> Any:
+        return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x
+
+    @jax.jit
+    def call(leaves: Any, params: Any, sizes: Any, places: Any) -> tuple[Any, Any]:
+        params = jax.tree.map(wide, params)
+        flat, structure = jax.tree.flatten(params)
+        grads = [jnp.full_like(p, sizes[i]) for i, p in enumerate(flat)]
+        leaves = [wide(x) + 1 if i in idle else wide(x) for i, x in enumerate(leaves)]
+        state = jax.tree.unflatten(survey.structure, leaves)
+        updates, new = map(jax.tree.leaves, tx.update(structure.unflatten(grads), state, params))
+        picks = [
+            [_pick(updates[view.index], at) for view, at in zip(block.views, ats, strict=True)]
+            for block, ats in zip(blocks, places, strict=True)
+        ]
+        return picks, {i: new[i] for i in carried}
+
+    located = [_locate(block) for block in blocks]
+    places = [[at for at, _ in views] for views in located]
+
+    def update(sizes: Array) -> tuple[dict[str, Array], int]:
+        leaves = survey.leaves
+        for calls in range(1, MOST_MICRO_STEPS + 1):
+            try:
+                with jax.default_matmul_precision("highest"):
+                    picks, new = call(leaves, params, sizes, places)
+            except OptxError:
+                raise
+            except Exception as error:
+                raise failure("the Optax chain in JAX", "in the probe step", error) from error
+            if not any(to_numpy(new[i]) for i in survey.micro_steps):
+                return _by_name(blocks, located, picks), calls
+            leaves = [new.get(i, x) for i, x in enumerate(leaves)]
+        raise OptxError(f"MultiSteps made no update in {MOST_MICRO_STEPS:,} calls")
+
+    samples, calls = update(np.array(gradients))
+    yield samples
+    if calls > 1:
+        yield update(np.array(gradients) / calls)[0]
+
+
+def _by_name(blocks: Sequence[Block], located: Any, picks: Any) -> dict[str, Array]:
+    samples: dict[str, Array] = {}
+    for block, views, parts in zip(blocks, located, picks, strict=True):
+        merged = sum(
+            np.where(inside, to_numpy(part).astype(np.float64), 0)
+            for part, (_, inside) in zip(parts, views, strict=True)
+        )
+        samples |= {t.name: np.asarray(merged)[layer] for layer, t in enumerate(block.tensors)}
+    return samples
+
+
+def _pick(leaf: jax.Array, at: tuple[Any, ...]) -> jax.Array:
+    sharding = jax.typeof(leaf).sharding
+    if not leaf.ndim:
+        return leaf.reshape(1, 1)
+    if any(axes is not None for axes in sharding.spec):
+        return leaf.at[at].get(out_sharding=sharding.update(spec=jax.sharding.PartitionSpec()))
+    return leaf[at]
+
+
+def _locate(block: Block) -> list[tuple[tuple[Array, ...], Array]]:
+    """For each leaf: the sampled elements' indices in it, and which of the samples it holds."""
+    positions = sample_positions(math.prod(block.shape))
+    logical = list(np.unravel_index(positions, block.shape)) if block.shape else []
+    located, start = [], 0
+    for view in block.views:
+        own, inside = list(logical), np.ones(len(positions), bool)
+        if len(block.views) > 1:
+            axis = view.output_axis
+            inside = (own[axis] >= start) & (own[axis] < start + view.shape[axis])
+            own[axis] = np.where(inside, own[axis] - start, 0)
+            start += view.shape[axis]
+        indices: dict[int, Array] = {}
+        if view.stack_axes:
+            layers = np.unravel_index(np.arange(len(view.names))[:, None], view.stack_shape)
+            indices |= dict(zip(view.stack_axes, layers, strict=True))
+        for index, group in zip(own, view.merges, strict=True):
+            if axes := [view.tensor_axes[axis] for axis in group]:
+                parts = np.unravel_index(index[None], [view.leaf.shape[axis] for axis in axes])
+                indices |= dict(zip(axes, parts, strict=True))
+        located.append((tuple(indices[axis].astype(np.int32) for axis in sorted(indices)), inside))
+    return located
