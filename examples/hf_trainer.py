@@ -1,13 +1,12 @@
 """The Hugging Face `Trainer`, with gradient accumulation."""
 
 import tempfile
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, TrainingArguments
 
 import optx
-import optx_torch
+from optx_torch.trainer import RecipeTrainer
 
 STEPS = 20
 config = AutoConfig.for_model(
@@ -22,15 +21,12 @@ model = AutoModelForCausalLM.from_config(config)
 recipe = optx.presets.blt(steps=STEPS, lr=0.01, warmup=2)
 rows = [{"input_ids": row, "labels": row} for row in torch.arange(64).view(4, 16).repeat(8, 1)]
 
-optimizers: Any = optx_torch.build(recipe, model)
-
 with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(
         folder,
         max_steps=STEPS,
         gradient_accumulation_steps=2,
-        max_grad_norm=0,  # The recipe clips; by default the Trainer would clip as well.
         logging_steps=5,
         disable_tqdm=True,
     )
-    Trainer(model, arguments, train_dataset=rows, optimizers=optimizers).train()
+    RecipeTrainer(model, arguments, train_dataset=rows, recipe=recipe).train()

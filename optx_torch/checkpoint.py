@@ -7,33 +7,23 @@ from typing import Any
 import torch
 
 from optx.spec.errors import OptxError, listing
-from optx_torch import shards
-from optx_torch.groups import UPDATES_KEY
-from optx_torch.state import Stored
-
-# Every group carries the version, because torch.distributed.checkpoint drops top-level keys.
-VERSION_KEY = "optx_format"
-VERSION = 2
-"""A group that needs nothing newer still says 1, and is saved exactly as version 1 was."""
-_VERSION_1_ALGORITHMS = ("AdamW", "StableAdamW", "AdamWScale", "Muon")
+from optx_torch.groups import (
+    UPDATES_KEY,
+    VERSION,
+    VERSION_KEY,
+    ParamGroup,
+    names_of,
+    omitted_defaults,
+)
+from optx_torch.state import RESIDUE_KEY, ParameterState, Stored
 
 # The peak belongs to the recipe's schedule, which is not saved.
 _NOT_RESTORED = ("params", "param_names", "peak_lr", VERSION_KEY)
 
-Group = dict[str, Any]
-Wanted = Callable[[Group, torch.Tensor], Mapping[str, Stored]]
+Saved = dict[str, tuple[ParamGroup, Mapping[str, Any]]]
+"""Each saved parameter's group and state."""
+Wanted = Callable[[ParamGroup, torch.Tensor], Mapping[str, Stored]]
 """Gives the state that a parameter of a group needs."""
-
-
-def version_of(settings: Mapping[str, Any]) -> int:
-    is_newer = (
-        settings["algorithm"] not in _VERSION_1_ALGORITHMS
-        or not settings.keys().isdisjoint((UPDATES_KEY, "cautious_decay", "ns_coefficients"))
-        or settings.get("decay_by") == "gradient"
-        or settings.get("form") == "optax"
-        or (settings["algorithm"] == "AdamW" and "nesterov" in settings)
-    )
-    return VERSION if is_newer else 1
 
 
 def check_version(saved: Mapping[str, Any], what: str, known: int = VERSION) -> None:
@@ -50,18 +40,15 @@ def check_version(saved: Mapping[str, Any], what: str, known: int = VERSION) -> 
         )
 
 
-def by_name(
-    state_dict: Mapping[str, Any], known: Sequence[str] = ()
-) -> dict[str, tuple[Group, Mapping[str, Any]]]:
-    """Each saved parameter's group and state."""
+def by_name(state_dict: Mapping[str, Any], known: Sequence[str] = ()) -> Saved:
     if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
         check_version({}, "optimizer")
-    saved = {}
+    saved, known_names = {}, set(known)
     for group in state_dict["param_groups"]:
         check_version(group, "optimizer")
         keys = group["params"]
         # A distributed checkpoint keys state by name already, and in its own order.
-        names = keys if set(keys) <= set(known) else group["param_names"]
+        names = keys if known_names.issuperset(keys) else group["param_names"]
         if len(names) != len(keys):
             raise OptxError(
                 f"the saved state is for {listing(names)}, not {listing(map(str, keys))}"
@@ -72,94 +59,104 @@ def by_name(
 
 
 def fit(
-    groups: Sequence[Group],
-    state_dict: Mapping[str, Any],
-    wanted: Wanted,
-    scheduled: Callable[[Group], set[str]],
-) -> tuple[list[Group], dict[torch.Tensor, dict[str, Any]]]:
-    """The settings for each group and the state for each parameter, or an error.
+    groups: Sequence[ParamGroup], saved: Saved, wanted: Wanted, *, keep_settings: bool, kahan: bool
+) -> tuple[list[ParamGroup], dict[torch.Tensor, ParameterState]]:
+    """The settings to restore in each group and the state of each parameter, or an error.
 
-    `scheduled` gives the keys of a group that follow a schedule, and so are expected to differ.
+    With `keep_settings` none are restored, and the recipe may train other parameters than before.
     """
-    names = [name for group in groups for name in group["param_names"]]
-    saved = by_name(state_dict, names)
-    problems: dict[str, list[str]] = {
+    names = [name for group in groups for name in names_of(group)]
+    unshared = {
         "missing from the state": [name for name in names if name not in saved],
         "not trained here": sorted(set(saved) - set(names)),
     }
+    is_edit = keep_settings and not saved.keys().isdisjoint(names)
+    problems = {} if is_edit else dict(unshared)
+    settings, states = [], {}
     for group in groups:
-        present = [name for name in group["param_names"] if name in saved]
-        for name, p in zip(group["param_names"], group["params"], strict=True):
-            if name in saved:
-                old, state = saved[name]
-                problem = _misfit(group, old, p, state, wanted)
-                if not problem and _settings(old) != _settings(saved[present[0]][0]):
-                    problem = f"saved with other settings than {present[0]}, which shares its group"
+        pairs = zip(names_of(group), group["params"], strict=True)
+        members = [(name, p) for name, p in pairs if name in saved]
+        first = members[0][0] if members and not keep_settings else None
+        settings.append(_settings(saved[first][0], group) if first else {})
+        for name, p in members:
+            old, state = saved[name]
+            problem = _other_algorithm(group, old)
+            if not problem:
+                slots = wanted(group | settings[-1], p)
+                problem = _misfit(p, state, slots, may_have_residue=kahan or keep_settings)
+            if not problem and first and _settings(old, group) != settings[-1]:
+                problem = f"saved with other settings than {first}, which shares its group"
+            if problem:
                 problems.setdefault(problem, []).append(name)
-    if found := [f"{what}: {listing(names)}" for what, names in problems.items() if what and names]:
-        raise OptxError("the optimizer state does not fit this model; " + "; ".join(found))
-
-    settings = [_settings(saved[group["param_names"][0]][0]) for group in groups]
-    for group, restored in zip(groups, settings, strict=True):
-        _warn_of_changes(group, restored, scheduled(group))
-    states = {
-        p: _copied(p, saved[name][1], wanted(group | restored, p))
-        for group, restored in zip(groups, settings, strict=True)
-        for name, p in zip(group["param_names"], group["params"], strict=True)
-    }
+            elif int(state["step"]):
+                states[p] = _placed(p, state, slots, own_dtype=not keep_settings)
+    if found := _sentences(problems):
+        raise OptxError(f"the optimizer state does not fit this model; {found}")
+    if found := _sentences(unshared):
+        warnings.warn(f"the recipe trains other parameters than before; {found}", stacklevel=3)
     return settings, states
 
 
-def _settings(group: Group) -> Group:
-    return {key: value for key, value in group.items() if key not in _NOT_RESTORED}
+def _sentences(problems: Mapping[str, Sequence[str]]) -> str:
+    return "; ".join(f"{what}: {listing(names)}" for what, names in problems.items() if names)
 
 
-def _misfit(
-    group: Group, old: Group, p: torch.Tensor, state: Mapping[str, Any], wanted: Wanted
-) -> str:
+def _settings(saved: ParamGroup, group: ParamGroup) -> ParamGroup:
+    defaults = {key: value for key, value in omitted_defaults(group).items() if key in group}
+    return defaults | {key: value for key, value in saved.items() if key not in _NOT_RESTORED}
+
+
+def _other_algorithm(group: ParamGroup, old: ParamGroup) -> str:
     if old.get("algorithm") != group["algorithm"]:
         return f"saved under {old.get('algorithm')}, now under {group['algorithm']}"
     if group["algorithm"] == "Muon" and (old["form"] == "sum") != (group["form"] == "sum"):
         return "saved under another form of Muon"
+    return ""
+
+
+def _misfit(
+    p: torch.Tensor, state: Mapping[str, Any], slots: Mapping[str, Stored], may_have_residue: bool
+) -> str:
     if "step" not in state:
         return "saved without a step count"
-    needed = {x.key: x.slot.shape for x in wanted(group | _settings(old), p).values()}
-    held = {key: x for key, x in state.items() if key in needed or key == "kahan_comp"}
-    shapes = {key: p.shape if shape is None else shape for key, shape in needed.items()}
-    if any(getattr(x, "shape", None) != shapes.get(key, p.shape) for key, x in held.items()):
+    needed = {stored.key: stored.shape(p) for stored in slots.values()}
+    held = {key: x for key, x in state.items() if key in needed or key == RESIDUE_KEY}
+    if any(getattr(x, "shape", None) != needed.get(key, p.shape) for key, x in held.items()):
         return "saved with another shape"
-    if int(state["step"]) and set(held) ^ set(needed):
+    # Whether there is a residue depends on the dtype that the model had at the time.
+    unmatched = (set(held) ^ set(needed)) - ({RESIDUE_KEY} if may_have_residue else set())
+    if int(state["step"]) and unmatched:
         has, needs = (" and ".join(keys) or "no moments" for keys in (held, needed))
         return f"saved with {has}, but needs {needs}"
     return ""
 
 
-def _warn_of_changes(group: Group, restored: Group, scheduled: set[str]) -> None:
+def _placed(
+    p: torch.Tensor, state: Mapping[str, Any], slots: Mapping[str, Stored], own_dtype: bool
+) -> ParameterState:
+    placed = {"step": int(state["step"])}
+    for stored in slots.values():
+        if (x := state.get(stored.key)) is not None:
+            placed[stored.key] = stored.placed(x, p).to(x.dtype if own_dtype else stored.dtype)
+    if RESIDUE_KEY in state:
+        placed.setdefault(RESIDUE_KEY, state[RESIDUE_KEY])
+    return placed
+
+
+def warn_of_changes(group: ParamGroup, restored: ParamGroup, scheduled: set[str]) -> None:
+    """`scheduled` are the keys that follow a schedule, and so are expected to differ."""
     cycled = {"betas", "momentum"} if "max_momentum" in restored else set()
-    cycled |= scheduled
+    current = omitted_defaults(group) | group
     changed = [
-        f"{key}={value!r} (was {group[key]!r})"
+        f"{key}={value!r} (was {current[key]!r})"
         for key, value in restored.items()
-        if key in group
-        and key not in ("lr", "initial_lr", UPDATES_KEY, *cycled)
-        and value != group[key]
+        if key in current
+        and key not in ("lr", "initial_lr", UPDATES_KEY, *cycled, *scheduled)
+        and value != current[key]
     ]
     if changed:
         warnings.warn(
-            f"the saved state sets {', '.join(changed)} for {listing(group['param_names'], 3)}",
-            stacklevel=4,
+            f"the saved state sets {', '.join(changed)} for {listing(group['param_names'], 3)}; "
+            "build with settings_from='recipe' to keep the recipe's",
+            stacklevel=3,
         )
-
-
-def _copied(
-    p: torch.Tensor, state: Mapping[str, Any], wanted: Mapping[str, Stored]
-) -> dict[str, Any]:
-    # torch's own loading would cast float32 moments to a bfloat16 parameter's dtype.
-    tensors = {
-        key: shards.copy_like(state[key], p)
-        if slot.shape is None
-        else state[key].to(p.device, copy=True)
-        for key, slot, _ in wanted.values()
-        if key in state
-    }
-    return {"step": int(state["step"]), **tensors}

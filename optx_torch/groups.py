@@ -1,14 +1,40 @@
-"""An algorithm as the plain values of a parameter group, under torch's usual names."""
+"""A recipe's decisions as parameter groups: plain values under torch's usual names."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from optx.spec.algorithms import Algorithm, registry, running
+import torch
+
+from optx.spec import checks
+from optx.spec.algorithms import Algorithm, Settings, registry, running
+from optx.spec.errors import OptxError, listing
+from optx.spec.plan import Entry
+from optx.spec.recipe import Recipe, scheduled_settings
 from optx.spec.schedule import Schedule
+
+ParamGroup = dict[str, Any]
+
+# Every group carries the version, because torch.distributed.checkpoint drops top-level keys.
+VERSION_KEY = "optx_format"
+VERSION = 2
+"""A group that needs nothing newer still says 1, and is saved exactly as version 1 was."""
+_VERSION_1_ALGORITHMS = ("AdamW", "StableAdamW", "AdamWScale", "Muon")
 
 UPDATES_KEY = "updates_done"
 """Only a group that has a `start_step` or scheduled settings counts the optimizer's steps."""
+
+_OTHER_OPTIMIZERS_KEYS = {
+    "maximize": "negate the loss",
+    "amsgrad": "register an algorithm that keeps the maximum",
+    "centered": "register an algorithm that centres the variance",
+    "differentiable": "the step cannot be differentiated",
+    "adjust_lr_fn": "set 'adjust_lr'",
+    "decouple_lr": "set decay_by='schedule'",
+    "decoupled_weight_decay": "set 'decay_by'",
+    "ns_coefficients": "only Muon has them",
+}
+"""What would change a stock optimizer's step, and what to do instead."""
 
 
 class Origin(NamedTuple):
@@ -20,6 +46,79 @@ class Origin(NamedTuple):
     rate: Schedule | None
     curves: Mapping[str, Schedule]
     """Its other settings that follow a schedule."""
+    kind: tuple[object, ...] | None = None
+    """Equal for the parameters that share a group. `None` where the user gave settings."""
+
+
+def sort_into_groups(
+    recipe: Recipe,
+    entries: Iterable[tuple[torch.Tensor, Entry]],
+    overrides: Mapping[str, Any],
+    updates: int,
+) -> list[tuple[ParamGroup, Origin]]:
+    """The groups of the trained parameters, ready for update number `updates`, at peak rate."""
+    groups: dict[tuple[Any, ...], tuple[ParamGroup, Origin]] = {}
+    for p, entry in entries:
+        if entry.is_trained:
+            decays = bool(overrides.get("weight_decay", entry.weight_decay))
+            kind = (entry.group, not decays, entry.lr_scale)
+            if kind not in groups:
+                group, origin = _new_group(recipe, entry, overrides, updates)
+                groups[kind] = group, origin._replace(kind=None if overrides else kind)
+            groups[kind][0]["params"].append(p)
+            groups[kind][0]["param_names"].append(entry.name)
+    return [groups[kind] for kind in sorted(groups)]
+
+
+def _new_group(
+    recipe: Recipe, entry: Entry, overrides: Mapping[str, Any], updates: int
+) -> tuple[ParamGroup, Origin]:
+    assert entry.group is not None
+    peak = (entry.schedule or recipe.schedule).peak
+    scale = overrides.get("lr_scale", entry.lr_scale)
+    if "lr" in overrides and peak:
+        scale = checks.non_negative("lr", overrides["lr"]) / peak
+    fixed = {*overrides, *(("b1", "b2") if "betas" in overrides else ())}
+    if not isinstance(entry.weight_decay, Schedule):
+        fixed.add("weight_decay")
+    curves = scheduled_settings(recipe.groups[entry.group])
+    curves = {name: curve for name, curve in curves.items() if name not in fixed}
+    newer = {"start_step": entry.start_step, "cautious_decay": entry.cautious_decay}
+    group = {
+        "params": [],
+        **to_settings(entry.algorithm),
+        "weight_decay": entry.weight_decay,
+        **{key: value for key, value in newer.items() if value},
+        **overrides,
+        "lr": peak * scale,
+        "initial_lr": peak * scale,
+        "peak_lr": peak * scale,
+        "lr_scale": checks.non_negative("lr_scale", scale),
+    }
+    if curves or entry.schedule or group.get("start_step"):
+        group[UPDATES_KEY] = updates
+    follow(group, curves, updates)
+    checks.non_negative("weight_decay", group["weight_decay"])
+    refuse_ignored_settings(group, from_settings(group))
+    group |= {VERSION_KEY: version_of(group), "param_names": []}
+    return group, Origin(entry.group, entry.algorithm, entry.schedule, curves)
+
+
+def version_of(group: Mapping[str, Any]) -> int:
+    is_newer = (
+        group["algorithm"] not in _VERSION_1_ALGORITHMS
+        or not group.keys().isdisjoint((UPDATES_KEY, *omitted_defaults(group)))
+        or group.get("decay_by") == "gradient"
+        or group.get("form") == "optax"
+    )
+    return VERSION if is_newer else 1
+
+
+def omitted_defaults(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that version 1 lacks, which a group leaves out while they have these values."""
+    fields = dataclasses.fields(registry.named(group["algorithm"]))
+    own = {field.name: field.default for field in fields if field.metadata.get("newer")}
+    return {"start_step": 0, "cautious_decay": False, **own}
 
 
 def to_settings(algorithm: Algorithm) -> dict[str, Any]:
@@ -38,7 +137,25 @@ def from_settings(group: Mapping[str, Any]) -> Algorithm:
     return cls(**{f.name: values[f.name] for f in dataclasses.fields(cls) if f.name in values})
 
 
-def follow(group: dict[str, Any], curves: Mapping[str, Schedule], step: int) -> None:
+def refuse_ignored_settings(group: Mapping[str, Any], algorithm: Algorithm) -> None:
+    """A group may hold anything, but not a request that the step would pass over."""
+    name = type(algorithm).__name__
+    for key in group.keys() & _OTHER_OPTIMIZERS_KEYS.keys():
+        if key == "decoupled_weight_decay":
+            is_met = bool(group[key]) != running.decays_by_gradient(algorithm)
+        else:
+            is_met = not group[key] or hasattr(algorithm, key)
+        if not is_met:
+            raise OptxError(
+                f"a group sets {key}={group[key]!r}, which {name} would ignore: "
+                f"{_OTHER_OPTIMIZERS_KEYS[key]}"
+            )
+    for key, value in zip(("b1", "b2"), group.get("betas", ()), strict=False):
+        if group.get(key, value) != value:
+            raise OptxError(f"a group sets {key}={group[key]!r}, but {name} reads 'betas'")
+
+
+def follow(group: ParamGroup, curves: Mapping[str, Schedule], step: int) -> None:
     """Set a group's scheduled settings to their values at a step."""
     for name, curve in curves.items():
         if name in ("b1", "b2") and name not in group:
@@ -46,3 +163,30 @@ def follow(group: dict[str, Any], curves: Mapping[str, Schedule], step: int) -> 
             group["betas"] = (curve(step), b2) if name == "b1" else (b1, curve(step))
         else:
             group[name] = curve(step)
+
+
+def settings_in_force(group: Mapping[str, Any], algorithm: Algorithm, t: int) -> Settings:
+    rate = checks.non_negative("lr", float(group["lr"]))
+    decay = group["weight_decay"]
+    if algorithm.decays_by_schedule:
+        decay = decay / group["peak_lr"] if group["peak_lr"] else 0.0
+    cautious = group.get("cautious_decay", False)
+    return running.settings_on_host(algorithm, t, rate, float(decay), cautious)
+
+
+def is_flattened(group: Mapping[str, Any]) -> bool:
+    """Whether a wrapper such as DeepSpeed has put one flat tensor in the parameters' place."""
+    return len(group["params"]) == 1 < len(group["param_names"]) and group["params"][0].ndim == 1
+
+
+def names_of(group: Mapping[str, Any]) -> list[str]:
+    """One name for each of a group's tensors."""
+    names: list[str] = group["param_names"]
+    if is_flattened(group):
+        return [f"the flattened group of {names[0]}"]
+    if group["params"] and len(names) != len(group["params"]):
+        raise OptxError(
+            f"the group of {listing(names, 3)} has {len(group['params'])} params but {len(names)} "
+            "param_names: add parameters with add_param_group, and freeze them with requires_grad_"
+        )
+    return names[: len(group["params"])]

@@ -33,7 +33,7 @@ def describe(model: nn.Module, roles: Roles | None = None) -> dict[torch.Tensor,
             raise checks.refuse("roles", roles, f"a dict from module classes to one of {ROLES}")
     tensors: dict[torch.Tensor, Tensor] = {}
     for name, parameter, module, key in _parameters(model):
-        role = "scale" if key == _GAIN else _role(module, key, roles or {})
+        role = "scale" if key == _GAIN else role_of(module, key, roles or {})
         if first := tensors.get(parameter):
             tensors[parameter] = replace(
                 first, aliases=(*first.aliases, name), alias_roles=(*first.alias_roles, role)
@@ -112,7 +112,7 @@ def _is_conv1d(module: nn.Module) -> bool:
     return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
 
 
-def _role(module: nn.Module, key: str, roles: Roles) -> str | None:
+def role_of(module: nn.Module, key: str, roles: Roles) -> str | None:
     if isinstance(module, nn.MultiheadAttention) and "_proj_" in key:
         return "kernel" if key.endswith("weight") else "bias"
     if key != "weight":

@@ -15,12 +15,13 @@ _READ: dict[type, tuple[str, ...]] = {StableAdamW: (GRADIENT, "nu"), AdamWScale:
 """The arrays that go into each statistic, so that no others need be stacked."""
 
 
-def global_norm(buckets: Sequence[Bucket]) -> torch.Tensor:
+def squared_norm(buckets: Sequence[Bucket]) -> torch.Tensor:
+    """Of all the gradients, over all of their shards."""
     squares: dict[tuple[torch.device, shards.Split], list[torch.Tensor]] = {}
     for bucket in buckets:
         squares.setdefault((bucket.device, bucket.split), []).append(_squared_norm(bucket))
     totals = [shards.total(torch.stack(sums).sum(), split) for (_, split), sums in squares.items()]
-    return torch.stack([total.to(buckets[0].device) for total in totals]).sum().sqrt()
+    return torch.stack([total.to(buckets[0].device) for total in totals]).sum()
 
 
 def _squared_norm(bucket: Bucket) -> torch.Tensor:

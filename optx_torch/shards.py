@@ -30,20 +30,36 @@ def local(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     ).to_local()
 
 
+def address(x: torch.Tensor) -> int:
+    return local(x, x).data_ptr()
+
+
+def _on_mesh(x: torch.Tensor, mesh: Any) -> torch.Tensor:
+    """Shards that FSDP2 has offloaded to the CPU must go back to the device to be sent."""
+    return x if x.device.type in (mesh.device_type, "meta") else x.to(mesh.device_type)
+
+
 def total(sums: torch.Tensor, split: Split) -> torch.Tensor:
-    """Add up sums over shards, in place."""
-    if split is not None:
-        mesh, placements = split
-        for dim, placement in enumerate(placements):
-            if not placement.is_replicate():
-                torch.distributed.all_reduce(sums, group=mesh.get_group(dim))
-    return sums
+    """Add up sums over shards. They may be overwritten."""
+    if split is None:
+        return sums
+    mesh, placements = split
+    sent = _on_mesh(sums, mesh)
+    for dim, placement in enumerate(placements):
+        if not placement.is_replicate():
+            torch.distributed.all_reduce(sent, group=mesh.get_group(dim))
+    return sent.to(sums.device)
 
 
 def whole(x: torch.Tensor) -> torch.Tensor:
-    return x.full_tensor() if isinstance(x, DTensor) else x
+    if not isinstance(x, DTensor):
+        return x
+    sent: Any = _on_mesh(x, x.device_mesh)
+    gathered: torch.Tensor = sent.full_tensor()
+    return gathered.to(x.device)
 
 
+@torch.no_grad()
 def copy_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A copy of `x` in its own dtype, with the device, strides and sharding of `like`."""
     copy = torch.empty_like(like, dtype=x.dtype, requires_grad=False)
@@ -51,7 +67,8 @@ def copy_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         x = whole(x)
     elif not isinstance(x, DTensor):
         x = distribute_tensor(x, like.device_mesh, like.placements, src_data_rank=None)
-    return copy.copy_(x.detach())
+    local(copy, like).copy_(local(x.detach(), like))
+    return copy
 
 
 def on_whole_tensors(
@@ -73,7 +90,9 @@ def on_whole_tensors(
     def share(x: torch.Tensor, placements: Sequence[Any]) -> torch.Tensor:
         return distribute_tensor(x, mesh, placements, src_data_rank=None).to_local()
 
-    wholes = torch.stack([gathered(part, like.placements, like.shape) for part in batch])
+    wholes = torch.stack(
+        [gathered(part, like.placements, like.shape) for part in _on_mesh(batch, mesh)]
+    )
     by_matrix = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
     done = gathered(function(share(wholes, by_matrix)), by_matrix, wholes.shape)
-    return torch.stack([share(x, like.placements) for x in done])
+    return torch.stack([share(x, like.placements) for x in done]).to(batch.device)

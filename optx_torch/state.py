@@ -1,12 +1,22 @@
 """The arrays of state that a parameter has, under torch's keys."""
 
-from typing import NamedTuple
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from optx.spec.algorithms import Algorithm, Slot
+from optx.spec.algorithms import Algorithm, Slot, running
+from optx.spec.errors import OptxError
 from optx.spec.recipe import Recipe, slot_dtype, state_slots
+from optx_torch import shards
 from optx_torch.model import dtype_name
+from optx_torch.unallocated import Unallocated
+
+RESIDUE_KEY = "kahan_comp"
+
+ParameterState = dict[str, Any]
 
 
 class Stored(NamedTuple):
@@ -16,6 +26,9 @@ class Stored(NamedTuple):
     slot: Slot
     dtype: torch.dtype
 
+    def shape(self, p: torch.Tensor) -> tuple[int, ...]:
+        return p.shape if self.slot.shape is None else self.slot.shape
+
     def fresh(self, p: torch.Tensor) -> torch.Tensor:
         """A slot with a shape of its own is whole in every process, even where `p` is sharded."""
         if self.slot.start == "parameter":
@@ -24,9 +37,112 @@ class Stored(NamedTuple):
             return torch.full_like(p, self.slot.start, dtype=self.dtype, requires_grad=False)
         return torch.full(self.slot.shape, self.slot.start, dtype=self.dtype, device=p.device)
 
+    def template(self, p: torch.Tensor) -> torch.Tensor:
+        """What stands for it before the first step, for a checkpoint to be read into."""
+        if shards.split_of(p) is not None or self.slot.start == "parameter":
+            return self.fresh(p)
+        return Unallocated.full(self.shape(p), self.slot.start, self.dtype, p.device)
+
+    def placed(self, x: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
+        """`x` where `p` is, and laid out as it is. The dtype stays, unlike in torch's loading."""
+        if self.slot.shape is not None:
+            return x.to(p.device)
+        layouts = {(y.device, shards.split_of(y), y.stride()) for y in (x, p)}
+        return x if len(layouts) == 1 else shards.copy_like(x, p)
+
 
 def stored_slots(recipe: Recipe, algorithm: Algorithm, p: torch.Tensor) -> dict[str, Stored]:
     name = dtype_name(p.dtype)
     dtype = getattr(torch, slot_dtype(recipe, name))
     slots = state_slots(recipe, algorithm, tuple(p.shape), name)
     return {name: Stored(slot.torch_key or name, slot, dtype) for name, slot in slots.items()}
+
+
+def conform(name: str, p: torch.Tensor, state: ParameterState, slots: Mapping[str, Stored]) -> None:
+    """Have state follow a parameter that was moved, cast or sharded, or an edited setting."""
+    for stored in slots.values():
+        if (x := state.get(stored.key)) is None:
+            state[stored.key] = stored.fresh(p)
+        elif x.shape != stored.shape(p):
+            raise OptxError(
+                f"{name} has shape {tuple(p.shape)} now, but its {stored.key} has "
+                f"{tuple(x.shape)}: resize before the first step, build a new optimizer, or start "
+                "this parameter afresh with `del optimizer.state[parameter]`"
+            )
+        else:
+            wide = stored.dtype if stored.dtype == torch.float64 else x.dtype
+            state[stored.key] = stored.placed(x, p).to(wide)
+
+
+def settle_residue(p: torch.Tensor, state: ParameterState, slots: Mapping[str, Stored]) -> None:
+    """A parameter that was cast to 32 bits can take what it is owed."""
+    if RESIDUE_KEY in state and running.RESIDUE not in slots:
+        p.add_(shards.copy_like(state.pop(RESIDUE_KEY), p))
+
+
+_ALIVE: "weakref.WeakValueDictionary[int, States]" = weakref.WeakValueDictionary()
+
+
+class States(defaultdict[torch.Tensor, ParameterState]):
+    """`optimizer.state`. It keeps no parameter alive that has not been stepped.
+
+    Loaded tensors are borrowed, and copied only if their owner still has them at the next step.
+    """
+
+    def __init__(self, template: Callable[[torch.Tensor], ParameterState] | None = None) -> None:
+        super().__init__(dict)
+        self._template = weakref.WeakMethod(template) if template else lambda: None
+        self._borrowed: list[tuple[ParameterState, str, weakref.ref[torch.Tensor]]] = []
+        _ALIVE[id(self)] = self
+
+    def __bool__(self) -> bool:
+        # Where it is false, torch.distributed.checkpoint takes a step to create some state.
+        return True
+
+    def __missing__(self, p: torch.Tensor) -> ParameterState:
+        # A flattened distributed checkpoint restores only the keys that it finds here.
+        template = self._template()
+        self[p] = template(p) if template else {}
+        return self[p]
+
+    def copy(self) -> Any:
+        return defaultdict(dict, self)
+
+    __copy__ = copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict,), None, None, iter(self.items())
+
+    def _addresses(self) -> set[int]:
+        arrays = (x for state in self.values() for x in state.values())
+        return {
+            shards.address(x) for x in arrays if type(x) is not Unallocated and torch.is_tensor(x)
+        }
+
+    def load(self, states: Mapping[torch.Tensor, ParameterState]) -> None:
+        """Replace all state, without a second copy of any that is not in use elsewhere."""
+        own = {id(x): (state, key) for state in self.values() for key, x in state.items()}
+        lenders = {(id(state), key): lender for state, key, lender in self._borrowed}
+        in_use = set().union(*(s._addresses() for s in _ALIVE.values() if s is not self))
+        self._borrowed = []
+        for state in states.values():
+            for key, x in state.items():
+                if not torch.is_tensor(x):
+                    continue
+                if place := own.get(id(x)):
+                    if lender := lenders.get((id(place[0]), key)):
+                        self._borrowed.append((state, key, lender))
+                elif x._base is not None or shards.address(x) in in_use:
+                    state[key] = x.detach().clone()
+                else:
+                    state[key] = x.detach()
+                    self._borrowed.append((state, key, weakref.ref(x)))
+        self.clear()
+        self.update(states)
+
+    def stop_borrowing(self) -> None:
+        """Call before any state is written to."""
+        for state, key, lender in self._borrowed:
+            if key in state and lender() is not None:
+                state[key] = state[key].clone()
+        self._borrowed = []

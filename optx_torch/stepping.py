@@ -9,9 +9,15 @@ from optx_torch import fused, muon, plain, reductions
 from optx_torch.buckets import Bucket, Clip
 
 
-def take_step(buckets: Sequence[Bucket], limit: float | None, eps: float) -> torch.Tensor:
-    """Update the parameters and their state in place, and return the gradients' norm."""
-    norm = reductions.global_norm(buckets)
+def take_step(
+    buckets: Sequence[Bucket], limit: float | None, eps: float, norm: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Update the parameters and their state in place, and return the gradients' norm.
+
+    `norm` is given where other processes hold more of the gradients.
+    """
+    if norm is None:
+        norm = reductions.squared_norm(buckets).sqrt()
     clip: Clip = None
     if limit is not None:
         clip = (limit / (norm + eps)).clamp(max=1.0)

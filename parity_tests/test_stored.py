@@ -19,17 +19,33 @@ from parity_tests.twins import PRESETS, SMALL, preset, recipe_for, train, weight
 
 STORED = Path(__file__).parent / "stored"
 KAHAN = recipe_for(optx.Muon(form="sum"), kahan=True)
+RISING = optx.schedules.warmup_linear(0.9, total_steps=9, warmup_steps=5)
+OPEN = Recipe(
+    [
+        optx.Group(optx.Adafactor(min_dim_size_to_factor=2), where=optx.Key("embedding")),
+        optx.Group(
+            optx.Muon(RISING, ns_coefficients="polar_express"),
+            where=optx.Ndim(min=2),
+            weight_decay=RISING,
+            cautious_decay=True,
+            schedule=optx.schedules.constant(0.02),
+        ),
+        optx.Group(optx.Lion(), start_step=2),
+    ],
+    optx.schedules.warmup_cosine(0.01, total_steps=40, warmup_steps=2, start_ratio=0.1),
+)
 
 
-def test_what_version_1_stored_still_opens():
-    recipe, gradients = Recipe.load(STORED / "v1_recipe.yaml"), SMALL.gradients(6)
-    assert recipe == recipe_for(optx.Muon())
+@pytest.mark.parametrize(("version", "written"), [("v1", recipe_for(optx.Muon())), ("v2", OPEN)])
+def test_what_each_version_stored_still_opens(version, written):
+    recipe, gradients = Recipe.load(STORED / f"{version}_recipe.yaml"), SMALL.gradients(6)
+    assert recipe == written
     expected = SMALL.run_torch(recipe, gradients)
 
     model = SMALL.model()
     parts = model, *optx_torch.build(recipe, model)
     for part, state in zip(
-        parts, torch.load(STORED / "v1_torch.pt", weights_only=True), strict=True
+        parts, torch.load(STORED / f"{version}_torch.pt", weights_only=True), strict=True
     ):
         part.load_state_dict(state)
     train(model, parts[1:], gradients[3:])
@@ -38,12 +54,20 @@ def test_what_version_1_stored_still_opens():
     with jax.enable_x64():
         tx, params = optx.build(recipe), SMALL.tree()
         params, state = flax.serialization.from_bytes(
-            (params, tx.init(params)), (STORED / "v1_jax.msgpack").read_bytes()
+            (params, tx.init(params)), (STORED / f"{version}_jax.msgpack").read_bytes()
         )
         for grads in gradients[3:]:
             updates, state = tx.update(SMALL.tree(values=grads), state, params)
             params = optax.apply_updates(params, updates)
     SMALL.assert_close(SMALL.from_tree(params), expected, 6)
+
+
+def test_a_pickled_torch_optimizer_goes_on_and_can_unfreeze():
+    model, *steppers = pickle.loads((STORED / "v1_torch_optimizer.pickle").read_bytes())
+    ones = {name: np.ones(p.shape) for name, p in model.requires_grad_().named_parameters()}
+    train(model, steppers, [ones, ones])
+    for layer, steps in zip(model, (2, 5), strict=True):
+        torch.testing.assert_close(layer.weight, torch.full((3, 3), -0.01 * steps))
 
 
 def test_recipes_and_layouts_from_json_and_pickles():

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from optx.spec.algorithms import Muon
+from optx.spec.algorithms import Frozen, Muon
 from optx.spec.errors import listing
 from optx.spec.layout import Layout
 from optx.spec.layout.ambiguity import refuse_ambiguous
@@ -73,7 +73,9 @@ def _idle_selectors(recipe: Recipe, entries: Sequence[Entry]) -> Iterator[str]:
             yield f"{atom!r} matches nothing"
     taken = {entry.group for entry in entries}
     for index, group in enumerate(recipe.groups):
-        if index not in taken:
+        # A Frozen group has nothing left to do where the model freezes its parameters itself.
+        is_done = isinstance(group.algorithm, Frozen) and None in taken
+        if index not in taken and not is_done:
             yield f"group {index} ({group.algorithm}) takes no parameter"
     wants_decay = any(group.weight_decay for group in recipe.groups)
     if wants_decay and not any(entry.weight_decay for entry in entries):

@@ -1,0 +1,50 @@
+"""Notice a scheduler that is not stepped once for each update."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from optx.spec.schedule import Schedule
+
+# Updates in a row at one pace. While GradScaler finds its scale, the scheduler goes on alone.
+_STILL_FOR, _FAST_FOR = 2, 5
+_STILL = (
+    "the optimizer has made {count} updates without scheduler.step(), so the learning rate is "
+    "stuck at that of step {step}. Call it after every update; in Lightning that is "
+    'interval="step", which optx_torch.configure_optimizers sets'
+)
+_FAST = (
+    "scheduler.step() is called {stride} times for each update, so the schedule runs too fast. "
+    "Call it once; with several processes accelerate needs step_scheduler_with_optimizer=False"
+)
+
+
+@dataclass
+class Pace:
+    """The scheduler's last word, and how it has moved from update to update."""
+
+    step: int = 0
+    rates: list[float] = field(default_factory=list)
+    _step_at_last_update: int = -1
+    _stride: int = 1
+    _count: int = 0
+    _has_warned: bool = False
+
+    def note_update(self, rates: Sequence[object], curves: Sequence[Schedule]) -> None:
+        """Warn once, unless the pace changes nothing or somebody else is setting the rates."""
+        stride, self._step_at_last_update = self.step - self._step_at_last_update, self.step
+        self._stride, self._count = stride, self._count + 1 if stride == self._stride else 1
+        if self._has_warned or stride == 1 or stride < 0:
+            return
+        if self._count < (_FAST_FOR if stride else _STILL_FOR):
+            return
+        if any(type(a) is not float or a != b for a, b in zip(rates, self.rates, strict=False)):
+            self._count = 0
+            return
+        due = max(self.step + (1 - stride) * self._count, 0)
+        if any(curve(due) != curve(self.step) for curve in curves):
+            self._has_warned = True
+            message = _FAST if stride else _STILL
+            warnings.warn(
+                message.format(count=self._count, step=self.step, stride=stride), stacklevel=2
+            )
