@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -285,11 +284,6 @@ class RecipeOptimizer(GroupedByRecipe):
                 "distributed checkpoint reads only what requires gradients, so unfreeze them first"
             )
         return [name for name in waiting if name in saved]
-
-    def _for_one_trial_step(self, updates: int) -> None:
-        """Make a shallow copy forget the model, the schedules and the clipping."""
-        self.recipe = replace(self.recipe, clip_norm=None)
-        vars(self).update(_private_state() | {"_watch": ModelWatch(), "_updates": updates})
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: vars(self)[name] for name in ("recipe", "learning_rate", *_private_state())}

@@ -28,6 +28,7 @@ from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import OptxError, listing
 from optx.spec.tensors import Tensor
 from optx_torch import RecipeOptimizer, checkpoint
+from optx_torch.groups import VERSION_KEY
 
 Saved = dict[str, tuple[Mapping[str, Any], Mapping[str, Any]]]
 """Each parameter's saved group and state."""
@@ -70,7 +71,7 @@ def load_checkpoint(
     trained = members(parameters, optimizer)
     saved: Saved = {}
     for part in _state_dicts(state):
-        if all(checkpoint.VERSION_KEY in group for group in part["param_groups"]):
+        if all(VERSION_KEY in group for group in part["param_groups"]):
             saved |= checkpoint.by_name(part, list(tensors))
         else:
             saved |= _by_position(part, tensors, optimizer, trained)

@@ -11,8 +11,7 @@ from optx.spec.algorithms import Algorithm
 from optx.spec.algorithms.base import Shape
 from optx.spec.recipe import Group as RecipeGroup
 from optx.spec.recipe import Recipe
-from optx_torch.checkpoint import VERSION_KEY
-from optx_torch.groups import UPDATES_KEY, from_settings, to_settings
+from optx_torch.groups import UPDATES_KEY, VERSION_KEY, from_settings, to_settings
 from optx_torch.state import stored_slots
 
 
