@@ -4,12 +4,17 @@ theme:
   font: false
 nav:
   - Getting started: index.md
+  - Train in Flax: flax.md
+  - Compose in optax.chain: optax-chain.md
+  - Train in PyTorch: torch.md
+  - Fine-tune: fine-tuning.md
+  - Scale out in JAX: jax-parallelism.md
+  - Scale out in PyTorch: torch-parallelism.md
   - Algorithms: algorithms.md
   - Schedules: schedules.md
   - Write an algorithm: own-algorithms.md
   - Presets and files: recipes.md
   - Layouts: layouts.md
-  - Trainers: trainers.md
   - The parity contract: contract.md
   - Migration guide: migration.md
   - The check: check.md
