@@ -4,6 +4,7 @@ import argparse
 import resource
 import subprocess
 import sys
+import time
 from typing import Any
 
 import jax
@@ -11,7 +12,6 @@ import optax
 import torch
 import transformers
 
-import optx
 from benchmarks import shapes
 from benchmarks.timing import clock, peak_resident_growth
 from optx import parity
@@ -72,9 +72,20 @@ def check_llama(size: str) -> None:
 
 
 def convert(layers: int) -> None:
-    """Stock AdamW to stock Optax and back, on layers of 7 million parameters."""
+    """Stock AdamW to stock Optax and back, on layers of 7 million parameters.
+
+    Each matrix is a Flax kernel, so it is transposed on the way.
+    """
     own = {n.replace(".", "_"): s for n, s in shapes.gpt2(layers, vocabulary=1024).items()}
-    model = torch.nn.ParameterDict({name: torch.rand(shape) for name, shape in own.items()})
+    keys = {name: "kernel" if len(shape) == 2 else "scale" for name, shape in own.items()}
+    model = torch.nn.ModuleDict(
+        {
+            name: torch.nn.Linear(*shape[::-1], bias=False)  # type: ignore[misc]
+            if keys[name] == "kernel"
+            else torch.nn.RMSNorm(list(shape))
+            for name, shape in own.items()
+        }
+    )
     optimizer, tx = (
         torch.optim.AdamW(model.parameters(), fused=True),
         optax.adamw(1e-3, weight_decay=0.01),
@@ -84,26 +95,25 @@ def convert(layers: int) -> None:
     optimizer.step()
     optimizer.zero_grad()
     params = parity.weights_to_flax(
-        model, {n: jax.ShapeDtypeStruct(s, "float32") for n, s in own.items()}
+        model, {n: {keys[n]: jax.ShapeDtypeStruct(s[::-1], "float32")} for n, s in own.items()}
     )
     state: list[Any] = []
     state_bytes = 8 * shapes.count(own)
 
     def report(name: str, work: Any) -> None:
         seconds: list[float] = []
+        start = time.process_time()
         growth = peak_resident_growth(lambda: seconds.append(clock(work)))
         print(
-            f"| {name}, {shapes.count(own):,} parameters | {seconds[0]:.1f} | "
+            f"| {name}, {shapes.count(own):,} parameters | "
+            f"{seconds[0]:.1f} ({time.process_time() - start:.1f} of CPU) | "
             f"{(growth - state_bytes) / 1e6:,.0f} MB beyond the new state's "
             f"{state_bytes / 1e6:,.0f} | |"
         )
 
     report("to_optax", lambda: state.append(parity.to_optax(model, optimizer, params, tx)))
     optimizer.state.clear()
-    report(
-        "to_torch",
-        lambda: parity.to_torch(params, state[0], model, optimizer, layout=optx.Layout()),
-    )
+    report("to_torch", lambda: parity.to_torch(params, state[0], model, optimizer))
 
 
 CASES = {

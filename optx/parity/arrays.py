@@ -1,7 +1,7 @@
 """Move arrays between torch, NumPy and JAX, with their bits intact and no memory shared."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -45,11 +45,11 @@ def spans_processes(x: Any) -> bool:
 
 
 def beside(tree: Any) -> AbstractContextManager[Any]:
-    """Make new JAX arrays where those of `tree` are, and not on a host's accelerator."""
+    """Make new JAX arrays where those of `tree` are: for NumPy's, that is the CPU."""
     arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
     devices = (device for x in arrays for device in x.sharding.addressable_devices)
     first = min(devices, key=lambda device: device.id, default=None)
-    return nullcontext() if first is None else jax.default_device(first)
+    return jax.default_device(first or jax.local_devices(backend="cpu")[0])
 
 
 def has_values(x: Any) -> bool:
@@ -75,14 +75,22 @@ def placed_like(array: Array, like: Any) -> jax.Array:
         # JAX would share the memory of a contiguous array. Others it transposes faster than NumPy.
         return np.array(x) if x.flags.c_contiguous else x
 
-    uncommitted = isinstance(like, jax.Array) and not like.committed
-    sharding = None if uncommitted else getattr(like, "sharding", None)
-    if sharding is None:
+    if (sharding := _placement(like)) is None:
         placed = jax.device_put(own(array))
     else:
         placed = jax.make_array_from_callback(array.shape, sharding, lambda at: own(array[at]))
     result: jax.Array = jax.block_until_ready(placed)
     return result
+
+
+def without_values(x: Any, placed_as: Any) -> jax.ShapeDtypeStruct:
+    """All that `placed_like` needs to know: the form of `x`, and the devices of `placed_as`."""
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_placement(placed_as))
+
+
+def _placement(like: Any) -> Any:
+    uncommitted = isinstance(like, jax.Array) and not like.committed
+    return None if uncommitted else getattr(like, "sharding", None)
 
 
 def from_leaves(block: Block, leaves: Sequence[Any]) -> Iterator[tuple[str, Array]]:

@@ -33,9 +33,25 @@ class Crossing:
     survey: Survey
     count: int
 
+    def wholly_filled(self, placement: Placement) -> set[int]:
+        """The leaves of the state that keep nothing of their fresh values."""
+        return {
+            view.index
+            for _, place, layers in self._layers(placement)
+            for view in place.block.views
+            if len(layers) == len(place.block.tensors)
+        }
+
     def fill(self, placement: Placement) -> None:
-        """Put torch's moments in the survey's leaves, and free each fresh one as it goes."""
+        """Put torch's moments in the survey's leaves."""
         leaves = self.survey.leaves
+        for slot, place, layers in self._layers(placement):
+            arrays = self._as_leaves(slot, place, layers)
+            for view, array in zip(place.block.views, arrays, strict=True):
+                leaves[view.index] = array
+
+    def _layers(self, placement: Placement) -> Iterator[tuple[str, Place, Moments]]:
+        """Each place, with torch's array for each of its layers that has one."""
         for block, places in zip(self.pairing.blocks, placement.places, strict=True):
             own = [self.trained[t.name] for t in block.tensors if t.name in self.trained]
             moments = {member.name: member.moments(self.count) for member in own}
@@ -46,9 +62,8 @@ class Crossing:
                     )
             for slot, place in places.items():
                 layers = {name: held[slot] for name, held in moments.items() if slot in held}
-                arrays = self._as_leaves(slot, place, layers)
-                for view, array in zip(place.block.views, arrays, strict=True):
-                    leaves[view.index] = array
+                if layers:
+                    yield slot, place, layers
 
     def _as_leaves(self, slot: str, place: Place, layers: Moments) -> list[jax.Array]:
         """The layers of a stack that do not have the slot keep their fresh values."""

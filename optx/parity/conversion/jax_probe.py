@@ -43,11 +43,12 @@ def jax_probe(
     def wide(x: Any) -> Any:
         return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x
 
+    # Sizes and places are arguments of their own, so that XLA compiles like layers only once.
     @jax.jit
     def call(leaves: Any, params: Any, sizes: Any, places: Any) -> tuple[Any, Any]:
         params = jax.tree.map(wide, params)
         flat, structure = jax.tree.flatten(params)
-        grads = [jnp.full_like(p, sizes[i]) for i, p in enumerate(flat)]
+        grads = [jnp.full_like(p, size) for p, size in zip(flat, sizes, strict=True)]
         leaves = [wide(x) + 1 if i in idle else wide(x) for i, x in enumerate(leaves)]
         state = jax.tree.unflatten(survey.structure, leaves)
         updates, new = map(jax.tree.leaves, tx.update(structure.unflatten(grads), state, params))
@@ -65,7 +66,7 @@ def jax_probe(
         for calls in range(1, MOST_MICRO_STEPS + 1):
             try:
                 with jax.default_matmul_precision("highest"):
-                    picks, new = call(leaves, params, sizes, places)
+                    picks, new = call(leaves, params, list(sizes), places)
             except OptxError:
                 raise
             except Exception as error:
@@ -93,12 +94,14 @@ def _by_name(blocks: Sequence[Block], located: Any, picks: Any) -> dict[str, Arr
 
 
 def _pick(leaf: jax.Array, at: tuple[Any, ...]) -> jax.Array:
-    sharding = jax.typeof(leaf).sharding
     if not leaf.ndim:
         return leaf.reshape(1, 1)
-    if any(axes is not None for axes in sharding.spec):
-        return leaf.at[at].get(out_sharding=sharding.update(spec=jax.sharding.PartitionSpec()))
-    return leaf[at]
+    sharding = jax.typeof(leaf).sharding
+    is_explicit = any(axes is not None for axes in sharding.spec)
+    whole = sharding.update(spec=jax.sharding.PartitionSpec()) if is_explicit else None
+    return leaf.at[at].get(
+        mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=whole
+    )
 
 
 def _locate(block: Block) -> list[tuple[tuple[Array, ...], Array]]:

@@ -9,10 +9,10 @@ import torch
 
 from optx.parity.adapters import optax_state, saved_trees
 from optx.parity.adapters.optax_behaviour import Behaviour
+from optx.parity.adapters.optax_init import fresh_leaves, fresh_shapes
 from optx.parity.adapters.optax_state import Survey
 from optx.parity.adapters.torch_schedulers import scheduler_steps, told_the_step, visiting
 from optx.parity.adapters.torch_state import common_count, members
-from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import beside, to_numpy
 from optx.parity.conversion import counts, installing
 from optx.parity.conversion.crossing import Crossing
@@ -72,7 +72,7 @@ def to_optax(
     states = {name: (m.dialect, m.state, m.shape) for name, m in trained.items()}
     count = common_count(states, scheduler_steps(scheduler), step)
     with beside(params):
-        survey = optax_state.survey(_init(tx, params), params)
+        survey = optax_state.survey(fresh_shapes(tx, params), params)
         behaviour = Behaviour(tx, survey, params)
         if count is None and counts.needs_count(survey, behaviour):
             raise OptxError(
@@ -87,15 +87,18 @@ def to_optax(
             crossing = Crossing(params, pairing, trained, survey, count)
             ways = list(placements(pairing.blocks, trained, survey, behaviour))
             _name_the_spare(survey, ways[0].spare, behaviour, "starts afresh")
-            if count:
-                counts.set_counts(survey, behaviour, count)
+            if not count:
+                return tx.init(params)
+            filled = set.intersection(*map(crossing.wholly_filled, ways))
+            survey.leaves = fresh_leaves(tx, params, survey.leaves, filled)
+            counts.set_counts(survey, behaviour, count)
 
-                def attempt(placement: Placement) -> Comparison:
-                    crossing.fill(placement)
-                    return crossing.compare(tx, placement, into_torch=False)
+            def attempt(placement: Placement) -> Comparison:
+                crossing.fill(placement)
+                return crossing.compare(tx, placement, into_torch=False)
 
-                if (right := _the_right_way(ways, attempt)) is not ways[-1]:
-                    crossing.fill(right)
+            if (right := _the_right_way(ways, attempt)) is not ways[-1]:
+                crossing.fill(right)
     return survey.state()
 
 
@@ -146,7 +149,7 @@ def to_torch(
     if tx is not None:
         checks.transformation("tx", tx)
         require_values(jax.tree.leaves(params), "params")
-        opt_state = _with_types(opt_state, jax.eval_shape(lambda p: _init(tx, p), params))
+        opt_state = _with_types(opt_state, fresh_shapes(tx, params))
     pairing = pair(model, params, layout)
     survey = optax_state.survey(opt_state, params, trust_look_alikes=tx is None)
     with beside(params):
@@ -171,15 +174,6 @@ def to_torch(
                 right = _the_right_way(ways, lambda way: crossing.compare(tx, way, into_torch=True))
             installing.verify(crossing.from_jax(right), count)
         installing.install(crossing.from_jax(right), optimizer, count)
-
-
-def _init(tx: Any, params: Any) -> Any:
-    try:
-        return tx.init(params)
-    except OptxError:
-        raise
-    except Exception as error:
-        raise failure("the Optax chain's init in JAX", "before step 0", error) from error
 
 
 def _with_types(saved: Any, wanted: Any) -> Any:
