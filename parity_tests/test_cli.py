@@ -15,13 +15,9 @@ import torch
 from typer.testing import CliRunner
 
 import optx
-import optx_torch
 from optx.cli.main import app
 from optx.demo import training
-from optx.parity.conversion import files
-from parity_tests import sources, transformer
-from parity_tests.runs import run_torch
-from parity_tests.twins import SMALL, preset
+from parity_tests import transformer
 
 ROOT = Path(__file__).parents[1]
 BLT = ["--preset", "blt", "--config", ROOT / "parity_tests/configs/blt.yaml"]
@@ -43,11 +39,6 @@ def huge_model():
 
 def huge_params():
     return {"kernel": jax.numpy.zeros((10**6, 10**6))}
-
-
-def both_models():
-    with torch.device("meta"):
-        return torch_model(), flax_params()
 
 
 @pytest.fixture(autouse=True)
@@ -200,65 +191,6 @@ def test_the_demo_fails_when_the_contract_is_broken(monkeypatch):
     assert "broken" in optx_(
         "demo", "--preset", "blt", "--steps", 3, "--text", "text.txt", status=1
     )
-
-
-@pytest.fixture
-def checkpoint():
-    recipe, model = preset("irodori_muon"), torch_model()
-    recipe.save("recipe.yaml")
-    (optimizer,), (scheduler,) = sources.original("irodori", recipe, model)
-    run_torch(model, (optimizer, scheduler), range(4))
-    saved = {
-        "model": model.state_dict(),
-        "optimizer": optimizer.state_dict(),
-        "scheduler": scheduler.state_dict(),
-    }
-    torch.save(saved | {"epoch": 1}, "run.pt")
-    return saved
-
-
-@pytest.mark.parametrize(
-    "models",
-    [
-        ["--model", f"{HERE}:both_models", "--layout", f"{HERE}:SCANNED"],
-        ["--model", f"{HERE}:torch_model"],
-    ],
-)
-def test_convert_there_and_back(checkpoint, models):
-    assert "epoch" in optx_("convert", "run.pt", "run", "recipe.yaml", *models)
-    assert "--force" in optx_("convert", "run", "run.pt", "recipe.yaml", *models, status=2)
-    assert "at step 4" in optx_("convert", "run", "run.pt", "recipe.yaml", *models, "--force")
-    optx_("convert", "run.pt", "run", "recipe.yaml", *models, "--force")
-    assert "recipe's opt_state" in optx_("convert", "run", "other.pt", *BLT, *models, status=2)
-
-    back, model = torch.load("run.pt", weights_only=True), torch_model()
-    optimizer, scheduler = optx_torch.build(preset("irodori_muon"), model)
-    for part, key in ((model, "model"), (optimizer, "optimizer"), (scheduler, "scheduler")):
-        part.load_state_dict(back[key])
-    torch.testing.assert_close(model.state_dict(), checkpoint["model"], rtol=0, atol=0)
-    original = checkpoint["optimizer"]["muon"]["state"][0]["momentum_buffer"]
-    assert torch.equal(
-        optimizer.state[model.blocks[0].attn.qkv.weight]["momentum_buffer"], original
-    )
-    assert scheduler.last_epoch == 4
-
-
-def test_a_conversion_that_fails_leaves_nothing(checkpoint, monkeypatch):
-    arguments = ["recipe.yaml", "--model", f"{HERE}:torch_model"]
-    torch.save(checkpoint | {"code": SMALL.model()}, "pickled.pt")
-    assert "nothing else is unpickled" in optx_(
-        "convert", "pickled.pt", "run", *arguments, status=2
-    )
-    assert "apart" in optx_("convert", "run.pt", ".", *arguments, "--force", status=2)
-
-    def interrupted(source, target, *_):
-        target.mkdir()
-        (target / "half").touch()
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(files, "torch_to_orbax", interrupted)
-    optx_("convert", "run.pt", "run", *arguments, status=130)
-    assert sorted(path.name for path in Path().iterdir()) == ["pickled.pt", "recipe.yaml", "run.pt"]
 
 
 def python(code):

@@ -1,7 +1,11 @@
 """`optx convert`."""
 
+import logging
 import signal
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -11,13 +15,18 @@ from optx.cli.output import show
 from optx.cli.recipes import Configs, Preset, RecipeFile, Settings, read_recipe
 from optx.cli.user_code import LayoutOption, named, read_layout
 from optx.progress import progress_bar
+from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.extras import require
 from optx.spec.io.files import replacing
 
 _MODEL_HELP = (
-    "MODULE:FUNCTION that returns (torch model, Flax params), "
+    "MODULE:FUNCTION that returns (torch model, Flax params or all its variables), "
     "or the torch model alone if the default layout fits."
+)
+_TX_HELP = (
+    "MODULE:NAME of the Optax transformation whose state the Orbax side holds, "
+    "if that is not optx.build of the recipe."
 )
 
 
@@ -35,25 +44,52 @@ def command(
     force: Annotated[
         bool, typer.Option("--force", help="Replace the target if it exists.")
     ] = False,
+    tx: Annotated[str | None, typer.Option("--tx", metavar="TX", help=_TX_HELP)] = None,
+    step: Annotated[
+        int | None,
+        typer.Option(
+            "--step", min=0, help="The number of updates made, if the source has no count."
+        ),
+    ] = None,
 ) -> None:
     """Carry weights and optimizer state from torch to Orbax, or back."""
     recipe = read_recipe(file, preset, configs, settings)
     _check_paths(source, target, force)
     require("optx convert", "torch", "orbax", extra="all")
-    signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # So that drafts are removed.
-    with progress_bar() as progress:
+    with _quietly() as caught, progress_bar() as progress:
         from optx.parity.conversion import files
+        from optx.parity.conversion.twins import twins
 
-        twins = files.twins(named(model), read_layout(layout), model)
+        chain = None if tx is None else named(tx)
+        if tx is not None:
+            checks.transformation("--tx", chain)
+        job = files.Job(recipe, twins(named(model), read_layout(layout), model), chain, step)
         convert = files.orbax_to_torch if source.is_dir() else files.torch_to_orbax
         with replacing(target, folders=True) as draft:
-            step, left = convert(source, draft, recipe, twins, progress)
+            count, left = convert(source, draft, job, progress)
             _check_paths(source, target, force)
-    show(f"wrote {target} at step {step:,}")
+    show(f"wrote {target} at step {count:,}")
     if left:
         show(f"note: these stay in {source} only: {listing(left)}")
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        show(f"warning: {message}", error=True)
+
+
+@contextmanager
+def _quietly() -> Iterator[list[warnings.WarningMessage]]:
+    """Collect warnings, and drop Orbax's logs, in which one failure is hundreds of lines.
+
+    SIGTERM unwinds as Ctrl-C does, so that drafts are removed.
+    """
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            yield caught
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _check_paths(source: Path, target: Path, force: bool) -> None:

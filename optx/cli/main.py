@@ -1,8 +1,9 @@
-"""The `optx` command. Its exit status is 0 for fine, 1 for a difference found, 2 for bad input
-and 3 for an inconclusive check.
+"""The `optx` command. Its exit status is 0 for fine, 1 for a difference found, 2 for bad input,
+3 for an inconclusive check and 130 after Ctrl-C.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -57,6 +58,9 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
         except (OptxError, MissingExtra) as error:
             show(f"error: {error}", error=True)
             raise typer.Exit(2) from None
+        except KeyboardInterrupt:
+            show("interrupted", error=True)
+            raise typer.Exit(130) from None
 
     return run
 
@@ -66,4 +70,8 @@ for _module in (demo, presets, lr, explain, export, check, convert):
 
 
 def main() -> None:
+    # No command needs an accelerator, and JAX would reserve most of its memory on sight. Files of
+    # the user's that do need one can have it through this variable.
+    platforms = filter(None, [*os.environ.get("JAX_PLATFORMS", "").split(","), "cpu"])
+    os.environ["JAX_PLATFORMS"] = ",".join(dict.fromkeys(platforms))
     app(prog_name="optx")

@@ -28,14 +28,19 @@ def roots(saved: Mapping[Path, Any], wanted: Any) -> list[Path]:
             for cut in range(len(path) + 1):
                 if path[cut:] in paths:
                     found[path[:cut]] = found.get(path[:cut], 0) + 1
-    return [root for root, number in found.items() if number == max(found.values())]
+    most = max(found.values(), default=0)
+    return [root for root, number in found.items() if number == most]
 
 
-def misfit(saved: Mapping[Path, Any], root: Path, wanted: Any, *, dtypes: bool = False) -> str:
-    """The first array that is not in both with the same shape, or an empty string."""
+def misfit(saved: Mapping[Path, Any], root: Path, wanted: Any, *, weights: bool = False) -> str:
+    """The first array that is not in both with the same shape, or an empty string.
+
+    State may be kept in another dtype. `weights` may not, but other arrays may lie among them.
+    """
 
     def form(x: Any) -> str:
-        return f"{x.dtype if dtypes else 'shape'} {tuple(getattr(x, 'shape', ()) or ())}"
+        kind = getattr(x, "dtype", "text") if weights else "shape"
+        return f"{kind} {tuple(getattr(x, 'shape', None) or ())}"
 
     taken = set()
     for path, x in by_path(wanted).items():
@@ -45,7 +50,7 @@ def misfit(saved: Mapping[Path, Any], root: Path, wanted: Any, *, dtypes: bool =
             return f"{'/'.join(root + path)} should be {form(x)}, and is {found}"
         taken.add(spelt)
     extra = (path for path in saved if path[: len(root)] == root and path not in taken)
-    return "" if dtypes else next((f"{'/'.join(path)} should be absent" for path in extra), "")
+    return "" if weights else next((f"{'/'.join(path)} should be absent" for path in extra), "")
 
 
 def with_types(saved: Mapping[Path, Any], root: Path, wanted: Any) -> Any:

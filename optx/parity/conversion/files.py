@@ -1,243 +1,223 @@
-"""Convert between a torch checkpoint file and an Orbax checkpoint folder."""
+"""Convert between a torch checkpoint file and an Orbax checkpoint folder, on the CPU."""
 
-import pickle
-from collections.abc import Mapping
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import orbax.checkpoint as ocp
 import torch
 
 import optx_torch
+from optx.parity.adapters import saved_trees
+from optx.parity.adapters.optax_init import fresh_shapes
+from optx.parity.adapters.optax_state import Path as TreePath
+from optx.parity.conversion import orbax_files, torch_files
 from optx.parity.conversion.source_checkpoints import load_checkpoint
 from optx.parity.conversion.state import to_optax, to_torch
-from optx.parity.conversion.weights import weights_to_flax, weights_to_torch
-from optx.parity.pairing.matching import pair
+from optx.parity.conversion.twins import Twins
+from optx.parity.conversion.weights import LeftBehindWarning, weights_to_flax, weights_to_torch
 from optx.progress import Progress
 from optx.spec.errors import OptxError, listing
-from optx.spec.layout import Layout, axes
 from optx.spec.recipe import Recipe
-from optx.spec.tensors import Tensor
 from optx.transforms.recipes import build
-from optx_torch.model import describe
+from optx.transforms.state import State
 
-_KEYS = {
-    "model": ("model", "model_state_dict", "state_dict"),
-    "optimizer": ("optimizer", "optimizer_state_dict", "optimizers"),
-    "scheduler": ("scheduler", "scheduler_state_dict", "lr_scheduler", "schedulers"),
-}
+_FLOAT32_ROUNDING = 1e-6
+_CUSTOMARY_KEYS = ("params", "model", "opt_state", "optimizer", "batch_stats", "state")
+"""They decide where a checkpoint has several trees of one form, such as an averaged copy."""
 
 
 @dataclass(frozen=True)
-class Twins:
-    model: torch.nn.Module
-    shapes: Any
-    layout: Layout
+class Job:
+    """What to convert.
+
+    Attributes:
+        tx: The transformation whose state the Orbax side holds, if it is not the recipe's.
+        step: The number of updates made, if the source does not count them.
+    """
+
+    recipe: Recipe
+    twins: Twins
+    tx: Any = None
+    step: int | None = None
+
+    def transformation(self) -> Any:
+        return self.tx or build(self.recipe, layout=self.twins.layout)
 
 
-def twins(value: Any, layout: Layout | None, label: str) -> Twins:
-    """The two models, from what the user's function returned."""
-    model, params = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
-    if not isinstance(model, torch.nn.Module) or (params is None and layout is not None):
-        raise OptxError(
-            f"{label} must return (torch model, Flax params); "
-            "the model alone will do without --layout"
-        )
-    if params is None:
-        params = _default_tree(list(describe(model).values()))
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
-    layout = pair(model, params, layout).layout
-    if any(p.is_meta for p in model.parameters()):
-        # Unlike `to_empty`, this keeps tied weights tied.
-        for p in model.parameters():
-            torch.utils.swap_tensors(
-                p, torch.nn.Parameter(torch.zeros(p.shape, dtype=p.dtype), p.requires_grad)
-            )
-    return Twins(model, shapes, layout)
-
-
-def _default_tree(tensors: list[Tensor]) -> dict[str, Any]:
-    """The nested dicts that Flax would use for a model with torch's own module names."""
-    tree: dict[str, Any] = {}
-    for tensor in tensors:
-        *modules, key = tensor.key
-        shape = tensor.shape
-        if key == "kernel" and not tensor.fan_in_first:
-            order = [axis for (axis,) in axes.conv(len(shape))]
-            shape = tuple(shape[order.index(axis)] for axis in range(len(shape)))
-        node = tree
-        for module in modules:
-            node = node.setdefault(module, {})
-        node[key if tensor.name.endswith(".weight") else tensor.name.rpartition(".")[2]] = (
-            jax.ShapeDtypeStruct(shape, jnp.dtype(tensor.dtype))
-        )
-    return tree
-
-
-def _precision(twins: Twins) -> Any:
-    return jax.enable_x64(any(x.dtype == "float64" for x in jax.tree.leaves(twins.shapes)))
-
-
-def _first_line(error: Exception) -> str:
-    return next(iter(str(error).splitlines()), type(error).__name__)
-
-
-def _read_torch(source: Path) -> tuple[dict[str, Any], list[str]]:
-    try:
-        saved = torch.load(source, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise OptxError(
-            f"{source}: it is not a torch checkpoint of tensors and plain values alone, "
-            "and nothing else is unpickled"
-        ) from None
-    except Exception as error:
-        raise OptxError(
-            f"{source}: it is not a readable torch checkpoint: {_first_line(error)}"
-        ) from None
-    if isinstance(saved, Mapping) and "optimizers" in saved.get("state", ()):  # Composer
-        saved = saved["state"]
-    keys = list(saved) if isinstance(saved, Mapping) else []
-    found = {
-        part: next((key for key in names if key in keys), None) for part, names in _KEYS.items()
-    }
-    if not found["model"] or not found["optimizer"]:
-        raise OptxError(
-            f"{source}: it needs the keys 'model' and 'optimizer', "
-            f"and has {listing(map(str, keys)) or 'none'}"
-        )
-    parts = {part: saved[key] if key else None for part, key in found.items()}
-    if isinstance(parts["scheduler"], Mapping) and all(
-        isinstance(x, Mapping) for x in parts["scheduler"].values()
+@contextmanager
+def _on_the_cpu(twins: Twins) -> Iterator[None]:
+    is_wide = any(x.dtype == "float64" for x in jax.tree.leaves(twins.parts))
+    with (
+        jax.enable_x64(is_wide),
+        jax.default_device(jax.local_devices(backend="cpu")[0]),
+        torch.device("cpu"),
     ):
-        parts["scheduler"] = list(parts["scheduler"].values())
-    return parts, [str(key) for key in keys if key not in found.values()]
+        yield
 
 
-def _load_weights(model: torch.nn.Module, saved: Mapping[str, Any], source: Path) -> list[str]:
-    """Returns the keys that are no parameters."""
-    weights = {key.replace("_orig_mod.", ""): x for key, x in saved.items()}
-    tensors = describe(model)
-    if not any(tensor.name in weights for tensor in tensors.values()):
-        weights = {key.removeprefix("module."): x for key, x in weights.items()}
-    for p, tensor in tensors.items():
-        held = [weights.pop(name) for name in (tensor.name, *tensor.aliases) if name in weights]
-        if not held or (getattr(held[0], "shape", None), getattr(held[0], "dtype", None)) != (
-            p.shape,
-            p.dtype,
-        ):
-            got = f"{held[0].dtype} {tuple(held[0].shape)}" if held else "nothing"
-            raise OptxError(
-                f"{source}: the model's {tensor.name} is {p.dtype} {tensor.shape}, "
-                f"and the checkpoint has {got}"
-            )
-        p.detach().copy_(held[0])
-    return list(weights)
+@contextmanager
+def _leaving_the_rest() -> Iterator[None]:
+    """The caller names what stays behind, since it also knows what the checkpoint holds."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LeftBehindWarning)
+        yield
 
 
 def torch_to_orbax(
-    source: Path, target: Path, recipe: Recipe, twins: Twins, progress: Progress
+    source: Path, target: Path, job: Job, progress: Progress
 ) -> tuple[int, list[str]]:
     """Returns the step, and what the checkpoint holds besides."""
+    twins, model, layout = job.twins, job.twins.model, job.twins.layout
     progress("reading", 0.0)
-    saved, left = _read_torch(source)
-    left += _load_weights(twins.model, saved.pop("model"), source)
-    progress("loading the optimizer", 0.2)
-    optimizer, scheduler = optx_torch.build(recipe, twins.model)
-    load_checkpoint(
-        saved.pop("optimizer"),
-        twins.model,
-        optimizer,
-        scheduler,
-        scheduler_state=saved["scheduler"],
-    )
-    progress("converting and verifying", 0.5)
-    with _precision(twins):
-        params = weights_to_flax(twins.model, twins.shapes, layout=twins.layout)
-        tx = build(recipe, layout=twins.layout)
-        state = to_optax(
-            twins.model, optimizer, params, tx, scheduler=scheduler, layout=twins.layout
+    saved, left = torch_files.read(source)
+    persistent = model.state_dict().keys()
+    buffers = {n: x for own in twins.buffers.values() for n, x in own.items() if n in persistent}
+    unused, absent = torch_files.load_weights(model, buffers, saved.pop("model"), source)
+    lost = {key: own for key, own in twins.buffers.items() if own.keys() & absent}
+    with _on_the_cpu(twins):
+        progress("loading the optimizer", 0.2)
+        optimizer, scheduler = optx_torch.build(job.recipe, model)
+        load_checkpoint(
+            saved.pop("optimizer"),
+            model,
+            optimizer,
+            scheduler,
+            scheduler_state=saved["scheduler"],
+            step=job.step,
         )
+        progress("converting and verifying", 0.5)
+        with _leaving_the_rest():
+            whole = weights_to_flax(model, twins.joined(twins.parts), layout=layout)
+        arrays = saved_trees.by_path(whole)
+        parts = {
+            key: saved_trees.with_types(arrays, (key,) if twins.has_collections else (), part)
+            for key, part in twins.parts.items()
+            if key not in lost
+        }
+        tx = job.transformation()
+        state = to_optax(model, optimizer, parts["params"], tx, scheduler=scheduler, layout=layout)
         progress("writing", 0.8)
-        with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(target, {"params": params, "opt_state": state})
-    return int(state.count), left
+        orbax_files.write(target, parts | {"opt_state": state})
+    if twins.alone_in_torch:
+        _warn(f"the Flax model has no twin for {listing(twins.alone_in_torch)}", twins)
+    if twins.alone_in_flax:
+        _warn(f"these have no twin in torch, and are not written: {listing(twins.alone_in_flax)}")
+    if lost:
+        names = listing(name for own in lost.values() for name in own)
+        _warn(f"the checkpoint lacks {absent[0]}, so these are not written: {names}")
+    return scheduler.last_epoch, left + unused
 
 
 def orbax_to_torch(
-    source: Path, target: Path, recipe: Recipe, twins: Twins, progress: Progress
+    source: Path, target: Path, job: Job, progress: Progress
 ) -> tuple[int, list[str]]:
     """Returns the step, and what the checkpoint holds besides."""
+    twins, model, layout = job.twins, job.twins.model, job.twins.layout
     progress("reading", 0.0)
-    with _precision(twins):
-        state = jax.eval_shape(build(recipe, layout=twins.layout).init, twins.shapes)
-        saved, left = _read_orbax(source, {"params": twins.shapes, "opt_state": state})
+    with _on_the_cpu(twins):
+        parts, left = _read(orbax_files.Checkpoint(source), job)
+        state, params = parts.pop("opt_state"), parts.pop("trained")
         progress("converting and verifying", 0.4)
-        optimizer, scheduler = optx_torch.build(recipe, twins.model)
-        weights_to_torch(saved["params"], twins.model, layout=twins.layout)
+        optimizer, scheduler = optx_torch.build(job.recipe, model)
+        with _leaving_the_rest():
+            weights_to_torch(twins.joined(parts), model, layout=layout)
         to_torch(
-            saved["params"],
-            saved["opt_state"],
-            twins.model,
-            optimizer,
-            scheduler,
-            layout=twins.layout,
+            params, state, model, optimizer, scheduler, layout=layout, tx=job.tx, step=job.step
         )
     progress("writing", 0.8)
-    weights = {name: x for name, x in twins.model.state_dict().items() if not x.is_meta}
-    torch.save(
-        {
-            "model": weights,
-            "optimizer": optimizer.state_dict(),
-            "scheduler": scheduler.state_dict(),
-        },
-        target,
-    )
+    carried = {name for part in parts for name in twins.buffers.get(part, ())}
+    unknown = set(twins.without_values) - carried
+    torch_files.write(target, model, optimizer, scheduler, without=unknown)
+    absent = [name for own in twins.buffers.values() for name in own if name not in carried]
+    stale = twins.alone_in_torch + absent
+    if fresh := [name for name in stale if name not in unknown]:
+        _warn(f"these are not converted, and have a new model's values: {listing(fresh)}", twins)
+    if missing := [name for name in stale if name in unknown]:
+        _warn(f"these are not converted, and are not written: {listing(missing)}", twins)
+    _compare_rates(state, job.recipe)
     return scheduler.last_epoch, left
 
 
-def _read_orbax(source: Path, wanted: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    folder = next((f for f in (source, source / "default") if (f / "_METADATA").exists()), None)
-    if folder is None:
-        raise OptxError(
-            f"{source}: it is not an Orbax checkpoint; of a manager's, give one step's folder"
+def _warn(text: str, twins: Twins | None = None) -> None:
+    if twins and len(twins.parts) == 1:
+        text += ". To carry Flax's state too, return all of its variables from --model"
+    warnings.warn(text, stacklevel=3)
+
+
+def _compare_rates(state: Any, recipe: Recipe) -> None:
+    """Of the settings, our state records the last rate alone, and none before it has stepped."""
+    if isinstance(state, State) and (saved := float(state.learning_rate)):
+        ours = recipe.schedule(int(state.count) - 1)
+        if not math.isclose(saved, ours, rel_tol=_FLOAT32_ROUNDING):
+            _warn(
+                "the run goes on with the recipe's settings: "
+                f"the last lr is {saved:.6g} in the checkpoint and {ours:.6g} in the recipe"
+            )
+
+
+def _read(checkpoint: orbax_files.Checkpoint, job: Job) -> tuple[dict[str, Any], list[str]]:
+    """The model's parts, `opt_state` and the tree that it was `trained` on; and what is left."""
+    wanted, arrays = dict(job.twins.parts), checkpoint.arrays
+    # An optimizer may be given linen's parameters with their collection's key, or without it.
+    inner = wanted["params"]
+    is_wrapped = isinstance(inner, Mapping) and list(inner) == ["params"]
+    inner = inner["params"] if is_wrapped else inner
+    problems = []
+    for wrap in (is_wrapped, not is_wrapped):
+        wanted["opt_state"] = fresh_shapes(
+            job.transformation(), {"params": inner} if wrap else inner
         )
-    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
-    # Without a dtype, so that Orbax converts nothing on the way.
-    arguments = jax.tree.map(lambda _: ocp.ArrayRestoreArgs(sharding=cpu), wanted)
-    checkpointer = ocp.PyTreeCheckpointer()
-    try:
-        held = checkpointer.metadata(folder.resolve()).item_metadata.tree
-        problem = _misfit({key: held.get(key) for key in wanted}, wanted)
-        if not problem:
-            request = ocp.args.PyTreeRestore(wanted, restore_args=arguments, partial_restore=True)
-            saved = checkpointer.restore(folder.resolve(), request)
-    except Exception as error:
-        problem = _first_line(error)
+        roots = {"opt_state": _root(arrays, wanted["opt_state"], "opt_state", checkpoint.source)}
+        problems.append(saved_trees.misfit(arrays, roots["opt_state"], wanted["opt_state"]))
+        if not problems[-1]:
+            break
+    problem = problems[-1] and problems[0]
+    depth = len(roots["opt_state"])
+    rest = {path: x for path, x in arrays.items() if path[:depth] != roots["opt_state"]}
+    wanted["params"] = inner
+    for key in job.twins.parts:
+        roots[key] = _root(rest, wanted[key], key, checkpoint.source)
+        if key != "params" and not saved_trees.roots(rest, wanted[key]):
+            del wanted[key]  # The caller names them.
+        else:
+            problem = saved_trees.misfit(rest, roots[key], wanted[key], weights=True) or problem
     if problem:
+        owner = "--tx" if job.tx else "this recipe"
         raise OptxError(
-            f"{source}: it does not hold this model's params and this recipe's opt_state: {problem}"
+            f"{checkpoint.source}: it does not hold this model's params and {owner}'s opt_state: "
+            f"{problem}"
         )
-    return saved, [key for key in held if key not in (*wanted, "step")]
+    paths = {
+        saved_trees.saved_path(arrays, roots[key] + path) or ()
+        for key, tree in wanted.items()
+        for path in saved_trees.by_path(tree)
+    }
+    restored = checkpoint.restore(paths)
+    parts = {key: saved_trees.with_types(restored, roots[key], x) for key, x in wanted.items()}
+    parts["trained"] = {"params": parts["params"]} if wrap else parts["params"]
+    parts["params"] = {"params": parts["params"]} if is_wrapped else parts["params"]
+    return parts, _left(arrays, paths)
 
 
-def _misfit(held: Any, wanted: Any) -> str:
-    def arrays(tree: Any) -> dict[str, str]:
-        paths = jax.tree.leaves_with_path(tree)
-        names = (jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in paths)
-        return {
-            # State may be kept in another dtype than the recipe's; weights may not.
-            name: f"{x.dtype if name.startswith('params') else 'shape'} {tuple(x.shape)}"
-            for name, (_, x) in zip(names, paths, strict=True)
-            if getattr(x, "shape", None) is not None
-        }
+def _root(arrays: Mapping[TreePath, Any], wanted: Any, key: str, source: Path) -> TreePath:
+    roots = saved_trees.roots(arrays, wanted) or [(key,)]
+    customary = [root for root in roots if set(root) <= set(_CUSTOMARY_KEYS)]
+    if len(roots) > 1 and len(customary) != 1:
+        places = listing("/".join(root) for root in roots)
+        raise OptxError(f"{source}: it is not clear which of these is {key}: {places}")
+    return (customary or roots)[0]
 
-    ours, theirs = arrays(wanted), arrays(held)
-    problems = (
-        f"{name} should be {ours.get(name, 'absent')}, and is {theirs.get(name, 'absent')}"
-        for name in {**ours, **theirs}
-        if ours.get(name) != theirs.get(name)
+
+def _left(arrays: Mapping[TreePath, Any], taken: set[TreePath]) -> list[str]:
+    """The largest subtrees of which nothing was read, apart from Flax's own count of the steps."""
+    touched = {path[:end] for path in taken for end in range(len(path) + 1)}
+    subtrees = (
+        next(path[:end] for end in range(len(path) + 1) if path[:end] not in touched)
+        for path in arrays.keys() - taken
     )
-    return next(problems, "")
+    return sorted({"/".join(path) for path in subtrees if path[-1] != "step"})

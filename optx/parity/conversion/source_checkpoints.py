@@ -69,6 +69,38 @@ def load_checkpoint(
     tensors = {tensor.name: tensor for tensor in described.values()}
     parameters = {tensor.name: p for p, tensor in described.items()}
     trained = members(parameters, optimizer)
+    try:
+        saved, dialects, count = _read(state, scheduler_state, step, optimizer, tensors, trained)
+        changes = compare_settings(dialects, trained, optimizer, scheduler, count)
+    except OptxError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise OptxError(
+            f"the saved optimizer or scheduler state is malformed: {type(error).__name__}: {error}"
+        ) from error
+
+    def incoming() -> Incoming:
+        for name, member in trained.items():
+            moments = dialects[name].moments(saved[name][1], member.shape, count)
+            yield member, _for(member, moments) if member.dialect.age(count) else {}
+
+    with installing.at_step(optimizer, scheduler, trained, count):
+        trained = members(parameters, optimizer)
+        installing.verify(incoming(), count)
+    installing.install(incoming(), optimizer, count)
+    if changes:
+        warnings.warn(f"the run goes on with the recipe's settings: {changes}", stacklevel=3)
+
+
+def _read(
+    state: Any,
+    scheduler_state: Any,
+    step: int | None,
+    optimizer: RecipeOptimizer,
+    tensors: Mapping[str, Tensor],
+    trained: Mapping[str, Member],
+) -> tuple[Saved, dict[str, Dialect], int]:
+    """What was saved for each parameter, its dialect, and the number of updates made."""
     saved: Saved = {}
     for part in _state_dicts(state):
         if all(VERSION_KEY in group for group in part["param_groups"]):
@@ -94,21 +126,10 @@ def load_checkpoint(
     count = common_count(states, scheduler_steps(scheduler_state), step)
     if count is None:
         raise OptxError(
-            "the checkpoint's optimizer keeps no step count: pass scheduler_state= or step="
+            "the checkpoint's optimizer keeps no step count: pass scheduler_state= or step= "
+            "(--step on the command line)"
         )
-    changes = compare_settings(dialects, trained, optimizer, scheduler, count)
-
-    def incoming() -> Incoming:
-        for name, member in trained.items():
-            moments = dialects[name].moments(saved[name][1], member.shape, count)
-            yield member, _for(member, moments) if member.dialect.age(count) else {}
-
-    with installing.at_step(optimizer, scheduler, trained, count):
-        trained = members(parameters, optimizer)
-        installing.verify(incoming(), count)
-    installing.install(incoming(), optimizer, count)
-    if changes:
-        warnings.warn(f"the run goes on with the recipe's settings: {changes}", stacklevel=3)
+    return saved, dialects, count
 
 
 def _check_algorithm(name: str, saved: Algorithm, ours: Algorithm) -> None:

@@ -161,7 +161,8 @@ def to_torch(
             next(placements(pairing.blocks, trained, survey, behaviour))
             if scheduler or any(m.dialect.counts_steps for m in trained.values()):
                 raise OptxError(
-                    "the Optax state has no step count, and torch needs one: pass step="
+                    "the Optax state has no step count, and torch needs one: pass step= "
+                    "(--step on the command line)"
                 )
             count = 1
         with installing.at_step(optimizer, scheduler, trained, count):
