@@ -11,6 +11,7 @@ import torch
 from optx.parity.adapters.torch_precision import default_dtype
 from optx.parity.adapters.torch_setup import MakeOptimizer
 from optx.parity.adapters.user_code import undisturbed
+from optx.parity.arrays import spans_processes, without_values
 from optx.parity.checking.report import Report
 from optx.parity.checking.stand_ins.subject import Subject
 from optx.parity.checking.verdict import reach_verdict
@@ -71,6 +72,8 @@ def check(
             "Expect them to differ: torch's optimizers treat the real and imaginary parts as two "
             "numbers, and Optax's as one, unless wrapped in optax.contrib.split_real_and_imaginary"
         )
+    # Reading an array that spans processes would wait for all of them, and one may check alone.
+    params = jax.tree.map(lambda x: without_values(x, None) if spans_processes(x) else x, params)
     pairing = pair(model, params, layout, buffers=True)
     if not any(tensor.size for block in pairing.blocks for tensor in block.tensors):
         raise OptxError("the model has no parameters")

@@ -4,8 +4,6 @@ import functools
 import math
 from collections.abc import Collection, Iterable, Mapping
 
-import numpy as np
-
 from optx.parity.arrays import Array, from_leaves, has_values, to_numpy
 from optx.parity.pairing.by_name import NameMatcher
 from optx.parity.pairing.by_value import ValueIndex, fingerprint, same
@@ -84,7 +82,7 @@ class Matcher:
         if is_done(readings):
             return readings
         prints = (
-            functools.cache(lambda index: int(fingerprint(np.asarray(self._twin.arrays[index])))),
+            functools.cache(lambda index: int(fingerprint(to_numpy(self._twin.arrays[index])))),
             functools.cache(lambda name: int(fingerprint(self._read(name)))),
         )
         by_name = NameMatcher(
@@ -137,7 +135,7 @@ class Matcher:
         found = {}
         for index, view in self._views.items():
             if index in wanted and index not in known:
-                array = np.asarray(self._twin.arrays[index])
+                array = to_numpy(self._twin.arrays[index])
                 # Unrelated counters and flags are often equal.
                 if index in self._twin.state and array.size == 1:
                     continue
