@@ -25,13 +25,17 @@ class _SharingTensors(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _on_meta(buffer: torch.Tensor) -> torch.Tensor:
+    return torch.empty(buffer.shape, dtype=buffer.dtype, device="meta")
+
+
 def skeleton(
-    model: torch.nn.Module, make: Callable[[str, torch.Tensor], torch.Tensor]
+    model: torch.nn.Module,
+    make: Callable[[str, torch.Tensor], torch.Tensor],
+    make_buffer: Callable[[torch.Tensor], torch.Tensor] = _on_meta,
 ) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     """Copy the model with parameters from `make`, and return the copy and those by name."""
-    memo: dict[int, Any] = {
-        id(b): torch.empty(b.shape, dtype=b.dtype, device="meta") for b in model.buffers()
-    }
+    memo: dict[int, Any] = {id(b): make_buffer(b) for b in model.buffers()}
     parameters: dict[str, torch.Tensor] = {}
     for p, tensor in describe(model).items():
         twin = torch.nn.Parameter(make(tensor.name, p), p.requires_grad)

@@ -13,6 +13,7 @@ from optx.parity.pairing.readings import (
     Readings,
     conventional,
     declared_axes,
+    distinct,
     fitted,
     layer_shape,
     stackings,
@@ -193,7 +194,7 @@ class NameMatcher:
         if first.declared and stack_axes == first.stack_axes:
             declared = first.merges
         usual = conventional(leaf, len(shape), target) if declared is None else [declared]
-        readings = [Reading(stack_axes, merges, series.names) for merges in usual]
+        readings = [Reading(stack_axes, merges, series.names) for merges in distinct(shape, usual)]
         options = [o for reading in readings if (o := _joined(block, reading, target.shape))]
         if not options and names_agree and declared is None and len(block.views) == 1:
             transposed = [merges[::-1] for merges in usual if len(shape) == 2]

@@ -1,6 +1,7 @@
 """Write down pairs of leaves and torch names as a `Layout` that a person can read."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -142,7 +143,9 @@ def _fused(
                 parts = [f"{last}_part{position}" for position in range(len(members))]
             for index, part in zip(members, parts, strict=True):
                 names[index][layer] = ".".join([*parents, part]) + suffix
-            context = parents if exact else [p for p in parents[-1:] if not p.isdecimal()]
+            # The layers of a stack must share one entry, so it holds no number of theirs.
+            unnumbered = itertools.takewhile(lambda x: not re.search(r"\d", x), reversed(parents))
+            context = list(unnumbered)[: None if exact else 1][::-1]
             fused[".".join([*context, last])] = [".".join([*context, part]) for part in parts]
     return names, fused
 

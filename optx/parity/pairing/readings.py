@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -97,11 +97,8 @@ def regroupings(ndim: int, rank: int) -> Iterator[axes.Merges]:
 def fitted(
     shape: tuple[int, ...], options: Iterable[axes.Merges], target: tuple[int, ...]
 ) -> list[axes.Merges]:
-    """The options that give the target's shape, once axes of length 1 are added or merged away.
-
-    Of those that put the elements in the same order, only the first is kept.
-    """
-    found: dict[tuple[int, ...], axes.Merges] = {}
+    """The options that give the target's shape if axes of length 1 are added or merged away."""
+    found = []
     for merges in sorted(options, key=lambda merges: merged(shape, merges) != target):
         sizes = merged(shape, merges)
         if sizes != target:
@@ -113,7 +110,16 @@ def fitted(
                 next(long) if size != 1 else spare.pop(0) if spare else () for size in target
             )
             merges = ((*itertools.chain(*spare), *first), *rest)
-        found.setdefault(tuple(a for group in merges for a in group if shape[a] != 1), merges)
+        found.append(merges)
+    return distinct(shape, found)
+
+
+def distinct(shape: tuple[int, ...], options: Iterable[axes.Merges]) -> list[axes.Merges]:
+    """Keep the first of the options that differ only in where an axis of length 1 goes."""
+    found: dict[Hashable, axes.Merges] = {}
+    for merges in options:
+        order = tuple(axis for group in merges for axis in group if shape[axis] != 1)
+        found.setdefault((order, merged(shape, merges)), merges)
     return list(found.values())
 
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from optx.parity.pairing.names import common_start
 
@@ -35,14 +35,19 @@ def short_rules(pairs: Mapping[str, str]) -> dict[str, str]:
         keeps = all(renamed.get(old) == new for old, new in pairs.items() if old == new)
         if pattern not in rules and len(renamed) == len(pairs) and keeps and right[1] > right[0]:
             rules[pattern], pairs = replacement, renamed
-    alike: dict[tuple[str, str], dict[str, str]] = {}
+    families: dict[str, dict[str, str]] = {}
     for old, new in pairs.items():
-        if old != new:
-            (a, _, key), (b, _, other) = old.rpartition("."), new.rpartition(".")
-            old, new = (f"{a}.", f"{b}.") if a and b and key == other else (old, new)
-            alike.setdefault((re.sub(r"\d+", "0", old), re.sub(r"\d+", "0", new)), {})[old] = new
-    for group in alike.values():
-        rules.update(_numbered_rules(group))
+        (a, _, key), (b, _, other) = old.rpartition("."), new.rpartition(".")
+        old, new = (f"{a}.", f"{b}.") if a and b and key == other else (old, new)
+        families.setdefault(re.sub(r"\d+", "0", old), {})[old] = new
+    # A module's rule would also catch the modules inside it, so theirs come first.
+    for form in sorted(families, key=lambda form: -form.rstrip(".").count(".") - (form[-1] != ".")):
+        alike: dict[str, dict[str, str]] = {}
+        for old, new in families[form].items():
+            if old != new:
+                alike.setdefault(re.sub(r"\d+", "0", new), {})[old] = new
+        for group in alike.values():
+            rules.update(_numbered_rules(group, families[form]))
     return rules
 
 
@@ -56,8 +61,8 @@ def _common_rules(pairs: Mapping[str, str]) -> list[tuple[str, str]]:
     return [*outer, *rules, *outer]
 
 
-def _numbered_rules(pairs: Mapping[str, str]) -> dict[str, str]:
-    """One rule for names that differ only in numbers, if the numbers carry over."""
+def _numbered_rules(pairs: Mapping[str, str], family: Collection[str]) -> dict[str, str]:
+    """One rule for names that differ only in numbers, if it suits them and catches no other."""
     old, new = (
         list(zip(*(re.split(r"(\d+)", name) for name in names), strict=True))
         for names in (pairs, pairs.values())
@@ -68,11 +73,13 @@ def _numbered_rules(pairs: Mapping[str, str]) -> dict[str, str]:
         replacement = "".join(
             rf"\{varying.index(column) + 1}" if column in varying else column[0] for column in new
         )
-        return {f"^{pattern}" + ("" if pattern.endswith(".") else "$"): replacement}
+        caught = filter(re.compile(pattern).fullmatch, family) if varying else ()
+        if all(name in pairs for name in caught):
+            return {f"^{pattern}" + ("" if pattern.endswith(".") else "$"): replacement}
     by_number: dict[str, dict[str, str]] = {}
     for (name, target), number in zip(pairs.items(), varying[-1], strict=True):
         by_number.setdefault(number, {})[name] = target
     rules = {}
     for chosen in by_number.values():
-        rules.update(_numbered_rules(chosen))
+        rules.update(_numbered_rules(chosen, family))
     return rules
