@@ -80,7 +80,7 @@ def convert(layers: int) -> None:
     keys = {name: "kernel" if len(shape) == 2 else "scale" for name, shape in own.items()}
     model = torch.nn.ModuleDict(
         {
-            name: torch.nn.Linear(*shape[::-1], bias=False)  # type: ignore[misc]
+            name: torch.nn.Linear(shape[1], shape[0], bias=False)
             if keys[name] == "kernel"
             else torch.nn.RMSNorm(list(shape))
             for name, shape in own.items()

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from operator import attrgetter
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -48,8 +49,8 @@ def beside(tree: Any) -> AbstractContextManager[Any]:
     """Make new JAX arrays where those of `tree` are: for NumPy's, that is the CPU."""
     arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
     devices = (device for x in arrays for device in x.sharding.addressable_devices)
-    first = min(devices, key=lambda device: device.id, default=None)
-    return jax.default_device(first or jax.local_devices(backend="cpu")[0])
+    first = min(devices, key=attrgetter("id"), default=None) or jax.local_devices(backend="cpu")[0]
+    return cast(AbstractContextManager[Any], jax.default_device(first))
 
 
 def has_values(x: Any) -> bool:

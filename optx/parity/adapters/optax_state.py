@@ -211,7 +211,7 @@ def _precedes_the_rate(chain: Any, place: int) -> bool:
 def _fields(node: Any, look_alikes: set[str] | None) -> dict[str, Role | str]:
     if isinstance(node, RecipeState | ExtendedRecipeState):
         if not isinstance(version := jax.tree.leaves(node.version)[0], jax.ShapeDtypeStruct):
-            check_version(node._replace(version=to_numpy(version)))
+            check_version(node._replace(version=jnp.asarray(to_numpy(version))))
         return _OURS | {slot: slot for slot in SLOTS}
     kind = type(node)
     fields = _OPTAX.get(kind.__name__, {})

@@ -117,7 +117,7 @@ def _snapshot_all(schedulers: Any, groups: Sequence[dict[str, Any]]) -> Callable
     nested = [s for s in _unwrapped(schedulers) if not _is_told_the_step(s)]
     for scheduler in nested:
         nested += getattr(scheduler, "_schedulers", [])
-    return _snapshot([*map(vars, nested), *groups])
+    return _snapshot([*(scheduler.__dict__ for scheduler in nested), *groups])
 
 
 @contextmanager

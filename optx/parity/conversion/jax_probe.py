@@ -1,5 +1,6 @@
 """One step of an Optax chain, of which only a few elements of each tensor are computed."""
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from optx.spec.layout.blocks import Block
 _SAMPLES = 512
 
 
+@functools.lru_cache(256)
 def sample_positions(size: int) -> Array:
     """The elements of a logical tensor that are compared."""
     if size <= _SAMPLES:
@@ -51,7 +53,8 @@ def jax_probe(
         grads = [jnp.full_like(p, size) for p, size in zip(flat, sizes, strict=True)]
         leaves = [wide(x) + 1 if i in idle else wide(x) for i, x in enumerate(leaves)]
         state = jax.tree.unflatten(survey.structure, leaves)
-        updates, new = map(jax.tree.leaves, tx.update(structure.unflatten(grads), state, params))
+        result = tx.update(jax.tree.unflatten(structure, grads), state, params)
+        updates, new = map(jax.tree.leaves, result)
         picks = [
             [_pick(updates[view.index], at) for view, at in zip(block.views, ats, strict=True)]
             for block, ats in zip(blocks, places, strict=True)

@@ -144,7 +144,8 @@ def _for(member: Member, moments: Moments) -> Moments:
     """The saved moments, in the form that the recipe's algorithm keeps."""
     found = dict(moments)
     for slot in member.slots.keys() - moments.keys():
-        if (other := other_form(member.algorithm, slot)) not in moments:
+        other = other_form(member.algorithm, slot)
+        if other is None or other not in moments:
             raise OptxError(f"the checkpoint has no {slot} for {member.name}")
         found[slot] = in_other_form(member.algorithm, other, found.pop(other))
     for slot, declared in member.slots.items():
