@@ -173,6 +173,30 @@ def test_every_registered_algorithm_crosses_with_its_bits(name):
     )
 
 
+def test_a_users_algorithm_meets_stock_forms_that_optx_has_no_name_for(x64, register):
+    @register
+    @dataclasses.dataclass(frozen=True)
+    class RootMeanSquare(optx.Algorithm):
+        memory: float = optx.hyper(0.5, "beta")
+        eps: float = optx.hyper(1e-8, "non_negative")
+
+        def state(self, shape):
+            return {"squares": optx.Slot()}
+
+        def update(self, ops, g, state, p, h):
+            squares = h.memory * state["squares"] + (1 - h.memory) * g * g
+            return g / (ops.sqrt(squares) + h.eps), {"squares": squares}
+
+    make = stock(torch.optim.RMSprop, alpha=0.8)
+    there_and_back(TINY.model(), make, TINY.tree(), our_tx(RootMeanSquare(0.8), 0), TINY.layout, 3)
+    tx = optax.rmsprop(RATE, 0.8, eps_in_sqrt=False)
+    params, state = jax_run(tx)
+    model, optimizer, _ = back_in_torch(ours(RootMeanSquare(0.8), 0), params, state, tx=tx)
+    np.testing.assert_array_equal(
+        optimizer.state[model.a.weight]["squares"].T, state[0].nu["a"]["kernel"]
+    )
+
+
 def test_own_slots_schedules_and_late_starts_in_scanned_and_fused_tensors(x64, register):
     @register
     @dataclasses.dataclass(frozen=True)

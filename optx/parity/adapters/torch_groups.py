@@ -29,7 +29,7 @@ def dialect(group: Group, optimizer: torch.optim.Optimizer | None = None) -> Dia
     stock: Dialect | None = next(
         filter(None, (library.recognise(group, optimizer) for library in _LIBRARIES)), None
     )
-    if optimizer is not None and not is_from_a_library(optimizer):
+    if optimizer is not None and not (stock and is_from_a_library(optimizer)):
         # A subclass may step in another way, as Composer's DecoupledAdamW does.
         fitted = home_made.recognise(group, optimizer)
         if fitted and not (stock and stock.algorithm == fitted.algorithm):

@@ -186,9 +186,7 @@ def _move(scheduler: Any, *steps: int) -> None:
 
 def _count_to(scheduler: Any, count: int) -> None:
     now = scheduler_steps(scheduler)[0]
-    if isinstance(scheduler, RecipeScheduler):
-        scheduler.load_state_dict(scheduler.state_dict() | {"last_epoch": count})
-    elif isinstance(scheduler, LambdaLR):
+    if isinstance(scheduler, LambdaLR | RecipeScheduler):
         scheduler.last_epoch, scheduler._step_count = count - 1, count
         scheduler.step()
     elif now > count:

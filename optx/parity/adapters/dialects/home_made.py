@@ -26,6 +26,8 @@ _GRADIENT_SIZES = (1e-7, 1e-3, 1e-3, 1.0, 1e-2)
 _RATE, _DECAY = 0.25, 0.125
 _TOLERANCE = 1e-5
 """It may compute a scalar in float32."""
+_NO_SETTINGS = ("lr", "initial_lr", "weight_decay", "beta1", "beta2")
+_MOST_RENAMED = 2
 _FORMS = {
     "decay_by": ("lr", "gradient", "schedule"),
     "form": ("torch", "sum"),
@@ -40,16 +42,27 @@ class _Run(NamedTuple):
 
 class HomeMade(Dialect):
     def __init__(
-        self, group: Group, optimizer: Any, form: Algorithm, keys: Mapping[str, str], rest: State
+        self,
+        group: Group,
+        optimizer: Any,
+        form: Algorithm,
+        sources: Mapping[str, str],
+        keys: Mapping[str, str],
+        rest: State,
     ) -> None:
-        """`keys` are the slots' places in the state, and `rest` is all else that a run left."""
+        """`sources` are the settings' keys in the group, and `keys` the slots' in the state.
+
+        `rest` is all else that a run left in the state.
+        """
         super().__init__(group, optimizer)
-        self._form, self._keys, self._rest = form, keys, rest
+        self._form, self._sources, self._keys, self._rest = form, sources, keys, rest
         self._counters = [key for key, x in rest.items() if x is not None]
         self.counts_steps = bool(self._counters)
 
     def read_algorithm(self) -> Algorithm:
-        return dataclasses.replace(self._form, **_stated(type(self._form), self.group))
+        numbers = _numbers(self.group)
+        stated = {name: numbers[key] for name, key in self._sources.items()}
+        return dataclasses.replace(self._form, **stated)
 
     def key(self, name: str, slot: Slot) -> str:
         if name not in self._keys:
@@ -83,44 +96,64 @@ def _fit(group: Group, optimizer: Any, decay: float) -> Dialect | None:
         theirs = _their_run(optimizer, settings)
     except Exception:  # It needs more than one tensor's gradient, such as a closure or a rank.
         return None
-    for algorithm in _candidates(group):
+    for algorithm, sources in _candidates(group):
         ours = _our_run(algorithm, decay)
         if all(map(_close, theirs.updates, ours.updates)):
             keys = _keys(theirs.state, ours.state)
             rest = {key: x for key, x in theirs.state.items() if key not in keys.values()}
             if len(keys) == len(ours.state) and all(map(_is_count_or_none, rest.values())):
-                return HomeMade(group, optimizer, algorithm, keys, rest)
+                return HomeMade(group, optimizer, algorithm, sources, keys, rest)
     return None
 
 
-def _stated(cls: type[Algorithm], group: Group) -> dict[str, Any]:
-    """The numbers that a group seems to state for an algorithm."""
-    values = dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))
-    values |= {f"b{n}": group[f"beta{n}"] for n in (1, 2) if f"beta{n}" in group}
-    values = {**group, **values}
-    stated = {
-        name: float(values[name])
-        for name in running.hypers(cls)
-        if isinstance(values.get(name), float | int | torch.Tensor)
+def _numbers(group: Group) -> dict[str, float]:
+    """The numbers that a group states, with its βs under our names."""
+    betas = dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))
+    betas |= {f"b{n}": group[f"beta{n}"] for n in (1, 2) if f"beta{n}" in group}
+    return {
+        key: x if type(x) is int else float(x)
+        for key, x in (group | betas).items()
+        if type(x) in (int, float) or isinstance(x, np.floating) or _is_scalar_tensor(x)
     }
-    others = {field.name for field in dataclasses.fields(cls) if type(field.default) is int}
-    return stated | {name: values[name] for name in others if name in values}
 
 
-def _candidates(group: Group) -> Iterator[Algorithm]:
-    for cls in registry.ALGORITHMS.values():
-        if cls is Frozen or cls.min_ndim > len(_SHAPE):
-            continue
+def _is_scalar_tensor(x: Any) -> bool:
+    return torch.is_tensor(x) and x.numel() == 1
+
+
+def _readings(cls: type[Algorithm], numbers: Mapping[str, float]) -> Iterator[dict[str, str]]:
+    """Which of the group's numbers each setting may be. One that it lacks may have another name."""
+    counts = [field.name for field in dataclasses.fields(cls) if type(field.default) is int]
+    named = {name: name for name in (*running.hypers(cls), *counts) if name in numbers}
+    unnamed = [name for name in running.hypers(cls) if name not in named]
+    spare = [key for key in numbers if key not in (*named, *_NO_SETTINGS)]
+    if len(unnamed) <= _MOST_RENAMED:
+        for size in range(len(unnamed), 0, -1):
+            for names in itertools.combinations(unnamed, size):
+                for keys in itertools.permutations(spare, size):
+                    yield named | dict(zip(names, keys, strict=True))
+    yield named
+
+
+def _candidates(group: Group) -> Iterator[tuple[Algorithm, dict[str, str]]]:
+    """Algorithms that it may be, each with the key in the group of each of its settings."""
+    numbers = _numbers(group)
+    classes = [cls for cls in registry.ALGORITHMS.values() if cls.min_ndim <= len(_SHAPE)]
+    classes.remove(Frozen)
+    # Those first whose settings the group has by name.
+    for cls in sorted(classes, key=lambda cls: len(running.hypers(cls).keys() - numbers.keys())):
         options = {
             field.name: _FORMS.get(field.name) or (field.default, not field.default)
             for field in dataclasses.fields(cls)
             if field.name in _FORMS or isinstance(field.default, bool)
         }
-        for choice in itertools.product(*options.values()):
-            try:
-                yield cls(**_stated(cls, group), **dict(zip(options, choice, strict=True)))
-            except (OptxError, TypeError):  # Not every combination is an algorithm.
-                continue
+        for sources in _readings(cls, numbers):
+            stated = {name: numbers[key] for name, key in sources.items()}
+            for choice in itertools.product(*options.values()):
+                try:
+                    yield cls(**stated, **dict(zip(options, choice, strict=True))), sources
+                except (OptxError, TypeError):  # Not every combination is an algorithm.
+                    continue
 
 
 def _inputs() -> tuple[Array, list[Array]]:
@@ -172,5 +205,5 @@ def _keys(theirs: State, ours: Mapping[str, Array]) -> dict[str, str]:
 
 
 def _is_count_or_none(x: Any) -> bool:
-    is_number = isinstance(x, int | float) or (torch.is_tensor(x) and x.numel() == 1)
+    is_number = isinstance(x, int | float) or _is_scalar_tensor(x)
     return x is None or (is_number and float(x) == len(_GRADIENT_SIZES))
