@@ -1,6 +1,7 @@
 """`optx convert`."""
 
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -279,7 +280,7 @@ FULL_DISK = """
 import resource, sys
 from optx.cli.main import main
 
-resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 for paths in (["run.pt", "out"], ["run", "out.pt"]):
     sys.argv = ["optx", "convert", *paths, "recipe.yaml", "--model", "model.py:model"]
     try:
@@ -291,11 +292,15 @@ print(sys.modules["jax"].config.jax_platforms)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on the size of files")
-def test_a_full_disk_gets_one_message_and_no_accelerator_is_opened(trained):
-    convert("run.pt", "run", "Normed")
+def test_a_full_disk_gets_one_message_and_no_accelerator_is_opened():
     Path("model.py").write_text(
-        "from torch.nn import *\nmodel = ModuleDict(dict(dense=Linear(3, 5), norm=BatchNorm1d(5)))"
+        "from torch import nn\nmodel = nn.Sequential(*(nn.Linear(99, 99) for _ in range(8)))"
     )
+    model = runpy.run_path("model.py")["model"]
+    optimizer, _ = optx_torch.build(RECIPE, model)
+    RECIPE.save("recipe.yaml")
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
+    optx_("convert", "run.pt", "run", "recipe.yaml", "--model", "model.py:model")
     environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": ""}
     result = subprocess.run(
         [sys.executable, "-B", "-c", FULL_DISK], capture_output=True, text=True, env=environment

@@ -162,6 +162,7 @@ def saved(parts):
     ("case", "changes"),
     [(case, {}) for case in SOURCES] + [("flasht5_cosine", {"weight_decay": 0})],
 )
+@pytest.mark.filterwarnings("error:the run goes on")
 def test_the_sources_own_checkpoints(case, changes):
     recipe, start = (
         dataclasses.replace(preset(case, **changes), clip_norm=None),

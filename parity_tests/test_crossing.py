@@ -160,7 +160,7 @@ def test_the_state_is_the_one_that_the_other_side_would_have_reached(name, x64):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in REGISTERED if "Adam" not in name])
+@pytest.mark.parametrize("name", REGISTERED)
 def test_every_registered_algorithm_crosses_with_its_bits(name):
     recipe = recipe_for(REGISTERED[name])
     model, optimizer, scheduler, params = stopped(lambda m: optx_torch.build(recipe, m))

@@ -1,6 +1,5 @@
 """`optx convert`."""
 
-import logging
 import signal
 import sys
 import warnings
@@ -56,7 +55,7 @@ def command(
     recipe = read_recipe(file, preset, configs, settings)
     _check_paths(source, target, force)
     require("optx convert", "torch", "orbax", extra="all")
-    with _quietly() as caught, progress_bar() as progress:
+    with _collecting_warnings() as caught, progress_bar() as progress:
         from optx.parity.conversion import files
         from optx.parity.conversion.twins import twins
 
@@ -76,13 +75,8 @@ def command(
 
 
 @contextmanager
-def _quietly() -> Iterator[list[warnings.WarningMessage]]:
-    """Collect warnings, and drop Orbax's logs, in which one failure is hundreds of lines.
-
-    SIGTERM unwinds as Ctrl-C does, so that drafts are removed.
-    """
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+def _collecting_warnings() -> Iterator[list[warnings.WarningMessage]]:
+    """Collect warnings. SIGTERM unwinds as Ctrl-C does, so that drafts are removed."""
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings(record=True) as caught:

@@ -3,7 +3,11 @@
 """
 
 import functools
+import logging
 import os
+import sys
+import threading
+import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -74,4 +78,25 @@ def main() -> None:
     # the user's that do need one can have it through this variable.
     platforms = filter(None, [*os.environ.get("JAX_PLATFORMS", "").split(","), "cpu"])
     os.environ["JAX_PLATFORMS"] = ",".join(dict.fromkeys(platforms))
+    if sys.argv[1:2] == ["convert"]:
+        _silence_the_background()
     app(prog_name="optx")
+
+
+def _silence_the_background() -> None:
+    """Once Orbax has failed, each task that it left prints a traceback, up to the process's end.
+
+    The failure itself still reaches the main thread, which reports it.
+    """
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+    report = sys.excepthook
+
+    def in_the_main_thread(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        is_abandoned = str(error) == "Event loop is closed"
+        if threading.current_thread() is threading.main_thread() and not is_abandoned:
+            report(kind, error, trace)
+
+    sys.excepthook = in_the_main_thread
+    sys.unraisablehook = threading.excepthook = lambda _: None

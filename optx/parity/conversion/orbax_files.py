@@ -4,8 +4,9 @@ import os
 import re
 import signal
 import threading
+import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from optx.parity.adapters.optax_state import Path as TreePath
 from optx.parity.adapters.optax_state import plain
 from optx.parity.conversion.torch_files import first_line
 from optx.spec.errors import OptxError
+
+_STILL_SECONDS = 0.5
 
 
 class Checkpoint:
@@ -62,16 +65,38 @@ class Checkpoint:
 
 def write(target: Path, tree: Any) -> None:
     """An `OSError` says why it failed."""
-    try:
-        with _uninterrupted():
+    with _uninterrupted():
+        try:
             ocp.Checkpointer(ocp.StandardCheckpointHandler()).save(target, tree)
-    except Exception as error:
-        for cause in _causes(error):
-            if isinstance(cause, OSError):
-                raise cause from None
-            if code := re.search(r"OS error (\d+)", str(cause)):
-                raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
-        raise
+        except Exception as error:
+            _wait_until_still(target.parent)
+            raise _as_os_error(error) from None
+
+
+def _as_os_error(error: Exception) -> OSError:
+    for cause in _causes(error):
+        if isinstance(cause, OSError):
+            return cause
+        if code := re.search(r"(?:OS error |os_error_code=')(\d+)", str(cause)):
+            return OSError(int(code[1]), os.strerror(int(code[1])))
+    return OSError(first_line(error))
+
+
+def _wait_until_still(folder: Path) -> None:
+    """Orbax gives up at the first failure, but the writes that it has begun go on."""
+    seen = None
+    while seen != (now := _sizes(folder)):
+        seen = now
+        time.sleep(_STILL_SECONDS)
+
+
+def _sizes(folder: Path) -> dict[Path, int]:
+    sizes = {}
+    for root, _, names in os.walk(folder):
+        for path in (Path(root, name) for name in names):
+            with suppress(FileNotFoundError):
+                sizes[path] = path.stat().st_size
+    return sizes
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

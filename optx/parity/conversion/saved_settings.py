@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from optx.parity.adapters.dialects.base import Dialect
+from optx.parity.adapters.dialects.torch_optim import TorchAdam
 from optx.parity.adapters.torch_schedulers import visiting
 from optx.parity.adapters.torch_state import Member
 from optx.spec.algorithms import Muon, running
@@ -40,6 +41,9 @@ def compare_settings(
     changes: dict[str, list[str]] = {}
     for name, member in trained.items():
         theirs, ours = _settings(saved[name]), readings[0][name]
+        if isinstance(saved[name], TorchAdam) and ours.get("decay_by") == "schedule":
+            # A checkpoint of Composer's DecoupledAdamW looks like one of torch's AdamW.
+            theirs = {key: x for key, x in theirs.items() if (key, x) != ("decay_by", "lr")}
         differing = [
             key
             for key in theirs.keys() & ours.keys()
