@@ -1,5 +1,6 @@
 """What each of the two models holds: parameters, and state such as BatchNorm's statistics."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -150,7 +151,7 @@ def _variable_classes(tree: Any) -> Iterator[set[str]]:
 def _has_collections(leaves: list[Leaf], model: TorchSide, layout: Layout) -> bool:
     """Whether the roots are linen's `params`, `batch_stats` and so on, and no module's names."""
     roots = {leaf.path[0] if len(leaf.path) > 1 else None for leaf in leaves}
-    spelled = any("params" in entry for entry in (*layout.stacked, *layout.rename))
+    spelled = any(re.match(r"(\^|\\b)?params\b", x) for x in (*layout.stacked, *layout.rename))
     in_torch = any(name.startswith("params.") for name in model.tensors)
     return "params" in roots and None not in roots and not spelled and not in_torch
 

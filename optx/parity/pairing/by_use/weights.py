@@ -78,7 +78,7 @@ def without_twin(twin: FlaxSide, index: int) -> Array:
     """State keeps its values. A parameter gets those that change the least."""
     leaf, array = twin.leaves[index], twin.arrays[index]
     if index in twin.state and has_values(array):
-        return _wide(np.asarray(array))
+        return _wide(to_numpy(array))
     multiplies = leaf.role == "scale" or torch_key(leaf.key) == STATISTICS["var"]
     return np.full(leaf.shape, float(multiplies))
 
