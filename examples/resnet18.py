@@ -130,7 +130,7 @@ layout = parity.match(model, shapes, forward=forward)
 variables = parity.weights_to_flax(model, shapes, layout=layout)
 state = parity.to_optax(model, optimizer, variables["params"], tx, layout=layout, step=STEPS_EACH)
 
-gaps = []
+gaps: list[float] = []
 
 
 def compare(label: str, loss: float, step: int) -> None:

@@ -60,7 +60,7 @@ def weights_to_flax(model: torch.nn.Module, params: Any, *, layout: Layout | Non
         [1.0, 1.0]
     """
     ours, twin, pairing = _pair(model, params, layout)
-    arrays = {}
+    arrays: dict[int, jax.Array] = {}
     for block in pairing.blocks:
         like = [twin.arrays[view.index] for view in block.views]
         made = to_leaves(block, lambda name: to_numpy(ours.values[name]), like)

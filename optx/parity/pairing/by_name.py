@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass, replace
 
 from optx.parity.pairing import names
-from optx.parity.pairing.names import Series, Signer, Vocabulary
+from optx.parity.pairing.names import Series, Signature, Signer, Vocabulary
 from optx.parity.pairing.readings import (
     Reading,
     Readings,
@@ -26,6 +26,8 @@ from optx.spec.tensors import Tensor
 
 Option = tuple[Reading, ...]
 """A reading for each leaf of a block."""
+_Places = tuple[tuple[tuple[int, ...], Hashable], ...]
+"""For each way in which a block could be stacked, the shelf that holds its candidates."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class NameMatcher:
         own = {name: sign(flax, name) for name in ours}
 
         @functools.cache
-        def keys(series: Series) -> list[Hashable]:
+        def keys(series: Series) -> list[Signature]:
             # A stack that the layout declares has the name of its first layer.
             forms = [(False, series.stem), (True, series.names[0])][: 2 if series.shape else 1]
             signed = ((declared, sign(torch, name)) for declared, name in forms)
@@ -136,7 +138,7 @@ class NameMatcher:
             for key in clue.of_series(series):
                 shelves.setdefault((key, series.shape, size, values), []).append(series)
         # Blocks that nothing here tells apart have the same candidates, which are found once.
-        groups: dict[Hashable, list[Block]] = {}
+        groups: dict[tuple[_Places, Hashable], list[Block]] = {}
         for block in blocks:
             first, size = block.views[0], block.tensors[0].size * len(block.tensors)
             values = prints and sum(prints[0](view.index) for view in block.views)

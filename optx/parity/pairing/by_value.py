@@ -70,7 +70,8 @@ class ValueIndex:
         for row_size in set(map(math.prod, itertools.chain(*groups))) & self._by_row_size.keys():
             sums, owners, offsets = self._windows(row_size, x.size // row_size)
             for i in range(sums.searchsorted(wanted), sums.searchsorted(wanted, "right")):
-                yield *self._by_row_size[row_size][owners[i]], int(offsets[i])
+                name, axis = self._by_row_size[row_size][owners[i]]
+                yield name, axis, int(offsets[i])
 
     def _find(self, leaf: Leaf, x: Array) -> Reading | None:
         """The one place that holds `x`. Constants and repeated values tell nothing."""

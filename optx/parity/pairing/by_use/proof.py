@@ -35,7 +35,7 @@ _SAME = 1e-5
 _SAME_IN_16_BITS = 2e-2
 """The same, where tracing has rounded a constant to 16 bits."""
 _PAIRED = 0.05
-"""Under random weights, one wrong pair makes a larger difference than this."""
+"""Under random weights, a larger difference may come from a wrong pair."""
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class _Recorder(TorchDispatchMode):
     """Sees below `torch.nn.functional`, where attention and recurrences are no longer one call."""
 
     def __init__(self, model: TorchSide, tracked: Collection[str]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.recording = Recording()
         self._tensors = model.tensors
         # By storage, so that a view or a write into a slice needs no rule of its own.
