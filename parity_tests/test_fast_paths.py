@@ -172,6 +172,7 @@ def test_a_step_off_the_cpu_reads_no_value(name):
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_parity_on_a_gpu_even_with_tf32(name, dtype, monkeypatch):
+    assert jax.default_backend() == "gpu", "torch has a GPU and JAX has none: install jax[cuda13]"
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     recipe, gradients = recipe_for(ALGORITHMS[name]), SMALL.gradients(STEPS)
     expected = SMALL.run_torch(recipe, gradients)
