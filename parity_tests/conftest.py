@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from importlib.metadata import version
 
 # Before JAX starts. The tests spend most of their time compiling, so unless XLA_FLAGS is set they
@@ -17,7 +18,7 @@ import pytest
 import torch
 
 import optx.transforms.generic
-import optx.transforms.orthogonal
+import optx.transforms.platforms
 import optx.transforms.tasks
 import optx_torch.orthogonal
 from optx.spec.algorithms import registry
@@ -64,7 +65,9 @@ def whatever_the_cpu(monkeypatch):
 def products(request, monkeypatch):
     """Muon on a device without bfloat16 products, and on one with them."""
     narrow = request.param == "bfloat16"
-    monkeypatch.setattr(optx.transforms.orthogonal, "has_bfloat16", lambda: narrow)
+    for name in ("CPU", "ACCELERATOR"):
+        tuning = replace(getattr(optx.transforms.platforms, name), bfloat16_products=narrow)
+        monkeypatch.setattr(optx.transforms.platforms, name, tuning)
     monkeypatch.setattr(optx_torch.orthogonal, "has_bfloat16", lambda device: narrow)
     _forget_compiled_steps()
     yield request.param

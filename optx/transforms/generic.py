@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from optx.spec.algorithms import running
 from optx.spec.algorithms.newton_schulz import NewtonSchulz
 from optx.spec.algorithms.ops import Array, Ops
-from optx.transforms import leaf_inputs, orthogonal
+from optx.transforms import leaf_inputs, orthogonal, platforms
 from optx.transforms.in_place import Result
 from optx.transforms.leaf_inputs import LeafInputs, Rule
-from optx.transforms.sharding import in_place_of, replicated
+from optx.transforms.sharding import replicated, sharded_like
 from optx.transforms.tasks import Task
 
 
@@ -25,8 +25,11 @@ class _JaxOps(Ops):
         return jnp.matmul(a, b, precision="highest")
 
     def _iterate_on_wide(self, batch: Array, iteration: NewtonSchulz) -> Array:
-        dtype = orthogonal.product_dtype(batch.dtype.name, iteration, batch.shape[1])
-        return orthogonal.iterate(batch.astype(dtype), iteration, None).astype(batch.dtype)
+        def iterate(tuning: platforms.Tuning, u: jax.Array) -> jax.Array:
+            dtype = orthogonal.product_dtype(tuning, u.dtype.name, iteration, u.shape[1])
+            return jnp.asarray(orthogonal.iterate(tuning, iteration, u.astype(dtype)), u.dtype)
+
+        return platforms.tuned(iterate, batch) if batch.size else batch
 
 
 def step(task: Task, rule: Rule, leaves: Sequence[LeafInputs], *, masked: bool) -> list[Result]:
@@ -66,8 +69,8 @@ def step(task: Task, rule: Rule, leaves: Sequence[LeafInputs], *, masked: bool) 
     return [
         leaf_inputs.finish(
             leaf,
-            in_place_of(part, leaf.g if leaf.p is None else leaf.p),
-            {name: in_place_of(x, leaf.state[name]) for name, x in state.items()},
+            sharded_like(part, leaf.g if leaf.p is None else leaf.p),
+            {name: sharded_like(x, leaf.state[name]) for name, x in state.items()},
         )
         for leaf, part, state in zip(leaves, block.from_logical(jnp, delta), states, strict=True)
     ]

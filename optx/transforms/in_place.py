@@ -13,9 +13,8 @@ import jax.numpy as jnp
 from optx.spec.algorithms import reach
 from optx.spec.algorithms.newton_schulz import NewtonSchulz
 from optx.spec.algorithms.ops import Array, Axes, Factor, Ops
-from optx.transforms import leaf_inputs, orthogonal
+from optx.transforms import leaf_inputs, muon
 from optx.transforms.leaf_inputs import LeafInputs, Rule
-from optx.transforms.sharding import sharded_like
 from optx.transforms.tasks import Task, layer_sums, spread
 
 Result = tuple[jax.Array, dict[str, jax.Array]]
@@ -53,15 +52,18 @@ def step(
             continue
         operands = [_operands(rule, leaf) for leaf in leaves]
         answers.append(_means(task, operands) if reach(task.algorithm) == "means" else operands)
-    muon = [i for i, task in enumerate(tasks) if reach(task.algorithm) == "matrix"]
-    results = orthogonal.orthogonalize(
-        [tasks[i] for i in muon],
-        [[u for (u,) in answers[i]] for i in muon],
-        [inputs[i][0].settings.get("ns_steps") for i in muon],
-    )
-    for i, arrays in zip(muon, results, strict=True):
-        likes = (leaf.g if leaf.p is None else leaf.p for leaf in inputs[i])
-        answers[i] = [[sharded_like(x, like)] for x, like in zip(arrays, likes, strict=True)]
+    jobs = {
+        i: muon.Job(
+            task,
+            [u for (u,) in answers[i]],
+            [leaf.g if leaf.p is None else leaf.p for leaf in inputs[i]],
+            inputs[i][0].settings.get("ns_steps"),
+        )
+        for i, task in enumerate(tasks)
+        if reach(task.algorithm) == "matrix"
+    }
+    for i, arrays in zip(jobs, muon.orthogonalize(list(jobs.values())), strict=True):
+        answers[i] = [[x] for x in arrays]
     return [
         [_update(rule, leaf, own) for leaf, own in zip(leaves, answered, strict=True)]
         for rule, leaves, answered in zip(rules, inputs, answers, strict=True)

@@ -20,7 +20,6 @@ from optx.parity.conversion.verification import Comparison, sampled
 from optx.parity.pairing.matching import Pairing
 from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import OptxError
-from optx.transforms.orthogonal import has_bfloat16
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,8 @@ class Crossing:
         )
         comparisons = []
         for got in jax_probe(tx, self.survey, self.params, blocks, gradients, set(placement.idle)):
-            comparison = Comparison(narrow_state=narrow, narrow_products=has_bfloat16())
+            accelerated = jax.default_backend() != "cpu"
+            comparison = Comparison(narrow_state=narrow, narrow_products=accelerated)
             for name, (update, samples) in expected.items():
                 comparison.add(name, self.trained.get(name), got[name], update, samples)
             if not comparison.failures:

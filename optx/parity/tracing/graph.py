@@ -18,7 +18,7 @@ _CALLS = (
     "checkpoint",
     "remat2",
 )
-_PLACEMENTS = ("sharding_constraint", "device_put", "reshard")
+_PLACEMENTS = ("sharding_constraint", "device_put", "reshard", "shard_alike")
 """They change no value, and the check has only the CPU."""
 
 
@@ -117,6 +117,9 @@ def _inline(
             outputs = inputs
         elif name in _CALLS and eqn.params.get("name") not in whole_calls:
             outputs = _inline(graph, next(inner_jaxprs(eqn.params)), inputs, whole_calls)
+        elif platforms := eqn.params.get("branches_platforms"):
+            on_cpu = next(i for i, names in enumerate(platforms) if not names or "cpu" in names)
+            outputs = _inline(graph, eqn.params["branches"][on_cpu], inputs[1:], whole_calls)
         elif name == "cond" and _may_run_every_branch(eqn):
             index, *operands = inputs
             branches = [_inline(graph, b, operands, whole_calls) for b in eqn.params["branches"]]
@@ -133,7 +136,7 @@ def _inline(
 def _may_run_every_branch(eqn: Any) -> bool:
     """Whether an untaken branch can do no harm. Selecting keeps each tensor's work apart."""
     name = eqn.primitive.name
-    if eqn.effects or name == "while" or "callback" in name or eqn.params.get("branches_platforms"):
+    if eqn.effects or name == "while" or "callback" in name:
         return False
     bodies = map(_open, inner_jaxprs(eqn.params))
     return all(_may_run_every_branch(inner) for body in bodies for inner in body.eqns)

@@ -1,0 +1,138 @@
+"""Orthogonalise all of Muon's matrices: those of one kind go in chunks, one after another."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optx.spec.algorithms import Muon
+from optx.spec.layout.blocks import Leaf, View
+from optx.transforms import owners, platforms, sharding
+from optx.transforms.manual_axes import varying
+from optx.transforms.owners import Kind, Parts
+from optx.transforms.tasks import Task
+
+_MOST_CHUNKS = 16
+"""A chunk's buffers are freed before the next is filled, but each chunk is compiled anew."""
+_SMALLEST_CHUNK = 1 << 15
+"""In elements per device. Less is not worth saving."""
+_FEWEST_ROUNDS = 8
+"""The iteration needs about four times its matrices, so this keeps it to half a device's share."""
+
+
+class Job(NamedTuple):
+    """One task's matrices."""
+
+    task: Task
+    directions: Parts
+    likes: Parts
+    """The arrays whose sharding the results get."""
+    steps: jax.Array | None
+    """The number of iterations, where that is traced."""
+
+
+def orthogonalize(jobs: Sequence[Job]) -> list[Parts]:
+    """For each job, `k·NS(u)` of its logical tensors, as one array per leaf."""
+    results: list[Parts] = platforms.tuned(lambda tuning: _in_chunks(tuning, jobs)) if jobs else []
+    return results
+
+
+def _in_chunks(tuning: platforms.Tuning, jobs: Sequence[Job]) -> list[Parts]:
+    total = sum(u.size for job in jobs for u in job.directions)
+    kinds: dict[tuple[Kind, object], list[int]] = defaultdict(list)
+    for index, job in enumerate(jobs):
+        if job.task.block.tensors[0].size:
+            kinds[_kind(tuning, job, total), varying(job.directions[0])].append(index)
+
+    results = [job.directions for job in jobs]
+    turns: dict[object, jax.Array] = {}
+    for (kind, manual_axes), members in kinds.items():
+        place = (kind.mesh, manual_axes)
+        for chunk in _chunks(kind, members, total):
+            own = [jobs[index] for index in chunk]
+            likes, turn = [job.likes for job in own], turns.get(place, jnp.ones((), kind.dtype))
+            run = functools.partial(_run_chunk, tuning, kind, list(map(_layers_first, own)))
+            done, turns[place] = sharding.on_automatic_axes(run, kind.mesh, like=(likes, turn))(
+                [job.directions for job in own], likes, own[0].steps, turn
+            )
+            for index, parts in zip(chunk, done, strict=True):
+                results[index] = parts
+    return results
+
+
+def _kind(tuning: platforms.Tuning, job: Job, total: int) -> Kind:
+    task, block = job.task, job.task.block
+    assert isinstance(task.algorithm, Muon)
+    size, mesh = block.tensors[0].size, sharding.mesh_of(*job.likes, *job.directions)
+    spec = sharding.explicit_axes(job.likes[0])
+    view = block.views[0]
+    axes = owners.choose_axes(
+        mesh,
+        of_layers=[name for axis in _stack_order(view, job.likes[0]) for name in spec[axis]],
+        of_matrix=[spec[axis] for axis in view.tensor_axes],
+        most_copies=2 * total // size + 4,
+    )
+    share = total // math.prod(mesh.shape[axis] for axis in axes)
+    return Kind(
+        task.algorithm,
+        task.dtype,
+        tuple(map(_one_layer, block.views)),
+        block.shape,
+        len(block.tensors),
+        mesh,
+        axes,
+        per_round=max(1, min(tuning.round_elements, share // _FEWEST_ROUNDS) // size),
+    )
+
+
+def _one_layer(view: View) -> View:
+    """A stack of one layer, with nothing left that tells it from leaves of the same form."""
+    shape = (1, *(view.leaf.shape[axis] for axis in view.tensor_axes))
+    leaf = Leaf(("kernel" if view.leaf.is_kernel else "weight",), shape, "")
+    return replace(view, index=0, leaf=leaf, stack_axes=(0,), names=("",), declared=False)
+
+
+def _stack_order(view: View, like: jax.Array) -> list[int]:
+    """Stacked axes merge without traffic if the sharded one is first. Experts are the inner one."""
+    spec = sharding.explicit_axes(like)
+    return sorted(reversed(view.stack_axes), key=lambda axis: not spec[axis])
+
+
+def _layers_first(job: Job) -> list[tuple[int, ...]]:
+    """For each leaf, the transposition that puts its layers first, in the same order in each."""
+    views = job.task.block.views
+    order = [views[0].stack_axes.index(axis) for axis in _stack_order(views[0], job.likes[0])]
+    return [(*(view.stack_axes[depth] for depth in order), *view.tensor_axes) for view in views]
+
+
+def _chunks(kind: Kind, members: list[int], total: int) -> Iterator[list[int]]:
+    """All but the last give each owner the same number of matrices."""
+    elements = max(total // _MOST_CHUNKS, _SMALLEST_CHUNK * kind.owners)
+    fewest = kind.owners // kind.groups
+    length = fewest * math.ceil(elements / (fewest * kind.layers * math.prod(kind.shape)))
+    return (members[start : start + length] for start in range(0, len(members), length))
+
+
+def _run_chunk(
+    tuning: platforms.Tuning,
+    kind: Kind,
+    orders: list[list[tuple[int, ...]]],
+    directions: list[Parts],
+    likes: list[Parts],
+    steps: jax.Array | None,
+    turn: jax.Array,
+) -> tuple[list[Parts], jax.Array]:
+    def pinned(arrays: list[Parts]) -> list[Parts]:
+        # Or the owners' sharding would spread to the momentum and the parameters.
+        return jax.tree.map(sharding.sharded_like, arrays, likes) if kind.axes else arrays
+
+    layers_first = jax.tree.map(jnp.transpose, pinned(directions), orders)
+    done, turn = owners.orthogonalize(tuning, kind, layers_first, steps, turn)
+    back = jax.tree.map(lambda x, order: x.transpose(np.argsort(order).tolist()), done, orders)
+    return pinned(back), turn

@@ -1,0 +1,179 @@
+"""Give each of a chunk's matrices to one device, orthogonalise it there, and send it back.
+
+On automatic axes a trace knows the mesh, but not how a leaf lies on it. So the exchange is written
+as sharding constraints, each of which moves one mesh axis to the batch. XLA makes it an all-to-all
+if that axis split the matrices, and a slice if they were replicated along it. Moved all at once,
+several axes would make XLA gather the whole batch on every device.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from optx.spec.algorithms import Muon
+from optx.spec.algorithms.newton_schulz import matrix_shape
+from optx.spec.layout.blocks import Block, View
+from optx.transforms import orthogonal
+from optx.transforms.platforms import Tuning
+from optx.transforms.sharding import mesh_of
+
+Parts = list[jax.Array]
+"""One array for each leaf of a block."""
+
+_ANY = PartitionSpec.UNCONSTRAINED
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What the blocks of a chunk have in common."""
+
+    algorithm: Muon
+    dtype: str
+    views: tuple[View, ...]
+    """Of one layer, with the stacked axis first."""
+    shape: tuple[int, ...]
+    layers: int
+    mesh: AbstractMesh
+    axes: tuple[str, ...]
+    """The mesh axes along which the matrices are shared out, in the order in which they move."""
+    per_round: int
+    """The most matrices that a device takes at once."""
+
+    @property
+    def owners(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    @property
+    def groups(self) -> int:
+        """The most owners among which a stack's layers can be split."""
+        return math.gcd(self.owners, self.layers)
+
+
+def choose_axes(
+    mesh: AbstractMesh,
+    *,
+    of_layers: Sequence[str],
+    of_matrix: Sequence[Sequence[str]],
+    most_copies: int,
+) -> tuple[str, ...]:
+    """`Kind.axes`, for a leaf whose layers and matrix axes are known to be split by these.
+
+    Along an axis that replicates a leaf, every device gets back a matrix from every other, be it
+    only padding. So an axis that may do so is left out if that would exceed `most_copies`.
+    """
+    # Of several mesh axes that split one array axis, only the last can move on its own.
+    nested = [axis for axes in of_matrix if len(axes) > 1 for axis in reversed(axes)]
+    splitting = {*of_layers, *(axis for axes in of_matrix for axis in axes)}
+    chosen, copies = [], 1
+    for axis in dict.fromkeys([*of_layers, *nested, *reversed(mesh.axis_names)]):
+        more = 1 if axis in splitting else mesh.shape[axis]
+        if axis not in mesh.manual_axes and mesh.shape[axis] > 1 and copies * more <= most_copies:
+            chosen.append(axis)
+            copies *= more
+    return tuple(chosen)
+
+
+# Jitted so that chunks of one kind share a trace.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def orthogonalize(
+    tuning: Tuning, kind: Kind, blocks: list[Parts], steps: jax.Array | None, turn: jax.Array
+) -> tuple[list[Parts], jax.Array]:
+    """Return `k·NS(u)` for blocks whose leaves have their layers first, and the next `turn`.
+
+    `turn` is 1, but XLA cannot tell before the last chunk is done. Left to itself it would start
+    all chunks at once and hold all their buffers, and on a CPU it ignores optimisation barriers.
+    """
+    rows, cols = matrix_shape(kind.shape)
+    iteration = kind.algorithm._iteration()
+    dtype = orthogonal.product_dtype(tuning, kind.dtype, iteration, min(rows, cols))
+    piles = [
+        _deal(kind, [(u * turn.astype(u.dtype)).astype(dtype) for u in arrays], view)
+        for view, *arrays in zip(kind.views, *blocks, strict=True)
+    ]
+    # Outside the loop: inside it XLA would exchange the whole pile for every slice that it takes.
+    stages = [kind.axes[:moved] for moved in range(1, len(kind.axes) + 1)]
+    piles = [functools.reduce(_constrain, stages, pile) for pile in piles]
+    piles = _in_rounds(tuning, kind, piles, steps)
+    turn = jnp.maximum(jnp.ones_like(turn), jnp.isnan(piles[0][(0,) * piles[0].ndim]))
+    piles = [functools.reduce(_constrain, stages[::-1], pile) for pile in piles]
+
+    factor = kind.algorithm.factor(rows, cols)
+    collected = (_collect(kind, pile, like) for pile, *like in zip(piles, *blocks, strict=True))
+    done = [
+        [x.astype(kind.dtype) * factor for x in parts] for parts in zip(*collected, strict=True)
+    ]
+    return done, turn
+
+
+def _deal(kind: Kind, stacks: Parts, view: View) -> jax.Array:
+    """The stacks as one array of `(owners, matrices for each, ...)`, padded with zeros.
+
+    Devices that split the layers divide both their number and that of the owners. So the stacks
+    are cut into that many groups first, and joined within each, which needs no traffic.
+    """
+    groups, dims = kind.groups, view.leaf.shape[1:]
+    pieces = [x.reshape(groups, -1, *dims) for x in stacks]
+    if missing := -len(stacks) * kind.layers % kind.owners:
+        pieces.append(jnp.zeros((groups, missing // groups, *dims), stacks[0].dtype))
+    return _at_rest(kind, jnp.concatenate(pieces, axis=1)).reshape(kind.owners, -1, *dims)
+
+
+def _collect(kind: Kind, pile: jax.Array, stacks: Parts) -> Parts:
+    """Undo `_deal`."""
+    joined = _at_rest(kind, pile.reshape(kind.groups, -1, *pile.shape[2:]))
+    length = kind.layers // kind.groups
+    return [
+        jax.lax.slice_in_dim(joined, i * length, (i + 1) * length, axis=1).reshape(like.shape)
+        for i, like in enumerate(stacks)
+    ]
+
+
+def _in_rounds(tuning: Tuning, kind: Kind, piles: Parts, steps: jax.Array | None) -> Parts:
+    """Each owner orthogonalises its own matrices, a few at a time and in place."""
+    each = piles[0].shape[1]
+    size = max(n for n in range(1, min(kind.per_round, each) + 1) if each % n == 0)
+    count, (rows, cols) = kind.owners * size, matrix_shape(kind.shape)
+    views = (
+        replace(v, leaf=replace(v.leaf, shape=(count, *v.leaf.shape[1:])), names=v.names * count)
+        for v in kind.views
+    )
+    block, iteration = Block(tuple(views), ()), kind.algorithm._iteration()
+
+    def iterated(pieces: Parts) -> Parts:
+        u = block.to_logical(jnp, [x.reshape(count, *x.shape[2:]) for x in pieces])
+        u = u.reshape(count, rows, cols)
+        u = orthogonal.iterate(tuning, iteration, u.mT if rows > cols else u, steps)
+        done = block.from_logical(jnp, (u.mT if rows > cols else u).reshape(count, *kind.shape))
+        return [x.reshape(like.shape) for x, like in zip(done, pieces, strict=True)]
+
+    def one_round(index: jax.Array, piles: Parts) -> Parts:
+        where: dict[str, Any] = {"axis": 1, "allow_negative_indices": False}
+        pieces = [jax.lax.dynamic_slice_in_dim(x, index * size, size, **where) for x in piles]
+        return [
+            jax.lax.dynamic_update_slice_in_dim(x, done, index * size, **where)
+            for x, done in zip(piles, iterated(pieces), strict=True)
+        ]
+
+    if size == each:
+        return iterated(piles)
+    return list(jax.lax.fori_loop(0, each // size, one_round, piles))
+
+
+def _at_rest(kind: Kind, x: jax.Array) -> jax.Array:
+    """Matrices along the first two axes, sharded as their leaves are."""
+    if not kind.axes:
+        return x
+    return _constrain(x, _ANY if kind.groups > 1 else None)
+
+
+def _constrain(x: jax.Array, first: Any) -> jax.Array:
+    """Shard the first axis so, keep the second whole, and leave the others to XLA."""
+    spec = PartitionSpec(first, None, *[_ANY] * (x.ndim - 2))
+    result: jax.Array = jax.lax.with_sharding_constraint(x, NamedSharding(mesh_of(x), spec))
+    return result
