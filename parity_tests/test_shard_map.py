@@ -115,12 +115,13 @@ def test_without_check_vma_it_warns_once():
     assert len(caught) == 1
 
 
-def test_pmap_is_right_and_silent():
+def test_pmap_is_right_and_silent(x64):
     run = train(build(Muon(), clip_norm=1))
-    twice = jax.tree.map(lambda x: np.stack([x, x]), (arrays(0), arrays(1)))
+    inputs = jax.tree.map(np.float64, (arrays(0), arrays(1)))
+    twice = jax.tree.map(lambda x: np.stack([x, x]), inputs)
     got, _ = jax.pmap(lambda p, g: run(p, jax.lax.pmean(g, "i")), "i")(*twice)
-    for path, expected in jax.jit(run)(arrays(0), arrays(1))[0].items():
-        np.testing.assert_allclose(got[path][1], expected, atol=1e-6)
+    for path, expected in jax.jit(run)(*inputs)[0].items():
+        np.testing.assert_allclose(got[path][1], expected, rtol=0, atol=1e-11)
 
 
 def test_an_ensemble_with_a_state_for_each_device_runs_with_a_warning():

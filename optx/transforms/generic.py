@@ -13,7 +13,7 @@ from optx.spec.algorithms.ops import Array, Ops
 from optx.transforms import leaf_inputs, orthogonal, platforms
 from optx.transforms.in_place import Result
 from optx.transforms.leaf_inputs import LeafInputs, Rule
-from optx.transforms.sharding import replicated, sharded_like
+from optx.transforms.sharding import in_place_of, mesh_of, on_automatic_axes
 from optx.transforms.tasks import Task
 
 
@@ -34,8 +34,15 @@ class _JaxOps(Ops):
 
 def step(task: Task, rule: Rule, leaves: Sequence[LeafInputs], *, masked: bool) -> list[Result]:
     """The result for each of the block's leaves."""
+    # An algorithm says nothing of shardings, which explicit axes would demand of its products.
+    like = [(leaf.g if leaf.p is None else leaf.p, leaf.state) for leaf in leaves]
+    run = functools.partial(_step, task, rule, masked=masked)
+    return list(on_automatic_axes(run, mesh_of(*jax.tree.leaves(like)), like=like)(leaves))
+
+
+def _step(task: Task, rule: Rule, leaves: Sequence[LeafInputs], *, masked: bool) -> list[Result]:
     block, layers = task.block, len(task.block.tensors)
-    wide = [jax.tree.map(replicated, leaf_inputs.widened(rule, leaf)) for leaf in leaves]
+    wide = [leaf_inputs.widened(rule, leaf) for leaf in leaves]
 
     def logical(*arrays: jax.Array) -> jax.Array:
         return jnp.asarray(block.to_logical(jnp, arrays))
@@ -69,8 +76,8 @@ def step(task: Task, rule: Rule, leaves: Sequence[LeafInputs], *, masked: bool) 
     return [
         leaf_inputs.finish(
             leaf,
-            sharded_like(part, leaf.g if leaf.p is None else leaf.p),
-            {name: sharded_like(x, leaf.state[name]) for name, x in state.items()},
+            in_place_of(part, leaf.g if leaf.p is None else leaf.p),
+            {name: in_place_of(x, leaf.state[name]) for name, x in state.items()},
         )
         for leaf, part, state in zip(leaves, block.from_logical(jnp, delta), states, strict=True)
     ]

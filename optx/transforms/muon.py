@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,8 @@ def _in_chunks(tuning: platforms.Tuning, jobs: Sequence[Job]) -> list[Parts]:
         for chunk in _chunks(kind, members, total):
             own = [jobs[index] for index in chunk]
             likes, turn = [job.likes for job in own], turns.get(place, jnp.ones((), kind.dtype))
-            run = functools.partial(_run_chunk, tuning, kind, list(map(_layers_first, own)))
+            names = [[str(view.leaf) for view in job.task.block.views] for job in own]
+            run = functools.partial(_run_chunk, tuning, kind, list(map(_layers_first, own)), names)
             done, turns[place] = sharding.on_automatic_axes(run, kind.mesh, like=(likes, turn))(
                 [job.directions for job in own], likes, own[0].steps, turn
             )
@@ -101,7 +102,7 @@ def _one_layer(view: View) -> View:
 def _stack_order(view: View, like: jax.Array) -> list[int]:
     """Stacked axes merge without traffic if the sharded one is first. Experts are the inner one."""
     spec = sharding.explicit_axes(like)
-    return sorted(reversed(view.stack_axes), key=lambda axis: not spec[axis])
+    return sorted(view.stack_axes, key=lambda axis: bool(spec[axis]))[::-1]
 
 
 def _layers_first(job: Job) -> list[tuple[int, ...]]:
@@ -123,6 +124,7 @@ def _run_chunk(
     tuning: platforms.Tuning,
     kind: Kind,
     orders: list[list[tuple[int, ...]]],
+    names: list[list[str]],
     directions: list[Parts],
     likes: list[Parts],
     steps: jax.Array | None,
@@ -130,7 +132,7 @@ def _run_chunk(
 ) -> tuple[list[Parts], jax.Array]:
     def pinned(arrays: list[Parts]) -> list[Parts]:
         # Or the owners' sharding would spread to the momentum and the parameters.
-        return jax.tree.map(sharding.sharded_like, arrays, likes) if kind.axes else arrays
+        return jax.tree.map(sharding.tied_to, arrays, likes, names) if kind.axes else arrays
 
     layers_first = jax.tree.map(jnp.transpose, pinned(directions), orders)
     done, turn = owners.orthogonalize(tuning, kind, layers_first, steps, turn)

@@ -70,8 +70,10 @@ def choose_axes(
     # Of several mesh axes that split one array axis, only the last can move on its own.
     nested = [axis for axes in of_matrix if len(axes) > 1 for axis in reversed(axes)]
     splitting = {*of_layers, *(axis for axes in of_matrix for axis in axes)}
+    # Those that replicate go early, so that less is exchanged along the others.
+    replicating = [axis for axis in mesh.explicit_axes if axis not in splitting]
     chosen, copies = [], 1
-    for axis in dict.fromkeys([*of_layers, *nested, *reversed(mesh.axis_names)]):
+    for axis in dict.fromkeys([*of_layers, *replicating, *nested, *reversed(mesh.axis_names)]):
         more = 1 if axis in splitting else mesh.shape[axis]
         if axis not in mesh.manual_axes and mesh.shape[axis] > 1 and copies * more <= most_copies:
             chosen.append(axis)

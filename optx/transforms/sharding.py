@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.shard_alike import shard_alike
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 
@@ -53,17 +54,34 @@ def replicated(x: jax.Array) -> jax.Array:
     return whole
 
 
-def sharded_like(x: jax.Array, like: Any) -> jax.Array:
-    """`x`, sharded like `like`, which is not read."""
-    result: jax.Array
-    if _is_explicit(like):
-        result = jax.sharding.reshard(x, jax.typeof(like).sharding)
-    else:
-        result, _ = shard_alike(x, like)
+def tied_to(x: jax.Array, like: jax.Array, name: str) -> jax.Array:
+    """`x`, with the automatic sharding of `like` whatever else it meets."""
+    # JAX lowers equal equations once, which would tie all arrays of a shape to each other.
+    with set_xla_metadata(optx_leaf=name):
+        tied: jax.Array = shard_alike(x, like)[0]
+    return tied
+
+
+def in_place_of(x: jax.Array, old: jax.Array) -> jax.Array:
+    """`x`, with the automatic sharding of `old`, though it was computed in another layout."""
+    if not _may_be_sharded(old):
+        return x
+    # XLA gives a loop's carry one sharding. The barrier keeps it from unrolling the one round.
+    rounds = jax.lax.optimization_barrier(jnp.int32(1))
+    result: jax.Array = jax.lax.fori_loop(0, rounds, lambda _, __: x, old.astype(x.dtype))
     return result
 
 
 def zeros_like(p: Any, dtype: Any) -> jax.Array:
-    zeros = jnp.zeros_like(p, dtype)
-    # Under `jit` a constant has no automatic sharding, and would be whole on every device.
-    return sharded_like(zeros, p) if isinstance(p, jax.core.Tracer) else zeros
+    """Zeros that are sharded like `p`, which is not read."""
+    traced = isinstance(p, jax.core.Tracer)
+    if traced and _may_be_sharded(p) and jnp.issubdtype(p.dtype, jnp.number):
+        # Under `jit`, only what is computed from `p` inherits its automatic sharding. XLA finds
+        # this condition false, and drops `p`, only after it has settled the shardings.
+        return jnp.where(jnp.exp(0.0) < 0, p, 0).astype(dtype)
+    return jnp.zeros_like(p, dtype)
+
+
+def _may_be_sharded(x: Any) -> bool:
+    """A host may compile for devices that it lacks, and `in_shardings` leave no trace on `x`."""
+    return mesh_of(x).size > 1 or jax.device_count() > 1

@@ -12,6 +12,7 @@ from optx.spec.algorithms import reach, running
 from optx.spec.algorithms.ops import Array
 from optx.spec.layout.blocks import View
 from optx.transforms import generic, in_place, manual_axes
+from optx.transforms.bias import bias_correction
 from optx.transforms.clipping import clip_factor, global_norm
 from optx.transforms.leaf_inputs import LeafInputs, Rule
 from optx.transforms.tasks import PerLayer, Task, select, spread
@@ -120,10 +121,14 @@ def _settings(task: Task, inputs: Inputs) -> dict[str, Any]:
     if np.any(task.lr_scale != 1):
         rate = rate * jnp.asarray(task.lr_scale, task.dtype)
     t = jnp.maximum(inputs.t - task.start_step, 1) if np.any(task.start_step) else inputs.t
-    t = t.astype(task.dtype)
     values = {name: jnp.asarray(x, task.dtype) for name, x in values.items()}
     in_force = {name: getattr(algorithm, name) for name in running.hypers(type(algorithm))} | values
-    corrections = running.bias_corrections(jnp, type(algorithm), in_force, t)
+    corrections = {
+        name: bias_correction(in_force[name], t, task.dtype)
+        for name, within in running.hypers(type(algorithm)).items()
+        if within == "beta" and in_force[name] is not None
+    }
+    t = t.astype(task.dtype)
     return values | {"t": t, "lr": rate, "weight_decay": decay, "bias_correction": corrections}
 
 
