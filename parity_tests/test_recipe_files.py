@@ -138,3 +138,14 @@ def test_the_limit_on_json_values_is_exact_and_ignores_strings():
     assert len(documents.parse(text(200_000), as_json=True)["b"]) == 199_998
     with pytest.raises(optx.OptxError, match="limit of 200,000 values"):
         documents.parse(text(200_001), as_json=True)
+
+
+def test_a_curve_with_too_many_values_is_refused_before_it_is_parsed():
+    data = RECIPES[0].to_dict() | {"schedule": {"peak": 1, "values": "0 " * 20_000_001}}
+    with pytest.raises(optx.OptxError, match="at most 20,000,000 numbers"):
+        Recipe.from_dict(data)
+
+
+def test_numbers_in_quotes_are_numbers():
+    quoted = json.loads(json.dumps(RECIPES[0].to_dict()), parse_int=str, parse_float=str)
+    assert Recipe.from_dict(quoted) == RECIPES[0]

@@ -52,7 +52,7 @@ def decode(data: object) -> Recipe:
             f"this is not a recipe: it lacks 'format: {FORMAT}'. "
             "A trainer's own config is read through its preset."
         )
-    version = checks.whole("version", data.get("version"), least=1)
+    version = checks.whole("version", documents.unquote(data.get("version")), least=1)
     if version > VERSION:
         raise OptxError(
             f"the recipe has format version {version}, and this optx reads up to {VERSION}: "
@@ -256,6 +256,8 @@ def _decode_schedule(data: object) -> Schedule:
         return Phased(fields["peak"], tuple(Phase(**_mapping("a phase", p)) for p in phases))
     values = fields["values"]
     if isinstance(values, str):
+        if values.count(" ") >= checks.MAX_STEPS:  # Parsing them first would take many seconds.
+            raise checks.refuse("values", values, f"at most {checks.MAX_STEPS:,} numbers")
         try:
             values = np.fromstring(values, sep=" ")
         except ValueError:
