@@ -21,7 +21,7 @@ def test_stable_adamw_stays_finite_as_optimi_does(path, monkeypatch):
     gradients = TWINS.gradients(STEPS, "spiky")
     gradients[1]["a.weight"][0, 0] = 1e30
     expected = TWINS.run_torch(
-        lambda model: optimi.StableAdamW(model.parameters(), 0.01, weight_decay=0.1),
+        lambda m: optimi.StableAdamW(m.parameters(), 0.01, weight_decay=0.1, triton=False),
         gradients,
         "float32",
     )

@@ -60,7 +60,7 @@ def test_many_repeats_side_by_side_are_fine():
 
 
 PIECES = [*"abi.^$()|*+?{}[]: -\\", "(?:", "(?i)", "(?x)", "[^", "[[:alpha:]]"]
-PIECES += [r"\.", r"\d", r"\b", r"\1", r"\N{DIGIT ONE}"]
+PIECES += [r"\.", r"\d", r"\b", r"\1", r"\N{COLON}"]
 PIECES += ["{i}", "{e<=1}", "{2}", "{,2}", "{1,}", "{,}"]
 
 

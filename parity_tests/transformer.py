@@ -64,7 +64,8 @@ class NnxModel(nnx.Module):
         rngs = nnx.Rngs(0)
         self.token_embedding = nnx.Embed(SIZE.vocabulary, SIZE.width, rngs=rngs)
         self.position_embedding = nnx.Param(jnp.zeros((SIZE.context, SIZE.width)))
-        self.blocks = nnx.vmap(NnxBlock)(rngs.split(SIZE.layers))
+        keys = jax.random.split(rngs(), SIZE.layers)
+        self.blocks = nnx.vmap(lambda key: NnxBlock(nnx.Rngs(key)))(keys)
         self.final_norm = nnx.LayerNorm(SIZE.width, rngs=rngs)
 
     def __call__(self, tokens):

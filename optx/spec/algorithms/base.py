@@ -104,7 +104,8 @@ class Settings:
     cautious: bool
 
     def __init__(self, **values: Any) -> None:
-        vars(self).update(values)
+        for name, value in values.items():  # torch 2.11 cannot compile `vars(self).update`.
+            setattr(self, name, value)
 
     def __getattr__(self, name: str) -> Array:
         raise AttributeError(f"h has no setting {name!r}: declare it with optx.hyper")
