@@ -2,9 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
-EXAMPLES := linen nnx_model sharded_jax plain_torch hf_trainer fsdp2 normuon speedrun
+EXAMPLES := linen nnx_model sharded_jax plain_torch hf_trainer fsdp2 normuon speedrun \
+	lora_torch lora_nnx lightning_module
 
-.PHONY: demo test verdict-test lint examples docs bench wheel-test
+.PHONY: demo test verdict-test lint examples docs bench wheel-test lowest-test
 
 demo: .venv/.product
 	$(BIN)/optx demo $(ARGS)
@@ -33,6 +34,9 @@ bench: .venv/.tools
 
 wheel-test: .venv/.tools
 	PYTHON=$(PYTHON) bash .ci/wheel-test
+
+lowest-test:
+	PYTHON=$(PYTHON) bash .ci/lowest-test $(ARGS)
 
 .venv/.product: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
