@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,6 +20,13 @@ from optx.parity.conversion.verification import Comparison, sampled
 from optx.parity.pairing.matching import Pairing
 from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import OptxError
+
+
+class TorchStep(NamedTuple):
+    gradients: list[float]
+    """The constant for each leaf of the parameters."""
+    samples: dict[str, tuple[Array, Array]]
+    """Of each tensor's update, and of its values."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +57,12 @@ class Crossing:
                 leaves[view.index] = array
 
     def _layers(self, placement: Placement) -> Iterator[tuple[str, Place, Moments]]:
-        """Each place, with torch's array for each of its layers that has one."""
-        for block, places in zip(self.pairing.blocks, placement.places, strict=True):
+        """Each place, with torch's array for each of its layers that has one.
+
+        The largest come first, so that their copies are gone before the state is whole.
+        """
+        pairs = zip(self.pairing.blocks, placement.places, strict=True)
+        for block, places in sorted(pairs, key=lambda pair: -sum(t.size for t in pair[0].tensors)):
             own = [self.trained[t.name] for t in block.tensors if t.name in self.trained]
             moments = {member.name: member.moments(self.count) for member in own}
             for name in moments:
@@ -114,23 +125,30 @@ class Crossing:
                 if member:
                     yield member, moments
 
-    def compare(self, tx: Any, placement: Placement, *, into_torch: bool) -> Comparison:
-        """Take a probe step on both sides: the one that receives has the other's moments."""
-        blocks = self.pairing.blocks
-        gradients = self._gradients(self.from_jax(placement) if into_torch else self._from_torch())
-        arriving, expected = self.from_jax(placement), {}
-        weights = jax.tree.leaves(self.params)
-        for block in blocks:
+    def torch_step(self, arriving_from: Placement | None = None) -> TorchStep:
+        """Take the probe step in torch: from its own state, or from that of a placement in JAX."""
+        if arriving_from is None:
+            arriving, gradients = None, self._gradients(self._from_torch())
+        else:
+            arriving = self.from_jax(arriving_from)
+            gradients = self._gradients(self.from_jax(arriving_from))
+        weights, samples = jax.tree.leaves(self.params), {}
+        for block in self.pairing.blocks:
             g = gradients[block.views[0].index]
             for name, values in from_leaves(block, weights):
-                samples = sampled(values)
+                before = sampled(values)
                 if name not in self.trained:
-                    update = np.zeros_like(samples)
-                elif into_torch:
+                    update = np.zeros_like(before)
+                elif arriving:
                     update = verification.update_from(*next(arriving), values, g, self.count)
                 else:
                     update = verification.own_update(self.trained[name], values, g, self.count)
-                expected[name] = update, samples
+                samples[name] = update, before
+        return TorchStep(gradients, samples)
+
+    def compare(self, tx: Any, placement: Placement, theirs: TorchStep) -> Comparison:
+        """Take the same step in JAX, from the survey's leaves as they are now."""
+        blocks, (gradients, expected) = self.pairing.blocks, theirs
         narrow = any(
             self.survey.leaves[view.index].dtype.itemsize == 2
             for places in placement.places

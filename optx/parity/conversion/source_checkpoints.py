@@ -1,14 +1,12 @@
-"""Load the optimizer checkpoints of the six sources, which number their parameters by position."""
+"""Resume our optimizer from the checkpoint of another."""
 
-import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from optx.parity.adapters.dialects.base import Dialect, Moments
-from optx.parity.adapters.dialects.optimi import Optimi
 from optx.parity.adapters.torch_groups import dialect
 from optx.parity.adapters.torch_schedulers import scheduler_steps
 from optx.parity.adapters.torch_state import (
@@ -21,6 +19,7 @@ from optx.parity.adapters.torch_state import (
 from optx.parity.adapters.user_code import as_list
 from optx.parity.conversion import installing
 from optx.parity.conversion.installing import Incoming
+from optx.parity.conversion.positions import Saved, by_position
 from optx.parity.conversion.saved_settings import compare_settings
 from optx.spec import checks
 from optx.spec.algorithms import Algorithm
@@ -29,9 +28,6 @@ from optx.spec.errors import OptxError, listing
 from optx.spec.tensors import Tensor
 from optx_torch import RecipeOptimizer, checkpoint
 from optx_torch.groups import VERSION_KEY
-
-Saved = dict[str, tuple[Mapping[str, Any], Mapping[str, Any]]]
-"""Each parameter's saved group and state."""
 
 
 @checks.checked_keywords
@@ -59,6 +55,18 @@ def load_checkpoint(
         scheduler: Ours. It is moved to the checkpoint's step.
         scheduler_state: The source's saved scheduler, which must be at the same step.
         step: The number of updates made, if neither of the two saved states counts them.
+
+    Examples:
+        >>> import optx, optx_torch
+        >>> model = torch.nn.Linear(2, 1)
+        >>> theirs = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.0)
+        >>> model(torch.ones(2)).backward()
+        >>> theirs.step()
+        >>> recipe = optx.Recipe([optx.Group(optx.AdamW())], optx.schedules.constant(0.1))
+        >>> optimizer, scheduler = optx_torch.build(recipe, model)
+        >>> load_checkpoint(theirs.state_dict(), model, optimizer, scheduler)
+        >>> scheduler.last_epoch
+        1
     """
     step = checks.optional(checks.whole)("step", step)
     if not isinstance(optimizer, RecipeOptimizer):
@@ -106,7 +114,7 @@ def _read(
         if all(VERSION_KEY in group for group in part["param_groups"]):
             saved |= checkpoint.by_name(part, list(tensors))
         else:
-            saved |= _by_position(part, tensors, optimizer, trained)
+            saved |= by_position(part, tensors, optimizer, trained)
     if missing := [name for name in trained if name not in saved]:
         raise OptxError(f"the checkpoint has no state for {listing(missing)}")
     if lost := [n for n, (_, own) in saved.items() if n not in trained and own.keys() - {"step"}]:
@@ -183,77 +191,3 @@ def _state_dicts(state: Any) -> list[Mapping[str, Any]]:
             wanted = "a list of dicts that have 'params'"
             raise checks.refuse("the optimizer's 'param_groups'", groups, wanted)
     return parts
-
-
-def _by_position(
-    part: Mapping[str, Any],
-    tensors: Mapping[str, Tensor],
-    optimizer: RecipeOptimizer,
-    trained: Mapping[str, Any],
-) -> Saved:
-    groups = [group for group in part["param_groups"] if group["params"]]
-    states = [[part["state"].get(key, {}) for key in group["params"]] for group in groups]
-    if not groups:
-        return {}
-    dialects = [dialect(group) for group in groups]
-    problem = ""
-    for order in _orders(groups, dialects, tensors, optimizer, trained):
-        if list(map(len, order)) != list(map(len, states)):
-            problem = problem or (
-                f"its groups hold {list(map(len, states))} parameters, "
-                f"and the recipe's {list(map(len, order))}"
-            )
-            continue
-        rows = [
-            row
-            for g, d, names, own in zip(groups, dialects, order, states, strict=True)
-            for row in zip(itertools.repeat(g), itertools.repeat(d), names, own)
-        ]
-        misfits = [
-            name
-            for _, d, name, own in rows
-            if name not in tensors or not d.fits(own, tensors[name].shape)
-        ]
-        if not misfits:
-            return {name: (group, own) for group, _, name, own in rows}
-        problem = f"the state at the positions of {listing(misfits, 4)} has other shapes"
-    raise OptxError(f"the checkpoint does not fit this model and recipe: {problem}")
-
-
-def _orders(
-    groups: Sequence[Mapping[str, Any]],
-    dialects: Sequence[Dialect],
-    tensors: Mapping[str, Tensor],
-    optimizer: RecipeOptimizer,
-    trained: Mapping[str, Any],
-) -> Iterator[list[list[str]]]:
-    """The names that each saved group may hold, the likeliest first."""
-    if all("param_names" in group for group in groups):
-        yield [list(group["param_names"]) for group in groups]
-        return
-    if all(isinstance(key, str) for group in groups for key in group["params"]):
-        yield [list(group["params"]) for group in groups]
-        return
-    kinds = {type(d.algorithm) for d in dialects}
-    mine = [name for name in tensors if name in trained and type(trained[name].algorithm) in kinds]
-    mine = mine or [name for name in tensors if name in trained]
-    # flashT5, blt and an unfiltered ModernBERT hand frozen parameters to the optimizer too.
-    for names in (mine, [name for name in tensors if name in mine or name not in trained]):
-        if len(groups) == 1:
-            yield [names]
-            continue
-        decay = [name for name in names if optimizer.recipe.decay.matches(tensors[name])]
-        spared = [name for name in names if name not in set(decay)]
-        decays = [bool(group["weight_decay"]) for group in groups]
-        if len(groups) == 2 and decays[0] != decays[1]:
-            yield [decay, spared] if decays[0] else [spared, decay]
-        elif len(groups) == 2 and not any(decays):
-            # With no decay to tell them apart: ModernBERT alone puts the spared group first.
-            is_optimi = isinstance(dialects[0], Optimi)
-            yield from [[decay, spared], [spared, decay]][:: -1 if is_optimi else 1]
-        # A recipe from `recipe_from_torch` has the saved groups themselves.
-        yield [
-            list(group["param_names"])
-            for group in optimizer.param_groups
-            if group["param_names"][0] in mine
-        ]

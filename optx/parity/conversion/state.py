@@ -89,13 +89,14 @@ def to_optax(
             _name_the_spare(survey, ways[0].spare, behaviour, "starts afresh")
             if not count:
                 return tx.init(params)
+            theirs = crossing.torch_step()  # First, while no new state takes up memory.
             filled = set.intersection(*map(crossing.wholly_filled, ways))
             survey.leaves = fresh_leaves(tx, params, survey.leaves, filled)
             counts.set_counts(survey, behaviour, count)
 
             def attempt(placement: Placement) -> Comparison:
                 crossing.fill(placement)
-                return crossing.compare(tx, placement, into_torch=False)
+                return crossing.compare(tx, placement, theirs)
 
             if (right := _the_right_way(ways, attempt)) is not ways[-1]:
                 crossing.fill(right)
@@ -172,7 +173,9 @@ def to_torch(
             _name_what_stays(survey, ways[0], behaviour)
             right = ways[0]
             if tx is not None and count:
-                right = _the_right_way(ways, lambda way: crossing.compare(tx, way, into_torch=True))
+                right = _the_right_way(
+                    ways, lambda way: crossing.compare(tx, way, crossing.torch_step(way))
+                )
             installing.verify(crossing.from_jax(right), count)
         installing.install(crossing.from_jax(right), optimizer, count)
 
