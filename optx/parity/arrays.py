@@ -70,18 +70,19 @@ def to_leaves(block: Block, read: Callable[[str], Array], like: Sequence[Any]) -
 
 
 def placed_like(array: Array, like: Any) -> jax.Array:
-    """A copy on the devices of `like`. Each process takes its own shards."""
+    """A copy on the devices of `like`. Each process takes its own shards.
 
-    def own(x: Array) -> Array:
-        # JAX would share the memory of a contiguous array. Others it transposes faster than NumPy.
-        return np.array(x) if x.flags.c_contiguous else x
-
-    if (sharding := _placement(like)) is None:
-        placed = jax.device_put(own(array))
+    On a CPU, JAX shares the memory of a contiguous array, whatever `may_alias` says.
+    """
+    sharding = _placement(like)
+    if sharding is None or len(sharding.device_set) == 1:
+        placed = jax.device_put(array, sharding)
+        placed = jnp.copy(placed) if array.flags.c_contiguous else placed
     else:
-        placed = jax.make_array_from_callback(array.shape, sharding, lambda at: own(array[at]))
-    result: jax.Array = jax.block_until_ready(placed)
-    return result
+        placed = jax.make_array_from_callback(
+            array.shape, sharding, lambda index: np.array(array[index], order="C")
+        )
+    return cast(jax.Array, jax.block_until_ready(placed))
 
 
 def without_values(x: Any, placed_as: Any) -> jax.ShapeDtypeStruct:
