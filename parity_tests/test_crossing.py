@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import types
 from typing import Any, NamedTuple
 
 import jax
@@ -304,6 +305,15 @@ def test_what_a_strangers_state_holds_is_judged_by_its_use():
         convert(lambda _: jnp.zeros(()), largest_norm, lambda norm: 1 / jnp.maximum(norm, 1))
     with pytest.warns(UserWarning, match="kept.*starts afresh"):
         convert(lambda params: params, lambda _, __, params: params)
+
+
+def test_what_a_torch_wrapper_keeps_for_itself_is_named():
+    model, optimizer, _, params = stopped(stock(Adam))
+    wrapper = types.SimpleNamespace(inner=optimizer, state=optimizer.state)
+    wrapper.slow = [p.detach().clone() for p in model.parameters()]
+    optimizer.state[model.a.bias]["average"] = torch.ones(7)
+    with pytest.warns(UserWarning, match="keeps 'average', SimpleNamespace.slow, which stays"):
+        parity.to_optax(model, wrapper, params, optax.adam(RATE))
 
 
 def test_a_copy_of_optaxs_state_type_is_read_with_a_warning(x64):

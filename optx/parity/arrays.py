@@ -1,7 +1,6 @@
 """Move arrays between torch, NumPy and JAX, with their bits intact and no memory shared."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, cast
 
@@ -45,12 +44,11 @@ def spans_processes(x: Any) -> bool:
     return isinstance(x, jax.Array) and not x.is_fully_addressable
 
 
-def beside(tree: Any) -> AbstractContextManager[Any]:
-    """Make new JAX arrays where those of `tree` are: for NumPy's, that is the CPU."""
+def device_of(tree: Any) -> Any:
+    """The first of this process's devices that holds a part of `tree`. NumPy's are on the CPU."""
     arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
     devices = (device for x in arrays for device in x.sharding.addressable_devices)
-    first = min(devices, key=attrgetter("id"), default=None) or jax.local_devices(backend="cpu")[0]
-    return cast(AbstractContextManager[Any], jax.default_device(first))
+    return min(devices, key=attrgetter("id"), default=None) or jax.local_devices(backend="cpu")[0]
 
 
 def has_values(x: Any) -> bool:

@@ -6,9 +6,10 @@ from typing import Any, cast
 
 import torch
 
-from optx.parity.adapters.dialects.base import Dialect, Moments, State, scaled
+from optx.parity.adapters.dialects.base import RESIDUE_KEY, Dialect, Moments, State, scaled
 from optx.parity.adapters.torch_groups import dialect
 from optx.parity.adapters.torch_setup import real_optimizers
+from optx.parity.adapters.user_code import as_list
 from optx.spec import checks
 from optx.spec.algorithms import Algorithm, Muon, Slot
 from optx.spec.errors import OptxError, listing
@@ -87,6 +88,33 @@ def members(parameters: Mapping[str, torch.Tensor], optimizer: Any) -> dict[str,
                 if p.requires_grad:
                     found[names[p]] = Member(names[p], p, dialect_of_group)
     return found
+
+
+def unread_arrays(optimizer: Any, trained: Mapping[str, Member]) -> list[str]:
+    """Name the arrays that a subclass or a wrapper keeps besides the algorithm's own."""
+    names = []
+    for member in trained.values():
+        known = {member.dialect.key(name, slot) for name, slot in member.slots.items()}
+        arrays = (key for key, x in member.state.items() if _is_array(x))
+        names += [repr(key) for key in arrays if key not in (*known, RESIDUE_KEY)]
+    inner = optimizers_in(optimizer)
+    shared = {id(part) for real in inner for part in (real.state, real.param_groups)}
+    for wrapper in as_list(optimizer):
+        if wrapper not in inner:
+            held = (key for key, x in vars(wrapper).items() if _holds_arrays(x, set(shared)))
+            names += [f"{type(wrapper).__name__}.{key}" for key in held]
+    return list(dict.fromkeys(names))
+
+
+def _is_array(x: Any) -> bool:
+    return torch.is_tensor(x) and not isinstance(x, torch.nn.Parameter) and x.numel() > 1
+
+
+def _holds_arrays(x: Any, seen: set[int]) -> bool:
+    if not isinstance(x, Mapping | list | tuple) or id(x) in seen:
+        return _is_array(x)
+    seen.add(id(x))
+    return any(_holds_arrays(part, seen) for part in (x.values() if isinstance(x, Mapping) else x))
 
 
 def common_count(

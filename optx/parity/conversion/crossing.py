@@ -11,7 +11,7 @@ import numpy as np
 from optx.parity.adapters.dialects.base import Moments
 from optx.parity.adapters.optax_state import Survey
 from optx.parity.adapters.torch_state import Member, in_other_form
-from optx.parity.arrays import Array, from_leaves, to_leaves, to_numpy, to_tensor
+from optx.parity.arrays import Array, device_of, from_leaves, to_leaves, to_numpy, to_tensor
 from optx.parity.conversion import verification
 from optx.parity.conversion.installing import Incoming
 from optx.parity.conversion.jax_probe import jax_probe
@@ -155,9 +155,8 @@ class Crossing:
             for place in places.values()
             for view in place.block.views
         )
-        comparisons = []
+        accelerated, comparisons = device_of(self.params).platform != "cpu", []
         for got in jax_probe(tx, self.survey, self.params, blocks, gradients, set(placement.idle)):
-            accelerated = jax.default_backend() != "cpu"
             comparison = Comparison(narrow_state=narrow, narrow_products=accelerated)
             for name, (update, samples) in expected.items():
                 comparison.add(name, self.trained.get(name), got[name], update, samples)

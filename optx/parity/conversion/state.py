@@ -12,8 +12,8 @@ from optx.parity.adapters.optax_behaviour import Behaviour
 from optx.parity.adapters.optax_init import fresh_leaves, fresh_shapes
 from optx.parity.adapters.optax_state import Survey
 from optx.parity.adapters.torch_schedulers import scheduler_steps, told_the_step, visiting
-from optx.parity.adapters.torch_state import common_count, members
-from optx.parity.arrays import beside, to_numpy
+from optx.parity.adapters.torch_state import common_count, members, unread_arrays
+from optx.parity.arrays import device_of, to_numpy
 from optx.parity.conversion import counts, installing
 from optx.parity.conversion.crossing import Crossing
 from optx.parity.conversion.places import Placement, placements
@@ -71,7 +71,11 @@ def to_optax(
     trained = members(pairing.parameters, optimizer)
     states = {name: (m.dialect, m.state, m.shape) for name, m in trained.items()}
     count = common_count(states, scheduler_steps(scheduler), step)
-    with beside(params):
+    if unread := unread_arrays(optimizer, trained):
+        warnings.warn(
+            f"the torch optimizer also keeps {listing(unread)}, which stays behind", stacklevel=3
+        )
+    with jax.default_device(device_of(params)):
         survey = optax_state.survey(fresh_shapes(tx, params), params)
         behaviour = Behaviour(tx, survey, params)
         if count is None and counts.needs_count(survey, behaviour):
@@ -153,7 +157,7 @@ def to_torch(
         opt_state = _with_types(opt_state, fresh_shapes(tx, params))
     pairing = pair(model, params, layout)
     survey = optax_state.survey(opt_state, params, trust_look_alikes=tx is None)
-    with beside(params):
+    with jax.default_device(device_of(params)):
         behaviour = None if tx is None else Behaviour(tx, survey, params)
         count = counts.read_count(survey, behaviour, step)
         trained = members(pairing.parameters, optimizer)
