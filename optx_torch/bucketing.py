@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from optx.spec.algorithms import Algorithm, reach
+from optx.spec.algorithms import AdamWScale, Algorithm, StableAdamW, reach
 from optx.spec.errors import OptxError
 from optx_torch import shards
-from optx_torch.buckets import GRADIENT, PARAMETER, Bucket
+from optx_torch.buckets import GRADIENT, PARAMETER, Bucket, is_host
 from optx_torch.groups import ParamGroup, settings_in_force
 from optx_torch.state import RESIDUE_KEY, ParameterState, Stored, conform, settle_residue
 
@@ -28,22 +29,28 @@ class Member(NamedTuple):
 def make_buckets(
     group: ParamGroup, algorithm: Algorithm, members: Iterable[Member], slots_of: SlotsOf
 ) -> Iterator[Bucket]:
-    by_shape = reach(algorithm) != "elements"
-    for alike in _sort(members, by_shape):
+    for alike in _sort(members, algorithm):
         slots = slots_of(alike[0].p)
         runs: Iterable[list[Member]] = [alike]
         if not _state_fits(alike, slots):
             for name, p, _, state in alike:
                 conform(name, p, state, slots)
                 settle_residue(p, state, slots)
-            runs = _sort(alike, by_shape)
+            runs = _sort(alike, algorithm)
         for run in runs:
             # Updates in a batch are read together and written together, so the last would win.
-            for batch in [[member] for member in run] if _share_memory(run) else [run]:
-                yield _bucket(group, algorithm, batch, slots)
+            if _share_memory(run):
+                yield from (
+                    replace(_bucket(group, algorithm, [m], slots), overlaps=True) for m in run
+                )
+            else:
+                yield _bucket(group, algorithm, run, slots)
 
 
-def _sort(members: Iterable[Member], by_shape: bool) -> Iterable[list[Member]]:
+def _sort(members: Iterable[Member], algorithm: Algorithm) -> Iterable[list[Member]]:
+    """Equal shapes become neighbours, and get a bucket to themselves where the path stacks it."""
+    stacks = reach(algorithm) in ("matrix", "anything")
+    stacks_on_host = stacks or type(algorithm) in (StableAdamW, AdamWScale)
     alike: dict[tuple[Any, ...], list[Member]] = {}
     for member in members:
         name, p, g, state = member
@@ -63,11 +70,15 @@ def _sort(members: Iterable[Member], by_shape: bool) -> Iterable[list[Member]]:
             g.dtype,
             getattr(next(reversed(state.values())), "dtype", None),
             len(state),
-            shape if by_shape else None,
             shards.split_of(p),
+            shape,
         )
         alike.setdefault(key, []).append(member)
-    return alike.values()
+    joined: dict[tuple[Any, ...], list[Member]] = {}
+    for key, run in alike.items():
+        by_shape = stacks_on_host if is_host(run[0].p.device) else stacks
+        joined.setdefault(key if by_shape else key[:-1], []).extend(run)
+    return joined.values()
 
 
 def _state_fits(alike: Sequence[Member], slots: Mapping[str, Stored]) -> bool:

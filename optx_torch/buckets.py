@@ -1,4 +1,4 @@
-"""Parameters that take the same step, and the pieces in which their memory is walked."""
+"""Parameters that take the same step, and the chunks in which their memory is walked."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,30 +8,45 @@ import torch
 from optx.spec.algorithms import Algorithm, Settings, running
 from optx_torch.shards import Split
 
-# On a CPU, a piece's temporaries should stay in cache; elsewhere they only need a bound.
-_CPU_PIECE = 1 << 18
-_ACCELERATOR_PIECE = 1 << 23
+# On a CPU, a chunk's temporaries should stay in cache. Elsewhere they only need a bound, and
+# each chunk costs a round of kernel launches.
+_CPU_CHUNK = 1 << 18
+_ACCELERATOR_CHUNK = 1 << 25
+_HOST = "cpu"
 
 PARAMETER, GRADIENT = "the parameter", "the gradient"
 """Their keys among the slots, whose names are identifiers."""
 
+Arrays = dict[str, list[torch.Tensor]]
+"""By `PARAMETER`, `GRADIENT` and the names of the slots, one tensor for each parameter."""
 Clip = torch.Tensor | None
 """What to multiply gradients by. It stays on the device, so that nothing waits for it."""
+
+
+def is_host(device: torch.device) -> bool:
+    """Whether values can be read without waiting. `meta` stands for an accelerator."""
+    return device.type == _HOST
+
+
+def working_dtype(x: torch.Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 @dataclass
 class Bucket:
     """Parameters that share an algorithm, a step count, a device, dtypes and a sharding.
 
-    Where the algorithm looks at whole tensors they share a shape too, so that they stack.
+    Where the algorithm's path stacks them, they share a shape too.
     """
 
     algorithm: Algorithm
     h: Settings
     split: Split
     params: list[torch.Tensor]
-    arrays: dict[str, list[torch.Tensor]]
-    """By `PARAMETER`, `GRADIENT` and the names of the slots. The fast paths get local shards."""
+    arrays: Arrays
+    """The fast paths get local shards."""
+    overlaps: bool = False
+    """Whether its one parameter shares memory with another."""
 
     @property
     def device(self) -> torch.device:
@@ -40,21 +55,23 @@ class Bucket:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype to compute in."""
-        return torch.promote_types(self.params[0].dtype, torch.float32)
+        return working_dtype(self.params[0])
 
     @property
     def on_host(self) -> bool:
-        """Whether values can be read without waiting for a device."""
-        return self.device.type == "cpu"
+        return is_host(self.device)
 
     @property
-    def piece(self) -> int:
-        return _CPU_PIECE if self.on_host else _ACCELERATOR_PIECE
+    def chunk_size(self) -> int:
+        return _CPU_CHUNK if self.on_host else _ACCELERATOR_CHUNK
 
     def rows(self) -> Iterator[dict[str, torch.Tensor]]:
         """Each parameter's arrays."""
         for row in zip(*self.arrays.values(), strict=True):
             yield dict(zip(self.arrays, row, strict=True))
+
+    def part(self, run: slice) -> Arrays:
+        return {name: xs[run] for name, xs in self.arrays.items()}
 
 
 def pieces(arrays: dict[str, torch.Tensor], size: int) -> Iterator[dict[str, torch.Tensor]]:
@@ -68,16 +85,41 @@ def pieces(arrays: dict[str, torch.Tensor], size: int) -> Iterator[dict[str, tor
         yield dict(zip(arrays, views, strict=True))
 
 
-def batches(bucket: Bucket, size: int) -> Iterator[slice]:
-    """Runs of parameters with up to `size` elements in all, or of one parameter."""
-    count = max(1, size // max(bucket.params[0].numel(), 1))
-    return (slice(first, first + count) for first in range(0, len(bucket.params), count))
+def runs(bucket: Bucket, size: int) -> Iterator[slice]:
+    """Runs of parameters with up to `size` elements in all, or of one parameter.
+
+    They go by whole sizes, so that processes with uneven shards cut alike.
+    """
+    if bucket.split is not None:
+        mesh, placements = bucket.split
+        for dim, placement in enumerate(placements):
+            size *= 1 if placement.is_replicate() else mesh.size(dim)
+    first = total = 0
+    for index, p in enumerate(bucket.params):
+        if total + (count := p.numel()) > size and index > first:
+            yield slice(first, index)
+            first, total = index, 0
+        total += count
+    yield slice(first, len(bucket.params))
 
 
-def stacked(bucket: Bucket, names: Iterable[str], batch: slice) -> dict[str, torch.Tensor]:
+def chunks(bucket: Bucket) -> Iterator[Arrays]:
+    """For elementwise work: runs of small parameters, and pieces of large ones."""
+    size = bucket.chunk_size
+    for run in runs(bucket, size):
+        arrays = bucket.part(run)
+        # On an accelerator, splitting saves too little memory to be worth more launches.
+        if arrays[PARAMETER][0].numel() <= (size if bucket.on_host else 2 * size):
+            yield arrays
+            continue
+        for piece in pieces({name: xs[0] for name, xs in arrays.items()}, size):
+            yield {name: [x] for name, x in piece.items()}
+
+
+def stacked(bucket: Bucket, names: Iterable[str], run: slice) -> dict[str, torch.Tensor]:
     """A run of arrays along a new first axis: a copy, or a view if there is only one."""
-    runs = {name: bucket.arrays[name][batch] for name in names}
-    return {name: torch.stack(xs) if len(xs) > 1 else xs[0][None] for name, xs in runs.items()}
+    lists = {name: bucket.arrays[name][run] for name in names}
+    return {name: torch.stack(xs) if len(xs) > 1 else xs[0][None] for name, xs in lists.items()}
 
 
 def widened(

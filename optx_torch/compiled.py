@@ -1,8 +1,8 @@
 """`torch.compile` of an Adam kind's own statistic, which turns ten passes over memory into one."""
 
 import functools
-import logging
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
@@ -36,32 +36,37 @@ def statistic(
     )
 
 
-def statistic_sum(
-    bucket: Bucket, arrays: dict[str, torch.Tensor], clip: Clip
+def statistic_sums(
+    bucket: Bucket, rows: Sequence[dict[str, torch.Tensor]], clip: Clip
 ) -> torch.Tensor | None:
-    """The sum of one tensor's statistic, or `None` where the plain path should do it."""
-    h, first = bucket.h, next(iter(arrays.values()))
-    worthwhile = first.numel() * len(bucket.params) >= _WORTHWHILE
-    if not (worthwhile and bucket.on_host and bucket.dtype == torch.float32):
+    """The sum of each tensor's statistic, or `None` where uncompiled code should do it."""
+    h, size = bucket.h, sum(next(iter(row.values())).numel() for row in rows)
+    if size < _WORTHWHILE or not all(x.is_contiguous() for row in rows for x in row.values()):
         return None
-    if not all(x.is_contiguous() for x in arrays.values()):
-        return None
-    key = (type(bucket.algorithm), *(x.dtype for x in arrays.values()))
-    if key not in _kernels and len(_kernels) < _MOST_KERNELS:
-        function = functools.partial(_sum, bucket.algorithm)
-        _kernels[key] = torch.compile(function, dynamic=True, fullgraph=True)
-    if (kernel := _kernels.get(key)) is None:
+    key = (type(bucket.algorithm), *(x.dtype for x in rows[0].values()))
+    if key in _kernels and _kernels[key] is None:
         return None
     # Flat arrays and tensors for scalars, so that one kernel serves every shape and step.
-    flat = {name: x.view(-1).detach() for name, x in arrays.items()}
     scalars = torch.tensor(
         [h.b2, h.eps, h.bias_correction["b2"], 1.0 if clip is None else float(clip)],
         dtype=torch.float64,
     )
     try:
-        return kernel(flat, scalars)
+        if key not in _kernels and len(_kernels) < _MOST_KERNELS:
+            function = functools.partial(_sum, bucket.algorithm)
+            _kernels[key] = torch.compile(function, dynamic=True, fullgraph=True)
+        if (kernel := _kernels.get(key)) is None:
+            return None
+        flats = ({name: x.view(-1).detach() for name, x in row.items()} for row in rows)
+        return torch.stack([kernel(flat, scalars) for flat in flats])
     except Exception as error:  # No C++ compiler, most often.
-        logging.getLogger(__name__).info("going on without torch.compile: %s", error)
+        if None not in _kernels.values():
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            warnings.warn(
+                f"torch.compile failed ({reason}), so {type(bucket.algorithm).__name__} goes on "
+                "with the same results, but more slowly",
+                stacklevel=2,
+            )
         _kernels[key] = None
         return None
 
@@ -72,4 +77,4 @@ def _sum(
     # In float64, since 1 - β₂ would lose digits; as scalars they leave the arrays in float32.
     b2, eps, correction, clip = scalars.unbind()
     h = Settings(b2=b2, eps=eps, bias_correction={"b2": correction})
-    return statistic(algorithm, arrays, clip, h, torch.float32).sum()
+    return statistic(algorithm, arrays, clip, h, torch.float32).sum(dtype=torch.float64).float()

@@ -1,85 +1,96 @@
-"""Run the Adam kinds on torch's fused AdamW kernel, with the `Factors` that each works out."""
+"""torch's fused kernels: AdamW's for the Adam kinds, with the `Factors` of each, and SGD's."""
 
 from typing import Any
 
 import torch
 
-from optx.spec.algorithms import Adam, AdamW, AdamWScale, StableAdamW, running
-from optx_torch.buckets import GRADIENT, PARAMETER, Bucket, Clip, pieces
+from optx.spec.algorithms import SGD, Adam, AdamW, AdamWScale, StableAdamW, reach, running
+from optx_torch import adam_means
+from optx_torch.buckets import GRADIENT, PARAMETER, Arrays, Bucket, Clip, chunks, pieces
 from optx_torch.ops import TorchOps
+from optx_torch.widening import in_dtype
 
 _NAMES = (PARAMETER, GRADIENT, "mu", "nu")
 
 
 def applies(bucket: Bucket) -> bool:
-    """Not to float64, the contract's main gate: the kernel keeps some scalars in float32."""
+    """Not to float64, the contract's main gate: the kernels keep some scalars in float32."""
+    algorithm, h = bucket.algorithm, bucket.h
+    is_l2 = running.decays_by_gradient(algorithm)
+    if type(algorithm) is SGD:
+        fits = bucket.on_host and (is_l2 or not h.weight_decay) and h.momentum > 0 and h.t > 1
+    else:
+        # A rate for each tensor is a call for each, which only a CPU can afford.
+        kinds = (AdamW, StableAdamW, AdamWScale) if bucket.on_host else (AdamW,)
+        fits = type(algorithm) in kinds and not getattr(algorithm, "nesterov", False)
+        fits = fits and not (h.weight_decay and (h.cautious or is_l2))
     return (
-        type(bucket.algorithm) in (AdamW, StableAdamW, AdamWScale)
-        and not getattr(bucket.algorithm, "nesterov", False)
-        and not (
-            bucket.h.weight_decay
-            and (bucket.h.cautious or running.decays_by_gradient(bucket.algorithm))
-        )
-        and bucket.device.type in ("cpu", "cuda")
+        fits
+        and bucket.device.type in ("cpu", "cuda", "meta")
         and bucket.dtype == torch.float32
-        # The kernel walks memory in order, and computes nonsense from any other layout.
-        and all(x.is_contiguous() for xs in bucket.arrays.values() for x in xs)
+        # The kernels walk memory in order, and compute nonsense from any other layout.
+        and all(all(map(torch.Tensor.is_contiguous, xs)) for xs in bucket.arrays.values())
     )
 
 
-def update(bucket: Bucket, clip: Clip, means: torch.Tensor | None) -> None:
-    algorithm, arrays, device, h = bucket.algorithm, bucket.arrays, bucket.device, bucket.h
+def update(bucket: Bucket, clip: Clip, norm: torch.Tensor) -> None:
+    # A kernel divides by this, and leaves the gradients clipped, as clip_grad_norm_ does.
+    grad_scale = None if clip is None else (1 / clip).float()
+    is_direct = len({xs[0].dtype for xs in bucket.arrays.values()}) == 1
+    is_direct = is_direct and running.RESIDUE not in bucket.arrays
+    if type(bucket.algorithm) is SGD:
+        _update_sgd(bucket, grad_scale)
+        return
+    algorithm, h = bucket.algorithm, bucket.h
     assert isinstance(algorithm, Adam)
-    count = torch.full((), h.t, dtype=torch.float32, device=device)
-    options: dict[str, Any] = {
-        "beta1": h.b1,
-        "beta2": h.b2,
-        "amsgrad": False,
-        "maximize": False,
-        # The kernel divides by this, and leaves the gradients clipped, as clip_grad_norm_ does.
-        "grad_scale": None if clip is None else (1 / clip).float(),
-    }
-    direct = "residue" not in arrays and len({xs[0].dtype for xs in arrays.values()}) == 1
-
-    def run(lists: list[list[torch.Tensor]], rate: Any, shrink: Any) -> None:
-        # A rate that lives on the device cannot be divided into the decay without waiting for it.
-        if type(rate) is not float or not rate:
-            if h.weight_decay:
-                torch._foreach_mul_(lists[0], 1 - shrink)
-            decay = 0.0
-        else:
-            decay = shrink / rate
-        steps = [count] * len(lists[0])
-        torch._fused_adamw_(*lists, [], steps, lr=rate, weight_decay=decay, **options)  # type: ignore[call-overload]
-
-    precise = means.double() if means is not None and bucket.on_host else means
-    step, decay, options["eps"] = algorithm._factors(TorchOps(), h, precise)
-    rate, shrink = h.lr * step, h.lr * h.weight_decay * decay
+    means = adam_means.means(bucket, clip, norm).double() if reach(algorithm) == "means" else None
+    step, decay, eps = algorithm._factors(TorchOps(), h, means)
+    rates, shrinks = h.lr * step, h.lr * h.weight_decay * decay
     if type(algorithm) is AdamWScale:  # Its decay comes after the step, and so shrinks that too.
-        rate = rate * (1 - shrink)
-    if direct and means is None:
-        run([arrays[name] for name in _NAMES], rate, shrink)
-        return
+        rates = rates * (1 - shrinks)
+    count = torch.full((), h.t, dtype=torch.float32, device=bucket.device)
+    options: dict[str, Any] = {"beta1": h.b1, "beta2": h.b2, "eps": eps, "grad_scale": grad_scale}
+    options |= {"amsgrad": False, "maximize": False}
 
-    def each(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return [value] * len(bucket.params)
-        return value.tolist() if bucket.on_host else value.unbind()
-
-    if direct:
+    def run(arrays: Arrays, rate: float, shrink: float) -> None:
         lists = [arrays[name] for name in _NAMES]
-        for p, g, m, v, own_rate, own_shrink in zip(*lists, each(rate), each(shrink), strict=True):
-            run([[p], [g], [m], [v]], own_rate, own_shrink)
-        return
-    for row, own_rate, own_shrink in zip(bucket.rows(), each(rate), each(shrink), strict=True):
-        # The kernel takes one dtype, so 16-bit arrays pass through float32, a piece at a time.
-        for piece in pieces(row, bucket.piece):
-            wide = {name: piece[name].float() for name in _NAMES}
-            if "residue" in piece:
-                wide[PARAMETER] += piece["residue"]
-            run([[wide[name]] for name in _NAMES], own_rate, own_shrink)
-            for name in (PARAMETER, "mu", "nu"):
-                if wide[name] is not piece[name]:
-                    piece[name].copy_(wide[name])
-            if "residue" in piece:
-                torch.sub(wide[PARAMETER], piece[PARAMETER], out=piece["residue"])
+        if shrink and not rate:
+            torch._foreach_mul_(lists[0], 1 - shrink)
+        options["weight_decay"] = shrink / rate if rate else 0.0
+        torch._fused_adamw_(*lists, [], [count] * len(lists[0]), lr=rate, **options)  # type: ignore[call-overload]
+
+    if means is None and is_direct:
+        run(bucket.arrays, rates, shrinks)
+    elif means is None:
+        for chunk in chunks(bucket):
+            with in_dtype(chunk, torch.float32) as arrays:
+                run(arrays, rates, shrinks)
+    else:
+        each = (torch.as_tensor(x, dtype=means.dtype).expand_as(means) for x in (rates, shrinks))
+        for row, rate, shrink in zip(bucket.rows(), *(x.tolist() for x in each), strict=True):
+            if is_direct:
+                run({name: [x] for name, x in row.items()}, rate, shrink)
+                continue
+            for piece in pieces(row, bucket.chunk_size):
+                with in_dtype({name: [x] for name, x in piece.items()}, torch.float32) as arrays:
+                    run(arrays, rate, shrink)
+
+
+def _update_sgd(bucket: Bucket, grad_scale: torch.Tensor | None) -> None:
+    is_wide = all(xs[0].dtype == torch.float32 for xs in bucket.arrays.values())
+    h = bucket.h
+    for chunk in [bucket.arrays] if is_wide else chunks(bucket):
+        with in_dtype(chunk, torch.float32) as arrays:
+            torch._fused_sgd_(
+                arrays[PARAMETER],
+                arrays[GRADIENT],
+                arrays["momentum_sum"],
+                weight_decay=h.weight_decay,
+                momentum=h.momentum,
+                lr=h.lr,
+                dampening=h.dampening,
+                nesterov=getattr(bucket.algorithm, "nesterov", False),
+                maximize=False,
+                is_first_step=False,
+                grad_scale=grad_scale,
+            )

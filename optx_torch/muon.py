@@ -1,60 +1,101 @@
 """Muon's fast path in torch: matrices of one shape are orthogonalised together."""
 
+import contextlib
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 import torch
 
-from optx.spec.algorithms import Muon, running
+from optx.spec.algorithms import Muon
 from optx.spec.algorithms.newton_schulz import BATCH_ELEMENTS, SMALL_BATCH, matrix_shape
-from optx_torch import orthogonal, plain, shards
-from optx_torch.buckets import (
-    GRADIENT,
-    PARAMETER,
-    Bucket,
-    Clip,
-    batches,
-    pieces,
-    slots,
-    stacked,
-    widened,
-)
+from optx_torch import foreach, orthogonal, owners
+from optx_torch.buckets import PARAMETER, Arrays, Bucket, Clip
+from optx_torch.widening import in_dtype
+
+Matrix = tuple[Bucket, int]
+"""A parameter, by its place in a bucket."""
+
+_torch: Any = torch
 
 
-def update(bucket: Bucket, clip: Clip) -> None:
-    algorithm, like = bucket.algorithm, bucket.params[0]
-    assert isinstance(algorithm, Muon)
-    (rows, cols), iteration = matrix_shape(tuple(like.shape)), algorithm._iteration()
-    products = orthogonal.product_dtype(bucket.dtype, bucket.device, iteration, min(rows, cols))
+def update(buckets: Iterable[Bucket], clip: Clip) -> None:
+    """Batches reach across buckets, since layer-wise decay gives each layer a group of its own."""
+    alike: dict[tuple[object, ...], list[Matrix]] = {}
+    for bucket in buckets:
+        like, iteration = bucket.params[0], _muon(bucket)._iteration()
+        alone = id(bucket) if bucket.overlaps else None
+        kind = like.shape, bucket.dtype, bucket.device, bucket.split, iteration, alone
+        alike.setdefault(kind, []).extend((bucket, i) for i in range(len(bucket.params)))
+    turn = 0
+    for matrices in alike.values():
+        size = _batch_size(matrices[0][0])
+        for first in range(0, len(matrices), size):
+            _update_batch(matrices[first : first + size], clip, turn + first)
+        turn += len(matrices)
+
+
+def _muon(bucket: Bucket) -> Muon:
+    assert isinstance(bucket.algorithm, Muon)
+    return bucket.algorithm
+
+
+def _batch_size(bucket: Bucket) -> int:
+    like = bucket.params[0]
+    if bucket.split is not None:
+        return owners.batch_size(like)
+    return max(1, (SMALL_BATCH if bucket.on_host else BATCH_ELEMENTS) // max(like.numel(), 1))
+
+
+def _update_batch(matrices: Sequence[Matrix], clip: Clip, turn: int) -> None:
+    first = matrices[0][0]
+    like, iteration = first.params[0], _muon(first)._iteration()
+    rows, cols = matrix_shape(tuple(like.shape))
+    products = orthogonal.product_dtype(first.dtype, first.device, iteration, min(rows, cols))
+    clip = None if clip is None else clip.to(first.device, first.dtype)
 
     def orthogonalize(batch: torch.Tensor) -> torch.Tensor:
-        u = batch.reshape(len(batch), rows, cols)
+        u = batch.flatten(2).to(products)
         x = orthogonal.iterate(u.mT if rows > cols else u, iteration)
-        return (x.mT if rows > cols else x).reshape(batch.shape)
+        x = (x.mT if rows > cols else x).to(batch.dtype, memory_format=torch.contiguous_format)
+        return x.reshape(batch.shape).contiguous()
 
-    def advance(arrays: dict[str, torch.Tensor]) -> torch.Tensor:
-        """Update the momentum, and return the matrix to orthogonalise."""
-        wide = widened({GRADIENT: arrays[GRADIENT], **slots(arrays)}, clip, bucket.dtype)
-        u, new = algorithm._momentum(wide[GRADIENT], wide, bucket.h)
-        plain.store(arrays, new)
-        return torch.as_tensor(u).to(products)
+    with contextlib.ExitStack() as write_back:
+        parts, us = [], list[torch.Tensor]()
+        for _, run in itertools.groupby(matrices, key=lambda matrix: id(matrix[0])):
+            (bucket, start), *more = run
+            own = bucket.part(slice(start, start + 1 + len(more)))
+            arrays = write_back.enter_context(in_dtype(own, bucket.dtype))
+            parts.append((bucket, arrays[PARAMETER]))
+            us += _advance(bucket, arrays, clip)
+        if first.split is None:
+            batch = torch.stack(us) if len(us) > 1 else us[0][None]
+            del us
+            results = iter(orthogonalize(batch).unbind())
+        else:
+            # They travel in the dtype of the products, which on an accelerator is half the size.
+            results = iter(owners.on_owners(orthogonalize, us, like, turn, products))
+        for bucket, params in parts:
+            directions = list(itertools.islice(results, len(params)))
+            foreach.descend(bucket, params, directions, _muon(bucket).factor(rows, cols or 1))
 
-    def descend(arrays: dict[str, torch.Tensor], x: torch.Tensor) -> None:
-        own = {name: arrays[name] for name in (PARAMETER, running.RESIDUE) if name in arrays}
-        for piece in pieces(own | {"direction": x}, bucket.piece):
-            wide = widened(piece, None, bucket.dtype)
-            direction = wide["direction"] * algorithm.factor(rows, cols or 1)
-            plain.add(piece, wide, bucket.h.descent(wide[PARAMETER], direction))
 
-    if 2 * like.numel() <= SMALL_BATCH:
-        # Small matrices cost calls rather than memory traffic, so they are updated as a stack too.
-        for batch in batches(bucket, SMALL_BATCH):
-            stacks = stacked(bucket, bucket.arrays, batch)
-            descend(stacks, shards.on_whole_tensors(orthogonalize, advance(stacks), like))
-            for name in stacks.keys() - {GRADIENT}:
-                torch._foreach_copy_(bucket.arrays[name][batch], stacks[name].unbind())
-        return
-    each = list(bucket.rows())
-    alone = bucket.on_host and bucket.split is None
-    for batch in batches(bucket, 1 if alone else BATCH_ELEMENTS):
-        us = torch.stack([advance(arrays) for arrays in each[batch]])
-        results = shards.on_whole_tensors(orthogonalize, us, like)
-        for arrays, x in zip(each[batch], results, strict=True):
-            descend(arrays, x)
+def _advance(bucket: Bucket, arrays: Arrays, clip: Clip) -> foreach.Tensors:
+    """Update the momentum, and return the matrices to orthogonalise, as `Muon._momentum` does."""
+    muon, h, grads = _muon(bucket), bucket.h, foreach.gradients(bucket, arrays, clip)
+    ahead: foreach.Tensors
+    if muon.form == "sum":
+        sums = arrays["momentum_sum"]
+        _torch._foreach_mul_(sums, h.momentum)
+        _torch._foreach_add_(sums, grads)
+        ahead = _torch._foreach_add(grads, sums, alpha=h.momentum) if muon.nesterov else sums
+        return ahead
+    averages = arrays["momentum"]
+    _torch._foreach_lerp_(averages, grads, 1 - h.momentum)
+    if muon.form == "torch":
+        ahead = _torch._foreach_lerp(grads, averages, h.momentum) if muon.nesterov else averages
+    elif muon.nesterov:
+        ahead = foreach.look_ahead(averages, grads, h.momentum, h.bias_correction["momentum"])
+    else:
+        ahead = _torch._foreach_div(averages, h.bias_correction["momentum"])
+    return ahead

@@ -1,53 +1,79 @@
 """Run an algorithm's own function, on any device, dtype and memory layout."""
 
-from collections.abc import Mapping
-
 import torch
 
 from optx.spec.algorithms import reach, running
 from optx_torch import shards
-from optx_torch.buckets import GRADIENT, PARAMETER, Bucket, Clip, pieces, slots, widened
+from optx_torch.buckets import (
+    GRADIENT,
+    PARAMETER,
+    Bucket,
+    Clip,
+    pieces,
+    runs,
+    slots,
+    stacked,
+    widened,
+)
 from optx_torch.ops import ShardOps, TorchOps
 
 
-def update(bucket: Bucket, arrays: dict[str, torch.Tensor], clip: Clip) -> None:
-    """Update one parameter in place."""
+def update(bucket: Bucket, clip: Clip) -> None:
     kind = reach(bucket.algorithm)
-    if kind == "anything" and bucket.split is not None:
+    if kind != "anything":
+        for p, arrays in zip(bucket.params, bucket.rows(), strict=True):
+            ops = ShardOps(bucket.split, p.numel())
+            for piece in pieces(arrays, bucket.chunk_size) if kind == "elements" else [arrays]:
+                _update(bucket, ops, piece, clip)
+    elif bucket.split is not None:
         # It may look at any element, so every process works on the whole tensor.
-        gathered = {name: shards.whole(x).clone() for name, x in arrays.items()}
-        _update(bucket, TorchOps(), gathered, clip)
-        for name in arrays.keys() - {GRADIENT}:
-            arrays[name].copy_(shards.copy_like(gathered[name], arrays[name]))
-    elif kind == "anything":
-        _update(bucket, TorchOps(), arrays, clip)
+        for arrays in bucket.rows():
+            gathered = {name: shards.whole(x).clone() for name, x in arrays.items()}
+            _update(bucket, TorchOps(), gathered, clip)
+            for name in arrays.keys() - {GRADIENT}:
+                arrays[name].copy_(shards.copy_like(gathered[name], arrays[name]))
     else:
-        ops = ShardOps(bucket.split, bucket.params[0].numel())
-        for piece in pieces(arrays, bucket.piece) if kind == "elements" else [arrays]:
-            _update(bucket, ops, piece, clip)
+        for run in runs(bucket, bucket.chunk_size):
+            _update_run(bucket, run, clip)
 
 
-def _update(bucket: Bucket, ops: TorchOps, arrays: dict[str, torch.Tensor], clip: Clip) -> None:
+def _update_run(bucket: Bucket, run: slice, clip: Clip) -> None:
+    """Tensors of one shape go through one call under `vmap`, as a stack's layers do in JAX."""
+    arrays = bucket.part(run)
+    # Under a few tensors, a CPU spends more on stacking than it saves on calls.
+    if len(arrays[PARAMETER]) < (4 if bucket.on_host else 2):
+        for row in zip(*arrays.values(), strict=True):
+            _update(bucket, TorchOps(), dict(zip(arrays, row, strict=True)), clip)
+        return
+    stacks = stacked(bucket, arrays, run)
+    _update(bucket, TorchOps(), stacks, clip, is_stack=True)
+    for name in arrays.keys() - {GRADIENT}:
+        torch._foreach_copy_(arrays[name], stacks[name].unbind())
+
+
+def _update(
+    bucket: Bucket,
+    ops: TorchOps,
+    arrays: dict[str, torch.Tensor],
+    clip: Clip,
+    *,
+    is_stack: bool = False,
+) -> None:
+    def rule(wide: dict[str, torch.Tensor]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        g, p = wide[GRADIENT], wide[PARAMETER]
+        return running.run(bucket.algorithm, ops, g, slots(wide), p, bucket.h)
+
     wide = widened(arrays, clip, bucket.dtype)
-    delta, new = running.run(
-        bucket.algorithm, ops, wide[GRADIENT], slots(wide), wide[PARAMETER], bucket.h
-    )
-    # New state may be an old array, or a view of one, that is about to be overwritten.
-    if reach(bucket.algorithm) == "anything":
-        delta, new = delta.clone(), {name: x.clone() for name, x in new.items()}
-    store(arrays, new)
-    add(arrays, wide, delta)
+    delta, new = torch.vmap(rule)(wide) if is_stack else rule(wide)
+    # A result may be an old array, or a view of one, that is about to be overwritten.
+    old = {x.untyped_storage() for x in arrays.values()}
 
+    def own(x: torch.Tensor) -> torch.Tensor:
+        return x.clone() if x.untyped_storage() in old else x
 
-def store(arrays: Mapping[str, torch.Tensor], new: Mapping[str, torch.Tensor]) -> None:
+    delta, new = own(delta), {name: own(x) for name, x in new.items()}
     for name, x in new.items():
         arrays[name].copy_(x)
-
-
-def add(
-    arrays: Mapping[str, torch.Tensor], wide: Mapping[str, torch.Tensor], delta: torch.Tensor
-) -> None:
-    """Add an update to the parameter, with Kahan compensation if it has a residue."""
     if running.RESIDUE in arrays:
         owed = wide[running.RESIDUE] + delta
         arrays[PARAMETER].copy_(wide[PARAMETER] + owed)

@@ -1,12 +1,11 @@
 """DTensors, as FSDP2 makes them: work on the local shard, and see the whole where it matters."""
 
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 if TYPE_CHECKING or torch.distributed.is_available():
-    from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor import DTensor, distribute_tensor
 else:
 
     class DTensor:
@@ -34,7 +33,7 @@ def address(x: torch.Tensor) -> int:
     return local(x, x).data_ptr()
 
 
-def _on_mesh(x: torch.Tensor, mesh: Any) -> torch.Tensor:
+def on_mesh(x: torch.Tensor, mesh: Any) -> torch.Tensor:
     """Shards that FSDP2 has offloaded to the CPU must go back to the device to be sent."""
     return x if x.device.type in (mesh.device_type, "meta") else x.to(mesh.device_type)
 
@@ -44,7 +43,7 @@ def total(sums: torch.Tensor, split: Split) -> torch.Tensor:
     if split is None:
         return sums
     mesh, placements = split
-    sent = _on_mesh(sums, mesh)
+    sent = on_mesh(sums, mesh)
     for dim, placement in enumerate(placements):
         if not placement.is_replicate():
             torch.distributed.all_reduce(sent, group=mesh.get_group(dim))
@@ -54,7 +53,7 @@ def total(sums: torch.Tensor, split: Split) -> torch.Tensor:
 def whole(x: torch.Tensor) -> torch.Tensor:
     if not isinstance(x, DTensor):
         return x
-    sent: Any = _on_mesh(x, x.device_mesh)
+    sent: Any = on_mesh(x, x.device_mesh)
     gathered: torch.Tensor = sent.full_tensor()
     return gathered.to(x.device)
 
@@ -69,30 +68,3 @@ def copy_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         x = distribute_tensor(x, like.device_mesh, like.placements, src_data_rank=None)
     local(copy, like).copy_(local(x.detach(), like))
     return copy
-
-
-def on_whole_tensors(
-    function: Callable[[torch.Tensor], torch.Tensor], batch: torch.Tensor, like: torch.Tensor
-) -> torch.Tensor:
-    """Apply a batched function to the tensors whose local shards, split as `like` is, are `batch`.
-
-    The processes share the batch out between them, instead of each doing all of it.
-    """
-    if not isinstance(like, DTensor):
-        return function(batch)
-    mesh = like.device_mesh
-
-    def gathered(part: torch.Tensor, placements: Sequence[Any], shape: torch.Size) -> torch.Tensor:
-        stride = torch.empty(shape, device="meta").stride()
-        spread = DTensor.from_local(part.contiguous(), mesh, placements, shape=shape, stride=stride)
-        return spread.full_tensor()
-
-    def share(x: torch.Tensor, placements: Sequence[Any]) -> torch.Tensor:
-        return distribute_tensor(x, mesh, placements, src_data_rank=None).to_local()
-
-    wholes = torch.stack(
-        [gathered(part, like.placements, like.shape) for part in _on_mesh(batch, mesh)]
-    )
-    by_matrix = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
-    done = gathered(function(share(wholes, by_matrix)), by_matrix, wholes.shape)
-    return torch.stack([share(x, like.placements) for x in done]).to(batch.device)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from optx.spec.algorithms import reach
-from optx_torch import fused, muon, plain, reductions
-from optx_torch.buckets import Bucket, Clip
+from optx_torch import foreach, fused, muon, plain, reductions
+from optx_torch.buckets import Bucket, Clip, is_host
 
 
 def take_step(
@@ -21,19 +21,15 @@ def take_step(
     clip: Clip = None
     if limit is not None:
         clip = (limit / (norm + eps)).clamp(max=1.0)
-        if norm.device.type == "cpu":  # Reading it is free here, and often spares the scaling.
-            clip = None if float(clip) == 1 else clip
+        if is_host(norm.device) and float(clip) == 1:  # Reading it is free, and spares a pass.
+            clip = None
+    muon.update([bucket for bucket in buckets if reach(bucket.algorithm) == "matrix"], clip)
     for bucket in buckets:
-        _update(bucket, None if clip is None else clip.to(bucket.device))
+        own = None if clip is None else clip.to(bucket.device, bucket.dtype)
+        if fused.applies(bucket):
+            fused.update(bucket, own, norm)
+        elif foreach.applies(bucket):
+            foreach.update(bucket, own)
+        elif reach(bucket.algorithm) != "matrix":
+            plain.update(bucket, own)
     return norm
-
-
-def _update(bucket: Bucket, clip: Clip) -> None:
-    if reach(bucket.algorithm) == "matrix":
-        muon.update(bucket, clip)
-    elif fused.applies(bucket):
-        means = reductions.means(bucket, clip) if reach(bucket.algorithm) == "means" else None
-        fused.update(bucket, clip, means)
-    else:
-        for arrays in bucket.rows():
-            plain.update(bucket, arrays, clip)

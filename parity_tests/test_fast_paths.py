@@ -1,6 +1,7 @@
 """Every fast path against the plain one, and the GPU's promises where there is a GPU."""
 
 import shutil
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +12,23 @@ import torch
 import optx
 import optx_torch
 from optx.spec import contract
-from optx_torch import buckets, compiled, fused
+from optx.spec.algorithms import fast_paths
+from optx_torch import buckets, compiled, foreach, fused
 from parity_tests.twins import ALGORITHMS, SMALL, Twins, recipe_for, train, weights
 
 STEPS = 8
 ADAMS = ["adamw", "decoupled", "stable", "scale"]
 MIXED = Twins.random(
-    {f"same.{i}.weight": ("linear", (5, 12)) for i in range(3)}
+    {f"same.{i}.weight": ("linear", (5, 12)) for i in range(4)}
     | {"long.weight": ("linear", (129, 70)), "scalar": ("bare", ()), "empty": ("bare", (0,))}
 )
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def take_the_plain_path(monkeypatch):
+    for module in fused, foreach:
+        monkeypatch.setattr(module, "applies", lambda bucket: False)
+    monkeypatch.setitem(fast_paths._REACH, optx.Muon, "anything")
 
 
 @pytest.mark.parametrize("kind", ["ordinary", "zero", "tiny", "spiky"])
@@ -28,39 +36,65 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 def test_the_fused_kernel_equals_the_plain_path(name, kind, monkeypatch):
     recipe, gradients = recipe_for(ALGORITHMS[name]), MIXED.gradients(STEPS, kind)
     exact = MIXED.run_torch(recipe, gradients)
-    monkeypatch.setattr(buckets, "_CPU_PIECE", 2048)
+    monkeypatch.setattr(buckets, "_CPU_CHUNK", 2048)
     kernel, calls = torch._fused_adamw_, []
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *a, **k: calls.append(kernel(*a, **k)))
     quick = MIXED.run_torch(recipe, gradients, "float32")
     assert calls
-    monkeypatch.setattr(fused, "applies", lambda bucket: False)
+    take_the_plain_path(monkeypatch)
     MIXED.assert_close(quick, MIXED.run_torch(recipe, gradients, "float32"), STEPS, "float32")
     MIXED.assert_close(quick, exact, STEPS, "float32")
     MIXED.assert_close(MIXED.run_torch(recipe, gradients), exact, STEPS)
 
 
-@pytest.mark.parametrize("name", ADAMS)
-def test_rates_that_stay_on_the_device(name, monkeypatch):
-    recipe, gradients = recipe_for(ALGORITHMS[name]), MIXED.gradients(STEPS, "spiky")
-    monkeypatch.setattr(buckets.Bucket, "on_host", False)
-    got = MIXED.run_torch(recipe, gradients, "float32")
-    MIXED.assert_close(got, MIXED.run_torch(recipe, gradients), STEPS, "float32")
+VARIANTS = [
+    *(optx.SGD(), optx.SGD(0.9, dampening=0.3), optx.SGD(0.9, nesterov=True, decay_by="lr")),
+    *(optx.AdamW(), optx.AdamW(nesterov=True), optx.AdamW(decay_by="gradient")),
+    *(optx.StableAdamW(), optx.StableAdamW(b2=0.0), optx.AdamWScale(correct_bias=False)),
+    *(optx.Lion(), optx.Lamb(), optx.Adafactor(min_dim_size_to_factor=4)),
+    *(
+        optx.Muon(form=form, nesterov=on)
+        for form in ("torch", "sum", "optax")
+        for on in (True, False)
+    ),
+]
 
 
-@pytest.mark.parametrize("name", ADAMS)
-def test_widened_pieces_equal_the_plain_path(name, monkeypatch):
-    recipe, gradients = recipe_for(ALGORITHMS[name], kahan=True), MIXED.gradients(STEPS)
-    monkeypatch.setattr(buckets, "_CPU_PIECE", 2048)
+@pytest.fixture(params=["host", "accelerator"])
+def path(request, monkeypatch):
+    """Either device's path, in chunks that cut through the tensors."""
+    monkeypatch.setattr(buckets, "_CPU_CHUNK", 2048)
+    monkeypatch.setattr(buckets, "_ACCELERATOR_CHUNK", 2048)
+    monkeypatch.setattr(buckets, "_HOST", "cpu" if request.param == "host" else "none")
+
+
+@pytest.mark.parametrize("cautious", [False, True])
+@pytest.mark.parametrize("algorithm", VARIANTS, ids=str)
+def test_every_fast_path_equals_the_algorithms_own_function(algorithm, cautious, path, monkeypatch):
+    recipe, gradients = recipe_for(algorithm), MIXED.gradients(STEPS, "spiky")
+    if cautious and getattr(algorithm, "decay_by", "lr") != "gradient":
+        recipe = replace(recipe, groups=[replace(g, cautious_decay=True) for g in recipe.groups])
+    quick = MIXED.run_torch(recipe, gradients, "float32")
+    take_the_plain_path(monkeypatch)
+    monkeypatch.setattr(buckets, "_HOST", "cpu")
+    monkeypatch.setattr(buckets, "_CPU_CHUNK", 60)  # No stacks either.
+    MIXED.assert_close(quick, MIXED.run_torch(recipe, gradients), STEPS, "float32")
+
+
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
+@pytest.mark.parametrize("algorithm", VARIANTS[2:13], ids=str)
+def test_widened_chunks_equal_the_plain_path(algorithm, state_dtype, path, monkeypatch):
+    recipe = recipe_for(algorithm, kahan=True, state_dtype=state_dtype)
 
     def exact_weights():
         model = MIXED.model("bfloat16")
         optimizer, scheduler = optx_torch.build(recipe, model)
-        train(model, (optimizer, scheduler), gradients)
-        named = model.named_parameters()
-        return {n: (p + optimizer.state[p]["kahan_comp"]).detach().numpy() for n, p in named}
+        train(model, (optimizer, scheduler), MIXED.gradients(STEPS))
+        residues = {name: optimizer.state[p]["kahan_comp"] for name, p in model.named_parameters()}
+        return {name: x + residues[name].double().numpy() for name, x in weights(model).items()}
 
     quick = exact_weights()
-    monkeypatch.setattr(fused, "applies", lambda bucket: False)
+    take_the_plain_path(monkeypatch)
     start = Twins({}, weights(MIXED.model("bfloat16")))
     assert max(start.errors(quick, exact_weights(), STEPS, None).values()) < contract.BFLOAT16
 
@@ -76,7 +110,7 @@ def test_any_memory_layout(name, products):
 
 
 @pytest.mark.parametrize("compiler", [True, False])
-def test_compiled_sums_equal_plain_ones_and_need_no_compiler(compiler, monkeypatch):
+def test_compiled_sums_equal_plain_ones_and_need_no_compiler(compiler, monkeypatch, recwarn):
     recipe, gradients = recipe_for(optx.StableAdamW()), MIXED.gradients(STEPS, "spiky")
     monkeypatch.setattr(compiled, "_WORTHWHILE", 5000)
     monkeypatch.setattr(compiled, "_kernels", {})
@@ -85,6 +119,7 @@ def test_compiled_sums_equal_plain_ones_and_need_no_compiler(compiler, monkeypat
     elif not shutil.which("g++"):
         pytest.skip("needs a C++ compiler")
     got = MIXED.run_torch(recipe, gradients, "float32")
+    assert sum("torch.compile failed" in str(w.message) for w in recwarn) == (not compiler)
     assert [kernel is not None for kernel in compiled._kernels.values()] == [compiler]
     MIXED.assert_close(got, MIXED.run_torch(recipe, gradients), STEPS, "float32")
 
@@ -97,16 +132,32 @@ def test_muon_in_batches_equals_one_at_a_time(name, monkeypatch):
     MIXED.assert_close(batched, MIXED.run_torch(recipe, gradients), STEPS)
 
 
-@pytest.mark.parametrize("worthwhile", [1, 10**9], ids=["compiled", "plain"])
-def test_sums_over_a_large_tensor_keep_their_digits(worthwhile, monkeypatch):
-    monkeypatch.setattr(compiled, "_WORTHWHILE", worthwhile)
-    twins = Twins({"w": "bare"}, {"w": np.full(6_000_001, 0.1, "float32")})
+@pytest.mark.parametrize("shape", [(6_000_001,), (3001, 2000)])
+def test_sums_over_a_large_tensor_keep_their_digits(shape):
+    twins = Twins({"w": "bare"}, {"w": np.full(shape, 0.1, "float32")})
     model = twins.model("float32")
     recipe = optx.Recipe([optx.Group(optx.AdamWScale(eps=0))], optx.schedules.constant(0.5))
     optimizer, _ = optx_torch.build(recipe, model)
     train(model, optimizer, [twins.values])
-    assert optimizer.grad_norm.item() == pytest.approx(0.1 * 6_000_001**0.5, rel=1e-5)
-    assert model.w[-1].item() == pytest.approx(0.05, rel=1e-5)
+    assert optimizer.grad_norm.item() == pytest.approx(0.1 * model.w.numel() ** 0.5, rel=1e-5)
+    assert model.w.view(-1)[-1].item() == pytest.approx(0.05, rel=1e-5)
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_stable_adamws_mean_over_a_large_tensor_keeps_its_digits(compiles, monkeypatch):
+    if compiles and not shutil.which("g++"):
+        pytest.skip("needs a C++ compiler")
+    monkeypatch.setattr(compiled, "_WORTHWHILE", 1 if compiles else 10**9)
+    monkeypatch.setattr(compiled, "_kernels", {})
+    recipe = optx.Recipe([optx.Group(optx.StableAdamW())], optx.schedules.constant(0.5))
+
+    def last_value(size, dtype):
+        twins = Twins({"w": "bare"}, {"w": np.zeros(size, "float32")})
+        gradients = [{"w": np.full(size, g, "float32")} for g in (0.01, 0.3)]
+        return twins.run_torch(recipe, gradients, dtype)["w"][-1]
+
+    assert last_value(6_000_001, "float32") == pytest.approx(last_value(1, "float64"), rel=1e-5)
+    assert [kernel is not None for kernel in compiled._kernels.values()] == [True] * compiles
 
 
 @pytest.mark.parametrize("ns_steps", [1, 5, 12])

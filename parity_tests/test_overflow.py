@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import optx
-from optx_torch import buckets, fused
+from optx_torch import buckets
+from parity_tests.test_fast_paths import take_the_plain_path
 from parity_tests.twins import Twins
 
 STEPS = 4
@@ -16,7 +17,7 @@ RECIPE = optx.Recipe(
 )
 
 
-@pytest.mark.parametrize("path", ["jax", "fused", "fused, rates on the device", "plain"])
+@pytest.mark.parametrize("path", ["jax", "fused", "accelerator", "plain"])
 def test_stable_adamw_stays_finite_as_optimi_does(path, monkeypatch):
     gradients = TWINS.gradients(STEPS, "spiky")
     gradients[1]["a.weight"][0, 0] = 1e30
@@ -28,10 +29,10 @@ def test_stable_adamw_stays_finite_as_optimi_does(path, monkeypatch):
     kernel, calls = torch._fused_adamw_, []
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *a, **k: calls.append(kernel(*a, **k)))
     if path == "plain":
-        monkeypatch.setattr(fused, "applies", lambda bucket: False)
-    if path.endswith("device"):
-        monkeypatch.setattr(buckets.Bucket, "on_host", False)
+        take_the_plain_path(monkeypatch)
+    if path == "accelerator":
+        monkeypatch.setattr(buckets, "_HOST", "none")
     got = (TWINS.run_jax if path == "jax" else TWINS.run_torch)(RECIPE, gradients, "float32")
-    assert bool(calls) == path.startswith("fused")
+    assert bool(calls) == (path == "fused")
     assert all(np.isfinite(x).all() for x in got.values())
     TWINS.assert_close(got, expected, STEPS, "float32")

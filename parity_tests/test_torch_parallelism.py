@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import optx
 import optx_torch
@@ -100,6 +101,37 @@ def lacking_a_gradient(rank, mesh, ranks_without):
     return values(model)
 
 
+def muon_on_shards(shard):
+    """More matrices than ranks, with sides that the ranks do not divide."""
+    torch.manual_seed(0)
+    layers = [*(nn.Linear(6, 10) for _ in range(19)), nn.Linear(10, 6), nn.Linear(2, 2)]
+    model = shard(nn.Sequential(*layers, nn.Conv2d(3, 5, 2)).double())
+    optimizer, _ = optx_torch.build(SHARDED, model)
+    for _ in range(2):
+        for p in model.parameters():
+            p.grad = shards.copy_like(torch.randn(p.shape, dtype=p.dtype), p)
+        optimizer.step()
+    return values(model)
+
+
+def placed(mesh, *placements):
+    def shard(model):
+        for layer in model:
+            layer.weight = nn.Parameter(distribute_tensor(layer.weight.detach(), mesh, placements))
+        return model
+
+    return shard
+
+
+def with_tensor_parallelism(mesh):
+    def shard(model):
+        plan = {str(i): ColwiseParallel() if i % 3 else RowwiseParallel() for i in range(20)}
+        parallelize_module(model, mesh["shard"], plan)
+        return fully_shard(model, mesh=mesh["replicate"])
+
+    return shard
+
+
 def work(rank, folder):
     mesh, results = init_device_mesh("cpu", (RANKS,)), {}
     for name, flat in FLAT_RECIPES.items():
@@ -116,6 +148,18 @@ def work(rank, folder):
     results["lacking"] = lacking_a_gradient(rank, mesh, ranks_without=[0])
     replicated = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
     results["lacking in both replicas"] = lacking_a_gradient(rank, replicated, ranks_without=[0, 2])
+    results["muon"] = [
+        muon_on_shards(shard)
+        for shard in (
+            placed(mesh, Shard(0)),
+            placed(mesh, Shard(1)),
+            placed(mesh, Replicate()),
+            placed(replicated, Shard(1), Replicate()),
+            placed(replicated, Shard(0), Shard(0)),
+            placed(replicated, Shard(1), Shard(0)),
+            with_tensor_parallelism(replicated),
+        )
+    ]
     return results
 
 
@@ -176,6 +220,8 @@ def test_four_ranks_take_one_processs_step_or_all_refuse(results):
     for result in results:
         check_fsdp1(result)
         check_lacking_gradients(result)
+        for sharded in result["muon"]:
+            assert_same(sharded, muon_on_shards(lambda model: model))
 
 
 def test_offloaded_shards_communicate_on_the_device_of_their_mesh(monkeypatch):

@@ -1,0 +1,182 @@
+"""Our algorithms as in-place `_foreach` operations: a few kernels for any number of tensors.
+
+Each attaches to an exact type, and is tested against the algorithm's own function.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from optx.spec.algorithms import SGD, AdamW, AdamWScale, Lamb, Lion, StableAdamW, reach, running
+from optx_torch import reductions, shards
+from optx_torch.buckets import GRADIENT, PARAMETER, Arrays, Bucket, Clip, chunks, is_host, runs
+from optx_torch.ops import TorchOps
+from optx_torch.widening import in_dtype, shape_runs
+
+Tensors = Sequence[torch.Tensor]
+Means = Callable[[torch.Tensor], torch.Tensor]
+"""From sums over each tensor's local shard, along the last axis, to means over all of it."""
+
+_OPS = TorchOps()
+# `torch._foreach_*` is annotated for lists and tuples, and returns either.
+_torch: Any = torch
+
+
+def applies(bucket: Bucket) -> bool:
+    """Not to float64, the contract's main gate, where the algorithm's own function runs."""
+    return type(bucket.algorithm) in _ELEMENTWISE | _WITH_MEANS and bucket.dtype == torch.float32
+
+
+def update(bucket: Bucket, clip: Clip) -> None:
+    kind = type(bucket.algorithm)
+    if reach(bucket.algorithm) == "elements":
+        for chunk in chunks(bucket):
+            with in_dtype(chunk, bucket.dtype) as arrays:
+                _ELEMENTWISE[kind](bucket, arrays, gradients(bucket, arrays, clip))
+        return
+    for run in runs(bucket, bucket.chunk_size):
+
+        def means(sums: torch.Tensor, params: Tensors = bucket.params[run]) -> torch.Tensor:
+            sizes = torch.tensor([max(p.numel(), 1) for p in params], dtype=sums.dtype)
+            return shards.total(sums, bucket.split) / sizes.to(sums.device, non_blocking=True)
+
+        with in_dtype(bucket.part(run), bucket.dtype) as arrays:
+            _WITH_MEANS[kind](bucket, arrays, gradients(bucket, arrays, clip), means)
+
+
+def gradients(bucket: Bucket, arrays: Arrays, clip: Clip) -> Tensors:
+    """Clipped, and with L2 decay. They may be the caller's own, so nothing may write to them."""
+    grads: Tensors = arrays[GRADIENT]
+    if clip is not None:
+        grads = _torch._foreach_mul(grads, clip)
+    if bucket.h.weight_decay and running.decays_by_gradient(bucket.algorithm):
+        grads = _torch._foreach_add(grads, arrays[PARAMETER], alpha=bucket.h.weight_decay)
+    return grads
+
+
+def descend(bucket: Bucket, params: Tensors, directions: Tensors, scale: float = 1.0) -> None:
+    """`p ← p - η(scale × direction + decay)`."""
+    h = bucket.h
+    if h.weight_decay and not running.decays_by_gradient(bucket.algorithm):
+        decayed = _decayed(bucket, params, directions)
+        _torch._foreach_add_(params, decayed, alpha=-h.lr * h.weight_decay)
+    _torch._foreach_add_(params, directions, alpha=-h.lr * scale)
+
+
+def _decayed(bucket: Bucket, params: Tensors, directions: Tensors) -> Tensors:
+    """The parameters, with zeros where cautious decay spares them."""
+    if not bucket.h.cautious:
+        return params
+    mask: Tensors = _torch._foreach_mul(directions, params)
+    _torch._foreach_sign_(mask)
+    _torch._foreach_clamp_min_(mask, 0.0)
+    _torch._foreach_mul_(mask, params)
+    return mask
+
+
+def _scaled(xs: Tensors, factors: torch.Tensor) -> Tensors:
+    """Each temporary times its own factor. CUDA would run a list of scalars tensor by tensor."""
+    if len(xs) == 1 or is_host(factors.device):
+        _torch._foreach_mul_(xs, factors.unbind())
+        return xs
+    scaled: list[torch.Tensor] = []
+    alike = [list(xs[run]) for run in shape_runs(xs)]
+    for run, own in zip(alike, factors.split_with_sizes(list(map(len, alike))), strict=True):
+        scaled += torch.stack(run).mul_(own.view(len(run), *[1] * run[0].ndim)).unbind()
+    return scaled
+
+
+def _sgd(bucket: Bucket, arrays: Arrays, grads: Tensors) -> None:
+    h, directions = bucket.h, grads
+    if sums := arrays.get("momentum_sum"):
+        _torch._foreach_mul_(sums, h.momentum)
+        _torch._foreach_add_(sums, grads, alpha=1 - h.dampening if h.t > 1 else 1.0)
+        is_nesterov = getattr(bucket.algorithm, "nesterov", False)
+        directions = _torch._foreach_add(grads, sums, alpha=h.momentum) if is_nesterov else sums
+    descend(bucket, arrays[PARAMETER], directions)
+
+
+def _lion(bucket: Bucket, arrays: Arrays, grads: Tensors) -> None:
+    directions = _torch._foreach_lerp(grads, arrays["mu"], bucket.h.b1)
+    _torch._foreach_sign_(directions)
+    _torch._foreach_lerp_(arrays["mu"], grads, 1 - bucket.h.b2)
+    descend(bucket, arrays[PARAMETER], directions)
+
+
+def look_ahead(averages: Tensors, grads: Tensors, beta: float, correction: float) -> Tensors:
+    """Optax's Nesterov momentum, as `optx.spec.algorithms.adamw.look_ahead`."""
+    ahead: Tensors = _torch._foreach_mul(averages, beta / (1 - beta + beta * correction))
+    _torch._foreach_add_(ahead, grads, alpha=(1 - beta) / correction)
+    return ahead
+
+
+def _adam_directions(
+    bucket: Bucket, arrays: Arrays, grads: Tensors, eps: float
+) -> tuple[Tensors, float]:
+    """Update the moments. Returns temporaries and a number whose product is `m̂/(√v̂ + eps)`."""
+    h = bucket.h
+    first, root = h.bias_correction["b1"], math.sqrt(h.bias_correction["b2"])
+    _torch._foreach_lerp_(arrays["mu"], grads, 1 - h.b1)
+    _torch._foreach_mul_(arrays["nu"], h.b2)
+    _torch._foreach_addcmul_(arrays["nu"], grads, grads, 1 - h.b2)
+    below = _torch._foreach_sqrt(arrays["nu"])
+    _torch._foreach_add_(below, eps * root)
+    if not getattr(bucket.algorithm, "nesterov", False):
+        return _torch._foreach_div(arrays["mu"], below), root / first
+    ahead = look_ahead(arrays["mu"], grads, h.b1, first)
+    _torch._foreach_div_(ahead, below)
+    return ahead, root
+
+
+def _adamw(bucket: Bucket, arrays: Arrays, grads: Tensors) -> None:
+    descend(bucket, arrays[PARAMETER], *_adam_directions(bucket, arrays, grads, bucket.h.eps))
+
+
+def _add_decay(bucket: Bucket, params: Tensors, directions: Tensors, scale: float) -> None:
+    if bucket.h.weight_decay:
+        decayed = _decayed(bucket, params, directions)
+        _torch._foreach_add_(directions, decayed, alpha=bucket.h.weight_decay / scale)
+
+
+def _stable_adamw(bucket: Bucket, arrays: Arrays, grads: Tensors, means: Means) -> None:
+    algorithm, h, params = bucket.algorithm, bucket.h, arrays[PARAMETER]
+    assert isinstance(algorithm, StableAdamW)
+    directions, scale = _adam_directions(bucket, arrays, grads, h.eps)
+    terms = _torch._foreach_mul(grads, grads)
+    floor = h.eps**2 * h.bias_correction["b2"]
+    _torch._foreach_div_(terms, _torch._foreach_clamp_min(arrays["nu"], floor))
+    slowed = algorithm._factors(_OPS, h, means(reductions.sums_of_positive(terms))).step
+    del terms
+    _add_decay(bucket, params, directions, scale)
+    _torch._foreach_add_(params, _scaled(directions, slowed), alpha=-h.lr * scale)
+
+
+def _adamw_scale(bucket: Bucket, arrays: Arrays, grads: Tensors, means: Means) -> None:
+    algorithm, h, params = bucket.algorithm, bucket.h, arrays[PARAMETER]
+    assert isinstance(algorithm, AdamWScale)
+    factors = algorithm._factors(_OPS, h, means(reductions.sums_of_squares(params)))
+    directions, scale = _adam_directions(bucket, arrays, grads, factors.eps)
+    _torch._foreach_add_(params, _scaled(directions, factors.step), alpha=-h.lr * scale)
+    if h.weight_decay:
+        decayed = _decayed(bucket, params, directions)
+        _torch._foreach_add_(params, decayed, alpha=-h.lr * h.weight_decay)
+
+
+def _lamb(bucket: Bucket, arrays: Arrays, grads: Tensors, means: Means) -> None:
+    params = arrays[PARAMETER]
+    directions, scale = _adam_directions(bucket, arrays, grads, bucket.h.eps)
+    _add_decay(bucket, params, directions, scale)
+    squares = reductions.sums_of_squares([*params, *directions]).view(2, -1)
+    size, length = means(squares).sqrt().unbind()
+    ratios = torch.where(torch.minimum(size, length) == 0, scale, size / length)
+    _torch._foreach_add_(params, _scaled(directions, ratios), alpha=-bucket.h.lr)
+
+
+_ELEMENTWISE: dict[type, Callable[..., None]] = {SGD: _sgd, Lion: _lion, AdamW: _adamw}
+_WITH_MEANS: dict[type, Callable[..., None]] = {
+    StableAdamW: _stable_adamw,
+    AdamWScale: _adamw_scale,
+    Lamb: _lamb,
+}
