@@ -9,28 +9,36 @@ import numpy as np
 import optax
 
 import optx
-from benchmarks.recipes import CLIP, DECAY, RATE, recipe
+from benchmarks.recipes import DECAY, MOMENTUM, RATE, clip_norm, recipe
 from benchmarks.shapes import Shapes, is_matrix
 from benchmarks.timing import Contender
 
 
-def transformations(algorithm: str, shapes: Shapes, dtype: str) -> dict[str, Any]:
-    peer = {"optax.adamw": optax.adamw(RATE, weight_decay=DECAY)}
+def _peer(algorithm: str, shapes: Shapes) -> tuple[str, Any]:
     if algorithm == "Muon":
         numbers = {
             name: optax.contrib.MuonDimensionNumbers() if is_matrix(name, shape) else None
             for name, shape in shapes.items()
         }
-        peer = {
-            "optax.contrib.muon": optax.contrib.muon(
-                RATE,
-                weight_decay=DECAY,
-                adam_weight_decay=DECAY,
-                muon_weight_dimension_numbers=lambda _: numbers,
-            )
-        }
-    clipped = {name: optax.chain(optax.clip_by_global_norm(CLIP), tx) for name, tx in peer.items()}
-    return {"optx": optx.build(recipe(algorithm, dtype)), **clipped}
+        return "optax.contrib.muon", optax.contrib.muon(
+            RATE,
+            weight_decay=DECAY,
+            adam_weight_decay=DECAY,
+            muon_weight_dimension_numbers=lambda _: numbers,
+        )
+    if algorithm == "SGD":
+        return "optax.sgd", optax.chain(optax.add_decayed_weights(DECAY), optax.sgd(RATE, MOMENTUM))
+    if algorithm == "Adafactor":
+        return "optax.adafactor", optax.adafactor(RATE, weight_decay_rate=DECAY)
+    name = algorithm.lower() if algorithm in ("NAdamW", "Lion", "Lamb") else "adamw"
+    return f"optax.{name}", getattr(optax, name)(RATE, weight_decay=DECAY)
+
+
+def transformations(algorithm: str, shapes: Shapes, dtype: str) -> dict[str, Any]:
+    name, peer = _peer(algorithm, shapes)
+    if limit := clip_norm(algorithm):
+        peer = optax.chain(optax.clip_by_global_norm(limit), peer)
+    return {"optx": optx.build(recipe(algorithm, dtype)), name: peer}
 
 
 def compile_step(tx: Any, shapes: Shapes, dtype: str) -> tuple[Any, float]:

@@ -2,13 +2,23 @@
 
 import optx
 
-RATE, DECAY, CLIP = 1e-4, 0.01, 1.0
+RATE, DECAY, MOMENTUM = 1e-4, 0.01, 0.9
 ALGORITHMS = {
     "AdamW": optx.AdamW(),
+    "AdamW, unclipped": optx.AdamW(),
     "StableAdamW": optx.StableAdamW(),
     "AdamWScale": optx.AdamWScale(),
     "Muon": optx.Muon(),
+    "SGD": optx.SGD(MOMENTUM),
+    "NAdamW": optx.AdamW(nesterov=True),
+    "Lion": optx.Lion(),
+    "Lamb": optx.Lamb(),
+    "Adafactor": optx.Adafactor(),
 }
+
+
+def clip_norm(algorithm: str) -> float | None:
+    return None if algorithm.endswith("unclipped") else 1.0
 
 
 def recipe(algorithm: str, state_dtype: str) -> optx.Recipe:
@@ -19,6 +29,6 @@ def recipe(algorithm: str, state_dtype: str) -> optx.Recipe:
             optx.Group(optx.AdamW(), weight_decay=DECAY),
         ],
         optx.schedules.constant(RATE),
-        clip_norm=CLIP,
+        clip_norm=clip_norm(algorithm),
         state_dtype=state_dtype,
     )

@@ -28,6 +28,10 @@ def modernbert(layers: int = 22, width: int = 768, vocabulary: int = 50_368) -> 
     }
 
 
+def squares(side: int, count: int = 48) -> Shapes:
+    return {f"h{index}.w": (side, side) for index in range(count)}
+
+
 def small(tensors: int = 2000, width: int = 64) -> Shapes:
     kinds = [(width, width), (width,), (width // 2, width), (width,)]
     return {f"h{index // 4}.w{index % 4}": kinds[index % 4] for index in range(tensors)}

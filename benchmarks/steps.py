@@ -12,7 +12,6 @@ from benchmarks import jax_steps, shapes, torch_steps
 from benchmarks.recipes import ALGORITHMS
 from benchmarks.shapes import Shapes
 from benchmarks.timing import Contender, race
-from optx_torch.orthogonal import has_bfloat16
 
 SIDES = {
     "torch": torch_steps.contenders,
@@ -33,18 +32,17 @@ def header(*cells: str) -> None:
 def models(side: str, algorithm: str, options: argparse.Namespace) -> dict[str, Shapes]:
     if options.quick:
         return {"tiny": shapes.gpt2(1, 32, 100)}
-    large = {"GPT-2 small": shapes.gpt2(), "ModernBERT-base": shapes.modernbert()}
-    if algorithm == "Muon" and torch_steps.DEVICE == "cpu":
-        # A CPU takes a second for each layer; torch's Muon, without bfloat16 instructions, minutes.
-        slow = side == "torch" and not has_bfloat16(torch.device("cpu"))
-        width, layers = (256, 1) if slow else (768, 2)
-        large = {
-            f"GPT-2, {layers} × {width}": shapes.gpt2(layers, width, 6 * width),
-            f"ModernBERT, {layers} × {width}": shapes.modernbert(layers, width, 6 * width),
+    found = {"1M": shapes.squares(144), "6M": shapes.squares(352)}
+    if algorithm == "Muon" and torch_steps.DEVICE == "cpu":  # It takes a second for each layer.
+        found |= {
+            "GPT-2": shapes.gpt2(2, vocabulary=4608),
+            "ModernBERT": shapes.modernbert(2, vocabulary=4608),
         }
+    else:
+        found |= {"GPT-2": shapes.gpt2(), "ModernBERT": shapes.modernbert()}
     # XLA's CPU backend takes from one to many minutes to compile a step of 2,000 leaves.
     tensors = options.tensors or (200 if (side, jax.default_backend()) == ("JAX", "cpu") else 2000)
-    return large | {f"{tensors:,} small": shapes.small(tensors)}
+    return found | {"many small": shapes.small(tensors)}
 
 
 def measure(contenders: Sequence[Contender], budget: float) -> tuple[Contender, Contender]:
@@ -74,6 +72,7 @@ def step_table(options: argparse.Namespace) -> None:
         "state",
         "compile, s",
     )
+    ratios: dict[tuple[str, str], dict[str, list[str]]] = {}
     for side in options.side or SIDES:
         for algorithm in options.algorithm or ALGORITHMS:
             for model, own in models(side, algorithm, options).items():
@@ -81,7 +80,7 @@ def step_table(options: argparse.Namespace) -> None:
                     if options.model and not any(word in model for word in options.model):
                         continue
                     ours, peer = measure(
-                        SIDES[side](algorithm, own, dtype), 0 if options.quick else 3
+                        SIDES[side](algorithm, own, dtype), 0 if options.quick else options.seconds
                     )
                     copy = shapes.count(own) * jax.numpy.dtype(dtype).itemsize
                     ideal = (
@@ -90,6 +89,9 @@ def step_table(options: argparse.Namespace) -> None:
                         else 7 * copy / bandwidth
                     )
                     times = [f"{c.median * 1e3:,.1f} ±{c.spread:.0%}" for c in (ours, peer)]
+                    ratio = f"{ours.median / peer.median:.2f}"
+                    cells = ratios.setdefault((f"{side} {algorithm}", peer.name.split(" (")[0]), {})
+                    cells.setdefault(model, []).append(ratio)
                     row(
                         f"{side} {algorithm}",
                         model,
@@ -97,9 +99,7 @@ def step_table(options: argparse.Namespace) -> None:
                         times[0],
                         peer.name,
                         times[1],
-                        f"**{ours.median / peer.median:.2g}**"
-                        if ours.median < 0.1 * peer.median
-                        else f"**{ours.median / peer.median:.2f}**",
+                        f"**{ratio}**",
                         f"{ideal / ours.median:.0%}",
                         f"{ours.extra_bytes() / copy:.2f}",
                         f"{ours.state_bytes() / peer.state_bytes():.2f}",
@@ -109,13 +109,16 @@ def step_table(options: argparse.Namespace) -> None:
                     )
                     del ours, peer
                     gc.collect()
+    header("step", "peer", *next(iter(ratios.values()), ()))
+    for names, cells in ratios.items():
+        row(*names, *map(" / ".join, cells.values()))
 
 
 def compile_table(options: argparse.Namespace) -> None:
     layers = 1 if options.quick else 48
     header(f"JAX, {layers} unrolled layers", "ours, s", "peer", "its s", "ratio")
     own = shapes.gpt2(layers)
-    for algorithm in options.algorithm or ALGORITHMS:
+    for algorithm in options.algorithm or ("AdamW", "StableAdamW", "Muon"):
         pair = jax_steps.transformations(algorithm, own, "float32")
         rounds = [
             [jax_steps.compile_step(tx, own, "float32")[1] for tx in pair.values()]
@@ -129,7 +132,7 @@ def scaling_table(options: argparse.Namespace) -> None:
     header("step", "10 × the tensors", "10 × the parameters")
     tensors, rows = (4, 64) if options.quick else (40, 16_384)
     for side in options.side or SIDES:
-        for algorithm in options.algorithm or ALGORITHMS:
+        for algorithm in options.algorithm or ("AdamW", "StableAdamW", "Muon"):
             # Only one side grows, since Muon's work is in proportion to a matrix's long side.
             length, width = (rows, 64) if algorithm == "Muon" else (rows, 256)
             pairs: list[list[Shapes]] = [
@@ -161,6 +164,7 @@ def main() -> None:
     parser.add_argument("--dtype", action="append", choices=("float32", "bfloat16"))
     parser.add_argument("--model", action="append", help="a part of the model's name")
     parser.add_argument("--tensors", type=int, help="how many the model of small tensors has")
+    parser.add_argument("--seconds", type=float, default=3, help="of timing, for each row")
     parser.add_argument("--compiles", type=int, default=1, help="rounds of the compile table")
     options = parser.parse_args()
     print(

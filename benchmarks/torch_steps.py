@@ -3,14 +3,17 @@
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import optimi
 import torch
+import transformers
 
 import optx_torch
-from benchmarks.recipes import CLIP, DECAY, RATE, recipe
+from benchmarks.recipes import DECAY, MOMENTUM, RATE, clip_norm, recipe
 from benchmarks.shapes import Shapes, is_matrix
 from benchmarks.timing import Contender, peak_resident_growth, race
+from optx_torch.orthogonal import has_bfloat16
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -30,13 +33,13 @@ def _model(shapes: Shapes, dtype: str) -> torch.nn.Module:
 
 
 def _contender(
-    name: str, optimizers: Sequence[Any], clipped: Sequence[torch.Tensor], first: torch.Tensor
+    name: str, optimizers: Sequence[Any], params: Sequence[torch.Tensor], limit: float | None
 ) -> Contender:
     def step() -> None:
         # Clipping rescales the gradients, so one element is reset to keep the norm above the limit.
-        first.grad.view(-1)[0] = 1.05  # type: ignore[union-attr]
-        if clipped:
-            torch.nn.utils.clip_grad_norm_(clipped, CLIP, foreach=True)
+        params[0].grad.view(-1)[0] = 1.05  # type: ignore[union-attr]
+        if limit:
+            torch.nn.utils.clip_grad_norm_(params, limit, foreach=True)
         for optimizer in optimizers:
             optimizer.step()
         _finish()
@@ -55,37 +58,65 @@ def _contender(
     return Contender(name, step, state_bytes, extra_bytes)
 
 
-def contenders(algorithm: str, shapes: Shapes, dtype: str, peers: bool = True) -> list[Contender]:
-    """Ours first. All keep their state in the parameters' dtype."""
-    model = _model(shapes, dtype)
-    ours, _ = optx_torch.build(recipe(algorithm, dtype), model)
-    found = [_contender("optx", [ours], (), next(model.parameters()))]
+class _Float32Muon(torch.optim.Muon):
+    """Without instructions for them its bfloat16 products would be 20 to 70 times slower."""
 
-    def peer(name: str, make: Callable[[list[torch.Tensor]], list[Any]]) -> None:
-        params: list[torch.Tensor] = list(_model(shapes, dtype).parameters())
-        with warnings.catch_warnings(action="ignore"):
-            found.append(_contender(name, make(params), params, params[0]))
+    def step(self, closure: Any = None) -> Any:
+        with mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.to(torch.float32, copy=True)):
+            return super().step(closure)
 
-    def fused(params: list[torch.Tensor]) -> list[Any]:
-        return [torch.optim.AdamW(params, RATE, weight_decay=DECAY, fused=True)]
+
+Peer = Callable[[list[torch.Tensor]], list[Any]]
+
+
+def _peers(algorithm: str, shapes: Shapes) -> dict[str, Peer]:
+    def one(make: Any, **options: Any) -> Peer:
+        return lambda params: [make(params, lr=RATE, weight_decay=DECAY, **options)]
+
+    fused = one(torch.optim.AdamW, fused=True)
+    is_native = has_bfloat16(torch.device(DEVICE))
 
     def muon(params: list[torch.Tensor]) -> list[Any]:
         flags = [is_matrix(*item) for item in shapes.items()]
         matrices, rest = (
             [p for p, f in zip(params, flags, strict=True) if f == want] for want in (True, False)
         )
-        return [torch.optim.Muon(matrices, RATE, weight_decay=DECAY), *fused(rest)]
+        stock = one(torch.optim.Muon if is_native else _Float32Muon)
+        return stock(matrices) + (fused(rest) if rest else [])
 
-    if not peers:
-        return found
-    if algorithm == "StableAdamW":
-        for mode in ("foreach", "triton" if DEVICE == "cuda" else "loop"):
-            options = {"foreach": mode == "foreach", "triton": mode == "triton", "kahan_sum": False}
-            peer(f"optimi ({mode})", lambda ps, o=options: [optimi.StableAdamW(ps, RATE, **o)])  # type: ignore[misc]
-    elif algorithm == "Muon":
-        peer("torch.optim.Muon", muon)
-    else:
-        peer("fused AdamW", fused)
+    def from_optimi(name: str) -> dict[str, Peer]:
+        return {
+            f"optimi {name} ({mode})": one(
+                getattr(optimi, name),
+                foreach=mode == "foreach",
+                triton=mode == "triton",
+                kahan_sum=False,
+            )
+            for mode in ("foreach", "triton" if DEVICE == "cuda" else "loop")
+        }
+
+    nadam = {"decoupled_weight_decay": True, "foreach": DEVICE == "cuda"}
+    return {
+        "Muon": {"torch.optim.Muon" + ("" if is_native else " in float32"): muon},
+        "StableAdamW": from_optimi("StableAdamW"),
+        # torch has no Lamb. This peer also takes a mean over each tensor, though only one.
+        "Lamb": from_optimi("StableAdamW"),
+        "Lion": from_optimi("Lion"),
+        "SGD": {"fused SGD": one(torch.optim.SGD, momentum=MOMENTUM, fused=True)},
+        "NAdamW": {"torch.optim.NAdam": one(torch.optim.NAdam, **nadam)},
+        "Adafactor": {"transformers": one(transformers.Adafactor, relative_step=False)},
+    }.get(algorithm, {"fused AdamW": fused})
+
+
+def contenders(algorithm: str, shapes: Shapes, dtype: str, peers: bool = True) -> list[Contender]:
+    """Ours first. All keep their state in the parameters' dtype."""
+    model = _model(shapes, dtype)
+    ours, _ = optx_torch.build(recipe(algorithm, dtype), model)
+    found = [_contender("optx", [ours], list(model.parameters()), None)]
+    for name, make in _peers(algorithm, shapes).items() if peers else ():
+        params: list[torch.Tensor] = list(_model(shapes, dtype).parameters())
+        with warnings.catch_warnings(action="ignore"):
+            found.append(_contender(name, make(params), params, clip_norm(algorithm)))
     return found
 
 

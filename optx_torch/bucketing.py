@@ -1,7 +1,10 @@
-"""Sort a group's parameters into buckets, and check all that the fast paths take on trust."""
+"""Sort a group's parameters into buckets, and check all that the fast paths take on trust.
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+This runs at every step, so it works on whole lists at a time and leaves the loops to C.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,113 +19,136 @@ from optx_torch.state import RESIDUE_KEY, ParameterState, Stored, conform, settl
 
 SlotsOf = Callable[[torch.Tensor], Mapping[str, Stored]]
 
+_SHAPE, _KIND = operator.attrgetter("shape"), operator.attrgetter("dtype", "device")
+_LAYOUT, _STEP = operator.attrgetter("layout"), operator.itemgetter("step")
 
-class Member(NamedTuple):
-    """A parameter that takes this step."""
 
-    name: str
-    p: torch.Tensor
-    g: torch.Tensor
-    state: ParameterState
+class Members(NamedTuple):
+    """The parameters that take this step, as parallel lists."""
+
+    names: list[str]
+    params: list[torch.Tensor]
+    grads: list[torch.Tensor]
+    states: list[ParameterState]
+    shapes: list[torch.Size]
+
+    def split_by(self, keys: Iterable[Hashable]) -> list["Members"]:
+        keys = list(keys)
+        if keys.count(keys[0]) == len(keys):
+            return [self]
+        alike: dict[Hashable, list[int]] = {}
+        for index, key in enumerate(keys):
+            alike.setdefault(key, []).append(index)
+        return list(map(self.take, alike.values()))
+
+    def take(self, indices: Sequence[int]) -> "Members":
+        columns: Any = ([column[index] for index in indices] for column in self)
+        return Members(*columns)
 
 
 def make_buckets(
-    group: ParamGroup, algorithm: Algorithm, members: Iterable[Member], slots_of: SlotsOf
+    group: ParamGroup, algorithm: Algorithm, members: Members, slots_of: SlotsOf
 ) -> Iterator[Bucket]:
     for alike in _sort(members, algorithm):
-        slots = slots_of(alike[0].p)
-        runs: Iterable[list[Member]] = [alike]
+        slots = slots_of(alike.params[0])
+        runs = [alike]
         if not _state_fits(alike, slots):
-            for name, p, _, state in alike:
+            for name, p, _, state, _ in zip(*alike, strict=True):
                 conform(name, p, state, slots)
                 settle_residue(p, state, slots)
-            runs = _sort(alike, algorithm)
+            runs = alike.split_by(
+                tuple(s[x.key].dtype for x in slots.values()) for s in alike.states
+            )
         for run in runs:
-            # Updates in a batch are read together and written together, so the last would win.
-            if _share_memory(run):
-                yield from (
-                    replace(_bucket(group, algorithm, [m], slots), overlaps=True) for m in run
-                )
-            else:
+            if not _share_memory(run.params):
                 yield _bucket(group, algorithm, run, slots)
+                continue
+            # Updates in a batch are read together and written together, so the last would win.
+            for alone in run.split_by(run.names):
+                yield replace(_bucket(group, algorithm, alone, slots), overlaps=True)
 
 
-def _sort(members: Iterable[Member], algorithm: Algorithm) -> Iterable[list[Member]]:
-    """Equal shapes become neighbours, and get a bucket to themselves where the path stacks it."""
-    stacks = reach(algorithm) in ("matrix", "anything")
-    stacks_on_host = stacks or type(algorithm) in (StableAdamW, AdamWScale)
-    alike: dict[tuple[Any, ...], list[Member]] = {}
-    for member in members:
-        name, p, g, state = member
+def _sort(members: Members, algorithm: Algorithm) -> Iterator[Members]:
+    _, params, grads, states, shapes = members
+    if not params:
+        return
+    if list(map(_SHAPE, grads)) != shapes or set(map(_LAYOUT, grads)) != {torch.strided}:
+        _refuse_gradients(members)
+    columns = [map(_KIND, params), map(_KIND, grads), map(_STEP, states), map(len, states)]
+    if any(issubclass(kind, shards.DTensor) for kind in set(map(type, params))):
+        columns.append(map(shards.split_of, params))
+    kind = reach(algorithm)
+    for alike in members.split_by(zip(*columns, strict=True)):
+        device = alike.params[0].device
+        if alike.grads[0].is_complex() or alike.grads[0].device != device:
+            _refuse_gradients(alike)
+        is_cpu = is_host(device)
+        if kind in ("matrix", "anything") or (
+            is_cpu and type(algorithm) in (StableAdamW, AdamWScale)
+        ):
+            yield from alike.split_by(alike.shapes)
+        elif is_cpu:
+            yield alike
+        else:  # Equal shapes become neighbours, so that they stack.
+            yield alike.take(sorted(range(len(alike.shapes)), key=alike.shapes.__getitem__))
+
+
+def _refuse_gradients(members: Members) -> None:
+    for name, p, g, _, shape in zip(*members, strict=True):
         if g.layout is not torch.strided or g.is_complex():
             kind = "complex" if g.is_complex() else f"sparse ({g.layout})"
             raise OptxError(f"the gradient of {name} must be dense and real, got a {kind} one")
-        shape, device = p.shape, p.device
-        if g.shape != shape or g.device != device:
+        if g.shape != shape or g.device != p.device:
             raise OptxError(
-                f"{name} has shape {tuple(shape)} on {device}, but its gradient has "
+                f"{name} has shape {tuple(shape)} on {p.device}, but its gradient has "
                 f"{tuple(g.shape)} on {g.device}: call zero_grad after resizing or moving it"
             )
-        key = (
-            state["step"],
-            device,
-            p.dtype,
-            g.dtype,
-            getattr(next(reversed(state.values())), "dtype", None),
-            len(state),
-            shards.split_of(p),
-            shape,
-        )
-        alike.setdefault(key, []).append(member)
-    joined: dict[tuple[Any, ...], list[Member]] = {}
-    for key, run in alike.items():
-        by_shape = stacks_on_host if is_host(run[0].p.device) else stacks
-        joined.setdefault(key if by_shape else key[:-1], []).extend(run)
-    return joined.values()
 
 
-def _state_fits(alike: Sequence[Member], slots: Mapping[str, Stored]) -> bool:
+def _state_fits(alike: Members, slots: Mapping[str, Stored]) -> bool:
     """torch's fused kernel checks nothing, and writes past the end of state that is too short."""
-    first, shapes = alike[0], [member.p.shape for member in alike]
-    device, split = first.p.device, shards.split_of(first.p)
-    if RESIDUE_KEY in first.state and all(key != RESIDUE_KEY for key, *_ in slots.values()):
+    p, states = alike.params[0], alike.states
+    if RESIDUE_KEY in states[0] and all(key != RESIDUE_KEY for key, *_ in slots.values()):
         return False
     for key, slot, dtype in slots.values():
-        arrays = [member.state.get(key) for member in alike]
-        wanted = shapes if slot.shape is None else [slot.shape] * len(alike)
-        for x, shape in zip(arrays, wanted, strict=True):
-            if x is None or x.shape != shape or x.device != device:
-                return False
-        if dtype == torch.float64 != first.state[key].dtype:
+        try:
+            arrays = list(map(operator.itemgetter(key), states))
+        except KeyError:
             return False
-        if slot.shape is None and shards.split_of(first.state[key]) != split:
+        shapes = alike.shapes if slot.shape is None else [slot.shape] * len(arrays)
+        kinds = list(map(_KIND, arrays))
+        wanted = dtype if dtype == torch.float64 else arrays[0].dtype, p.device
+        if list(map(_SHAPE, arrays)) != shapes or kinds.count(wanted) != len(kinds):
+            return False
+        if slot.shape is None and shards.split_of(arrays[0]) != shards.split_of(p):
             return False
     return True
 
 
-def _share_memory(members: Sequence[Member]) -> bool:
-    first = members[0].p
-    if len(members) == 1 or first.is_meta or shards.split_of(first) is not None:
+def _share_memory(params: Sequence[torch.Tensor]) -> bool:
+    if len(params) == 1 or params[0].is_meta or shards.split_of(params[0]) is not None:
         return False
-    spans = sorted((p.data_ptr(), _extent(p)) for _, p, _, _ in members if p.numel())
-    return any(start + size > after for (start, size), (after, _) in itertools.pairwise(spans))
+    starts = list(map(torch.Tensor.data_ptr, params))
+    is_dense = all(map(torch.Tensor.is_contiguous, params))
+    sizes = map(operator.attrgetter("nbytes") if is_dense else _extent, params)
+    ends = sorted(map(operator.add, starts, sizes))
+    return any(map(operator.gt, ends, sorted(starts)[1:]))
 
 
 def _extent(p: torch.Tensor) -> int:
     """The bytes from its first element to the end of its last."""
-    if p.is_contiguous():
-        return p.nbytes
     last = sum((size - 1) * stride for size, stride in zip(p.shape, p.stride(), strict=True))
-    return (last + 1) * p.element_size()
+    return (last + 1) * p.element_size() if p.numel() else 0
 
 
 def _bucket(
-    group: ParamGroup, algorithm: Algorithm, members: Sequence[Member], slots: Mapping[str, Stored]
+    group: ParamGroup, algorithm: Algorithm, members: Members, slots: Mapping[str, Stored]
 ) -> Bucket:
-    params, split = [member.p for member in members], shards.split_of(members[0].p)
-    arrays = {PARAMETER: params, GRADIENT: [member.g for member in members]}
-    arrays |= {name: [m.state[stored.key] for m in members] for name, stored in slots.items()}
+    params, split = members.params, shards.split_of(members.params[0])
+    arrays = {PARAMETER: params, GRADIENT: members.grads}
+    for name, stored in slots.items():
+        arrays[name] = list(map(operator.itemgetter(stored.key), members.states))
     if split is not None and reach(algorithm) != "anything":
         arrays = {name: list(map(shards.local, xs, params)) for name, xs in arrays.items()}
-    h = settings_in_force(group, algorithm, members[0].state["step"] + 1)
-    return Bucket(algorithm, h, split, params, arrays)
+    h = settings_in_force(group, algorithm, members.states[0]["step"] + 1)
+    return Bucket(algorithm, h, split, params, arrays, members.states)

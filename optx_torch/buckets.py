@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -45,6 +46,7 @@ class Bucket:
     params: list[torch.Tensor]
     arrays: Arrays
     """The fast paths get local shards."""
+    states: list[dict[str, Any]]
     overlaps: bool = False
     """Whether its one parameter shares memory with another."""
 

@@ -5,7 +5,7 @@ Each attaches to an exact type, and is tested against the algorithm's own functi
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,8 +20,17 @@ Means = Callable[[torch.Tensor], torch.Tensor]
 """From sums over each tensor's local shard, along the last axis, to means over all of it."""
 
 _OPS = TorchOps()
+_SMALLEST_PENDING_SCALE = 1e-6
 # `torch._foreach_*` is annotated for lists and tuples, and returns either.
 _torch: Any = torch
+
+
+class Gradients(NamedTuple):
+    """The tensors may be the caller's own, so nothing may write to them."""
+
+    tensors: Tensors
+    scale: float
+    """What they are still to be multiplied by: on a CPU, clipping needs no pass of its own."""
 
 
 def applies(bucket: Bucket) -> bool:
@@ -46,14 +55,38 @@ def update(bucket: Bucket, clip: Clip) -> None:
             _WITH_MEANS[kind](bucket, arrays, gradients(bucket, arrays, clip), means)
 
 
-def gradients(bucket: Bucket, arrays: Arrays, clip: Clip) -> Tensors:
-    """Clipped, and with L2 decay. They may be the caller's own, so nothing may write to them."""
-    grads: Tensors = arrays[GRADIENT]
-    if clip is not None:
+def gradients(bucket: Bucket, arrays: Arrays, clip: Clip) -> Gradients:
+    """Clipped, and with L2 decay."""
+    grads, scale = arrays[GRADIENT], 1.0
+    if clip is not None and bucket.on_host and float(clip) > _SMALLEST_PENDING_SCALE:
+        scale = float(clip)
+    elif clip is not None:
         grads = _torch._foreach_mul(grads, clip)
     if bucket.h.weight_decay and running.decays_by_gradient(bucket.algorithm):
-        grads = _torch._foreach_add(grads, arrays[PARAMETER], alpha=bucket.h.weight_decay)
-    return grads
+        grads = _torch._foreach_add(grads, arrays[PARAMETER], alpha=bucket.h.weight_decay / scale)
+    return Gradients(grads, scale)
+
+
+def accumulate(sums: Tensors, beta: float, grads: Gradients, weight: float) -> None:
+    """`s ← βs + weight·g`."""
+    if grads.scale == 1 and weight == 1 - beta:
+        _torch._foreach_lerp_(sums, grads.tensors, weight)
+    else:
+        _torch._foreach_mul_(sums, beta)
+        _torch._foreach_add_(sums, grads.tensors, alpha=weight * grads.scale)
+
+
+def mix(sums: Tensors, beta: float, grads: Gradients, weight: float) -> tuple[Tensors, float]:
+    """Temporaries, and a positive number whose product with them is `βs + weight·g`."""
+    share = weight * grads.scale
+    return _torch._foreach_add(grads.tensors, sums, alpha=beta / share), share
+
+
+def look_ahead(
+    averages: Tensors, beta: float, grads: Gradients, correction: float
+) -> tuple[Tensors, float]:
+    """Optax's Nesterov momentum, as `optx.spec.algorithms.adamw.look_ahead`."""
+    return mix(averages, beta / (1 - beta + beta * correction), grads, (1 - beta) / correction)
 
 
 def descend(bucket: Bucket, params: Tensors, directions: Tensors, scale: float = 1.0) -> None:
@@ -88,49 +121,44 @@ def _scaled(xs: Tensors, factors: torch.Tensor) -> Tensors:
     return scaled
 
 
-def _sgd(bucket: Bucket, arrays: Arrays, grads: Tensors) -> None:
-    h, directions = bucket.h, grads
+def _sgd(bucket: Bucket, arrays: Arrays, grads: Gradients) -> None:
+    h, (directions, scale) = bucket.h, grads
     if sums := arrays.get("momentum_sum"):
-        _torch._foreach_mul_(sums, h.momentum)
-        _torch._foreach_add_(sums, grads, alpha=1 - h.dampening if h.t > 1 else 1.0)
+        accumulate(sums, h.momentum, grads, 1 - h.dampening if h.t > 1 else 1.0)
         is_nesterov = getattr(bucket.algorithm, "nesterov", False)
-        directions = _torch._foreach_add(grads, sums, alpha=h.momentum) if is_nesterov else sums
-    descend(bucket, arrays[PARAMETER], directions)
+        directions, scale = mix(sums, h.momentum, grads, 1.0) if is_nesterov else (sums, 1.0)
+    descend(bucket, arrays[PARAMETER], directions, scale)
 
 
-def _lion(bucket: Bucket, arrays: Arrays, grads: Tensors) -> None:
-    directions = _torch._foreach_lerp(grads, arrays["mu"], bucket.h.b1)
+def _lion(bucket: Bucket, arrays: Arrays, grads: Gradients) -> None:
+    h = bucket.h
+    directions, _ = mix(arrays["mu"], h.b1, grads, 1 - h.b1)
     _torch._foreach_sign_(directions)
-    _torch._foreach_lerp_(arrays["mu"], grads, 1 - bucket.h.b2)
+    accumulate(arrays["mu"], h.b2, grads, 1 - h.b2)
     descend(bucket, arrays[PARAMETER], directions)
-
-
-def look_ahead(averages: Tensors, grads: Tensors, beta: float, correction: float) -> Tensors:
-    """Optax's Nesterov momentum, as `optx.spec.algorithms.adamw.look_ahead`."""
-    ahead: Tensors = _torch._foreach_mul(averages, beta / (1 - beta + beta * correction))
-    _torch._foreach_add_(ahead, grads, alpha=(1 - beta) / correction)
-    return ahead
 
 
 def _adam_directions(
-    bucket: Bucket, arrays: Arrays, grads: Tensors, eps: float
+    bucket: Bucket, arrays: Arrays, grads: Gradients, eps: float
 ) -> tuple[Tensors, float]:
     """Update the moments. Returns temporaries and a number whose product is `m̂/(√v̂ + eps)`."""
     h = bucket.h
     first, root = h.bias_correction["b1"], math.sqrt(h.bias_correction["b2"])
-    _torch._foreach_lerp_(arrays["mu"], grads, 1 - h.b1)
+    accumulate(arrays["mu"], h.b1, grads, 1 - h.b1)
     _torch._foreach_mul_(arrays["nu"], h.b2)
-    _torch._foreach_addcmul_(arrays["nu"], grads, grads, 1 - h.b2)
+    _torch._foreach_addcmul_(
+        arrays["nu"], grads.tensors, grads.tensors, (1 - h.b2) * grads.scale**2
+    )
     below = _torch._foreach_sqrt(arrays["nu"])
     _torch._foreach_add_(below, eps * root)
     if not getattr(bucket.algorithm, "nesterov", False):
         return _torch._foreach_div(arrays["mu"], below), root / first
-    ahead = look_ahead(arrays["mu"], grads, h.b1, first)
+    ahead, scale = look_ahead(arrays["mu"], h.b1, grads, first)
     _torch._foreach_div_(ahead, below)
-    return ahead, root
+    return ahead, root * scale
 
 
-def _adamw(bucket: Bucket, arrays: Arrays, grads: Tensors) -> None:
+def _adamw(bucket: Bucket, arrays: Arrays, grads: Gradients) -> None:
     descend(bucket, arrays[PARAMETER], *_adam_directions(bucket, arrays, grads, bucket.h.eps))
 
 
@@ -140,20 +168,23 @@ def _add_decay(bucket: Bucket, params: Tensors, directions: Tensors, scale: floa
         _torch._foreach_add_(directions, decayed, alpha=bucket.h.weight_decay / scale)
 
 
-def _stable_adamw(bucket: Bucket, arrays: Arrays, grads: Tensors, means: Means) -> None:
+def _stable_adamw(bucket: Bucket, arrays: Arrays, grads: Gradients, means: Means) -> None:
     algorithm, h, params = bucket.algorithm, bucket.h, arrays[PARAMETER]
     assert isinstance(algorithm, StableAdamW)
     directions, scale = _adam_directions(bucket, arrays, grads, h.eps)
-    terms = _torch._foreach_mul(grads, grads)
+    terms = _torch._foreach_mul(grads.tensors, grads.tensors)
     floor = h.eps**2 * h.bias_correction["b2"]
     _torch._foreach_div_(terms, _torch._foreach_clamp_min(arrays["nu"], floor))
-    slowed = algorithm._factors(_OPS, h, means(reductions.sums_of_positive(terms))).step
+    sums = reductions.sums_of_positive(terms)
+    slowed = algorithm._factors(
+        _OPS, h, means(sums if grads.scale == 1 else sums * grads.scale**2)
+    ).step
     del terms
     _add_decay(bucket, params, directions, scale)
     _torch._foreach_add_(params, _scaled(directions, slowed), alpha=-h.lr * scale)
 
 
-def _adamw_scale(bucket: Bucket, arrays: Arrays, grads: Tensors, means: Means) -> None:
+def _adamw_scale(bucket: Bucket, arrays: Arrays, grads: Gradients, means: Means) -> None:
     algorithm, h, params = bucket.algorithm, bucket.h, arrays[PARAMETER]
     assert isinstance(algorithm, AdamWScale)
     factors = algorithm._factors(_OPS, h, means(reductions.sums_of_squares(params)))
@@ -164,7 +195,7 @@ def _adamw_scale(bucket: Bucket, arrays: Arrays, grads: Tensors, means: Means) -
         _torch._foreach_add_(params, decayed, alpha=-h.lr * h.weight_decay)
 
 
-def _lamb(bucket: Bucket, arrays: Arrays, grads: Tensors, means: Means) -> None:
+def _lamb(bucket: Bucket, arrays: Arrays, grads: Gradients, means: Means) -> None:
     params = arrays[PARAMETER]
     directions, scale = _adam_directions(bucket, arrays, grads, bucket.h.eps)
     _add_decay(bucket, params, directions, scale)

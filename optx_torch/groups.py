@@ -1,6 +1,7 @@
 """A recipe's decisions as parameter groups: plain values under torch's usual names."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -134,7 +135,17 @@ def from_settings(group: Mapping[str, Any]) -> Algorithm:
     """Read at every step, so that whatever changes a group's values takes effect."""
     cls = registry.named(group["algorithm"])
     values = {**group, **dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))}
-    return cls(**{f.name: values[f.name] for f in dataclasses.fields(cls) if f.name in values})
+    own = {f.name: values[f.name] for f in dataclasses.fields(cls) if f.name in values}
+    if all(isinstance(value, float | int | str | None) for value in own.values()):
+        return _made(cls, **own)
+    return cls(**own)
+
+
+@functools.lru_cache(64, typed=True)
+def _made(cls: Any, /, **settings: Any) -> Algorithm:
+    """Validating the settings again would cost a small model a tenth of its step."""
+    made: Algorithm = cls(**settings)
+    return made
 
 
 def refuse_ignored_settings(group: Mapping[str, Any], algorithm: Algorithm) -> None:

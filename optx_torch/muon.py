@@ -83,19 +83,15 @@ def _update_batch(matrices: Sequence[Matrix], clip: Clip, turn: int) -> None:
 def _advance(bucket: Bucket, arrays: Arrays, clip: Clip) -> foreach.Tensors:
     """Update the momentum, and return the matrices to orthogonalise, as `Muon._momentum` does."""
     muon, h, grads = _muon(bucket), bucket.h, foreach.gradients(bucket, arrays, clip)
-    ahead: foreach.Tensors
-    if muon.form == "sum":
-        sums = arrays["momentum_sum"]
-        _torch._foreach_mul_(sums, h.momentum)
-        _torch._foreach_add_(sums, grads)
-        ahead = _torch._foreach_add(grads, sums, alpha=h.momentum) if muon.nesterov else sums
-        return ahead
-    averages = arrays["momentum"]
-    _torch._foreach_lerp_(averages, grads, 1 - h.momentum)
-    if muon.form == "torch":
-        ahead = _torch._foreach_lerp(grads, averages, h.momentum) if muon.nesterov else averages
-    elif muon.nesterov:
-        ahead = foreach.look_ahead(averages, grads, h.momentum, h.bias_correction["momentum"])
+    beta, is_sum = h.momentum, muon.form == "sum"
+    momenta, weight = (arrays["momentum_sum"], 1.0) if is_sum else (arrays["momentum"], 1 - beta)
+    foreach.accumulate(momenta, beta, grads, weight)
+    correction = h.bias_correction["momentum"] if muon.form == "optax" else 1.0
+    if not muon.nesterov:
+        return momenta if correction == 1 else _torch._foreach_div(momenta, correction)
+    if muon.form == "optax":
+        ahead, scale = foreach.look_ahead(momenta, beta, grads, correction)
     else:
-        ahead = _torch._foreach_div(averages, h.bias_correction["momentum"])
+        ahead, scale = foreach.mix(momenta, beta, grads, weight)
+    _torch._foreach_mul_(ahead, scale)  # The guard on the norm makes the size matter.
     return ahead

@@ -13,7 +13,7 @@ from optx.spec.algorithms import Algorithm
 from optx.spec.errors import OptxError, listing
 from optx.spec.recipe import Recipe
 from optx_torch import checkpoint, ranks
-from optx_torch.bucketing import Member, make_buckets
+from optx_torch.bucketing import Members, make_buckets
 from optx_torch.buckets import Bucket
 from optx_torch.groups import (
     UPDATES_KEY,
@@ -122,8 +122,8 @@ class RecipeOptimizer(GroupedByRecipe):
                 self._grad_norm = take_step(buckets, recipe.clip_norm, recipe.clip_eps, norm)
                 self.learning_rate = self._shared_rate()
         for bucket in buckets:
-            for p in bucket.params:
-                self.state[p]["step"] = bucket.h.t
+            for state in bucket.states:
+                state["step"] = bucket.h.t
         self._on_load = None
         self._go_to(self._updates + 1)
         return loss
@@ -148,19 +148,20 @@ class RecipeOptimizer(GroupedByRecipe):
                 slots_of = functools.partial(self._stored, group, algorithm=algorithm)
                 yield from make_buckets(group, algorithm, self._members(group, zeros), slots_of)
 
-    def _members(
-        self, group: ParamGroup, zeros: Mapping[torch.Tensor, torch.Tensor]
-    ) -> Iterator[Member]:
-        for index, (name, p) in enumerate(zip(names_of(group), group["params"], strict=True)):
-            if (g := p.grad) is None and (g := zeros.get(p)) is None:
-                continue
-            state = self.state.get(p)
-            if not state or not state.get("step"):
-                # Only now, in case the model was moved, cast or sharded since.
-                self._check_shapes(group, [index])
-                state = self.state[p] = self._stepped_state(name, p) or {"step": 0}
-                self._keys[name] = p
-            yield Member(name, p, g, state)
+    def _members(self, group: ParamGroup, zeros: Mapping[torch.Tensor, torch.Tensor]) -> Members:
+        names, params = names_of(group), group["params"]
+        grads = [zeros.get(p, p.grad) for p in params] if zeros else [p.grad for p in params]
+        states: list[Any] = list(map(self.state.get, params))
+        indices = [index for index, g in enumerate(grads) if g is not None]
+        # Only now, in case the model was moved, cast or sharded since.
+        if fresh := [i for i in indices if not states[i] or not states[i].get("step")]:
+            self._check_shapes(group, fresh)
+        for index in fresh:
+            name, p = names[index], params[index]
+            states[index] = self.state[p] = self._stepped_state(name, p) or {"step": 0}
+            self._keys[name] = p
+        members = Members(names, params, grads, states, [p.shape for p in params])
+        return members if len(indices) == len(params) else members.take(indices)
 
     def _stepped_state(self, name: str, p: torch.Tensor) -> ParameterState | None:
         """A parameter's state if it has taken a step, also under a tensor that `p` replaced."""

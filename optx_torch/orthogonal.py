@@ -7,6 +7,9 @@ from typing import Any
 import torch
 
 from optx.spec.algorithms.newton_schulz import NewtonSchulz
+from optx_torch.buckets import working_dtype
+
+_SHORTEST_HALVED_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,7 @@ class _Products:
     xp: Any = torch
 
     def norm(self, x: torch.Tensor) -> torch.Tensor:
-        wide = torch.promote_types(x.dtype, torch.float32)
+        wide = working_dtype(x)
         # Row by row first: one long sum loses digits on a CPU.
         rows = torch.linalg.vector_norm(
             x, dim=-1 if x.stride(-1) == 1 else -2, keepdim=True, dtype=wide
@@ -36,6 +39,33 @@ class _Products:
         self, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: float, alpha: float = 1.0
     ) -> torch.Tensor:
         return torch.baddbmm(x, a, b, beta=beta, alpha=alpha)
+
+
+class _HalvedProducts(_Products):
+    """`XXᵀ` and its square are symmetric, so a CPU can mirror a quarter of each."""
+
+    def matmul(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        if not a.is_set_to(b.mT):
+            return super().matmul(a, b)
+        return _symmetric(a.new_empty(len(a), a.shape[1], a.shape[1]), a, b, 0.0, 1.0)
+
+    def addmm(
+        self, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: float, alpha: float = 1.0
+    ) -> torch.Tensor:
+        if not (x is a is b):
+            return super().addmm(x, a, b, beta=beta, alpha=alpha)
+        return _symmetric(x.clone(), a, b, beta, alpha)
+
+
+def _symmetric(
+    x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: float, alpha: float
+) -> torch.Tensor:
+    half = x.shape[1] // 2
+    for total, left, right in zip(x, a, b, strict=True):
+        total[:half].addmm_(left[:half], right, beta=beta, alpha=alpha)
+        total[half:, half:].addmm_(left[half:], right[:, half:], beta=beta, alpha=alpha)
+        total[half:, :half] = total[:half, half:].T
+    return x
 
 
 @functools.cache
@@ -69,7 +99,7 @@ def product_dtype(
 
 def iterate(batch: torch.Tensor, iteration: NewtonSchulz) -> torch.Tensor:
     """Orthogonalise matrices that have no more rows than columns, in their own dtype."""
-    x: torch.Tensor = iteration.run(
-        _Products(batch.dtype), batch, gram=batch.dtype == torch.float32
-    )
+    halves = batch.is_cpu and batch.shape[1] >= _SHORTEST_HALVED_SIDE
+    products = (_HalvedProducts if halves else _Products)(batch.dtype)
+    x: torch.Tensor = iteration.run(products, batch, gram=batch.dtype == torch.float32)
     return x

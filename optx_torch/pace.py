@@ -41,6 +41,8 @@ class Pace:
         if any(type(a) is not float or a != b for a, b in zip(rates, self.rates, strict=False)):
             self._count = 0
             return
+        if self._count > _FAST_FOR and self._count.bit_count() > 1:  # Curves are slow to read.
+            return
         due = max(self.step + (1 - stride) * self._count, 0)
         if any(curve(due) != curve(self.step) for curve in curves):
             self._has_warned = True

@@ -51,6 +51,8 @@ def gradients_from_elsewhere(
     Every process must step the same parameters, or their collectives pair up wrongly. Only a
     process that lacks a gradient reads the answer, so the others do not wait for the device.
     """
+    if not (dist.is_available() and dist.is_initialized()):
+        return {}
     by_split: dict[Any, list[tuple[str, torch.Tensor]]] = {}
     for name, p in members:
         if isinstance(p, shards.DTensor):

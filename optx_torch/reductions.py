@@ -40,14 +40,15 @@ def _total_of_squares(xs: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.T
             norms += _norms_of_rows(x, dtype)
     if short:
         norms.append(torch.stack(torch._foreach_norm(short, 2, dtype=dtype)))
-    return torch.cat(norms).to(dtype).square_().sum()
+    return (norms[0] if len(norms) == 1 else torch.cat(norms)).square_().sum()
 
 
 def sums_of_squares(xs: Sequence[torch.Tensor]) -> torch.Tensor:
     """One for each tensor, in float32 or better."""
     dtype = working_dtype(xs[0])
     if is_host(xs[0].device) and any(x.numel() > _LONGEST_ROW for x in xs):
-        return torch.stack([_total_of_squares([x], dtype) for x in xs])
+        xs = [torch.cat(_norms_of_rows(x, dtype)) if x.numel() > _LONGEST_ROW else x for x in xs]
+        return sums_of_squares(xs)
     return torch.stack(torch._foreach_norm(list(xs), 2, dtype=dtype)).square_()
 
 
@@ -70,4 +71,4 @@ def _norms_of_rows(x: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
     if x.dtype == torch.float16:  # Its norms could overflow.
         parts = x.split(_FLOAT16_ROWS)
         return rest + [torch.linalg.vector_norm(part, dim=1, dtype=dtype) for part in parts]
-    return [*rest, torch.linalg.vector_norm(x, dim=1)]
+    return [*rest, torch.linalg.vector_norm(x, dim=1).to(dtype)]

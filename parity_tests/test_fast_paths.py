@@ -160,6 +160,16 @@ def test_stable_adamws_mean_over_a_large_tensor_keeps_its_digits(compiles, monke
     assert [kernel is not None for kernel in compiled._kernels.values()] == [True] * compiles
 
 
+@pytest.mark.parametrize("shape", [(9, 9), (9, 14), (31, 9)])
+def test_muon_with_mirrored_products_equals_muon_with_whole_ones(shape, monkeypatch):
+    twins = Twins.random({f"m.{i}.weight": ("linear", shape) for i in range(2)})
+    recipe, gradients = recipe_for(optx.Muon()), twins.gradients(STEPS)
+    expected = twins.run_torch(recipe, gradients)
+    monkeypatch.setattr(optx_torch.orthogonal, "_SHORTEST_HALVED_SIDE", 2)
+    for dtype in "float64", "float32":
+        twins.assert_close(twins.run_torch(recipe, gradients, dtype), expected, STEPS, dtype)
+
+
 @pytest.mark.parametrize("ns_steps", [1, 5, 12])
 @pytest.mark.parametrize("rank", [1, 4, 48])
 @pytest.mark.parametrize("products", ["float32"], indirect=True)
