@@ -27,6 +27,9 @@ from parity_tests.runs import run_torch
 from parity_tests.test_cli import BLT, ROOT, flax_params, optx_, torch_model
 from parity_tests.twins import SMALL, preset
 
+# The reads that Orbax abandons in a damaged checkpoint fail later, in whichever test is running.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
 HERE = "parity_tests.test_checkpoint_files"
 SCANNED = transformer.LAYOUTS["scanned"]
 RECIPE = optx.Recipe([optx.Group(optx.AdamW(), weight_decay=0.1)], optx.schedules.constant(0.01))

@@ -99,4 +99,5 @@ def _silence_the_background() -> None:
             report(kind, error, trace)
 
     sys.excepthook = in_the_main_thread
-    sys.unraisablehook = threading.excepthook = lambda _: None
+    sys.unraisablehook = lambda _: None
+    threading.excepthook = lambda _: None
