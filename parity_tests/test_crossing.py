@@ -359,7 +359,7 @@ def test_a_function_that_acts_at_one_step_acts_once(count, rate, x64):
 def test_a_channels_last_model(make):
     def channels_last(model):
         model.to(memory_format=torch.channels_last)
-        options = {"fused": True} if make is AdamW else {}
+        options = {"fused": True} if make is AdamW else {"triton": False}
         return stock(make, weight_decay=WD, **options)(model)
 
     model, optimizer, scheduler, params = stopped(channels_last)
