@@ -63,7 +63,7 @@ class _Float32Muon(torch.optim.Muon):
 
     def step(self, closure: Any = None) -> Any:
         with mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.to(torch.float32, copy=True)):
-            return super().step(closure)
+            return super().step(closure)  # type: ignore[no-untyped-call]
 
 
 Peer = Callable[[list[torch.Tensor]], list[Any]]
@@ -96,7 +96,7 @@ def _peers(algorithm: str, shapes: Shapes) -> dict[str, Peer]:
         }
 
     nadam = {"decoupled_weight_decay": True, "foreach": DEVICE == "cuda"}
-    return {
+    peers: dict[str, dict[str, Peer]] = {
         "Muon": {"torch.optim.Muon" + ("" if is_native else " in float32"): muon},
         "StableAdamW": from_optimi("StableAdamW"),
         # torch has no Lamb. This peer also takes a mean over each tensor, though only one.
@@ -105,7 +105,8 @@ def _peers(algorithm: str, shapes: Shapes) -> dict[str, Peer]:
         "SGD": {"fused SGD": one(torch.optim.SGD, momentum=MOMENTUM, fused=True)},
         "NAdamW": {"torch.optim.NAdam": one(torch.optim.NAdam, **nadam)},
         "Adafactor": {"transformers": one(transformers.Adafactor, relative_step=False)},
-    }.get(algorithm, {"fused AdamW": fused})
+    }
+    return peers.get(algorithm, {"fused AdamW": fused})
 
 
 def contenders(algorithm: str, shapes: Shapes, dtype: str, peers: bool = True) -> list[Contender]:

@@ -21,7 +21,7 @@ torch.manual_seed(0)
 base = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
 # With lora_alpha equal to r, peft scales the adapter by 1, as NNX does.
 config = peft.LoraConfig(r=4, lora_alpha=4, target_modules=["0", "2"])
-model = peft.get_peft_model(base, config)  # type: ignore[arg-type]
+model = peft.get_peft_model(base, config)
 print(optx_torch.explain(recipe, model))
 optimizer, scheduler = optx_torch.build(recipe, model)
 

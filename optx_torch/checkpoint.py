@@ -134,7 +134,7 @@ def _misfit(
 def _placed(
     p: torch.Tensor, state: Mapping[str, Any], slots: Mapping[str, Stored], own_dtype: bool
 ) -> ParameterState:
-    placed = {"step": int(state["step"])}
+    placed: ParameterState = {"step": int(state["step"])}
     for stored in slots.values():
         if (x := state.get(stored.key)) is not None:
             placed[stored.key] = stored.placed(x, p).to(x.dtype if own_dtype else stored.dtype)

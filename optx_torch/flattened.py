@@ -51,7 +51,8 @@ def check_fsdp1(
     Returns:
         Whether the model has any that are sharded.
     """
-    handles = [h for _, m in modules(model) if hasattr(h := vars(m).get("_handle"), "flat_param")]
+    found: list[Any] = [vars(module).get("_handle") for _, module in modules(model)]
+    handles = [handle for handle in found if hasattr(handle, "flat_param")]
     pairs = [pair for h in handles for pair in _originals(h.flat_param, described, roles)]
     pairs = [(flat, original) for flat, original in pairs if flat != original]
     if pairs:

@@ -133,12 +133,11 @@ def to_settings(algorithm: Algorithm) -> dict[str, Any]:
 
 def from_settings(group: Mapping[str, Any]) -> Algorithm:
     """Read at every step, so that whatever changes a group's values takes effect."""
-    cls = registry.named(group["algorithm"])
+    cls: Any = registry.named(group["algorithm"])
     values = {**group, **dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))}
     own = {f.name: values[f.name] for f in dataclasses.fields(cls) if f.name in values}
-    if all(isinstance(value, float | int | str | None) for value in own.values()):
-        return _made(cls, **own)
-    return cls(**own)
+    is_plain = all(isinstance(value, float | int | str | None) for value in own.values())
+    return (_made if is_plain else _made.__wrapped__)(cls, **own)
 
 
 @functools.lru_cache(64, typed=True)

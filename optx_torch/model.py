@@ -33,15 +33,15 @@ def describe(model: nn.Module, roles: Roles | None = None) -> dict[torch.Tensor,
             raise checks.refuse("roles", roles, f"a dict from module classes to one of {ROLES}")
     tensors: dict[torch.Tensor, Tensor] = {}
     for name, parameter, module, key in _parameters(model):
-        role = "scale" if key == _GAIN else role_of(module, key, roles or {})
+        own = "scale" if key == _GAIN else role_of(module, key, roles or {})
         if first := tensors.get(parameter):
             tensors[parameter] = replace(
-                first, aliases=(*first.aliases, name), alias_roles=(*first.alias_roles, role)
+                first, aliases=(*first.aliases, name), alias_roles=(*first.alias_roles, own)
             )
             continue
         tensors[parameter] = replace(
             bare(name, parameter),
-            role=role,
+            role=own,
             fan_in_first=parameter.ndim == 2 and key != _GAIN and _is_conv1d(module),
         )
     return tensors

@@ -172,7 +172,8 @@ class RecipeOptimizer(GroupedByRecipe):
         if not self.state.get(p, {}).get("step"):
             return None
         self._keys[name] = p
-        return self.state[p]
+        state: ParameterState = self.state[p]
+        return state
 
     def _check_the_pace(self) -> None:
         if len(self._groups) >= len(self._pace.rates):  # DeepSpeed steps one group at a time.

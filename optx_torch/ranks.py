@@ -57,7 +57,7 @@ def gradients_from_elsewhere(
     for name, p in members:
         if isinstance(p, shards.DTensor):
             by_split.setdefault(shards.split_of(p), []).append((name, p))
-    zeros = {}
+    zeros: dict[torch.Tensor, torch.Tensor] = {}
     for (mesh, placements), own in by_split.items():
         here = [p.grad is not None for _, p in own]
         if own[0][1].is_meta:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING or torch.distributed.is_available():
-    from torch.distributed.tensor import DTensor, distribute_tensor
+    from torch.distributed.tensor import DTensor as DTensor
+    from torch.distributed.tensor import distribute_tensor
 else:
 
     class DTensor:

@@ -29,6 +29,8 @@ class RecipeTrainer(transformers.Trainer):
         **kwargs: The `Trainer`'s own.
     """
 
+    lr_scheduler: Any
+
     def __init__(
         self,
         *args: Any,
@@ -55,4 +57,5 @@ class RecipeTrainer(transformers.Trainer):
             scheduled = optimizer or self.create_optimizer()
             self.lr_scheduler = RecipeScheduler(scheduled, self.recipe.schedule)
             self._created_lr_scheduler = True
-        return self.lr_scheduler
+        scheduler: torch.optim.lr_scheduler.LRScheduler = self.lr_scheduler
+        return scheduler
