@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 EXAMPLES := linen nnx_model sharded_jax plain_torch hf_trainer fsdp2 normuon speedrun \
 	lora_torch lora_nnx lightning_module
 
-.PHONY: demo test verdict-test lint examples docs bench wheel-test lowest-test
+.PHONY: demo test verdict-test tpu-test lint examples docs bench wheel-test lowest-test
 
 demo: .venv/.product
 	$(BIN)/optx demo $(ARGS)
@@ -15,6 +15,13 @@ test: .venv/.tools
 
 verdict-test: .venv/.tools
 	$(BIN)/pytest --numprocesses 2 -rP parity_tests/test_verdict_property.py --draws 300 $(ARGS)
+
+# libtpu compiles for chips that are not there. It gets no network, since it would ask a cloud
+# metadata server about them, and a folder of its own, since JAX would otherwise always load it.
+tpu-test: .venv/.libtpu
+	TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
+	JAX_PLATFORMS=cpu PYTHONPATH=.venv/libtpu \
+	unshare --map-root-user --net $(BIN)/pytest parity_tests/tpu_compilation.py $(ARGS)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .
@@ -45,4 +52,9 @@ lowest-test:
 
 .venv/.tools: .venv/.product requirements-dev.txt
 	$(INSTALL) -r requirements-dev.txt
+	touch $@
+
+# The version that `jax[tpu]` asks for at the JAX of constraints.txt.
+.venv/.libtpu: .venv/.tools
+	$(INSTALL) --no-deps --upgrade --target .venv/libtpu libtpu==0.0.42
 	touch $@
