@@ -19,6 +19,8 @@ from parity_tests.compiling import (
     only,
     optax_muon,
     scanned,
+    state_of,
+    step_of,
     unrolled,
 )
 
@@ -36,7 +38,7 @@ CASES = {
     "scanned, nested in reverse": (scanned, 64, (2, 4), P(None, ("y", "x")), "explicit"),
     "scanned, three axes": (scanned, 64, (2, 2, 2), P(None, "y", "z"), "explicit"),
     "layers": (scanned, 64, (8,), P("x"), "automatic"),
-    "layers and columns": (scanned, 12, (2, 4), P("x", None, "y"), "explicit"),
+    "layers and columns": (scanned, 12, (2, 4), P("x", None, "y"), "automatic"),
     "replicated": (scanned, 32, (8,), P(), "automatic"),
 }
 
@@ -72,6 +74,28 @@ def test_a_device_does_its_share_of_the_work_in_bounded_memory(case):
 @pytest.mark.parametrize("case", ["one device", "one device, scanned", "rows", "scanned"])
 def test_no_more_temporaries_than_optax(case):
     assert compiled(case).temporaries <= compile_step(optax_muon(), parameters(case)).temporaries
+
+
+@pytest.mark.parametrize("spec", [P(None, "x", "y"), P()])
+def test_a_loop_of_steps_keeps_the_shardings(spec):
+    tx, params = only(optx.Muon()), scanned(8, (8, 8), mesh_of(jax.devices("cpu"), (2, 4)), spec)
+
+    def train(*start):
+        return jax.lax.fori_loop(0, 3, lambda _, carry: step_of(tx)(*carry, carry[0]), start)
+
+    after, state = jax.jit(train).lower(params, state_of(tx, params)).compile().output_shardings
+    assert after["blocks/kernel"].spec == state.momentum["blocks/kernel"].spec == spec
+
+
+def test_gradients_pass_through_a_sharded_step(x64):
+    def loss(grads):
+        return sum(
+            jnp.sum(jnp.sin(x)) for x in one_update(only(optx.Muon()), grads, grads).values()
+        )
+
+    grads, mesh = arrays(0, FEW), mesh_of(jax.devices("cpu"), (2,))
+    got = jax.grad(loss)(jax.device_put(grads, NamedSharding(mesh, P("x"))))
+    assert_equal(got, jax.grad(loss)(grads))
 
 
 def test_one_replicated_matrix_is_not_padded_to_one_for_each_device():

@@ -37,7 +37,6 @@ def chips(request):
 def test_every_algorithm_stays_sharded(name, axes, chips):
     algorithm, mesh = REGISTERED[name], mesh_of(chips, (4,), axes)
     step = compile_step(only(algorithm), scanned(8, SHAPE, mesh, P(None, None, "x")))
-    print(name, axes, step.temporaries / MATRIX, step.share / MATRIX, step.collectives)
     assert step.keeps_shardings
     assert step.temporaries <= 2 * step.share + 8 * MATRIX
     if reach(algorithm) in ("elements", "means"):
@@ -50,16 +49,13 @@ def test_muon_is_exchanged_in_bfloat16_and_in_bounded_memory(case, chips):
     make, count, grid, spec, axes = MUON[case]
     params = make(count, SHAPE, mesh_of(chips, grid, axes), spec)
     step = compile_step(only(optx.Muon()), params)
-    print(case, step.temporaries / MATRIX, step.share / MATRIX, step.collectives)
     assert step.keeps_shardings
     assert step.temporaries <= 2 * step.share + 8 * MATRIX
     assert "all-gather" not in step.collectives
     exchanged = set(re.findall(r"= \(?(\w+)\[\S* all-to-all(?:-start)?\(", step.text))
     assert exchanged == ({"bf16"} if any(spec) else set())
     if case == "scanned":
-        theirs = compile_step(optax_muon(), params).temporaries
-        print("optax", theirs / MATRIX)
-        assert step.temporaries <= theirs
+        assert step.temporaries <= compile_step(optax_muon(), params).temporaries
 
 
 def test_a_frozen_leaf_is_neither_read_nor_written(chips):

@@ -16,6 +16,7 @@ from optx.spec.layout.blocks import Leaf, View
 from optx.transforms import owners, platforms, sharding
 from optx.transforms.manual_axes import varying
 from optx.transforms.owners import Kind, Parts
+from optx.transforms.propagation import one_way
 from optx.transforms.tasks import Task
 
 _MOST_CHUNKS = 16
@@ -57,8 +58,7 @@ def _in_chunks(tuning: platforms.Tuning, jobs: Sequence[Job]) -> list[Parts]:
         for chunk in _chunks(kind, members, total):
             own = [jobs[index] for index in chunk]
             likes, turn = [job.likes for job in own], turns.get(place, jnp.ones((), kind.dtype))
-            names = [[str(view.leaf) for view in job.task.block.views] for job in own]
-            run = functools.partial(_run_chunk, tuning, kind, list(map(_layers_first, own)), names)
+            run = functools.partial(_run_chunk, tuning, kind, list(map(_layers_first, own)))
             done, turns[place] = sharding.on_automatic_axes(run, kind.mesh, like=(likes, turn))(
                 [job.directions for job in own], likes, own[0].steps, turn
             )
@@ -124,17 +124,19 @@ def _run_chunk(
     tuning: platforms.Tuning,
     kind: Kind,
     orders: list[list[tuple[int, ...]]],
-    names: list[list[str]],
     directions: list[Parts],
     likes: list[Parts],
     steps: jax.Array | None,
     turn: jax.Array,
 ) -> tuple[list[Parts], jax.Array]:
-    def pinned(arrays: list[Parts]) -> list[Parts]:
-        # Or the owners' sharding would spread to the momentum and the parameters.
-        return jax.tree.map(sharding.tied_to, arrays, likes, names) if kind.axes else arrays
+    def send(u: jax.Array, order: tuple[int, ...]) -> jax.Array:
+        # The leaves of a chunk may be sharded differently, and must not take after each other.
+        return (one_way(u, "FORWARD") if kind.axes else u).transpose(order)
 
-    layers_first = jax.tree.map(jnp.transpose, pinned(directions), orders)
+    def receive(x: jax.Array, order: tuple[int, ...], like: jax.Array) -> jax.Array:
+        x = x.transpose(np.argsort(order).tolist())
+        return sharding.following(one_way(x, "BACKWARD"), like) if kind.axes else x
+
+    layers_first = jax.tree.map(send, directions, orders)
     done, turn = owners.orthogonalize(tuning, kind, layers_first, steps, turn)
-    back = jax.tree.map(lambda x, order: x.transpose(np.argsort(order).tolist()), done, orders)
-    return pinned(back), turn
+    return jax.tree.map(receive, done, orders, likes), turn

@@ -3,7 +3,8 @@
 On automatic axes a trace knows the mesh, but not how a leaf lies on it. So the exchange is written
 as sharding constraints, each of which moves one mesh axis to the batch. XLA makes it an all-to-all
 if that axis split the matrices, and a slice if they were replicated along it. Moved all at once,
-several axes would make XLA gather the whole batch on every device.
+several axes would make XLA gather the whole batch on every device. Shardings spread
+only from the leaves toward the owners, or the owners' would become that of the parameters.
 """
 
 import functools
@@ -21,6 +22,7 @@ from optx.spec.algorithms.newton_schulz import matrix_shape
 from optx.spec.layout.blocks import Block, View
 from optx.transforms import orthogonal
 from optx.transforms.platforms import Tuning
+from optx.transforms.propagation import one_way
 from optx.transforms.sharding import mesh_of
 
 Parts = list[jax.Array]
@@ -41,13 +43,17 @@ class Kind:
     layers: int
     mesh: AbstractMesh
     axes: tuple[str, ...]
-    """The mesh axes along which the matrices are shared out, in the order in which they move."""
+    """The mesh axes along which the matrices are shared out. The last moves first."""
     per_round: int
     """The most matrices that a device takes at once."""
 
     @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(self.mesh.shape[axis] for axis in self.axes)
+
+    @property
     def owners(self) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+        return math.prod(self.grid)
 
     @property
     def groups(self) -> int:
@@ -68,17 +74,18 @@ def choose_axes(
     only padding. So an axis that may do so is left out if that would exceed `most_copies`.
     """
     # Of several mesh axes that split one array axis, only the last can move on its own.
-    nested = [axis for axes in of_matrix if len(axes) > 1 for axis in reversed(axes)]
+    nested = [axis for axes in of_matrix if len(axes) > 1 for axis in axes]
     splitting = {*of_layers, *(axis for axes in of_matrix for axis in axes)}
-    # Those that replicate go early, so that less is exchanged along the others.
+    # Those that replicate move early, so that less is exchanged along the others.
     replicating = [axis for axis in mesh.explicit_axes if axis not in splitting]
+    others = [axis for axis in mesh.axis_names if axis not in replicating]
     chosen, copies = [], 1
-    for axis in dict.fromkeys([*of_layers, *replicating, *nested, *reversed(mesh.axis_names)]):
+    for axis in reversed(dict.fromkeys([*of_layers, *nested, *others, *replicating])):
         more = 1 if axis in splitting else mesh.shape[axis]
         if axis not in mesh.manual_axes and mesh.shape[axis] > 1 and copies * more <= most_copies:
             chosen.append(axis)
             copies *= more
-    return tuple(chosen)
+    return tuple(reversed(chosen))
 
 
 # Jitted so that chunks of one kind share a trace.
@@ -99,11 +106,9 @@ def orthogonalize(
         for view, *arrays in zip(kind.views, *blocks, strict=True)
     ]
     # Outside the loop: inside it XLA would exchange the whole pile for every slice that it takes.
-    stages = [kind.axes[:moved] for moved in range(1, len(kind.axes) + 1)]
-    piles = [functools.reduce(_constrain, stages, pile) for pile in piles]
-    piles = _in_rounds(tuning, kind, piles, steps)
-    turn = jnp.maximum(jnp.ones_like(turn), jnp.isnan(piles[0][(0,) * piles[0].ndim]))
-    piles = [functools.reduce(_constrain, stages[::-1], pile) for pile in piles]
+    piles = _in_rounds(tuning, kind, [_to_owners(kind, pile) for pile in piles], steps)
+    turn = jnp.maximum(turn, jnp.isnan(piles[0][(0,) * piles[0].ndim]))
+    piles = [_from_owners(kind, pile) for pile in piles]
 
     factor = kind.algorithm.factor(rows, cols)
     collected = (_collect(kind, pile, like) for pile, *like in zip(piles, *blocks, strict=True))
@@ -114,7 +119,7 @@ def orthogonalize(
 
 
 def _deal(kind: Kind, stacks: Parts, view: View) -> jax.Array:
-    """The stacks as one array of `(owners, matrices for each, ...)`, padded with zeros.
+    """The stacks as one array of `(*grid, matrices for each owner, ...)`, padded with zeros.
 
     Devices that split the layers divide both their number and that of the owners. So the stacks
     are cut into that many groups first, and joined within each, which needs no traffic.
@@ -123,12 +128,12 @@ def _deal(kind: Kind, stacks: Parts, view: View) -> jax.Array:
     pieces = [x.reshape(groups, -1, *dims) for x in stacks]
     if missing := -len(stacks) * kind.layers % kind.owners:
         pieces.append(jnp.zeros((groups, missing // groups, *dims), stacks[0].dtype))
-    return _at_rest(kind, jnp.concatenate(pieces, axis=1)).reshape(kind.owners, -1, *dims)
+    return jnp.concatenate(pieces, axis=1).reshape(*kind.grid, -1, *dims)
 
 
 def _collect(kind: Kind, pile: jax.Array, stacks: Parts) -> Parts:
     """Undo `_deal`."""
-    joined = _at_rest(kind, pile.reshape(kind.groups, -1, *pile.shape[2:]))
+    joined = pile.reshape(kind.groups, -1, *pile.shape[len(kind.axes) + 1 :])
     length = kind.layers // kind.groups
     return [
         jax.lax.slice_in_dim(joined, i * length, (i + 1) * length, axis=1).reshape(like.shape)
@@ -138,7 +143,8 @@ def _collect(kind: Kind, pile: jax.Array, stacks: Parts) -> Parts:
 
 def _in_rounds(tuning: Tuning, kind: Kind, piles: Parts, steps: jax.Array | None) -> Parts:
     """Each owner orthogonalises its own matrices, a few at a time and in place."""
-    each = piles[0].shape[1]
+    axis = len(kind.axes)
+    each = piles[0].shape[axis]
     size = max(n for n in range(1, min(kind.per_round, each) + 1) if each % n == 0)
     count, (rows, cols) = kind.owners * size, matrix_shape(kind.shape)
     views = (
@@ -148,14 +154,14 @@ def _in_rounds(tuning: Tuning, kind: Kind, piles: Parts, steps: jax.Array | None
     block, iteration = Block(tuple(views), ()), kind.algorithm._iteration()
 
     def iterated(pieces: Parts) -> Parts:
-        u = block.to_logical(jnp, [x.reshape(count, *x.shape[2:]) for x in pieces])
+        u = block.to_logical(jnp, [x.reshape(count, *x.shape[axis + 1 :]) for x in pieces])
         u = u.reshape(count, rows, cols)
         u = orthogonal.iterate(tuning, iteration, u.mT if rows > cols else u, steps)
         done = block.from_logical(jnp, (u.mT if rows > cols else u).reshape(count, *kind.shape))
         return [x.reshape(like.shape) for x, like in zip(done, pieces, strict=True)]
 
     def one_round(index: jax.Array, piles: Parts) -> Parts:
-        where: dict[str, Any] = {"axis": 1, "allow_negative_indices": False}
+        where: dict[str, Any] = {"axis": axis, "allow_negative_indices": False}
         pieces = [jax.lax.dynamic_slice_in_dim(x, index * size, size, **where) for x in piles]
         return [
             jax.lax.dynamic_update_slice_in_dim(x, done, index * size, **where)
@@ -167,15 +173,21 @@ def _in_rounds(tuning: Tuning, kind: Kind, piles: Parts, steps: jax.Array | None
     return list(jax.lax.fori_loop(0, each // size, one_round, piles))
 
 
-def _at_rest(kind: Kind, x: jax.Array) -> jax.Array:
-    """Matrices along the first two axes, sharded as their leaves are."""
-    if not kind.axes:
-        return x
-    return _constrain(x, _ANY if kind.groups > 1 else None)
+def _to_owners(kind: Kind, pile: jax.Array) -> jax.Array:
+    for waiting in reversed(range(len(kind.axes))):
+        pile = _moved(kind, one_way(pile, "FORWARD"), waiting)
+    return pile
 
 
-def _constrain(x: jax.Array, first: Any) -> jax.Array:
-    """Shard the first axis so, keep the second whole, and leave the others to XLA."""
-    spec = PartitionSpec(first, None, *[_ANY] * (x.ndim - 2))
-    result: jax.Array = jax.lax.with_sharding_constraint(x, NamedSharding(mesh_of(x), spec))
+def _from_owners(kind: Kind, pile: jax.Array) -> jax.Array:
+    for waiting in range(len(kind.axes)):
+        pile = one_way(_moved(kind, pile, waiting), "BACKWARD")
+    return pile
+
+
+def _moved(kind: Kind, pile: jax.Array, waiting: int) -> jax.Array:
+    """With all but the first `waiting` mesh axes on the grid. Those stay as in the leaves."""
+    matrix = [_ANY] * (pile.ndim - len(kind.axes) - 1)
+    spec = PartitionSpec(*[_ANY] * waiting, *kind.axes[waiting:], None, *matrix)
+    result: jax.Array = jax.lax.with_sharding_constraint(pile, NamedSharding(mesh_of(pile), spec))
     return result

@@ -5,8 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 
@@ -54,12 +52,10 @@ def replicated(x: jax.Array) -> jax.Array:
     return whole
 
 
-def tied_to(x: jax.Array, like: jax.Array, name: str) -> jax.Array:
-    """`x`, with the automatic sharding of `like` whatever else it meets."""
-    # JAX lowers equal equations once, which would tie all arrays of a shape to each other.
-    with set_xla_metadata(optx_leaf=name):
-        tied: jax.Array = shard_alike(x, like)[0]
-    return tied
+def following(x: jax.Array, like: jax.Array) -> jax.Array:
+    """`x`, with the automatic sharding of `like` unless it has another. `like` is not read."""
+    # XLA finds this condition false, and drops `like`, only after it has settled the shardings.
+    return jnp.where(jnp.exp(0.0) < 0, like.astype(x.dtype), x)
 
 
 def in_place_of(x: jax.Array, old: jax.Array) -> jax.Array:
@@ -74,12 +70,10 @@ def in_place_of(x: jax.Array, old: jax.Array) -> jax.Array:
 
 def zeros_like(p: Any, dtype: Any) -> jax.Array:
     """Zeros that are sharded like `p`, which is not read."""
-    traced = isinstance(p, jax.core.Tracer)
+    zeros, traced = jnp.zeros_like(p, dtype), isinstance(p, jax.core.Tracer)
     if traced and _may_be_sharded(p) and jnp.issubdtype(p.dtype, jnp.number):
-        # Under `jit`, only what is computed from `p` inherits its automatic sharding. XLA finds
-        # this condition false, and drops `p`, only after it has settled the shardings.
-        return jnp.where(jnp.exp(0.0) < 0, p, 0).astype(dtype)
-    return jnp.zeros_like(p, dtype)
+        return following(zeros, p)  # Under `jit` a constant would be whole on every device.
+    return zeros
 
 
 def _may_be_sharded(x: Any) -> bool:

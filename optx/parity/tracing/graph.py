@@ -18,7 +18,7 @@ _CALLS = (
     "checkpoint",
     "remat2",
 )
-_PLACEMENTS = ("sharding_constraint", "device_put", "reshard", "shard_alike")
+_PLACEMENTS = ("sharding_constraint", "device_put", "reshard", "propagation_barrier")
 """They change no value, and the check has only the CPU."""
 
 
