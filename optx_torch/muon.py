@@ -56,7 +56,7 @@ def _update_batch(matrices: Sequence[Matrix], clip: Clip, turn: int) -> None:
 
     def orthogonalize(batch: torch.Tensor) -> torch.Tensor:
         u = batch.flatten(2).to(products)
-        x = orthogonal.iterate(u.mT if rows > cols else u, iteration)
+        x = orthogonal.iterate(u.mT if rows > cols else u, iteration, may_write=True)
         x = (x.mT if rows > cols else x).to(batch.dtype, memory_format=torch.contiguous_format)
         return x.reshape(batch.shape).contiguous()
 

@@ -97,9 +97,14 @@ def product_dtype(
     return full_dtype(dtype, device)
 
 
-def iterate(batch: torch.Tensor, iteration: NewtonSchulz) -> torch.Tensor:
-    """Orthogonalise matrices that have no more rows than columns, in their own dtype."""
-    halves = batch.is_cpu and batch.shape[1] >= _SHORTEST_HALVED_SIDE
+def iterate(
+    batch: torch.Tensor, iteration: NewtonSchulz, *, may_write: bool = False
+) -> torch.Tensor:
+    """Orthogonalise matrices that have no more rows than columns, in their own dtype.
+
+    `may_write` allows products that work in place, which `vmap` cannot batch.
+    """
+    halves = may_write and batch.is_cpu and batch.shape[1] >= _SHORTEST_HALVED_SIDE
     products = (_HalvedProducts if halves else _Products)(batch.dtype)
     x: torch.Tensor = iteration.run(products, batch, gram=batch.dtype == torch.float32)
     return x

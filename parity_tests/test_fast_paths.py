@@ -11,6 +11,7 @@ import torch
 
 import optx
 import optx_torch
+from examples.normuon import NorMuon
 from optx.spec import contract
 from optx.spec.algorithms import fast_paths
 from optx_torch import buckets, compiled, foreach, fused
@@ -57,6 +58,7 @@ VARIANTS = [
         for form in ("torch", "sum", "optax")
         for on in (True, False)
     ),
+    NorMuon(),
 ]
 
 
