@@ -32,24 +32,29 @@ def squared_norm(buckets: Sequence[Bucket]) -> torch.Tensor:
 
 
 def _total_of_squares(xs: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-    short, norms = [], []
+    short, parts = [], []
     for x in xs:
         if x.numel() <= _LONGEST_ROW or not is_host(x.device):
             short.append(x)
         else:
-            norms += _norms_of_rows(x, dtype)
+            parts += _norms_of_rows(x, dtype)
     if short:
-        norms.append(torch.stack(torch._foreach_norm(short, 2, dtype=dtype)))
-    return (norms[0] if len(norms) == 1 else torch.cat(norms)).square_().sum()
+        parts.append(torch.stack(torch._foreach_norm(short, 2, dtype=dtype)))
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).square_().sum()
 
 
-def sums_of_squares(xs: Sequence[torch.Tensor]) -> torch.Tensor:
+def norms(xs: Sequence[torch.Tensor]) -> torch.Tensor:
     """One for each tensor, in float32 or better."""
     dtype = working_dtype(xs[0])
     if is_host(xs[0].device) and any(x.numel() > _LONGEST_ROW for x in xs):
-        xs = [torch.cat(_norms_of_rows(x, dtype)) if x.numel() > _LONGEST_ROW else x for x in xs]
-        return sums_of_squares(xs)
-    return torch.stack(torch._foreach_norm(list(xs), 2, dtype=dtype)).square_()
+        return norms(
+            [torch.cat(_norms_of_rows(x, dtype)) if x.numel() > _LONGEST_ROW else x for x in xs]
+        )
+    return torch.stack(torch._foreach_norm(list(xs), 2, dtype=dtype))
+
+
+def sums_of_squares(xs: Sequence[torch.Tensor]) -> torch.Tensor:
+    return norms(xs).square_()
 
 
 def sums_of_positive(xs: Sequence[torch.Tensor]) -> torch.Tensor:

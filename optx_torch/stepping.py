@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from optx.spec.algorithms import reach
-from optx_torch import foreach, fused, muon, plain, reductions
+from optx_torch import adafactor, foreach, fused, muon, plain, reductions
 from optx_torch.buckets import Bucket, Clip, is_host
 
 
@@ -30,6 +30,8 @@ def take_step(
             fused.update(bucket, own, norm)
         elif foreach.applies(bucket):
             foreach.update(bucket, own)
+        elif adafactor.applies(bucket):
+            adafactor.update(bucket, own)
         elif reach(bucket.algorithm) != "matrix":
             plain.update(bucket, own)
     return norm

@@ -14,7 +14,7 @@ import optx_torch
 from examples.normuon import NorMuon
 from optx.spec import contract
 from optx.spec.algorithms import fast_paths
-from optx_torch import buckets, compiled, foreach, fused
+from optx_torch import adafactor, buckets, compiled, foreach, fused
 from parity_tests.twins import ALGORITHMS, SMALL, Twins, recipe_for, train, weights
 
 STEPS = 8
@@ -27,7 +27,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 
 
 def take_the_plain_path(monkeypatch):
-    for module in fused, foreach:
+    for module in fused, foreach, adafactor:
         monkeypatch.setattr(module, "applies", lambda bucket: False)
     monkeypatch.setitem(fast_paths._REACH, optx.Muon, "anything")
 
@@ -59,6 +59,9 @@ VARIANTS = [
         for on in (True, False)
     ),
     NorMuon(),
+    optx.Adafactor(form="transformers", relative_step=True, decay_offset=-3.0),
+    optx.Adafactor(form="transformers", multiply_by_parameter_scale=False, clipping_threshold=0.5),
+    optx.Adafactor(factored=False, clipping_threshold=None),
 ]
 
 

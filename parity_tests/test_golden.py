@@ -8,6 +8,8 @@ import torch
 
 import optx
 import optx_torch
+from optx.parity.checking import tolerances
+from optx.spec import contract
 from parity_tests.twins import ARRAYS, CASES, golden_twins, preset
 
 TWINS = golden_twins()
@@ -43,6 +45,23 @@ def test_updates(case, dtype, side):
 )
 def test_muon_with_and_without_bfloat16_products(case, side, products):
     assert_golden(run(side, case, "float32"), case, "float32")
+
+
+@pytest.mark.parametrize("side", ["torch", "jit"])
+@pytest.mark.parametrize(
+    "case", [case for case, about in CASES["updates"].items() if about["muon"]]
+)
+def test_muon_is_within_the_contract_of_the_originals_with_their_bfloat16_casts(case, side):
+    got = run(side, case, "float32")
+    for name in CASES["updates"][case]["muon"]:
+        original = ARRAYS[f"final_bfloat16/{case}/{name}"]
+        gap, moved = (np.linalg.norm(original - x[name]) for x in (got, TWINS.values))
+        assert gap <= 3e-2 * moved, name
+
+
+def test_the_tolerances_are_those_that_the_manual_promises():
+    assert (contract.FLOAT64, contract.FLOAT32, contract.BFLOAT16) == (1e-11, 5e-5, 3e-2)
+    assert (tolerances.UPDATE, tolerances.NEGLIGIBLE) == (1e-6, 1e-6)
 
 
 @pytest.mark.parametrize("case", CASES["updates"])

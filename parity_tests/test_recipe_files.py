@@ -85,10 +85,12 @@ def test_any_damage_gives_a_recipe_or_our_error(data, choose, value):
     node[key] = value
     if choose.draw(st.integers(0, 4)) == 4:
         del node[key]
-    with contextlib.suppress(optx.OptxError):
+    try:
         recipe = Recipe.from_dict(data)
-        assert Recipe.from_dict(recipe.to_dict()) == recipe
-        assert np.isfinite(recipe.schedule.curve(50)).all()
+    except optx.OptxError:
+        return
+    assert Recipe.from_dict(recipe.to_dict()) == recipe
+    assert np.isfinite(recipe.schedule.curve(50)).all()
 
 
 @pytest.mark.parametrize("suffix", [".json", ".yaml"])

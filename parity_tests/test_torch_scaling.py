@@ -68,9 +68,8 @@ def recipe_of(algorithm, **options):
 
 LIMITS = {
     **dict.fromkeys((optx.AdamW(), optx.AdamW(nesterov=True), optx.SGD(0.9), optx.Lion()), 200),
-    **dict.fromkeys((optx.StableAdamW(), optx.AdamWScale(), optx.Lamb()), 300),
+    **dict.fromkeys((optx.StableAdamW(), optx.AdamWScale(), optx.Lamb(), optx.Adafactor()), 300),
     optx.Muon(): 400,
-    optx.Adafactor(): 600,  # The generic path runs its whole function once for each shape.
 }
 
 
@@ -85,7 +84,9 @@ def test_a_step_on_gpt2_small_is_few_operations(algorithm, dtype, state_dtype):
     }
     assert len(tensors) == 148
     census = second_step(recipe_of(algorithm, kahan=True, state_dtype=state_dtype), tensors)
-    assert census.calls.total() <= LIMITS[algorithm], census.calls
+    # Adafactor works shape by shape, and with casts that is over its kind's 300.
+    limit = 400 if (algorithm, dtype) == (optx.Adafactor(), torch.bfloat16) else LIMITS[algorithm]
+    assert census.calls.total() <= limit, census.calls
 
 
 AXES = itertools.count()

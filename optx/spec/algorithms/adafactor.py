@@ -118,11 +118,14 @@ class Adafactor(Algorithm):
         rate = h.lr * self._scale(ops, p, h) if self.form == "transformers" else 1.0
         return -step - rate * h.decay(p, step), new
 
+    def _relative_step(self, ops: Ops, h: Settings) -> Array:
+        if not self.relative_step:
+            return 1.0
+        cap = _RELATIVE_WARM_UP * h.t if self.warmup_init else _LARGEST_RELATIVE_STEP
+        return ops.minimum(h.t**-0.5, cap)
+
     def _scale(self, ops: Ops, p: Array, h: Settings) -> Array:
-        scale = 1.0
-        if self.relative_step:
-            cap = _RELATIVE_WARM_UP * h.t if self.warmup_init else _LARGEST_RELATIVE_STEP
-            scale = ops.minimum(h.t**-0.5, cap)
+        scale = self._relative_step(ops, h)
         if self.multiply_by_parameter_scale:
             scale = scale * ops.maximum(ops.rms(p), h.min_parameter_scale)
         return scale
