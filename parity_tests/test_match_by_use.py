@@ -212,6 +212,20 @@ def test_models_that_differ_are_refused(change, message):
         match(mlp(**change))
 
 
+def test_an_adapters_scale_is_not_blamed_on_missing_tensors():
+    import peft
+
+    def make(rngs):
+        adapted = nnx.LoRALinear(8, 8, lora_rank=2, rngs=rngs)
+        return nnx.Sequential(adapted, nnx.relu, nnx.Linear(8, 8, rngs=rngs))
+
+    base = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, lora_alpha=8, target_modules=["0"]))
+    forward = (lambda model: model(torch.from_numpy(X)), lambda twin: twin(X))
+    with pytest.raises(optx.OptxError, match=r"2\.weight on, [^:]* compute there: .* alpha / r"):
+        parity.match(model, nnx.eval_shape(lambda: make(nnx.Rngs(0))), forward=forward)
+
+
 def test_hints_are_kept_and_wrong_ones_are_exposed():
     hints = Layout(rename={r"^a\.": "0."}, axes={r"^0\.weight": "i o -> o i"})
     layout = match(mlp(), layout=hints)

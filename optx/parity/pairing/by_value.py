@@ -93,7 +93,9 @@ class ValueIndex:
                 ):
                     found.append(Reading((), merges, (name,), offset))
                     break
-        return found[0] if len(found) == 1 else None
+            if len(found) > 1:  # A common value, such as 0, is in a great many places.
+                return None
+        return found[0] if found else None
 
     def reading(self, leaf: Leaf, array: Array, declared: tuple[int, ...]) -> Reading | None:
         for stack_axes in stackings(leaf, declared):

@@ -86,7 +86,10 @@ def _conclude(model: TorchSide, twin: FlaxSide, hints: Layout, outcome: Outcome)
     readings = whole_tensors_only(outcome.readings, twin.leaves, model.tensors)
     difference = outcome.difference and wording.describe(outcome.difference, outcome.weights)
     if outcome.difference and not outcome.is_paired:
-        missing = _unpaired(model, twin, readings, only_required=True)
+        # Past the difference the pairing is arbitrary, so what it leaves over may mean nothing.
+        is_short = outcome.difference.first not in {*targets_of(readings), None}
+        is_short |= twin.parameter_count != sum(t.size for t in model.parameters.values())
+        missing = _unpaired(model, twin, readings, only_required=True) if is_short else []
         sentences = [
             f"no pairing{' that keeps to your layout' if hints != Layout() else ''} was found that "
             f"gives the same outputs. {difference}",

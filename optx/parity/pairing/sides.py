@@ -1,5 +1,6 @@
 """What each of the two models holds: parameters, and state such as BatchNorm's statistics."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -86,6 +87,10 @@ class FlaxSide:
     """The leaves that are no parameters, and so may go without a twin."""
     streams: list[str] = field(default_factory=list)
     """The labels of random keys and their counters, which are not among the leaves."""
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(x.shape) for i, x in enumerate(self.leaves) if i not in self.state)
 
     def with_arrays(self, arrays: Mapping[int, Any]) -> Any:
         """The tree, with these in place of the leaves of the same index."""

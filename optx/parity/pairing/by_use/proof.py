@@ -128,8 +128,10 @@ class _Prover:
         program = self._program(first)
         yield from self._searches(program, first, evaluating=True)
         if self._is_training:
+            random_state = torch.get_rng_state()
             second = self._record(self._random, evaluating=False)
-            if not all(map(np.array_equal, first.outputs, second.outputs)):
+            has_dropout = not torch.equal(torch.get_rng_state(), random_state)
+            if not has_dropout and not all(map(np.array_equal, first.outputs, second.outputs)):
                 yield from self._searches(program, second, evaluating=False)
 
     def _program(self, recording: Recording) -> Program:

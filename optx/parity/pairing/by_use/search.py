@@ -24,9 +24,10 @@ _NO_EFFECT = 1e-9
 _PER_CHANGE = 0.3
 _PER_LAYER_SINCE = 0.3
 _MOST_COST = 9.0
-_MOST_TRIALS = 200
+_MOST_TRIALS, _FEWEST_TRIALS = 200, 25
+"""For one input. Each that no variation mends halves the number."""
 _MOST_FAILURES = 2
-"""After so many inputs that no variation mends, the models differ, and going back is a waste."""
+"""After so many such inputs in a row the models differ, and going back is a waste."""
 _MOST_RIVALS = 4
 
 
@@ -47,7 +48,7 @@ class _Search:
         """For each of those, the leaves that the input was computed from."""
 
     def run(self) -> Readings:
-        walk, failures = self._walk, 0
+        walk, failures, trials = self._walk, 0, _MOST_TRIALS
         for number, step in enumerate(self._program.steps):
             if not step.is_layer or not (step.inputs or step is self._program.steps[-1]):
                 continue
@@ -55,8 +56,9 @@ class _Search:
             for value in step.inputs:
                 upstream |= self._program.upstream[value]
             if walk.gap_at(number) > walk.allowed and failures < _MOST_FAILURES:
-                self._repair(number, upstream)
-                failures += walk.gap_at(number) > walk.allowed
+                self._repair(number, upstream, trials)
+                if walk.gap_at(number) > min(walk.allowed, _UNRELATED / _GROWTH):
+                    failures, trials = failures + 1, max(trials // 2, _FEWEST_TRIALS)
             self._gaps[number] = gap = walk.gap_at(number)
             self._upstreams.append(upstream)
             failures = 0 if gap <= NOISE else failures
@@ -64,7 +66,7 @@ class _Search:
                 walk.allowed = min(max(walk.allowed, _GROWTH * gap), _UNRELATED)
         return _readings(walk.choices)
 
-    def _repair(self, number: int, upstream: int) -> None:
+    def _repair(self, number: int, upstream: int, trials: int) -> None:
         """Vary the choices that lead to a step's input until it agrees, or keep the closest."""
         walk, order = self._walk, itertools.count()
         original = best = list(walk.choices)
@@ -85,7 +87,7 @@ class _Search:
                         heapq.heappush(queue, (total, next(order), choices, position, other))
 
         vary(0.0, 0)
-        for _ in range(_MOST_TRIALS):
+        for _ in range(trials):
             if not queue:
                 break
             cost, _, choices, position, other = heapq.heappop(queue)

@@ -1,6 +1,5 @@
 """The values that the two models are run with."""
 
-import math
 from collections.abc import Callable, Collection
 
 import jax.numpy as jnp
@@ -25,7 +24,7 @@ def tracked_tensors(model: TorchSide, twin: FlaxSide) -> set[str]:
     """
     floats = {name: t for name, t in model.parameters.items() if "float" in t.dtype}
     trained = {name: t for name, t in floats.items() if t.trainable}
-    held = sum(math.prod(leaf.shape) for i, leaf in enumerate(twin.leaves) if i not in twin.state)
+    held = twin.parameter_count
     if len(trained) < len(floats) and held == sum(t.size for t in trained.values()):
         floats = trained
     statistics = set(filter(model.is_statistic, model.buffers))

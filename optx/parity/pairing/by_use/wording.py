@@ -27,7 +27,9 @@ def advise(difference: Difference, tensors: Mapping[str, Tensor], *, all_paired:
             "apart, which no Layout can say."
         )
     if not agreeing:
-        return "Check that both functions get the same example."
+        return (
+            "Check that both functions get the same example, and that the first layers are alike."
+        )
     kernels = [
         tensors[name] for name in (*agreeing, first) if name and tensors[name].role == "kernel"
     ]
@@ -37,4 +39,7 @@ def advise(difference: Difference, tensors: Mapping[str, Tensor], *, all_paired:
             "If a feature map is flattened there, torch has its channels first and Flax has them "
             "last. No Layout can say that: move them first in Flax before the reshape."
         )
-    return "Compare what the models compute there: the padding, activation, scale, mask or ε."
+    return (
+        "Compare what the models compute there: the padding, an activation, a mask, an ε, or a "
+        "scale such as LoRA's alpha / r."
+    )
