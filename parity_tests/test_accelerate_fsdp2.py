@@ -17,6 +17,7 @@ import optx
 import optx_torch
 from optx_torch.shards import whole
 from optx_torch.trainer import RecipeTrainer
+from parity_tests.language_models import language_model
 from parity_tests.processes import run_ranks
 
 RECIPE = optx.Recipe(
@@ -28,18 +29,6 @@ RECIPE = optx.Recipe(
     clip_norm=2.0,
 )
 TOKENS = torch.randint(32, (16, 8), generator=torch.Generator().manual_seed(0))
-
-
-def language_model():
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=32,
-        hidden_size=8,
-        intermediate_size=16,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-    )
-    return transformers.LlamaForCausalLM(config)
 
 
 def values(model):
@@ -81,7 +70,7 @@ class Allocations(TorchDispatchMode):
 def memory_of_sharding(make_optimizer, device):
     accelerator = fresh_accelerator()
     with torch.device(device):
-        model = language_model()
+        model = language_model(layers=2, tied=False)
     old = [weakref.ref(p) for p in model.parameters()]
     with Allocations() as allocations:
         _, optimizer = accelerator.prepare(model, make_optimizer(model))
@@ -91,7 +80,7 @@ def memory_of_sharding(make_optimizer, device):
 
 
 def with_accelerate(rank, folder, steps):
-    accelerator, model = fresh_accelerator(), language_model()
+    accelerator, model = fresh_accelerator(), language_model(layers=2, tied=False)
     model, optimizer, scheduler = accelerator.prepare(model, *optx_torch.build(RECIPE, model))
     if steps.start:
         accelerator.load_state(folder)
@@ -121,7 +110,9 @@ def with_the_trainer(folder, batch, checkpoint=None, **options):
         AcceleratorState._reset_state()
         allow_fsdp_on_a_cpu()
     data = [{"input_ids": row, "labels": row} for row in TOKENS]
-    trainer = RecipeTrainer(language_model(), arguments, train_dataset=data, recipe=RECIPE)
+    trainer = RecipeTrainer(
+        language_model(layers=2, tied=False), arguments, train_dataset=data, recipe=RECIPE
+    )
     trainer.train(resume_from_checkpoint=checkpoint)
     assert hasattr(trainer.model.lm_head.weight, "placements") == bool(options)
     return values(trainer.model)
@@ -149,7 +140,7 @@ def work(rank, folder):
 
 
 def plain_loop():
-    model = language_model()
+    model = language_model(layers=2, tied=False)
     optimizer, scheduler = optx_torch.build(RECIPE, model)
     for rows in TOKENS.split(4):
         model(input_ids=rows, labels=rows).loss.backward()
@@ -173,7 +164,7 @@ def test_sharding_takes_no_more_memory_than_with_adamw_and_resumes_bit_for_bit(t
 
 def test_the_recipe_trainer_leaves_clipping_to_the_recipe(tmp_path):
     torch.testing.assert_close(with_the_trainer(tmp_path, 4), plain_loop(), rtol=0, atol=1e-6)
-    model = language_model()
+    model = language_model(layers=2, tied=False)
     arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
     with pytest.raises(optx.OptxError, match="in place of an optimizer"):
         RecipeTrainer(model, arguments, recipe=RECIPE, optimizers=optx_torch.build(RECIPE, model))

@@ -14,24 +14,12 @@ from torch.optim import lr_scheduler
 
 import optx
 import optx_torch
+from parity_tests.language_models import language_model
 from parity_tests.twins import ALGORITHMS, SMALL, Twins, recipe_for, train, weights
 
 RECIPE = recipe_for(optx.Muon(), kahan=True)
 GRADIENTS = SMALL.gradients(6, "spiky")
 TOKENS = torch.randint(32, (24, 8), generator=torch.Generator().manual_seed(0))
-
-
-def language_model():
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=32,
-        hidden_size=8,
-        intermediate_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        tie_word_embeddings=True,
-    )
-    return transformers.LlamaForCausalLM(config)
 
 
 def loss(model, tokens):

@@ -28,7 +28,7 @@ Curves = Sequence[tuple[str, Floats]]
 def command(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[RECIPE]...", help="Recipe files. Several overlay."),
+        typer.Argument(metavar="RECIPE", help="Recipe files. Several overlay."),
     ] = None,
     preset: Preset = None,
     configs: Configs = None,

@@ -12,7 +12,7 @@ from optx.spec.io import documents, recipe_format
 from optx.spec.recipe import Recipe
 
 RecipeFile = Annotated[
-    Path | None, typer.Argument(metavar="[RECIPE]", help="A recipe file, unless --preset is given.")
+    Path | None, typer.Argument(metavar="RECIPE", help="A recipe file, unless --preset is given.")
 ]
 Preset = Annotated[str | None, typer.Option(metavar="NAME", help="A source; see `optx presets`.")]
 Configs = Annotated[
