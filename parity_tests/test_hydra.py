@@ -3,6 +3,7 @@
 import pickle
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
@@ -77,6 +78,12 @@ def test_hydra_builds_a_group_of_each_algorithm(name):
     rate = {"_target_": "optx.schedules.constant", "peak": 1}
     recipe = instantiate({"_target_": "optx.Recipe", "groups": [group], "schedule": rate})
     assert recipe.groups == (Group(getattr(optx, name)()),)
+
+
+def test_a_recipe_that_hydra_took_apart_inside_a_larger_config_still_builds():
+    built = instantiate({"recipe": {"_target_": "optx.presets.irodori"}})
+    params = {"up": {"kernel": np.ones((2, 3)), "bias": np.ones(3)}}
+    assert optx.explain(built.recipe, params).recipe == presets.irodori()
 
 
 def test_hydra_builds_a_layout():

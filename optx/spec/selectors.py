@@ -1,7 +1,7 @@
 """Rules that pick parameters. They are data, so they can be saved and explained."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from optx.spec import checks, patterns
@@ -133,7 +133,7 @@ class Not(Selector):
 
 @dataclass(frozen=True)
 class _Combination(Selector):
-    parts: tuple[Selector, ...]
+    parts: Sequence[Selector]  # A tuple, but OmegaConf refuses that annotation under Hydra.
 
     @classmethod
     def join(cls, *operands: Selector) -> Selector:
