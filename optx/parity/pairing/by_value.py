@@ -63,7 +63,8 @@ class ValueIndex:
     def _places(self, x: Array) -> Iterator[tuple[str, int, int | None]]:
         """Name, axis and offset of the tensors, or else the parts, with the fingerprint of `x`."""
         wanted = fingerprint(x)
-        if wholes := self._wholes.get((x.size, int(wanted))):
+        wholes = self._wholes.get((x.size, int(wanted)), [])
+        if wholes or not x.ndim:  # A scalar has no axis to be fused along.
             yield from ((name, 0, None) for name in wholes)
             return
         groups = (itertools.combinations(x.shape, count) for count in range(x.ndim + 1))
