@@ -27,6 +27,17 @@ CHANGED = {
     "eps": (1e-6, 1e-10),
     "clip": (0.5, 5.0),
 }
+CAUSES = {
+    "lr": "learning_rate",
+    "wd": "weight_decay",
+    "b1": "betas",
+    "b2": "betas",
+    "eps": "epsilon",
+    "clip": "clipping",
+    "frozen": "algorithm",
+    "doubled": "algorithm",
+}
+"""What the check should call each change."""
 CURVES = {
     "constant": lambda xp, t, n: 1.0 + 0 * t,
     "warm-up": lambda xp, t, n: xp.minimum(1.0, t / (n // 8)),

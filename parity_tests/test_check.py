@@ -1,5 +1,6 @@
 """The migration check."""
 
+import functools
 import json
 import random
 
@@ -27,9 +28,14 @@ def run(make, tx, twins=SMALL, causes=None, says="", **options):
     return report
 
 
+@functools.cache
+def report_on(fault):
+    return run(**ports.FAULTS[fault])
+
+
 @pytest.mark.parametrize("fault", ports.FAULTS)
 def test_a_planted_fault_gets_its_cause_and_no_other(fault):
-    report = run(**ports.FAULTS[fault])
+    report = report_on(fault)
     assert not report.ok
     assert sorted(finding.cause for finding in report.findings) == ports.FAULTS[fault]["causes"], (
         report
@@ -73,7 +79,7 @@ def test_no_tolerance_hides_a_lost_decay():
 
 
 def test_a_cosine_over_n_is_told_from_one_over_n_minus_1():
-    report = run(**ports.FAULTS["a cosine over N - 1"])
+    report = report_on("a cosine over N - 1")
     (in_torch, in_jax), *_ = report._evidence.curves
     assert (in_torch[4], in_jax[4]) == pytest.approx((0.1859423, 0.1), abs=1e-6)
 

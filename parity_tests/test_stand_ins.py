@@ -1,4 +1,4 @@
-"""The check on models that are too large to run whole. Numbers are those of known pitfalls."""
+"""The check on models that are too large to run whole."""
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ def in_lambdas(tx):
     [optx.adamw(LR, weight_decay=WD, mask=large), in_lambdas(ports.adamw(mask=large))],
     ids=["ours", "wrapped"],
 )
-def test_25_a_mask_by_size(tx, shapes):
+def test_a_mask_by_size(tx, shapes):
     assert run(shapes, decaying_above(1e5), tx).verdict == "same"
     (finding,) = run(shapes, decaying_above(1e12), tx).findings
     assert finding.cause == "weight_decay"
@@ -87,7 +87,7 @@ class FactoredRms(torch.optim.Optimizer):
 
 
 @pytest.mark.parametrize("shape", [(200, 210), (400, 410), (4000, 4100)])
-def test_26_a_second_moment_that_is_factored_from_a_size_on(shape):
+def test_a_second_moment_that_is_factored_from_a_size_on(shape):
     tx = optax.chain(optax.scale_by_factored_rms(), optax.scale(-LR))
     report = run({"w": shape}, lambda model: FactoredRms(model.parameters()), tx)
     assert (report.verdict, report.findings) == ("same", [])

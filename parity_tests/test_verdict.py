@@ -1,4 +1,4 @@
-"""The check's verdict on set-ups as people write them. Numbers are those of known pitfalls."""
+"""The check's verdict on set-ups as people write them."""
 
 import json
 from typing import Any, NamedTuple
@@ -49,12 +49,20 @@ def with_settings(settings, make=torch_adamw):
     return both
 
 
-@pytest.mark.parametrize("late", [{"weight_decay": 0.0}, {"betas": (0.9, 0.95)}], ids=str)
-def test_23_a_setting_that_changes_in_mid_run(late):
+@pytest.mark.parametrize(
+    ("late", "named"),
+    [
+        ({"weight_decay": 0.0}, ("weight_decay", 0.0, WD)),
+        ({"betas": (0.9, 0.95)}, ("betas", 0.95, 0.999)),
+    ],
+    ids=["decay", "b2"],
+)
+def test_a_setting_that_changes_in_mid_run(late, named):
     make = with_settings(lambda step: late if step >= 500 else {})
     report = run(make, adamw(), total_steps=1000)
     assert (report.verdict, report.first_step, report.steps) == ("different", 500, 1000)
-    assert "learning_rate" not in causes(report)
+    (finding,) = report.findings
+    assert (finding.cause, finding.torch_value, finding.jax_value) == named
     assert "differ from step 500" in said(report)
     assert run(make, adamw(), total_steps=500).verdict == "same"
 
@@ -69,11 +77,15 @@ def muon_momentum(length):
     return ports.muon(optax.inject_hyperparams(average)(at))
 
 
-def test_23_muons_momentum_warms_up_over_another_length():
+def test_muons_momentum_warms_up_over_another_length():
     make = with_settings(lambda step: {"momentum": 0.85 + 0.1 * min(step / 300, 1)}, torch_muon())
     assert run(make, muon_momentum(300), total_steps=1000).verdict == "same"
     report = run(make, muon_momentum(500), total_steps=1000)
     assert (report.verdict, report.first_step) == ("different", 1)
+    (finding,) = report.findings
+    assert (finding.cause, finding.torch_value, finding.jax_value) == ("betas", 0.850333, 0.8502)
+    assert "widest at step 300: 0.95 against 0.91" in finding.message
+    assert "momentum=optx.schedules.linear(start=0.85, end=0.95, total_steps=300)" in finding.fix
 
 
 class Clock(NamedTuple):
@@ -88,7 +100,7 @@ def decaying_after(start):
     return optax.GradientTransformation(lambda _: Clock(jnp.zeros((), jnp.int32)), update)
 
 
-def test_24_a_counter_of_any_name():
+def test_a_counter_of_any_name():
     tx = optax.chain(ports.muon(), decaying_after(100))
     decays = with_settings(
         lambda t: {"lr": LR * np.clip(1 - (t - 100) / 500, 0.1, 1)}, torch_muon()
@@ -120,14 +132,14 @@ class ScheduleFreeSgd(torch.optim.Optimizer):
             p.copy_(state["z"].lerp(state["x"], self.beta))
 
 
-def test_27_state_that_starts_from_the_parameters():
+def test_state_that_starts_from_the_parameters():
     tx = optax.contrib.schedule_free_sgd(0.1, b1=0.9)
     assert run(lambda m: ScheduleFreeSgd(m.parameters()), tx, total_steps=200).verdict == "same"
     wrong = run(lambda m: ScheduleFreeSgd(m.parameters(), 0.8), tx, total_steps=200)
     assert (wrong.verdict, wrong.first_step) == ("different", 1)
 
 
-def test_28_clipping_before_or_after_accumulation():
+def test_clipping_before_or_after_accumulation():
     clip, sgd = optax.clip_by_global_norm(1.0), optax.sgd(0.1)
     make = lambda model: SGD(model.parameters(), 0.1)  # noqa: E731
     after = run(make, optax.MultiSteps(optax.chain(clip, sgd), 4), torch_clip_norm=1.0)
@@ -150,7 +162,7 @@ def test_an_accumulation_that_changes_its_length_gets_no_verdict(lengths):
     ("changes", "expected"),
     [({"b2": 0.99}, ["betas"]), ({"learning_rate": 1.02 * LR}, ["learning_rate"]), ({}, [])],
 )
-def test_29_a_bfloat16_moment_hides_nothing(changes, expected):
+def test_a_bfloat16_moment_hides_nothing(changes, expected):
     report = run(torch_adamw, adamw(mu_dtype=jnp.bfloat16, **changes), total_steps=100)
     assert (causes(report), report.ok) == (expected, not expected)
     assert "16 bits" in " ".join(report.notes)
@@ -196,7 +208,7 @@ def warm_up_from(start):
 
 @pytest.mark.parametrize("total_steps", [None, 1500])
 @pytest.mark.parametrize("start", [1e-10, 1e-8])
-def test_30_a_warm_up_from_next_to_nothing(start, total_steps):
+def test_a_warm_up_from_next_to_nothing(start, total_steps):
     report = run(
         warm_up_from(start), adamw(optax.linear_schedule(0, LR, 1000)), total_steps=total_steps
     )
@@ -267,14 +279,14 @@ def as_a_dict(model):
     ],
     ids=["every gradient", "capturable", "cuda", "timm", "timm epochs", "function", "dict"],
 )
-def test_31_set_ups_as_people_write_them(make):
+def test_set_ups_as_people_write_them(make):
     assert run(make, adamw(DECAYING), LAYERS, total_steps=60).verdict == "same"
     wrong = adamw(lambda step: DECAYING(jnp.minimum(step, 40)))
     report = run(make, wrong, LAYERS, total_steps=60)
     assert (causes(report), report.first_step) == (["learning_rate"], 41)
 
 
-def test_31_a_model_that_holds_a_computed_tensor_and_another_default_device():
+def test_a_model_that_holds_a_computed_tensor_and_another_default_device():
     model, params = SMALL.model("float32"), SMALL.tree("float32")
     model.up.cached = [model.up.weight * 2]
     with torch.device("meta"):
@@ -297,7 +309,7 @@ def test_a_mesh_that_is_in_force(axis):
     assert report.verdict == "same"
 
 
-def test_32_complex_parameters_are_refused():
+def test_complex_parameters_are_refused():
     model = torch.nn.ParameterDict({"w": torch.ones(2, dtype=torch.complex64)})
     with pytest.raises(optx.OptxError, match=r"complex parameters, such as w\."):
         check(
@@ -305,7 +317,7 @@ def test_32_complex_parameters_are_refused():
         )
 
 
-def test_33_a_buffer_that_is_a_leaf_in_flax():
+def test_a_buffer_that_is_a_leaf_in_flax():
     model, params = SMALL.model("float32"), SMALL.tree("float32")
     model.register_buffer("positions", torch.rand(7, 6), persistent=False)
     params["table"] = jnp.asarray(model.positions)

@@ -1,4 +1,4 @@
-"""The check's verdict on random ports, against a plain run. `--draws` says on how many."""
+"""The check's verdict and causes on random ports, against a plain run. `--draws` says how many."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ CLEARLY_SAME, CLEARLY_DIFFERENT = 1e-7, 1e-5
 
 
 def judge(port):
-    """The verdict, or a description of what is wrong with it."""
+    """The verdict, or a description of what is wrong with it; and the report."""
     errors, twins = drawn_ports.plain_errors(port), port.twins
     make_optimizer, limit = drawn_ports.torch_side(port)
     report = check(
@@ -33,20 +33,28 @@ def judge(port):
         plainly = int(np.argmax(errors > CLEARLY_DIFFERENT))
         if not port.change.first <= report.first_step <= plainly:
             problem = f"the wrong step, where the plain run differs from {plainly}"
-    return (
-        f"{problem}: {port}, plain error {errors.max():.2g}\n{report}"
-        if problem
-        else report.verdict
-    )
+    if problem:
+        return f"{problem}: {port}, plain error {errors.max():.2g}\n{report}", report
+    return report.verdict, report
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("part", range(PARTS))
-def test_no_verdict_is_false_and_few_are_open(part, pytestconfig):
+def test_no_verdict_is_false_few_are_open_and_most_causes_are_right(part, pytestconfig):
     seeds = range(part, pytestconfig.getoption("draws"), PARTS)
-    verdicts = [judge(drawn_ports.draw(seed)) for seed in seeds]
+    ports = list(map(drawn_ports.draw, seeds))
+    verdicts, reports = zip(*map(judge, ports), strict=True)
     counts = {kind: verdicts.count(kind) for kind in ("same", "different", "inconclusive")}
     print(counts)
     assert not (wrong := [v for v in verdicts if v not in counts]), "\n\n".join(wrong)
     assert counts["same"] and counts["different"]
     assert counts["inconclusive"] < 0.05 * len(verdicts)
+
+    misnamed = [
+        f"{port}\n{report}"
+        for port, report in zip(ports, reports, strict=True)
+        if report.findings
+        and {f.cause for f in report.findings} != {drawn_ports.CAUSES[port.change.what]}
+    ]
+    print(f"{len(misnamed)} of {counts['different']} get another cause", *misnamed, sep="\n\n")
+    assert len(misnamed) <= 0.1 * counts["different"]

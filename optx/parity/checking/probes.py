@@ -16,7 +16,7 @@ _PROBE_STEPS = 3
 FAINT = 1e-4
 """A gradient norm below any limit that people clip at."""
 _LOWEST_LIMIT, _HIGHEST_LIMIT = 3e-4, 1e6
-_LIMIT_PRECISION = 1e-7
+LIMIT_PRECISION = 1e-7
 _PARALLEL = 1 - 1e-4
 """The cosine from which an update counts as a multiple of its gradient."""
 _STEADY = 0.2
@@ -125,7 +125,7 @@ def clipping(
         return Clipping(reach=reach, on_updates=len(space.slices) > 1)
     low, high = _LOWEST_LIMIT, _HIGHEST_LIMIT
     guesses = [likely + 2 * CLIPPING_EPSILON, likely - 2 * CLIPPING_EPSILON] if likely else []
-    while high / low > 1 + _LIMIT_PRECISION:
+    while high / low > 1 + LIMIT_PRECISION:
         guesses = [guess for guess in guesses if low < guess < high]
         middle = guesses[0] if guesses else (low * high) ** 0.5
         if np.array_equal(respond(source, middle), baseline):

@@ -1,25 +1,33 @@
 """Look for the causes of the differences that a trial found, from the plainest on."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
 import numpy as np
 
-from optx.parity.checking.causes import clipping, tolerances
-from optx.parity.checking.causes.curves import step_ratios
-from optx.parity.checking.causes.diagnosis import diagnose
+from optx.parity.checking.causes import clipping
+from optx.parity.checking.causes.diagnosis import Diagnosis
+from optx.parity.checking.causes.explanation import Explanation
 from optx.parity.checking.causes.findings import Difference, findings
 from optx.parity.checking.causes.held_runs import held_run
-from optx.parity.checking.causes.profiles import CONFIRMING_RUNS, Profiler
 from optx.parity.checking.causes.rate_curves import Opening, compare_curves
-from optx.parity.checking.causes.schedules import rate_difference
+from optx.parity.checking.causes.schedules import no_rate_difference, rate_difference
 from optx.parity.checking.causes.settings import frozen_difference
 from optx.parity.checking.comparison import Snapshot
+from optx.parity.checking.observing import written_limit
 from optx.parity.checking.report import RateCurves
 from optx.parity.checking.trial import Trial
+from optx.parity.fitting.candidates import traits
 from optx.spec.errors import listing
 
 _UNCLIPPED_KINDS = ("zero", "ordinary", "tiny", "spiky", "unclipped")
 _UNDER = {kind: f", under {kind} gradients" for kind in ("zero", "tiny", "spiky", "large")}
 _EXPLAINED = 0.05
 """The share of a late difference that may be left once the rate and the decay are fitted."""
+_PARALLEL = 1e-4
+"""The share that may be left if nothing but the rate differs."""
+_SHORT_RUN = 2000
+"""Up to this length, a tensor with a fault in its first steps is searched for later ones too."""
 
 
 class Investigation:
@@ -36,17 +44,19 @@ class Investigation:
         self._trial, self._differing = trial, trial.first_steps()
         self._found: list[tuple[str, Difference]] = []
         self._unconfirmed: set[str] = set()
-        self._runs = {kind: held_run(trial, kind) for kind in CONFIRMING_RUNS}
+        self._runs = {kind: held_run(trial, kind) for kind in ("zero", "ordinary")}
+        self._diagnosis = Diagnosis(trial, self._runs)
         self.curves: RateCurves = []
 
         unclipped = trial.first_steps(*_UNCLIPPED_KINDS)
-        early = [name for name, step in unclipped.items() if step < trial.opening_steps]
-        self._name_frozen(early)
-        known = self._explain([name for name in early if name in trial.both_move])
-        self._compare_rates({name: about for name, about in known.items() if name in unclipped})
+        frozen = self._name_frozen(unclipped)
+        moving = {
+            n: step for n, step in unclipped.items() if n in trial.both_move and n not in frozen
+        }
+        hidden = self._explain(moving)
         # Clipping the gradients explains nothing that small ones show; clipping the updates does.
         explained = {name for name, _ in self._found}
-        self._name_clipping([name for name in self._differing if name not in unclipped])
+        self._name_clipping([name for name in self._differing if name not in unclipped], frozen)
         if any(side.on_updates for side in trial.clipping):
             explained |= {name for name, _ in self._found}
         explained -= self._unconfirmed
@@ -55,7 +65,6 @@ class Investigation:
         self._name_the_rest([name for name in self._differing if name not in named], ())
 
         self.findings = findings(self._found, trial.space.pairing.tensors, self._differing)
-        hidden = [name for name in early if name in trial.both_move and name not in known]
         self.notes = []
         if hidden and trial.steps > trial.opening_steps:
             self.notes.append(
@@ -63,69 +72,108 @@ class Investigation:
                 "check again once they are fixed."
             )
 
-    def _name_frozen(self, early: list[str]) -> None:
-        in_torch, in_jax = self._trial.moving
-        self._found += [
-            (name, frozen_difference(in_torch=name in in_jax))
-            for name in early
-            if (name in in_torch) != (name in in_jax)
-        ]
+    def _name_frozen(self, first_steps: Mapping[str, int]) -> dict[str, Difference]:
+        """Name the tensors that stand still on one side, at the start or later."""
+        trial, (in_torch, in_jax), found = self._trial, self._trial.moving, {}
+        for name, step in first_steps.items():
+            declared, worst = (
+                trial.declared_rates.get(name),
+                trial.outcomes["unclipped"][name].worst,
+            )
+            if step < trial.opening_steps and (name in in_torch) != (name in in_jax):
+                no_rate = declared is not None and not declared[: trial.opening_steps].any()
+                found[name] = (
+                    no_rate_difference(in_torch=no_rate, steps=trial.opening_steps)
+                    if no_rate or not in_jax
+                    else frozen_difference(in_torch=name in in_jax)
+                )
+            elif worst and declared is not None and declared[worst.step] and not worst.torch.any():
+                found[name] = frozen_difference(in_torch=True, step=worst.step)
+        self._found += found.items()
+        return found
 
-    def _explain(self, early: list[str]) -> dict[str, Opening]:
-        """Find the causes in the first steps. Returns the tensors whose rates can be compared."""
+    def _explain(self, first_steps: Mapping[str, int]) -> list[str]:
+        """Find the causes on tensors that move. Returns those that only the first steps tell of."""
+        trial, diagnosis = self._trial, self._diagnosis
+        early = [name for name, step in first_steps.items() if step < trial.opening_steps]
+        if early and trial.clipping[0].on_updates != trial.clipping[1].on_updates:
+            # It scales all tensors by one number that changes with each step, and hides the rate.
+            self._unconfirmed |= {name for name in early if not diagnosis.differ_by_a_factor(name)}
+            return early
+        agreeing = set(trial.both_move).difference(early, trial.scales.orthogonalized)
+        explained = dict(diagnosis.first_steps(early, others_agree=bool(agreeing)))
+        self._unconfirmed |= {name for name, found in explained.items() if not found}
+        hidden = [name for name, found in explained.items() if not (found and found.rates)]
+        found = {name: own for name, own in explained.items() if own}
+        rates = {name: self._rate_difference(name, own) for name, own in found.items()}
+
+        if trial.steps > trial.opening_steps:
+            later = [name for name in first_steps if name not in hidden]
+            changing = {name for name in later if name in found and self._changes(name)}
+            curves = self._compare_rates([name for name in later if name not in changing], found)
+            open_ones = {
+                name: first_steps[name]
+                for name in later
+                if name in changing or self._is_open(name, found.get(name), curves.get(name))
+            }
+            followed = diagnosis.whole_run(open_ones)
+            # The whole curve names a fault better than its first steps.
+            rates |= {n: x for n, x in curves.items() if n in found or self._scaled(n, _EXPLAINED)}
+            for name, own in followed.items():
+                rate = self._rate_difference(name, own)
+                if own.differences or rate:
+                    found[name], rates[name] = own, rate
+            self.curves = [own.rates for own in followed.values() if own.rates] or self.curves
+        self._found += [(name, x) for name, own in found.items() for x in own.differences]
+        self._found += [(name, rate) for name, rate in rates.items() if rate]
+        return hidden
+
+    def _changes(self, name: str) -> bool:
+        """Whether a constant gradient would show something else than the tensor's rate."""
+        return any(
+            not fit.is_steady
+            or not traits(fit.algorithm, self._trial.space.shape(name)).proportional[0]
+            for fit in self._diagnosis.fits(name) or ()
+        )
+
+    def _is_open(self, name: str, found: Explanation | None, rate: Difference | None) -> bool:
+        """Whether it pays to follow all of a tensor's settings through the run."""
+        if found and found.differences:
+            is_short = self._trial.steps <= _SHORT_RUN
+            return is_short or any(x.step is not None for x in found.differences)
+        if rate and rate.kind == "order":
+            return not self._scaled(name, _EXPLAINED)
+        return not rate or not self._scaled(name, _PARALLEL, with_decay=False)
+
+    def _rate_difference(self, name: str, found: Explanation) -> Difference | None:
+        if not found.rates:
+            return None
+        steps = len(found.rates[0])
+        context = self._diagnosis.context(name, steps)
+        difference = rate_difference(*found.rates, context.tolerance, whole_run=context.whole_run)
+        if difference:
+            self.curves = self.curves or [found.rates]
+        return difference
+
+    def _compare_rates(
+        self, names: Sequence[str], found: Mapping[str, Explanation]
+    ) -> dict[str, Difference]:
+        """Measure these tensors' rates over the whole run, which is quick."""
         trial, zero = self._trial, self._runs["zero"]
         shrinks = trial.space.norms(zero.updates["torch"][-1]) / trial.space.norms(zero.values)
         decays = dict(zip(trial.names, shrinks, strict=True))
-        known = {name: Opening(decays[name]) for name in trial.both_move if name not in early}
-        if not early:
-            return known
-        torch, jax = (
-            Profiler(trial.sides[i], self._runs, trial.orthogonalized[i], trial.scales.unclipped)
-            for i in (0, 1)
-        )
-        if trial.clipping[0].on_updates != trial.clipping[1].on_updates:
-            # It scales all tensors by one number that changes with each step, and hides the rate.
-            for name in early:
-                pairs = zip(torch.observe(name).updates, jax.observe(name).updates, strict=True)
-                if any(
-                    step_ratios(a[None], b[None], tolerances.SAME_CURVE) is None for a, b in pairs
-                ):
-                    self._unconfirmed.add(name)
-            return {}
-        others_agree = any(name not in trial.scales.orthogonalized for name in known)
-        declared = trial.comparisons["ordinary"].declared_rates
-        for name, profiles, explanation in diagnose(early, (torch, jax), declared, others_agree):
-            if explanation is None:
-                self._unconfirmed.add(name)
-                continue
-            self._found += [(name, difference) for difference in explanation.differences]
-            if explanation.rates:
-                known[name] = Opening(decays[name], profiles, explanation)
-        return known
+        known = {
+            name: Opening(decays[name], self._diagnosis.fits(name), found[name])
+            if name in found
+            else Opening(decays[name])
+            for name in names
+        }
+        results = compare_curves(trial, known) if known else []
+        self.curves = [(result.torch, result.jax) for result in results] or self.curves
+        return {name: r.difference for r in results for name in r.names if r.difference}
 
-    def _compare_rates(self, known: dict[str, Opening]) -> None:
-        trial, differences = self._trial, {}
-        for name, opening in known.items():
-            if opening.explanation and (rates := opening.explanation.rates):
-                tolerance = float(
-                    self._runs["ordinary"].tolerances[:, trial.names.index(name)].max()
-                )
-                if name in trial.scales.orthogonalized:
-                    tolerance = max(tolerance, tolerances.MUON)
-                if difference := rate_difference(*rates, tolerance):
-                    differences[name] = difference
-                    self.curves = self.curves or [rates]
-        if known and trial.steps > trial.opening_steps:
-            results = compare_curves(trial, known)
-            self.curves = [(result.torch, result.jax) for result in results]
-            for result in results:  # The whole curve names a fault better than its first steps.
-                for name in result.names:
-                    if result.difference and (known[name].explanation or self._only_scaled(name)):
-                        differences[name] = result.difference
-        self._found += differences.items()
-
-    def _only_scaled(self, name: str) -> bool:
-        """Whether another rate or decay accounts for the tensor's largest difference.
+    def _scaled(self, name: str, share: float, *, with_decay: bool = True) -> bool:
+        """Whether another rate, and decay, leave at most a share of the tensor's largest gap.
 
         Under a constant gradient, a β that changes in mid-run would pass for another rate too.
         """
@@ -133,15 +181,27 @@ class Investigation:
         if worst is None or not np.isfinite([worst.torch, worst.jax]).all():
             return False
         gap, larger = worst.jax - worst.torch, max(worst.torch, worst.jax, key=np.linalg.norm)
-        basis = np.stack([x / (np.linalg.norm(x) or 1) for x in (larger, worst.values)], axis=1)
+        columns = (larger, worst.values) if with_decay else (larger,)
+        basis = np.stack([x / (np.linalg.norm(x) or 1) for x in columns], axis=1)
         left = gap - basis @ np.linalg.lstsq(basis, gap)[0]
-        return bool(np.linalg.norm(left) <= _EXPLAINED * np.linalg.norm(gap))
+        if name in self._trial.scales.guarded:
+            share = _EXPLAINED
+        return bool(np.linalg.norm(left) <= share * np.linalg.norm(gap))
 
-    def _name_clipping(self, only_when_large: list[str]) -> None:
+    def _name_clipping(self, only_when_large: list[str], frozen: Mapping[str, Difference]) -> None:
         trial = self._trial
-        torch, jax = trial.clipping
+        torch, jax = (
+            replace(own, limit=written_limit(side, own.limit, trial.opening_steps)[0])
+            if own.limit
+            else own
+            for side, own in zip(trial.sides, trial.clipping, strict=True)
+        )
         if difference := clipping.clipping_difference(torch, jax, trial.both_move):
             self._found += [(n, difference) for n in self._differing if n in trial.both_move]
+        elif frozen and torch.limit:
+            sentence = "That changes the norm by which the gradients of <tensors> are clipped."
+            follows = replace(next(iter(frozen.values())), sentence=sentence)
+            self._found += [(name, follows) for name in only_when_large]
         elif only_when_large and not self._found:
             difference = clipping.OTHER_CLIPPING
             if trial.sides[1].micro_steps > 1 and self._agree_on_equal_micro_batches():

@@ -12,13 +12,16 @@ from optx.parity.arrays import Array
 from optx.parity.checking.causes import tolerances
 from optx.parity.checking.causes.curves import ratio
 from optx.parity.checking.causes.decay import order_difference
+from optx.parity.checking.causes.explanation import Explanation, missing_corrections
 from optx.parity.checking.causes.findings import Difference
-from optx.parity.checking.causes.profiles import Profile
-from optx.parity.checking.causes.rules import direction
 from optx.parity.checking.causes.schedules import rate_difference
-from optx.parity.checking.causes.settings import Explanation, missing_corrections
 from optx.parity.checking.comparison import update_tolerance
 from optx.parity.checking.trial import Trial
+from optx.parity.fitting.observed import Observed
+from optx.parity.fitting.replay import DECAY, Fit, Replay
+
+_SETTLED_STEPS, _SETTLED = 32, 1e-13
+"""An update that stays this constant for so many steps is taken to stay so."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Opening:
 
     decay: float
     """The share of it that decays at the last of them."""
-    profiles: tuple[Profile, Profile] | None = None
+    fits: tuple[Fit, Fit] | None = None
     explanation: Explanation | None = None
 
 
@@ -53,7 +56,8 @@ def compare_curves(trial: Trial, known: Mapping[str, Opening]) -> list[Curves]:
         responses = [in_torch[trial.representatives.of[names[0]]], response]
         declared = trial.declared_rates.get(names[0])
         ours, theirs = _as_rates(responses, opening, declared, gradient, early, is_muon)
-        difference = rate_difference(ours, theirs, tolerances.SAME_CURVE if is_muon else tolerance)
+        allowed = tolerances.SAME_CURVE if is_muon else tolerance
+        difference = rate_difference(ours, theirs, allowed, whole_run=True)
         if difference and is_muon:
             alike = (other.difference for other in results if _same_fault(other, ours, theirs))
             difference = next(alike, None) or difference
@@ -113,6 +117,22 @@ def _same_fault(other: Curves, torch: Array, jax: Array) -> bool:
     return other.difference is not None and bool(gap <= allowed)
 
 
+def _steady(fit: Fit, gradient: float, steps: int) -> Array:
+    """The direction of one element under a constant gradient, at every step."""
+    shape = (1,) * fit.algorithm.min_ndim
+    grads, values = np.full((1, 1, *shape), gradient), np.zeros((1, *shape))
+    seen = Observed(grads, values, np.arange(1), np.zeros((1, 1, 1)), 0.0)
+    replay, settings = Replay(fit.algorithm, seen), fit.at(-1) | {DECAY: 0.0}
+    states, found = replay.start(), np.empty(steps)
+    for step in range(steps):
+        (found[step],), states = replay.predict(states, step, settings, -1.0)
+        recent = found[step - _SETTLED_STEPS : step + 1]
+        if step and not step % _SETTLED_STEPS and np.ptp(recent) <= _SETTLED * abs(found[step]):
+            found[step:] = found[step]
+            break
+    return found
+
+
 def _as_rates(
     responses: list[Array],
     opening: Opening,
@@ -124,16 +144,14 @@ def _as_rates(
     """From updates to learning rates: take out what the algorithm and its known faults put in."""
     torch, jax = responses
     explanation = opening.explanation
-    if opening.profiles and explanation and explanation.rates:
-        for side, profile in enumerate(opening.profiles):
-            if profile.rule and not is_muon:
-                steady = direction(profile.rule, np.full((len(torch), 1), gradient))[0][:, 0]
-                lacking = missing_corrections(profile.rule, explanation.left_out[side], len(torch))
-                responses[side] = responses[side] / (steady * lacking)
+    if explanation and explanation.rates:
+        for side, fit in enumerate(opening.fits if opening.fits and not is_muon else ()):
+            lacking = missing_corrections(fit, explanation.left_out[side], len(torch))
+            responses[side] = responses[side] / (_steady(fit, gradient, len(torch)) * lacking)
         anchors = explanation.rates
-        # The first rates are only so exact: where they agree, they are one.
-        fitted = tolerances.MUON if is_muon else tolerances.FITTED * update_tolerance(64)
-        if np.allclose(*anchors, rtol=fitted, atol=fitted * np.abs(anchors[0]).max()):
+        # Muon's first rates are only so exact: where they agree, they are one.
+        blur = tolerances.MUON
+        if is_muon and np.allclose(*anchors, rtol=blur, atol=blur * np.abs(anchors[0]).max()):
             anchors = anchors[0], anchors[0]
     else:
         anchor = np.abs(torch[:early]) if declared is None else declared[:early]

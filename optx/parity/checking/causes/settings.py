@@ -1,197 +1,200 @@
-"""What differs between two confirmed profiles of one tensor. Each cause is named once."""
+"""Name a difference in the algorithm, in one of its flags, or in one of its numbers."""
 
-import itertools
+import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from optx.parity.arrays import Array
-from optx.parity.checking.causes import tolerances
-from optx.parity.checking.causes.curves import ratio
-from optx.parity.checking.causes.decay import decay_differences, decay_order
-from optx.parity.checking.causes.findings import Difference, rounded
-from optx.parity.checking.causes.profiles import Profile
-from optx.parity.checking.causes.rules import Rule, corrections, direction
-from optx.spec.algorithms import Muon
-from optx.spec.algorithms.newton_schulz import matrix_shape
+from optx.parity.checking.causes.changes import apart, setting_difference
+from optx.parity.checking.causes.epsilon import EPSILONS, epsilon_difference
+from optx.parity.checking.causes.findings import Difference
+from optx.parity.fitting.candidates import family, is_offered, title
+from optx.parity.fitting.observed import Observed
+from optx.parity.fitting.other_rules import MuonInParts
+from optx.parity.fitting.replay import GAIN, Fit, Replay
+from optx.spec.algorithms import Adafactor, Algorithm, Muon, running
+from optx.spec.errors import OptxError
 
-_MATTERS = 3
-"""A setting is named if it alone moves the update by this many times the tolerance."""
-_NO_EPSILON = 1e-20
-
-
-@dataclass
-class Explanation:
-    differences: list[Difference] = field(default_factory=list)
-    rates: tuple[Array, Array] | None = None
-    """Each side's learning rate over the first steps, with every other known factor taken out."""
-    left_out: tuple[tuple[bool, bool], tuple[bool, bool]] = ((False, False), (False, False))
-    """For each side, whether it lacks the bias correction of the first and the second moment."""
-
-
-def missing_corrections(rule: Rule, left_out: tuple[bool, bool], steps: int) -> Array:
-    """The factor on the step of an Adam that leaves bias corrections out."""
-    first, second = corrections(rule.b1, steps), corrections(rule.b2, steps) ** -0.5
-    return np.asarray(first ** left_out[0] * second ** left_out[1])
+_FUNCTIONS = {
+    "Adam": "adamw",
+    "AdamWScale": "adamw_scale",
+    "StableAdamW": "stable_adamw",
+    **{name: name.lower() for name in ("SGD", "Lion", "Lamb", "Adafactor")},
+}
+_NAMED_ELSEWHERE = ("decay_by", "nesterov", "rate_inside", "raw_eps", "maximum_of", "adjust_lr")
+_SMALL = 1e-3
+"""A size whose default is no larger keeps something from 0, as ε does."""
+_ALMOST_ZERO = 1e-37
+_SAME_VALUE, _NOISE = 1e-8, 10
 
 
-def compare_profiles(
-    torch: Profile, jax: Profile, declared: Array | None, common: float | None, tolerance: float
-) -> Explanation:
-    """`declared` is the torch group's rate; `common` is JAX's over torch's on other tensors."""
-    assert torch.rule is not None and jax.rule is not None
-    t, j = torch.rule, jax.rule
-    found, fitted = Explanation(), tolerances.FITTED * tolerance
-    if torch.name != jax.name:
-        found.differences.append(_other_algorithm(torch, jax))
-        if t.family != j.family or "AdamWScale" in (torch.name, jax.name) or t.family == "Muon":
-            return found
-
-    steps, rates = len(torch.rates), [torch.rates, jax.rates]
-    if t.family == "Adam" and ratio(rates[1], rates[0], tolerance) is None:
-        kinds = [(False, False), (True, True), (True, False), (False, True)]
-        for pair in sorted(itertools.product(kinds, kinds), key=lambda p: any(p[0]) + any(p[1])):
-            own = [
-                r / missing_corrections(x, k, steps)
-                for r, x, k in zip(rates, (t, j), pair, strict=True)
-            ]
-            if ratio(own[1], own[0], fitted):
-                rates, found.left_out = own, pair
-                break
-    if found.left_out[0] != found.left_out[1]:
-        a, b = ("off" if all(k) else "partly off" if any(k) else "on" for k in found.left_out)
-        sentence = f"Adam's bias correction of <tensors> is {a} in torch and {b} in JAX."
-        fix = "Correct both moments on both sides, as optax.scale_by_adam does."
-        found.differences.append(Difference("algorithm", "bias correction", sentence, a, b, fix))
-        j = replace(j, raw_eps=t.raw_eps)
-    found.differences += _settings(torch, t, j, tolerance)
-
-    if order := decay_order(rates, torch.decays, jax.decays, tolerance):
-        found.differences.append(order)
-        return found
-    unit = (declared is not None and ratio(rates[0], declared, fitted)) or 1.0
-    rates = [r / unit for r in rates]
-    if t.family == "Muon" and (factor := _muon_factor(torch, jax, rates, unit, common, tolerance)):
-        found.differences.append(factor[0])
-        rates[1] = rates[1] / factor[1]
-    found.rates = rates[0], rates[1]
-    found.differences += decay_differences(torch, jax, *found.rates, tolerance)
-    return found
-
-
-def frozen_difference(*, in_torch: bool) -> Difference:
+def frozen_difference(*, in_torch: bool, step: int | None = None) -> Difference:
+    """`step` is one at which it is frozen, if it is not so from the start."""
     a, b = ("frozen", "trained") if in_torch else ("trained", "frozen")
-    if in_torch:
+    if step is not None:
+        sentence = f"At step {step:,}, <tensors> stay<s> frozen in torch and move<s> in JAX."
+        fix = "Freeze them at the same steps in JAX, with optax.conditionally_mask."
+    elif in_torch:
         sentence = "<tensors> stay<s> frozen in torch and move<s> in JAX."
         fix = "Use optax.set_to_zero in a partition; optax.masked does not freeze."
     else:
-        sentence, fix = (
-            "<tensors> move<s> in torch and stay<s> frozen in JAX.",
-            "Train them there too.",
-        )
+        sentence = "<tensors> move<s> in torch and stay<s> frozen in JAX."
+        fix = "Train them there too."
     return Difference("algorithm", "frozen", sentence, a, b, fix)
 
 
-def _other_algorithm(torch: Profile, jax: Profile) -> Difference:
-    names = torch.name, jax.name
-    assert torch.rule is not None and jax.rule is not None
+def other_algorithm(torch: Fit, jax: Fit) -> Difference:
+    t, j = torch.algorithm, jax.algorithm
+    names = title(t), title(j)
     kind, fix = " ".join(sorted(names)), "Use the same update rule on both sides."
-    if (torch.rule.family == "Muon") != (jax.rule.family == "Muon"):
+    if (family(t) == "Muon") != (family(j) == "Muon"):
         kind, fix = "routing", "Give Muon the same tensors on both sides: optx.muon(where=...)."
-    elif bool(torch.rule.gains) != bool(jax.rule.gains):
+    elif isinstance(j, MuonInParts) and not isinstance(t, MuonInParts):
         fix = "Orthogonalise the fused tensor whole: optx.muon(layout=Layout(fused=...))."
-    elif ours := {"StableAdamW": "stable_adamw", "AdamWScale": "adamw_scale"}.get(torch.name):
-        fix = f"Use optx.{ours}."
+    elif isinstance(t, Muon) and isinstance(j, Muon) and t.ns_steps != j.ns_steps:
+        fix = f"Pass ns_steps={t.ns_steps}."
+    elif names[0] in _FUNCTIONS:
+        fix = f"Use optx.{_FUNCTIONS[names[0]]}."
+    elif is_offered(t):
+        fix = f"Use optx.build with a group of {names[0]}."
     sentence = f"<tensors> get<s> {names[0]} in torch and {names[1]} in JAX."
     return Difference("algorithm", kind, sentence, *names, fix)
 
 
-def _settings(torch: Profile, t: Rule, j: Rule, tolerance: float) -> Iterator[Difference]:
-    seen = torch.seen
-    base = direction(t, seen.grads, seen.form, seen.weights)[0]
+def setting_differences(
+    torch: Fit, jax: Fit, seen: Observed, whole_run: bool, corrects_alike: bool
+) -> Iterator[Difference]:
+    """For two fits of one family. `seen` is what torch's was made from."""
+    t, j = torch.algorithm, jax.algorithm
+    epsilon = epsilon_difference(torch, jax, corrects_alike)
+    domains = running.hypers(type(j)) | running.hypers(type(t)) | {GAIN: "factor"}
+    for name, domain in domains.items():
+        a, b = _curve(torch, name), _curve(jax, name)
+        if a is None or b is None:
+            if a is not b and name in running.hypers(type(t)) and name in running.hypers(type(j)):
+                values = (None if x is None else float(x[0]) for x in (a, b))
+                yield _flag_difference(_cause(t, name, domain), name, *values)
+            continue
+        noise = max(torch.noise, jax.noise)
+        steps = apart(a, b, max(_SAME_VALUE, _NOISE * noise))
+        if (
+            not steps.size
+            or (epsilon and name in EPSILONS)
+            or (name == "b2" and _one_beta(torch, jax))
+        ):
+            continue
+        changed = replace(torch, settings={**torch.settings, name: b})
+        if name not in torch.settings or _shows(changed, seen):
+            found = setting_difference(_cause(t, name, domain), name, a, b, steps, noise, whole_run)
+            if isinstance(t, Adafactor) and name == "eps" and not a.any():
+                # torch's own has a floor in its place, and without either 0 is divided by 0.
+                found = replace(found, fix=f"Pass eps={_ALMOST_ZERO:g}.")
+            yield _gain_difference(found) if name == GAIN else found
+    if epsilon:
+        yield epsilon
+    yield from _momentum_differences(torch, jax)
+    if type(t) is type(j):
+        yield from _flag_differences(torch, jax, seen)
 
-    def matters(*keys: str) -> bool:
-        """Whether changing only these to JAX's values moves torch's update."""
-        changed = replace(t, **{key: getattr(j, key) for key in keys})
-        moved = direction(changed, seen.grads, seen.form, seen.weights)[0] - base
-        axis = None if t.family == "Muon" else 1
-        gap, size = (np.linalg.norm(x, axis=axis) for x in (moved, base))
-        return bool(np.any(gap > _MATTERS * tolerance * size))
 
-    labels = {"b1": "momentum" if t.family in ("Muon", "SGD") else "b1", "b2": "b2"}
-    for key, label in labels.items():
-        if matters(key):
-            a, b = (round(1 - float(f"{1 - getattr(rule, key):.3g}"), 9) for rule in (t, j))
-            sentence = f"<tensors> use<s> {label}={a:g} in torch and {b:g} in JAX."
-            yield Difference("betas", label, sentence, a, b, f"Pass {label}={a:g}.")
-    if matters("nesterov"):
-        sentence = (
-            f"<tensors> get<s> {t.nesterov} Nesterov momentum in torch and {j.nesterov} in JAX."
-        )
-        fix = f"Pass nesterov={t.nesterov != 'no'}."
-        if t.family == "Muon" and "no" not in (t.nesterov, j.nesterov):
-            fix = "Use optx.muon: optax.contrib.muon has another Nesterov form."
-        yield Difference("nesterov", t.family, sentence, t.nesterov, j.nesterov, fix)
-    if matters("eps", "eps_root", "raw_eps"):
-        yield _epsilon_difference(t, j)
-
-
-def _epsilon_difference(torch: Rule, jax: Rule) -> Difference:
-    if torch.raw_eps != jax.raw_eps:
-        fix = "Add ε on the same side of the bias correction."
-    elif torch.eps_root or jax.eps_root:
-        fix = f"Pass eps={rounded(torch.eps):g}, eps_root={rounded(torch.eps_root):g}."
-    else:
-        fix = f"Pass eps={rounded(torch.eps):g}."
-    roots = _denominator(torch), _denominator(jax)
-    plain = not any(rule.eps_root or rule.raw_eps for rule in (torch, jax))
-    values: tuple[Any, Any] = (rounded(torch.eps), rounded(jax.eps)) if plain else roots
-    sentence = (
-        f"The update of <tensors> is divided by {roots[0]} in torch and by {roots[1]} in JAX."
+def _one_beta(*fits: Fit) -> bool:
+    """Signum is Lion with one β for both."""
+    return all(
+        family(fit.algorithm) == "Lion" and np.array_equal(fit.settings["b1"], fit.settings["b2"])
+        for fit in fits
     )
-    return Difference("epsilon", "", sentence, *values, fix)
 
 
-def _denominator(rule: Rule) -> str:
-    moment = "v" if rule.raw_eps or rule.family != "Adam" else "v̂"
-    root = f"√({moment} + {rounded(rule.eps_root):g})" if rule.eps_root else f"√{moment}"
-    return f"{root} + {rounded(rule.eps):g}" if rule.eps > _NO_EPSILON else root
+def _curve(fit: Fit, name: str) -> Array | None:
+    if name in fit.settings:
+        return fit.settings[name]
+    value = getattr(fit.algorithm, name, None)
+    return None if value is None else np.full(fit.steps, float(value))
 
 
-def _muon_factor(
-    torch: Profile,
-    jax: Profile,
-    rates: list[Array],
-    unit: float,
-    common: float | None,
-    tolerance: float,
-) -> tuple[Difference, float] | None:
-    """The part of a constant ratio of rates that is Muon's factor, and not the learning rate."""
-    overall = ratio(rates[1], rates[0], tolerance)
-    if overall is None or abs(overall - 1) <= tolerance:
-        return None
-    by_decay = ratio(jax.decays, torch.decays, tolerance, tolerances.NO_DECAY)
-    if any(rate and abs(overall / rate - 1) <= tolerance for rate in (common, by_decay)):
-        return None
-    own = overall / (common or 1.0)
-    rows, cols = matrix_shape(torch.seen.form.shape)
-    formulas = {
-        "1": 1.0,
-        "√max(1, rows/cols)": Muon().factor(rows, cols),
-        "0.2·√max(rows, cols)": Muon(adjust_lr="match_rms_adamw").factor(rows, cols),
-        "√max(1, cols/rows)": Muon().factor(cols, rows),
-    }
-    if abs(own - 1) <= tolerance:
-        return None
-    names = [
-        next((name for name, k in formulas.items() if abs(k / value - 1) <= tolerance), None)
-        for value in (unit, unit * own)
-    ]
-    if names[1] is None and by_decay is None and not torch.decays.any() and common is None:
-        return None  # Nothing tells this from another learning rate.
-    a, b = (name or f"{value:.4g}" for name, value in zip(names, (unit, unit * own), strict=True))
-    sentence = f"Muon scales <tensors> by {a} in torch and by {b} in JAX, where rows are fan-out."
-    fix = "Take the factor from the tensor as torch stores it: optx.muon(adjust_lr=...)."
-    return Difference("muon_scale", "", sentence, rounded(unit), rounded(unit * own), fix), own
+def _cause(algorithm: Algorithm, name: str, domain: str) -> str:
+    if domain == "beta":
+        return "betas"
+    default = getattr(type(algorithm), name, None)
+    is_size = domain in ("positive", "non_negative")
+    return "epsilon" if is_size and default and default <= _SMALL else "algorithm"
+
+
+def _shows(changed: Fit, seen: Observed) -> bool:
+    """Whether a fit with something changed no longer reproduces the updates."""
+    replay = Replay(changed.algorithm, seen, cautious=changed.cautious)
+    states = replay.start()
+    for step, values in enumerate(changed.rows()):
+        residuals, states, _ = replay.advance(states, step, values)
+        if not np.abs(residuals).max() <= seen.tolerance:
+            return True
+    return False
+
+
+def _gain_difference(found: Difference) -> Difference:
+    sentence = found.sentence.replace(f"use<s> {GAIN}=", "get<s> gradients times ")
+    return replace(found, sentence=sentence, fix="Scale the gradients alike on both sides.")
+
+
+def _flag_difference(cause: str, name: str, torch: Any, jax: Any) -> Difference:
+    sentence = f"<tensors> use<s> {name}={torch!r} in torch and {jax!r} in JAX."
+    return Difference(cause, name, sentence, torch, jax, f"Pass {name}={torch!r}.")
+
+
+def _flag_differences(torch: Fit, jax: Fit, seen: Observed) -> Iterator[Difference]:
+    t = torch.algorithm
+    skipped = {*running.hypers(type(t)), *_NAMED_ELSEWHERE}
+    if isinstance(t, Muon):
+        skipped.add("form")  # It is its Nesterov momentum that shows.
+    for name in (field.name for field in dataclasses.fields(t) if field.name not in skipped):
+        ours, theirs = getattr(t, name), getattr(jax.algorithm, name)
+        try:
+            differs = ours != theirs and _shows(
+                replace(torch, algorithm=replace(t, **{name: theirs})), seen
+            )
+        except OptxError:  # It goes with another flag.
+            differs = True
+        if differs:
+            yield _flag_difference("algorithm", name, ours, theirs)
+
+
+def _nesterov(fit: Fit) -> str:
+    algorithm = fit.algorithm
+    form = getattr(algorithm, "nesterov", False)
+    has_momentum = any(
+        domain == "beta" and fit.settings.get(name, np.zeros(1)).any()
+        for name, domain in running.hypers(type(algorithm)).items()
+    )
+    if isinstance(form, str) or not form or not has_momentum:
+        return form if isinstance(form, str) else "no"
+    corrects = family(algorithm) == "Adam" or getattr(algorithm, "form", None) == "optax"
+    return "bias-corrected" if corrects else "plain"
+
+
+def _momentum_differences(torch: Fit, jax: Fit) -> Iterator[Difference]:
+    kin, (a, b) = family(torch.algorithm), map(_nesterov, (torch, jax))
+    if a != b:
+        fix = f"Pass nesterov={a != 'no'}."
+        if kin == "Muon" and "no" not in (a, b):
+            fix = f"Use optx.muon(form={'torch' if a == 'plain' else 'optax'!r})."
+        elif kin == "Adam" and a not in ("no", "bias-corrected"):
+            fix = "Optax has no such form. In torch, build optx.AdamW(nesterov=True) in its place."
+        elif "no" not in (a, b):
+            fix = "Use optax.nadamw."
+        sentence = f"<tensors> get<s> {a} Nesterov momentum in torch and {b} in JAX."
+        yield Difference("nesterov", kin, sentence, a, b, fix)
+    inside = [getattr(fit.algorithm, "rate_inside", False) for fit in (torch, jax)]
+    if inside[0] != inside[1]:
+        a, b = ("inside" if x else "outside" for x in inside)
+        sentence = (
+            f"The learning rate is {a} the velocity of <tensors> in torch, and {b} it in JAX, "
+            "so they part ways when the rate changes."
+        )
+        fix = (
+            f"Put optax.trace {'after' if inside[0] else 'before'} the learning rate in the chain."
+        )
+        values = f"rate {a} the velocity", f"rate {b} the velocity"
+        yield Difference("algorithm", "velocity", sentence, *values, fix)

@@ -1,0 +1,214 @@
+"""Give one side gradients that tell algorithms apart, and keep its updates for fitting."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from optx.parity.arrays import Array
+from optx.parity.checking.comparison import guard_allowance
+from optx.parity.checking.probes import LIMIT_PRECISION, Side
+from optx.parity.checking.runners.jax_side import JaxSide
+from optx.parity.checking.runners.torch_side import TorchSide
+from optx.parity.checking.space import Representatives, Space
+from optx.parity.checking.tolerances import CLIPPING_EPSILON, UPDATE
+from optx.parity.fitting.observed import Observed
+from optx.parity.fitting.solving import short
+
+_RUNS = (
+    # Whether the elements' gradients have many sizes, and the size of the parameter.
+    *((True, 0.0), (False, 0.0), (False, 1.0), (False, 20.0)),
+    *((True, 0.0), (False, 0.0), (True, 0.0), (False, 0.0), (False, 0.1)),
+)
+_FEW_RUNS, _MANY_ELEMENTS = 4, 32
+"""The first runs are enough if some tensor has this many elements, except for the tiniest."""
+_WATCHED, _FEWEST_WATCHED, _MOST_KEPT = 128, 16, 1_000_000
+"""Of a tensor's elements; and of those times the steps of a whole run."""
+_LOOSEST_BOUND = 0.6
+"""The smallest share of the norm at which a sign shows clipping that the limit may be."""
+_FAINTEST, _SPIKE = 1e-12, 8.0
+_PERIOD, _MOST_GRADIENTS = 211, 10_000_000
+"""A whole run's gradients repeat after so many steps, or fewer for a large model."""
+
+
+def _watched(count: int, most: int) -> Array:
+    return np.sort(np.random.default_rng(9).permutation(count)[:most])
+
+
+def _values(rng: np.random.Generator, size: int) -> Array:
+    return np.asarray(rng.uniform(0.25, 1.0, size) * rng.choice([-1, 1], size))
+
+
+def _observed(
+    space: Space, name: str, grads: Array, values: Array, updates: Array, tolerance: float
+) -> Observed:
+    """`grads` are `(runs, period, elements)`, and `updates` those of the watched elements."""
+    shape, views = space.shape(name), space.blocks[name].views
+    axis = views[0].output_axis
+    return Observed(
+        grads.reshape(*grads.shape[:2], *shape),
+        values.reshape(len(values), *shape),
+        _watched(space.count(name), updates.shape[-1]),
+        updates,
+        tolerance,
+        axis=axis,
+        cuts=tuple(itertools.accumulate(view.shape[axis] for view in views[:-1])),
+    )
+
+
+def fitting_order(space: Space, names: Collection[str]) -> list[str]:
+    """Tensors with enough elements to tell the most come first, and of those the quickest."""
+    return sorted(
+        names, key=lambda name: (-min(space.count(name), _WATCHED // 2), space.count(name))
+    )
+
+
+def written_limit(side: Side, bound: float, steps: int) -> tuple[float, float]:
+    """The clipping limit as somebody wrote it, and what is added to the norm.
+
+    `bound` is the least norm at which clipping was seen. A sign shows it only somewhat above.
+    """
+    rng = np.random.default_rng(11)
+    grads = rng.normal(size=(steps, side.space.size))
+    grads /= np.linalg.norm(grads, axis=1, keepdims=True)
+    clipped, zeros = (np.arange(steps) % 2 == 1)[:, None], np.zeros(side.space.size)
+
+    def respond(norm: float) -> Array:
+        return side.respond(grads * np.where(clipped, norm, bound / 2), zeros)
+
+    for added in (0.0, CLIPPING_EPSILON):
+        if (limit := short(bound + added, 2 * LIMIT_PRECISION)) == float(f"{limit:.4g}"):
+            return limit, added
+    far_above = respond(bound / LIMIT_PRECISION)
+    for places in range(2):
+        unit = 10.0 ** (math.floor(math.log10(bound)) - places)
+        for limit in np.arange(bound // unit, _LOOSEST_BOUND * bound / unit, -1) * unit:
+            if np.allclose(respond(limit), far_above, rtol=UPDATE, atol=0):
+                return short(float(limit), LIMIT_PRECISION), 0.0
+    return short(bound, LIMIT_PRECISION), 0.0
+
+
+class Openings:
+    """A side's first steps under several kinds of gradient, with the parameters held still.
+
+    Args:
+        side: The black box.
+        steps: How many are observed.
+        norm: A global norm at which it does not clip.
+        tolerance: How far two updates may be apart.
+        matrices: The tensors that it orthogonalises, whose updates the guard on the norm blurs.
+    """
+
+    def __init__(
+        self,
+        side: Side,
+        steps: int,
+        norm: float,
+        tolerance: float,
+        matrices: Collection[str],
+    ) -> None:
+        self.side, self.space, self.matrices = side, side.space, matrices
+        self._steps, self._tolerance = steps, tolerance
+        self._norm = norm / len(self.space.slices) ** 0.5
+        self._has_large_tensor = max(map(self.space.count, self.space.slices)) >= _MANY_ELEMENTS
+        self._runs: list[tuple[Array, Array, Array]] = []
+
+    def _run(self, index: int) -> tuple[Array, Array, Array]:
+        (many_sizes, magnitude), rng = _RUNS[index], np.random.default_rng([5, index])
+        grads = rng.normal(size=(self._steps, self.space.size))
+        # Spikes, at other steps in each run, show a limit on the update.
+        grads *= np.where(np.arange(self._steps) % 5 == 2 + index % 3, _SPIKE, 1)[:, None]
+        if index < 2:  # Then no β shows in the first update, even after a step at the rate 0.
+            grads[0] = grads[min(1, self._steps - 1)]
+        for name, where in self.space.slices.items():
+            own = grads[:, where]
+            if many_sizes and name not in self.matrices:
+                own *= _FAINTEST ** rng.permutation(np.linspace(0, 1, own.shape[1]))
+            own *= self._norm / np.linalg.norm(own, axis=1).max()
+            if many_sizes and own.shape[1] == 1:
+                own *= _FAINTEST ** rng.uniform(0.3, 1)
+        values = magnitude * _values(rng, self.space.size)
+        return grads, values, self.side.respond(grads, values)
+
+    def observe(self, name: str) -> Observed:
+        count, where = self.space.count(name), self.space.slices[name]
+        runs = _FEW_RUNS if count >= _FEW_RUNS and self._has_large_tensor else len(_RUNS)
+        self._runs += map(self._run, range(len(self._runs), runs))
+        grads, values, updates = (
+            np.stack([run[part][..., where] for run in self._runs[:runs]]) for part in range(3)
+        )
+        updates = updates[..., _watched(count, _WATCHED)].swapaxes(0, 1)
+        return _observed(self.space, name, grads, values, updates, self.tolerance(name))
+
+    def tolerance(self, name: str) -> float:
+        guard = guard_allowance(np.array(2 * self._norm / _SPIKE)) if name in self.matrices else 0.0
+        return self._tolerance + float(guard)
+
+
+class WholeRun:
+    """One run through all steps, with the parameters held still. Every side gets the same one."""
+
+    def __init__(
+        self, tensors: Representatives, steps: int, norm: float, matrices: Collection[str]
+    ) -> None:
+        self.tensors, self.steps, rng = tensors, steps, np.random.default_rng(10)
+        period = min(steps, _PERIOD, max(_MOST_GRADIENTS // tensors.size, 7))
+        self.grads = rng.normal(size=(period, tensors.size)) * rng.uniform(0.3, 1, (period, 1))
+        self.values = _values(rng, tensors.size)
+        blurred = {tensors.of[name] for name in matrices}
+        for name, where in tensors.slices.items():
+            if name not in blurred:  # Faint gradients show ε, if no L2 decay joins them.
+                faint = np.arange(where.start, where.stop)[2::3]
+                self.grads[:, faint] *= _FAINTEST ** rng.uniform(0.2, 0.9, len(faint))
+                self.values[faint] = 0
+            own = self.grads[:, where]
+            own *= norm / len(tensors.of) ** 0.5 / np.linalg.norm(own, axis=1).max()
+
+    def updates(
+        self, side: TorchSide | JaxSide, chunk: int, *, stock: bool = False
+    ) -> tuple[dict[str, slice], Callable[[int], Array]]:
+        """Start the run. Returns each tensor's place in an update, and a function that takes
+        the `chunk` steps from a given one and returns theirs.
+        """
+
+        def grads(first: int) -> Array:
+            return self.grads[np.arange(first, min(first + chunk, self.steps)) % len(self.grads)]
+
+        if isinstance(side, TorchSide):
+            torch = side.start(self.tensors, self.values[None], stock=stock)
+            places = {name: self.tensors.slices[own] for name, own in self.tensors.of.items()}
+            return places, lambda first: torch.advance(grads(first)[None], hold=True)[1][0]
+        jax = side.start(self.tensors, self.values, equal_micro_batches=True)
+        columns = zip(jax.columns.names, jax.columns.slices, strict=True)
+        places = {name: where for names, where in columns for name in names}
+        return places, lambda first: jax.advance(
+            own := grads(first), np.broadcast_to(self.values, own.shape)
+        )
+
+    def observe(
+        self,
+        side: TorchSide | JaxSide,
+        names: Sequence[str],
+        tolerance: Callable[[str], float],
+        chunk: int,
+        progress: Callable[[float], None],
+        *,
+        stock: bool = False,
+    ) -> dict[str, Observed]:
+        space = self.tensors.space
+        places, advance = self.updates(side, chunk, stock=stock)
+        most = int(np.clip(_MOST_KEPT // self.steps, _FEWEST_WATCHED, _WATCHED))
+        watched = {name: places[name].start + _watched(space.count(name), most) for name in names}
+        kept = {name: np.empty((self.steps, 1, len(own))) for name, own in watched.items()}
+        for first in range(0, self.steps, chunk):
+            progress(first / self.steps)
+            updates = advance(first)
+            for name, own in watched.items():
+                kept[name][first : first + chunk, 0] = updates[:, own]
+        found = {}
+        for name in names:
+            where = self.tensors.slices[self.tensors.of[name]]
+            grads, values = self.grads[None, :, where], self.values[None, where]
+            found[name] = _observed(space, name, grads, values, kept[name], tolerance(name))
+        return found

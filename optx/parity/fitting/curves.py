@@ -1,0 +1,125 @@
+"""Recognise a schedule from its values, with the short decimals that people wrote."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from optx import schedules
+from optx.parity.arrays import Array
+from optx.parity.fitting.solving import short
+from optx.spec.errors import OptxError
+from optx.spec.schedule import Schedule
+
+PRECISION = 1e-9
+"""How well fitted values are known at best, as a share of the largest."""
+_LEVEL = 1e-12
+_SHARE_LEFT: dict[str, Callable[[float], float]] = {
+    "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
+    "linear": lambda x: 1 - x,
+    "one_minus_sqrt": lambda x: 1 - math.sqrt(x),
+}
+_PROGRESS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda share: math.acos(2 * share - 1) / math.pi,
+    "linear": lambda share: 1 - share,
+    "one_minus_sqrt": lambda share: (1 - share) ** 2,
+}
+_USUAL_ENDS = (0.0, 0.1, 0.01)
+_FACTOR_PLACES, _MOST_JUMPS = 4, 8
+
+
+def source(value: object) -> str:
+    """Python for a schedule that `named_schedule` gave, or for one of its arguments."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(source, value))}]"
+    if not isinstance(value, Schedule) or value._call is None:
+        return repr(value)
+    name, arguments = value._call
+    shown = (f"{key}={source(x)}" for key, x in arguments.items())
+    return f"optx.schedules.{name}({', '.join(shown)})"
+
+
+def named_schedule(values: Array, precision: float = PRECISION) -> Schedule | None:
+    """The function of `optx.schedules` that gives these values, if there is one."""
+    for make in _guesses(values, precision):
+        with contextlib.suppress(OptxError):  # A guess may be no schedule at all.
+            schedule = make()
+            if np.abs(schedule.curve(len(values)) - values).max() <= 10 * precision * values.max():
+                return schedule
+    return None
+
+
+def _guesses(values: Array, precision: float) -> Iterator[Callable[[], Schedule]]:
+    top, steps = float(values.max()), len(values)
+    if values.min() < 0 or not top:
+        return
+
+    def level(x: float) -> float:
+        return short(float(x), 0, precision * top)
+
+    def ratio(x: float) -> float:
+        return short(float(x), 0, precision)
+
+    peak, call = level(top), functools.partial
+    yield call(schedules.constant, peak)
+    flat = max(_LEVEL, (precision - PRECISION) * 10) * top
+    at_peak = np.flatnonzero(values >= top - flat)
+    warm, held = int(at_peak[0]), int(at_peak[-1])
+    settled = int(max(np.flatnonzero(np.abs(values - values[-1]) > flat), default=-1)) + 1
+    first, last = level(values[0]), level(values[-1])
+    if settled == steps - 1 > 0:  # A line that is still on its way ends with the run.
+        end = level(values[0] + (values[-1] - values[0]) * steps / settled)
+        if len(repr(end)) < len(repr(last)):
+            yield call(schedules.linear, first, end, total_steps=steps)
+    if settled > 1:
+        yield call(schedules.linear, first, last, total_steps=settled)
+
+    opening = {"warmup_steps": warm} if warm else {}
+    if warm and (start := ratio(values[0] / top)):
+        opening["start_ratio"] = start  # type: ignore[assignment]
+    for shape in _SHARE_LEFT:
+        for total, end in _ends(values / top, held, settled, shape):
+            common = {"total_steps": total, **opening} | (
+                {"end_ratio": x} if (x := ratio(end)) else {}
+            )
+            if held == warm and shape != "one_minus_sqrt":
+                yield call(getattr(schedules, f"warmup_{shape}"), peak, **common)
+            else:
+                yield call(schedules.wsd, peak, decay_steps=total - held, decay=shape, **common)
+    if held == warm < steps - 2:
+        timescale = (steps - 1 - warm) / ((top / (values[-1] or top / 2)) ** 2 - 1)
+        scale = short(timescale, 100 * precision)
+        yield call(
+            schedules.warmup_inverse_sqrt, peak, total_steps=steps, timescale=scale, **opening
+        )
+    drops = (warm + 1 + np.flatnonzero(np.abs(np.diff(values[warm:])) > flat)).tolist()
+    factor = ratio(values[drops[0]] / top) if drops else 0.0
+    if factor and factor == round(factor, _FACTOR_PLACES) and len(drops) < steps / 2:
+        options = {"total_steps": steps, "factor": factor, **opening}
+        if len(drops) > 2:
+            yield call(schedules.step_decay, peak, every=drops[0], **options)
+        yield call(schedules.step_decay, peak, milestones=drops, **options)
+    jumps = (1 + np.flatnonzero(np.abs(np.diff(values)) > flat)).tolist()
+    if len(jumps) <= _MOST_JUMPS:
+        levels = [schedules.constant(level(values[step])) for step in (0, *jumps)]
+        yield call(schedules.join, levels, boundaries=jumps)
+
+
+def _ends(ratios: Array, start: int, settled: int, shape: str) -> Iterator[tuple[int, float]]:
+    """Where a decay of this shape from step `start` may end, and at what share of the peak."""
+    last, final = len(ratios) - 1, float(ratios[-1])
+    if settled <= start + 1:  # A jump is no decay.
+        return
+    if settled < last:
+        yield from ((total, final) for total in (settled, settled + 1, settled + 2))
+    left = _SHARE_LEFT[shape]((last - start) / (last + 1 - start))
+    usual = [
+        (start + round((last - start) / progress), end)
+        for end in _USUAL_ENDS
+        if end <= final and (progress := _PROGRESS[shape]((final - end) / (1 - end)))
+    ]
+    yield from usual
+    yield last + 1, (final - left) / (1 - left)
+    yield last, final

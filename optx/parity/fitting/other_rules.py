@@ -1,0 +1,223 @@
+"""Rules that other libraries have and optx does not offer. They are only ever fitted."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from optx.spec.algorithms import SGD, Algorithm, Muon, Ops, Settings, Slot, hyper
+from optx.spec.algorithms.adamw import ADAM_SLOTS, look_ahead, moments, second_moment
+from optx.spec.algorithms.base import Shape, State
+from optx.spec.algorithms.ops import Array
+
+_NADAM_DECAY = 0.96**0.004
+"""`torch.optim.NAdam`'s momentum rises by this factor, at its default `momentum_decay`."""
+
+
+@dataclass(frozen=True)
+class OtherRule(Algorithm):
+    decay_by: str = "lr"
+
+    family: ClassVar[str]
+    """Two rules of a family have settings that can be compared."""
+
+    @property
+    def title(self) -> str:
+        return self.family
+
+    def __post_init__(self) -> None:
+        """Nobody writes their settings, so nothing needs validating."""
+
+
+def _root(ops: Ops, moment: Array, h: Settings) -> Array:
+    return ops.sqrt(moment + h.eps_root) + h.eps
+
+
+@dataclass(frozen=True)
+class OtherAdam(OtherRule):
+    """Adam with another place for ε, another Nesterov momentum, or AMSGrad's maximum.
+
+    Attributes:
+        eps_root: An ε inside the square root.
+        raw_eps: Whether ε meets the second moment before its bias correction.
+        nesterov: `no`, `plain`, Optax's `bias-corrected`, or torch's `scheduled`.
+        maximum_of: The `raw` or the `corrected` second moment, for AMSGrad.
+    """
+
+    b1: float = hyper(0.9, "beta")
+    b2: float = hyper(0.999, "beta")
+    eps: float = hyper(1e-8, "non_negative")
+    eps_root: float = hyper(0.0, "non_negative")
+    raw_eps: bool = False
+    nesterov: str = "no"
+    maximum_of: str = ""
+
+    family = "Adam"
+
+    @property
+    def title(self) -> str:
+        titles = {"": "Adam", "raw": "AMSGrad", "corrected": "AMSGrad of the corrected moment"}
+        return titles[self.maximum_of]
+
+    def state(self, shape: Shape) -> Mapping[str, Slot]:
+        largest = {"largest": Slot()} if self.maximum_of else {}
+        product = {"product": Slot(start=1.0)} if self.nesterov == "scheduled" else {}
+        return ADAM_SLOTS | largest | product
+
+    def update(
+        self, ops: Ops, g: Array, state: State, p: Array, h: Settings
+    ) -> tuple[Array, State]:
+        new, first, second = moments(g, state, h), h.bias_correction["b1"], h.bias_correction["b2"]
+        nu = new["nu"]
+        if self.maximum_of:
+            scale = second if self.maximum_of == "corrected" else 1.0
+            new["largest"] = ops.maximum(state["largest"], nu / scale)
+            nu = new["largest"] * scale
+        if self.nesterov == "scheduled":
+            now, following = (h.b1 * (1 - _NADAM_DECAY ** (h.t + k) / 2) for k in (0, 1))
+            product = new["product"] = state["product"] * now
+            top = following * new["mu"] / (1 - product * following) + (1 - now) * g / (1 - product)
+        elif self.nesterov == "bias-corrected":
+            top = look_ahead(new["mu"], g, h.b1, first)
+        elif self.nesterov == "plain":
+            top = (h.b1 * new["mu"] + (1 - h.b1) * g) / first
+        else:
+            top = new["mu"] / first
+        root = _root(ops, nu, h) / second**0.5 if self.raw_eps else _root(ops, nu / second, h)
+        return top / root, new
+
+
+@dataclass(frozen=True)
+class Adamax(OtherRule):
+    b1: float = hyper(0.9, "beta")
+    b2: float = hyper(0.999, "beta")
+    eps: float = hyper(1e-8, "non_negative")
+
+    family = "Adamax"
+
+    def state(self, shape: Shape) -> Mapping[str, Slot]:
+        return ADAM_SLOTS
+
+    def update(
+        self, ops: Ops, g: Array, state: State, p: Array, h: Settings
+    ) -> tuple[Array, State]:
+        mu = h.b1 * state["mu"] + (1 - h.b1) * g
+        nu = ops.maximum(h.b2 * state["nu"], ops.abs(g) + h.eps)
+        return mu / h.bias_correction["b1"] / nu, {"mu": mu, "nu": nu}
+
+
+@dataclass(frozen=True)
+class Adagrad(OtherRule):
+    """The value that the sum starts from is part of `eps_root`."""
+
+    eps: float = hyper(1e-10, "non_negative")
+    eps_root: float = hyper(0.0, "non_negative")
+
+    family = "Adagrad"
+
+    def state(self, shape: Shape) -> Mapping[str, Slot]:
+        return {"sum": Slot()}
+
+    def update(
+        self, ops: Ops, g: Array, state: State, p: Array, h: Settings
+    ) -> tuple[Array, State]:
+        total = state["sum"] + g * g
+        return g / _root(ops, total, h), {"sum": total}
+
+
+@dataclass(frozen=True)
+class _WithVelocity(OtherRule):
+    """`rate_inside` says that the velocity sums steps, and so remembers earlier rates."""
+
+    momentum: float = hyper(0.0, "beta")
+    nesterov: bool = False
+    rate_inside: bool = False
+
+    def state(self, shape: Shape) -> Mapping[str, Slot]:
+        return {"velocity": Slot()}
+
+    def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
+        u, new = self.update(ops, g, state, p, h)
+        inside, outside = (h.lr, 1.0) if self.rate_inside else (1.0, h.lr)
+        velocity = h.momentum * state["velocity"] + inside * u
+        step = inside * u + h.momentum * velocity if self.nesterov else velocity
+        return -outside * step - h.lr * h.decay(p, step), {**new, "velocity": velocity}
+
+
+@dataclass(frozen=True)
+class OtherSGD(_WithVelocity):
+    family = SGD.__name__
+
+    def update(
+        self, ops: Ops, g: Array, state: State, p: Array, h: Settings
+    ) -> tuple[Array, State]:
+        return g, {}
+
+
+@dataclass(frozen=True)
+class RMSprop(_WithVelocity):
+    b2: float = hyper(0.99, "beta")
+    eps: float = hyper(1e-8, "non_negative")
+    eps_root: float = hyper(0.0, "non_negative")
+    centered: bool = False
+
+    family = "RMSprop"
+
+    def state(self, shape: Shape) -> Mapping[str, Slot]:
+        return {**super().state(shape), "nu": Slot()} | ({"mu": Slot()} if self.centered else {})
+
+    def update(
+        self, ops: Ops, g: Array, state: State, p: Array, h: Settings
+    ) -> tuple[Array, State]:
+        new = {"nu": second_moment(g, state, h)}
+        if self.centered:
+            new["mu"] = h.b2 * state["mu"] + (1 - h.b2) * g
+        return g / _root(ops, new["nu"] - new.get("mu", 0.0) ** 2, h), new
+
+
+@dataclass(frozen=True)
+class MuonInParts(Muon):
+    """Muon on each of the parts that Flax stores of a fused tensor, with a factor for each."""
+
+    axis: int = 0
+    cuts: tuple[int, ...] = ()
+    second_factor: float = hyper(1.0, "positive")
+    later_factor: float = hyper(1.0, "positive")
+
+    def update(
+        self, ops: Ops, g: Array, state: State, p: Array, h: Settings
+    ) -> tuple[Array, State]:
+        u, new = self._momentum(g, state, h)
+        factors = [1.0, h.second_factor, *[h.later_factor] * len(self.cuts)]
+        parts = [
+            factor * ops._orthogonalize(part, self._iteration(), lambda rows, cols: 1.0)
+            for part, factor in zip(np.split(u, self.cuts, self.axis), factors, strict=False)
+        ]
+        return np.concatenate(parts, self.axis), new
+
+
+def other_rules() -> Iterator[Algorithm]:
+    """Each in the forms that stock libraries have. A setting of 0 is not fitted."""
+    places: list[dict[str, Array]] = [{}, {"eps": 0.0, "eps_root": 1e-8}]
+    both = {"eps_root": 1e-14}
+    for decay_by in ("lr", "gradient"):
+        for nesterov in (False, True):
+            yield OtherSGD(decay_by, 0.9, nesterov, rate_inside=True)
+        for place in (*places, {"eps_root": 0.1}):
+            yield Adagrad(decay_by, **place)
+        for place in places:
+            for centered in (False, True):
+                yield RMSprop(decay_by, centered=centered, **place)
+                for inside in (False, True):
+                    yield RMSprop(decay_by, 0.9, rate_inside=inside, centered=centered, **place)
+        yield Adamax(decay_by)
+        for form in ("no", "bias-corrected"):
+            yield OtherAdam(decay_by, nesterov=form, **places[1])
+            yield OtherAdam(decay_by, nesterov=form, **both)  # type: ignore[arg-type]
+            for place in places:
+                yield OtherAdam(decay_by, nesterov=form, raw_eps=True, **place)
+        for form in ("plain", "scheduled"):
+            yield OtherAdam(decay_by, nesterov=form)
+        for moment in ("raw", "corrected"):
+            yield OtherAdam(decay_by, maximum_of=moment)
