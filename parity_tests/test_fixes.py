@@ -146,6 +146,14 @@ def frozen_from_step_20(model):
     return torch_adamw(model), lambda step: model.up.weight.requires_grad_(step < 20)
 
 
+def reset_at_step_20(model):
+    optimizer = torch_adamw(model)
+    return (
+        optimizer,
+        lambda step: step == 20 and optimizer.state[model.up.weight]["exp_avg"].zero_(),
+    )
+
+
 def doubled_from_step_20():
     return optax.scale_by_schedule(lambda step: jnp.where(step < 20, 1.0, 2.0))
 
@@ -289,6 +297,15 @@ OTHERS = {
         "with optax.conditionally_mask",
         lambda: trained_bias(optax.conditionally_mask(adamw(mask=None), lambda step: step < 20)),
         total_steps=30,
+    ),
+    "a momentum that is reset": small(
+        reset_at_step_20,
+        adamw(),
+        "algorithm",
+        "Reset the state at the same steps on both sides, or on neither",
+        lambda: {"make": torch_adamw},
+        total_steps=30,
+        says="At step 20, the momentum of up.weight is reset in torch",
     ),
     "gradients that are scaled later": small(
         torch_adamw,

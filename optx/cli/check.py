@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from optx.cli.output import AsJson, show, show_json
-from optx.cli.user_code import blaming, run_file
+from optx.cli.user_code import arguments_in, blaming
 from optx.progress import progress_bar
-from optx.spec.errors import OptxError
 
 _REQUIRED = ("model", "make_optimizer", "params", "tx")
 _OPTIONAL = ("layout", "total_steps", "torch_clip_norm")
@@ -33,10 +32,7 @@ def command(
     with progress_bar() as progress:
         from optx import parity
 
-        defined = run_file(file)
-        if missing := [name for name in _REQUIRED if name not in defined]:
-            raise OptxError(f"{file} must define {', '.join(missing)}")
-        arguments = {name: defined[name] for name in (*_REQUIRED, *_OPTIONAL) if name in defined}
+        arguments = arguments_in(file, _REQUIRED, _OPTIONAL)
         with blaming(str(file)):
             report = parity.check(**arguments, progress=progress)
     if as_json:

@@ -6,7 +6,7 @@ import importlib
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,6 +57,14 @@ def run_file(path: Path) -> dict[str, Any]:
         raise OptxError(f"{path}: no such file")
     with blaming(str(path)):
         return _run(path.resolve())
+
+
+def arguments_in(path: Path, required: Sequence[str], optional: Sequence[str]) -> dict[str, Any]:
+    """The values of these names in a Python file."""
+    defined = run_file(path)
+    if missing := [name for name in required if name not in defined]:
+        raise OptxError(f"{path} must define {', '.join(missing)}")
+    return {name: defined[name] for name in (*required, *optional) if name in defined}
 
 
 def _without_weights(function: Callable[[], Any]) -> Any:

@@ -9,6 +9,7 @@ require("optx.parity", "torch", extra="torch")
 
 from optx.parity.checking.check import check  # noqa: E402
 from optx.parity.checking.report import Finding, Report  # noqa: E402
+from optx.parity.conversion.from_optax.recipe import recipe_from_optax  # noqa: E402
 from optx.parity.conversion.recipes import recipe_from_torch  # noqa: E402
 from optx.parity.conversion.source_checkpoints import load_checkpoint  # noqa: E402
 from optx.parity.conversion.state import to_optax, to_torch  # noqa: E402
@@ -21,6 +22,7 @@ __all__ = [
     "check",
     "load_checkpoint",
     "match",
+    "recipe_from_optax",
     "recipe_from_torch",
     "to_optax",
     "to_torch",

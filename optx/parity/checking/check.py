@@ -78,12 +78,12 @@ def check(
     if not any(tensor.size for block in pairing.blocks for tensor in block.tensors):
         raise OptxError("the model has no parameters")
     subject = Subject(model, make_optimizer, params, tx, pairing, total, clip_norm)
-    with _in_float64_on_the_cpu(), ExitStack() as stack:
+    with in_float64_on_the_cpu(), ExitStack() as stack:
         return reach_verdict(subject, progress or stack.enter_context(progress_bar()))
 
 
 @contextmanager
-def _in_float64_on_the_cpu() -> Iterator[None]:
+def in_float64_on_the_cpu() -> Iterator[None]:
     with ExitStack() as stack:
         if torch.get_default_device().type != "cpu":  # Only then, since it slows every call.
             stack.enter_context(torch.device("cpu"))

@@ -1,8 +1,8 @@
 """Give one side gradients that tell algorithms apart, and keep its updates for fitting."""
 
 import itertools
-import math
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,8 +25,8 @@ _FEW_RUNS, _MANY_ELEMENTS = 4, 32
 """The first runs are enough if some tensor has this many elements, except for the tiniest."""
 _WATCHED, _FEWEST_WATCHED, _MOST_KEPT = 128, 16, 1_000_000
 """Of a tensor's elements; and of those times the steps of a whole run."""
-_LOOSEST_BOUND = 0.6
-"""The smallest share of the norm at which a sign shows clipping that the limit may be."""
+_SIGN_PRECISION = 0.03
+"""How well signs tell a clipping limit."""
 _FAINTEST, _SPIKE = 1e-12, 8.0
 _PERIOD, _MOST_GRADIENTS = 211, 10_000_000
 """A whole run's gradients repeat after so many steps, or fewer for a large model."""
@@ -75,18 +75,21 @@ def written_limit(side: Side, bound: float, steps: int) -> tuple[float, float]:
     clipped, zeros = (np.arange(steps) % 2 == 1)[:, None], np.zeros(side.space.size)
 
     def respond(norm: float) -> Array:
-        return side.respond(grads * np.where(clipped, norm, bound / 2), zeros)
+        return side.respond(grads * np.where(clipped, norm, bound / 3), zeros)
 
     for added in (0.0, CLIPPING_EPSILON):
         if (limit := short(bound + added, 2 * LIMIT_PRECISION)) == float(f"{limit:.4g}"):
             return limit, added
-    far_above = respond(bound / LIMIT_PRECISION)
-    for places in range(2):
-        unit = 10.0 ** (math.floor(math.log10(bound)) - places)
-        for limit in np.arange(bound // unit, _LOOSEST_BOUND * bound / unit, -1) * unit:
-            if np.allclose(respond(limit), far_above, rtol=UPDATE, atol=0):
-                return short(float(limit), LIMIT_PRECISION), 0.0
-    return short(bound, LIMIT_PRECISION), 0.0
+    # The limit is the least norm that gives the same updates as one far above it.
+    far_above, low, high = respond(bound / LIMIT_PRECISION), bound / 2, bound
+    while high - low > _SIGN_PRECISION * high / 10:
+        middle = (low + high) / 2
+        is_clipped = np.allclose(respond(middle), far_above, rtol=UPDATE, atol=0)
+        low, high = (low, middle) if is_clipped else (middle, high)
+    if high == bound:
+        return short(bound, LIMIT_PRECISION), 0.0
+    top = min(bound, high * (1 + _SIGN_PRECISION))
+    return short((low + top) / 2, 0, (top - low) / 2), 0.0
 
 
 class Openings:
@@ -139,7 +142,8 @@ class Openings:
             np.stack([run[part][..., where] for run in self._runs[:runs]]) for part in range(3)
         )
         updates = updates[..., _watched(count, _WATCHED)].swapaxes(0, 1)
-        return _observed(self.space, name, grads, values, updates, self.tolerance(name))
+        seen = _observed(self.space, name, grads, values, updates, self.tolerance(name))
+        return replace(seen, orthogonalized=name in self.matrices)
 
     def tolerance(self, name: str) -> float:
         guard = guard_allowance(np.array(2 * self._norm / _SPIKE)) if name in self.matrices else 0.0

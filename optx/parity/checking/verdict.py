@@ -11,7 +11,7 @@ from optx.parity.checking.causes.investigation import Investigation
 from optx.parity.checking.comparison import compare
 from optx.parity.checking.report import Evidence, Finding, Report
 from optx.parity.checking.runners.torch_modes import TRACED_STEPS
-from optx.parity.checking.space import Representatives
+from optx.parity.checking.space import Representatives, Space
 from optx.parity.checking.stand_ins import shapes
 from optx.parity.checking.stand_ins.choice import (
     MOST_ELEMENTS,
@@ -40,16 +40,27 @@ _SMALLER_MODEL = (
 )
 
 
+def is_quick(real: Space, steps: int) -> bool:
+    """Whether a model runs so quickly at its real size that stand-ins would not pay."""
+    work = real.size * steps
+    return real.size <= _TINY_MODEL or (real.size <= _SMALL_MODEL and work <= _QUICK_WORK)
+
+
+def is_affordable(real: Space, steps: int) -> bool:
+    """Whether a model can run at its real size, where stand-ins prove nothing."""
+    work = real.size * steps
+    return real.size <= _SMALL_MODEL or (real.size <= MOST_ELEMENTS and work <= _MOST_WORK)
+
+
 def reach_verdict(subject: Subject, progress: Progress) -> Report:
     real = subject.space()
-    work = real.size * subject.steps
 
     def at_real_sizes() -> Report:
         return _conclude(Trial(subject.sides(real), subject.total_steps, progress))
 
-    if real.size <= _TINY_MODEL or (real.size <= _SMALL_MODEL and work <= _QUICK_WORK):
+    if is_quick(real, subject.steps):
         return at_real_sizes()
-    affordable = real.size <= _SMALL_MODEL or (real.size <= MOST_ELEMENTS and work <= _MOST_WORK)
+    affordable = is_affordable(real, subject.steps)
     stand_ins = choose_stand_ins(subject, progress)
 
     def without_stand_ins(doubt: str) -> Report:

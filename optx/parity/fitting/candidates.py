@@ -96,6 +96,8 @@ def candidates(seen: Observed, hints: Sequence[Algorithm]) -> Iterator[Algorithm
 
 
 def suits(algorithm: Algorithm, seen: Observed) -> bool:
+    if family(algorithm) == "Muon" and not seen.orthogonalized:
+        return False
     if isinstance(algorithm, MuonInParts) and algorithm.cuts != seen.cuts:
         return False
     return not isinstance(algorithm, Frozen) and algorithm.min_ndim <= len(seen.shape)

@@ -95,7 +95,7 @@ class _Follower:
         guesses = self._guesses()
         if any(self._take(values, self.threshold) for values in guesses):
             return True
-        step, start = len(self.rows), guesses[-1]
+        start = guesses[-1]
         if self._only_shrinks(start):
             return True
         moving = [name for name in start if guesses[0][name] != start[name]]

@@ -22,6 +22,7 @@ class Observed:
         watched: The elements whose updates were kept.
         updates: As `(steps, runs, watched)`.
         tolerance: The relative error up to which an algorithm reproduces them.
+        orthogonalized: Whether a probe showed that, without which Muon is not worth trying.
         count: How many updates the algorithm had counted before the first of these.
         axis: The axis along which Flax stores the tensor in parts, if it does.
         cuts: Where those parts meet.
@@ -32,6 +33,7 @@ class Observed:
     watched: Array
     updates: Array
     tolerance: float
+    orthogonalized: bool = False
     count: int = 0
     axis: int = 0
     cuts: tuple[int, ...] = ()

@@ -200,7 +200,6 @@ class MuonInParts(Muon):
 def other_rules() -> Iterator[Algorithm]:
     """Each in the forms that stock libraries have. A setting of 0 is not fitted."""
     places: list[dict[str, Array]] = [{}, {"eps": 0.0, "eps_root": 1e-8}]
-    both = {"eps_root": 1e-14}
     for decay_by in ("lr", "gradient"):
         for nesterov in (False, True):
             yield OtherSGD(decay_by, 0.9, nesterov, rate_inside=True)
@@ -214,7 +213,8 @@ def other_rules() -> Iterator[Algorithm]:
         yield Adamax(decay_by)
         for form in ("no", "bias-corrected"):
             yield OtherAdam(decay_by, nesterov=form, **places[1])
-            yield OtherAdam(decay_by, nesterov=form, **both)  # type: ignore[arg-type]
+            for eps_root in (1e-14, 1e-8):  # A fit does not find its way from one to the other.
+                yield OtherAdam(decay_by, nesterov=form, eps_root=eps_root)
             for place in places:
                 yield OtherAdam(decay_by, nesterov=form, raw_eps=True, **place)
         for form in ("plain", "scheduled"):

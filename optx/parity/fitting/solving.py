@@ -28,7 +28,7 @@ USUAL = {
 """For each range of values, where a search without a slope looks."""
 
 _LOGARITHMIC = ("non_negative", "positive", "factor")
-_LARGEST, _LARGEST_BETA = 1e3, 0.99999
+_LARGEST, _LARGEST_BETA = 30.0, 0.99999
 """Beyond these, one algorithm can imitate another."""
 _NUDGE, _LONGEST_STEP, _MOST_ITERATIONS = 1e-6, 2.0, 30
 _SLOW = 0.9

@@ -24,6 +24,8 @@ from optx_torch import RecipeOptimizer
 
 _FOLLOWED_STEPS = 3_000
 """Tensors × steps. Beyond that, one tensor is followed for all that have behaved alike."""
+_DOUBTFUL_STEPS = 4
+"""Where a fit breaks off, what it made of its last steps was probably wrong."""
 _FEWEST_ELEMENTS = 3
 """With fewer, a single run can be reproduced by any setting that changes."""
 
@@ -158,7 +160,10 @@ class Diagnosis:
                 if (seen := openings[side]) and (whole := sides[side][name].usable()):
                     fits.append(follow_run(opening, seen, whole, earlier[side]))
                     earlier[side].append(fits[-1])
-            if len(fits) == 2 and (steps := min(fit.steps for fit in fits)) > first_steps[name]:
+            steps = min(fit.steps for fit in fits) if len(fits) == 2 else 0
+            if steps < trial.steps:
+                steps -= _DOUBTFUL_STEPS
+            if steps > first_steps[name]:
                 torch, jax = (fit.until(steps) for fit in fits)
                 context = self.context(name, steps)
                 if self._ratios <= {1.0} and first_steps[name] >= trial.opening_steps:

@@ -16,7 +16,11 @@ from optx.parity.checking.causes.decay import (
 )
 from optx.parity.checking.causes.findings import Difference
 from optx.parity.checking.causes.muon import factor_difference
-from optx.parity.checking.causes.settings import other_algorithm, setting_differences
+from optx.parity.checking.causes.settings import (
+    other_algorithm,
+    reset_difference,
+    setting_differences,
+)
 from optx.parity.fitting.candidates import family, title
 from optx.parity.fitting.observed import Observed
 from optx.parity.fitting.other_rules import MuonInParts
@@ -72,6 +76,9 @@ def compare_fits(torch: Fit, jax: Fit, seen: Observed, context: Context) -> Expl
         if kin != family(jax.algorithm) or kin == "Muon":
             return found
 
+    if reset := reset_difference(torch, jax):  # It would pass for odd curves of β and the rate.
+        found.differences.append(reset)
+        return found
     rates = [fit.rates * _muons_factor(fit, seen.shape) for fit in (torch, jax)]
     if kin == "Adam" and ratio(rates[1], rates[0], tolerance) is None:
         rates, found.left_out = _without_corrections((torch, jax), rates, tolerance)

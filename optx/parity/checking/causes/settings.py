@@ -64,6 +64,25 @@ def other_algorithm(torch: Fit, jax: Fit) -> Difference:
     return Difference("algorithm", kind, sentence, *names, fix)
 
 
+def _reset_at(fit: Fit) -> int | None:
+    """The first step at which a β is 0 for that step alone, so that its moment starts afresh."""
+    betas = (n for n, domain in running.hypers(type(fit.algorithm)).items() if domain == "beta")
+    curves = (fit.settings[name] > _SAME_VALUE for name in betas if name in fit.settings)
+    steps = (step + 1 for on in curves for step in np.flatnonzero(on[:-2] & ~on[1:-1] & on[2:]))
+    return min(map(int, steps), default=None)
+
+
+def reset_difference(torch: Fit, jax: Fit) -> Difference | None:
+    steps = _reset_at(torch), _reset_at(jax)
+    if steps[0] == steps[1]:
+        return None
+    step = min(step for step in steps if step is not None)
+    a, b = ("reset" if own == step else "kept" for own in steps)
+    sentence = f"At step {step:,}, the momentum of <tensors> is {a} in torch and {b} in JAX."
+    fix = "Reset the state at the same steps on both sides, or on neither."
+    return Difference("algorithm", "reset", sentence, a, b, fix, step)
+
+
 def setting_differences(
     torch: Fit, jax: Fit, seen: Observed, whole_run: bool, corrects_alike: bool
 ) -> Iterator[Difference]:

@@ -1,0 +1,1 @@
+"""Read an Optax chain, as a black box, into a recipe."""

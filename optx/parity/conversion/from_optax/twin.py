@@ -1,0 +1,43 @@
+"""A torch model without weights that holds a Flax tree's logical tensors, to verify a recipe on."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from optx.spec.tensors import Tensor
+
+
+class _Linear(nn.Module):
+    """The name of a module's class tells the role of its `weight`."""
+
+
+class _Embedding(nn.Module):
+    pass
+
+
+class _LayerNorm(nn.Module):
+    pass
+
+
+_MODULES = {"kernel": _Linear, "embedding": _Embedding, "scale": _LayerNorm}
+
+
+def torch_twin(tensors: Iterable[Tensor]) -> nn.Module:
+    roles = {tuple(tensor.name.split(".")): tensor for tensor in tensors}
+
+    def module_at(path: tuple[str, ...]) -> nn.Module:
+        weight = roles.get((*path, "weight"))
+        return _MODULES.get((weight and weight.role) or "", nn.Module)()
+
+    modules = {(): module_at(())}
+    for (*path, key), tensor in roles.items():
+        parent: nn.Module = modules[()]
+        for depth in range(1, len(path) + 1):
+            own = tuple(path[:depth])
+            # Past torch's own checks, since Flax allows names such as `train` and `type`.
+            parent._modules[own[-1]] = modules.setdefault(own, module_at(own))  # type: ignore[arg-type]
+            parent = modules[own]  # type: ignore[index]
+        empty = torch.empty(tensor.shape, device="meta")
+        parent._parameters[key] = nn.Parameter(empty, requires_grad=tensor.trainable)
+    return modules[()]

@@ -1,0 +1,221 @@
+"""Find which algorithm a black box runs on a tensor, and with which settings.
+
+At `p = 0` no decay has an effect, so the algorithm's own settings are fitted there first, with the
+rate free at every step. Only then come the decay and the other runs.
+"""
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from optx.parity.arrays import Array
+from optx.parity.fitting.candidates import candidates
+from optx.parity.fitting.following import follow
+from optx.parity.fitting.observed import Observed
+from optx.parity.fitting.replay import DECAY, GAIN, Fit, Replay, Values, starting_values
+from optx.parity.fitting.solving import EXACT, Problem
+from optx.spec.algorithms import Algorithm, running
+
+_FITTED_STEPS = 6
+"""Settings are fitted to this many steps, and must then hold for the rest."""
+_PLAUSIBLE = 1e-3
+"""An algorithm that misses the very first update by more is not tried further."""
+_NEARLY_EXACT, _NEAR_FORMS = 1e-9, 2
+_AS_NEAR = 10
+_MOST_CHANGING = 5
+"""So many of the algorithms that came nearest are tried with a setting that changes."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """An algorithm, its settings for the first steps, and the error that they leave at `p = 0`."""
+
+    algorithm: Algorithm
+    rows: Sequence[Values]
+    error: float
+
+
+def cautions(algorithm: Algorithm) -> tuple[bool, ...]:
+    return (False,) if running.decays_by_gradient(algorithm) else (False, True)
+
+
+def _constant(replay: Replay, names: Sequence[str]) -> Problem[str]:
+    return Problem(
+        lambda values: replay.residuals(itertools.repeat(values)),
+        {name: replay.domains[name] for name in names},
+    )
+
+
+class Search:
+    """The search for one observation's algorithm."""
+
+    def __init__(self, seen: Observed, hints: Sequence[Algorithm]) -> None:
+        self.seen, self._hints = seen, hints
+        at_zero = seen.at_zero()
+        self._fixed = (GAIN, DECAY) if len(at_zero.values) else (GAIN,)
+        self._at_zero = at_zero if len(at_zero.values) else seen
+        self._first = self._at_zero.only(slice(2)).until(self._at_zero.first_move + 1)
+        self._early = self._at_zero.until(self._at_zero.first_move + _FITTED_STEPS)
+        self._early_with_decay = seen.until(seen.first_move + _FITTED_STEPS // 2)
+        self._solved: dict[Hashable, tuple[Values, float]] = {}
+        self._tuned: list[_Plan] = []
+
+    def _free(self, values: Values) -> list[str]:
+        return [name for name in values if name not in self._fixed]
+
+    def _solve(self, algorithm: Algorithm, start: Values, seen: Observed) -> tuple[Values, float]:
+        """Forms of a class that start alike differ in what these steps do not show."""
+        replay = Replay(algorithm, seen)
+        problem = _constant(replay, self._free(start))
+        key = (
+            type(algorithm),
+            id(seen),
+            *start,
+            (problem.residuals(start).round(9) + 0.0).tobytes(),
+        )
+        if key not in self._solved:
+            if seen is self._first:  # A first update shows sizes such as ε, and no β.
+                sizes = [name for name, domain in problem.domains.items() if domain != "beta"]
+                found = _constant(replay, sizes).solve(start, seen.tolerance)
+            elif replay.traits.takes_signs:
+                found = problem.search(start)
+            elif replay.traits.orthogonalizes:
+                found = problem.solve(start, seen.tolerance)
+            else:
+                found = problem.descend(start)
+            self._solved[key] = found
+        return self._solved[key]
+
+    def _tune(self, algorithm: Algorithm) -> _Plan | None:
+        defaults = starting_values(algorithm)
+        values, error = self._solve(algorithm, defaults, self._first)
+        # A setting may have changed between a first step at the rate 0 and the first update.
+        if error > max(_PLAUSIBLE if self._first.steps > 1 else 0, 10 * self.seen.tolerance):
+            return None
+        seen = self._at_zero if Replay(algorithm, self._first).traits.takes_signs else self._early
+        values, error = self._solve(algorithm, values, seen)
+        if error <= self.seen.tolerance:
+            values = _constant(Replay(algorithm, seen), self._free(values)).rounded(
+                values, defaults
+            )
+        return _Plan(algorithm, [values], error)
+
+    def _complete(self, plan: _Plan, *, steady: bool, thorough: bool) -> Fit | None:
+        """Add the decay to the first steps' settings, and follow them through all runs.
+
+        Only a `thorough` attempt tries cautious decay, and settings that `p = 0` does not show.
+        """
+        for cautious in cautions(plan.algorithm) if thorough else (False,):
+            later = [{k: x for k, x in row.items() if k != DECAY} for row in plan.rows[1:]]
+            early = Replay(plan.algorithm, self._early_with_decay, cautious=cautious)
+            first = self._with_decay(early, plan, later, thorough)
+            replay = Replay(plan.algorithm, self.seen, cautious=cautious)
+            fit = follow(replay, [first, *later], plan.error, steady=steady)
+            if fit.steps == self.seen.steps:
+                return fit
+        return None
+
+    def _with_decay(
+        self, replay: Replay, plan: _Plan, later: Sequence[Values], thorough: bool
+    ) -> Values:
+        """The decay may enter the state at a step whose rate is 0, so it is needed beforehand."""
+
+        def residuals(values: Values) -> Array:
+            rows = [values, *({**values, **row} for row in later)]
+            return replay.residuals(itertools.chain(rows, itertools.repeat(rows[-1])))
+
+        start, enough = plan.rows[0], max(10 * plan.error, EXACT)
+        problem = Problem(residuals, {DECAY: replay.domains[DECAY]})
+        values, error = problem.solve(start, enough)
+        if error > enough and thorough and not later and not replay.traits.takes_signs:
+            wider = _constant(replay, [name for name in start if name != GAIN])
+            if (found := wider.descend(values))[1] <= enough:
+                problem, (values, error) = wider, found
+        return problem.rounded(values, start) if error <= self.seen.tolerance else values
+
+    def _steady_fits(self, forms: Iterable[Algorithm]) -> Iterator[Fit | None]:
+        """An attempt with each form of a class, and then a thorough one."""
+        plans = []
+        for plan in filter(None, map(self._tune, forms)):
+            self._tuned.append(plan)
+            if plan.error <= self.seen.tolerance:
+                plans.append(plan)
+                yield self._complete(plan, steady=True, thorough=False)
+        yield from (self._complete(plan, steady=True, thorough=True) for plan in plans)
+
+    def steady(self) -> Fit | None:
+        """A fit in which nothing changes but the rate and the decay."""
+        for _, forms in itertools.groupby(candidates(self.seen, self._hints), type):
+            fits = filter(None, self._steady_fits(forms))
+            if fit := next(fits, None):
+                # Muon's forms differ in little more than the guard on the norm; one may be exact.
+                near = itertools.chain([fit], itertools.islice(fits, _NEAR_FORMS))
+                return next((x for x in near if x.noise <= _NEARLY_EXACT), fit)
+        return None
+
+    def changing(self, known: Sequence[Fit]) -> Fit | None:
+        """After `steady` has failed: a fit in which some of the algorithm's settings change."""
+        alike: dict[Hashable, list[_Plan]] = {}
+        for tuned in self._tuned:
+            alike.setdefault((type(tuned.algorithm), tuned.error), []).append(tuned)
+        usual = {fit.algorithm for fit in known}
+        # Among those that come about as near, the plainer forms stay first.
+        near = max(_AS_NEAR * min((t.error for t in self._tuned), default=0), self.seen.tolerance)
+        ranked = sorted(
+            alike.values(),
+            key=lambda forms: (
+                usual.isdisjoint(t.algorithm for t in forms),
+                max(forms[0].error, near),
+            ),
+        )
+        for forms in ranked[:_MOST_CHANGING]:
+            for rows, noise in self._openings(forms[0], known):
+                for tuned in forms[:_MOST_CHANGING]:
+                    plan = _Plan(tuned.algorithm, rows, noise)
+                    if fit := self._complete(plan, steady=False, thorough=True):
+                        return fit
+        return None
+
+    def _openings(self, tuned: _Plan, known: Sequence[Fit]) -> Iterator[tuple[list[Values], float]]:
+        """Settings for the first steps that reproduce them at `p = 0`, the plainest first."""
+        replay = Replay(tuned.algorithm, self._early)
+        starts = [fit.at(0) for fit in known if fit.algorithm == tuned.algorithm][:1]
+        if tuned.error <= self.seen.tolerance:
+            yield [tuned.rows[0]], tuned.error
+        elif replay.traits.takes_signs:
+            yield from (([values], 0.0) for values in (*starts, tuned.rows[0]))
+        else:
+            # A β that was fitted as constant may have run to the end of its range, and be stuck.
+            defaults = starting_values(tuned.algorithm)
+            betas = {name: x for name, x in defaults.items() if replay.domains[name] == "beta"}
+            for values in (*starts, {**tuned.rows[0], **betas}):
+                for steps in (2, self._early.steps):
+                    found = [
+                        self._vary(replay, values, name, steps) for name in values if name != DECAY
+                    ]
+                    rows, error = min(found, key=lambda result: max(result[1], EXACT))
+                    if error <= self.seen.tolerance:
+                        yield rows, error
+
+    def _vary(
+        self, replay: Replay, start: Values, name: str, knots: int
+    ) -> tuple[list[Values], float]:
+        """Fit with one setting on straight lines between so many values of its own."""
+        steps = np.arange(replay.seen.steps)
+        places = np.linspace(0, steps[-1], knots)
+
+        def rows(values: Mapping[str, float]) -> list[Values]:
+            curve = np.interp(steps, places, [values[f"{name} {k}"] for k in range(knots)])
+            return [{key: values[key] for key in start} | {name: float(x)} for x in curve]
+
+        own = {f"{name} {k}": start[name] for k in range(knots)}
+        domains = {key: replay.domains[key] for key in self._free(start) if key != name}
+        # Only the gradient scale's changes show, so it starts from 1.
+        domains |= dict.fromkeys(list(own)[name == GAIN :], replay.domains[name])
+        problem = Problem(lambda values: replay.residuals(rows(values)), domains)
+        values, error = problem.descend({**start, **own})
+        if error <= EXACT or (error <= self.seen.tolerance and knots > 2):
+            values = problem.rounded(values, {**start, **own})
+        return rows(values), error
