@@ -115,8 +115,8 @@ CATALOGUE = {
     ),
     "another warm-up": (r"Warm up for (\d+) steps", lambda n: adamw(cosine(int(n), 2000))),
     "a cosine over N - 1": (
-        r"(\d+) step longer",
-        lambda n: adamw(optax.cosine_decay_schedule(1.0, 4 + int(n), 0.1)),
+        "Give it another length",
+        lambda: adamw(optax.cosine_decay_schedule(1.0, 5, 0.1)),
     ),
     "another shape": passing(adamw),
     "Muon's factor": (r"Use optx\.muon\((.*)\)", lambda text: our_muon(**keywords(text))),
@@ -204,6 +204,20 @@ OTHERS = {
         "nesterov",
         r"In torch, build (optx.*\))",
         lambda text: {"make": ours_in_torch(eval(text))},
+    ),
+    "AlgoPerf's NAdamW in torch": small(
+        ours_in_torch(optx.AlgoPerfNAdamW()),
+        adamw(nesterov=True),
+        "nesterov",
+        r"Use (\S+) in place of optax.scale_by_adam",
+        lambda text: ports.around(eval(text)),
+    ),
+    "AlgoPerf's NAdamW in JAX": small(
+        torch_adamw,
+        ports.around(optx.scale_by(optx.AlgoPerfNAdamW())),
+        "nesterov",
+        r"Use optax.adamw with (.*)\.",
+        lambda text: adamw(**keywords(text)),
     ),
     "Lion's b2": small(
         lambda m: optimi.Lion(ports.groups(m), LR, (0.9, 0.97)),

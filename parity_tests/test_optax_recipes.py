@@ -69,6 +69,20 @@ def with_adam(group, **options):
     return Recipe([group, Group(optx.AdamW())], CONSTANT, **options)
 
 
+def plain_nadam(b1, b2):
+    """From stock parts: Nesterov's sum, made an average, over Adam's denominator."""
+    momentum, adam = optax.trace(b1, nesterov=True), optax.scale_by_adam(0.0, b2)
+
+    def update(grads, state, params=None):
+        ahead, velocity = momentum.update(grads, state[0])
+        _, moments = adam.update(grads, state[1])
+        m, v = (1 - b1) / (1 - b1**moments.count), 1 / (1 - b2**moments.count)
+        made = jax.tree.map(lambda u, nu: m * u / (jnp.sqrt(v * nu) + 1e-8), ahead, moments.nu)
+        return made, (velocity, moments)
+
+    return optax.GradientTransformation(lambda p: (momentum.init(p), adam.init(p)), update)
+
+
 CHAINS = {
     "Nesterov with L2 and steps": (
         chain(
@@ -84,6 +98,10 @@ CHAINS = {
     "NAdamW with torch's clipping": (
         chain(optx.clip_grad_norm(0.5), optax.nadamw(LR, 0.93, 0.9955, 1e-6, weight_decay=0.02)),
         one_group(optx.AdamW(0.93, b2=0.9955, eps=1e-6, nesterov=True), decay=0.02, clip_norm=0.5),
+    ),
+    "NAdamW with one bias correction": (
+        chain(plain_nadam(0.8, 0.99), optax.add_decayed_weights(WD), optax.scale(-LR)),
+        one_group(optx.AlgoPerfNAdamW(0.8, b2=0.99), decay=WD),
     ),
     "Lamb": (
         optax.lamb(LR, weight_decay=WD, mask=mask),

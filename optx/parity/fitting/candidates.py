@@ -19,6 +19,7 @@ from optx.spec.algorithms import (
     SGD,
     Adafactor,
     AdamW,
+    AlgoPerfNAdamW,
     Algorithm,
     Frozen,
     Muon,
@@ -111,7 +112,12 @@ def family(algorithm: Algorithm) -> str:
     """Two algorithms of a family have settings that can be compared."""
     if isinstance(algorithm, OtherRule):
         return algorithm.family
-    kin: dict[type, str] = {AdamW: "Adam", StableAdamW: "Adam", MuonInParts: "Muon"}
+    kin: dict[type, str] = {
+        AdamW: "Adam",
+        AlgoPerfNAdamW: "Adam",
+        StableAdamW: "Adam",
+        MuonInParts: "Muon",
+    }
     return kin.get(type(algorithm), type(algorithm).__name__)
 
 
@@ -122,7 +128,7 @@ def title(algorithm: Algorithm) -> str:
     if isinstance(algorithm, Muon) and family(algorithm) == "Muon":
         parts = ", part by part" if isinstance(algorithm, MuonInParts) else ""
         return f"Muon ({algorithm.ns_steps} iterations{parts})"
-    return "Adam" if type(algorithm) is AdamW else type(algorithm).__name__
+    return "Adam" if type(algorithm) in (AdamW, AlgoPerfNAdamW) else type(algorithm).__name__
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from optx.parity.fitting.candidates import candidates, family, suits
 from optx.parity.fitting.following import follow
 from optx.parity.fitting.observed import Observed
 from optx.parity.fitting.replay import Fit, Replay, Values, starting_values
-from optx.parity.fitting.search import Search, cautions
+from optx.parity.fitting.search import MUCH_BETTER, NEARLY_EXACT, Search, cautions
 from optx.spec.algorithms import Algorithm
 
 _MOST_FAILURES = 2
@@ -45,12 +45,14 @@ class Fitter:
         return self._failures[len(seen.shape) > 1] >= _MOST_FAILURES
 
     def _steady(self, search: Search) -> Fit | None:
-        seen = search.seen
+        seen, near = search.seen, None
         for known in sorted(self._suitable(seen), key=lambda fit: not fit.is_steady):
             replay = Replay(known.algorithm, seen, cautious=known.cautious)
             if (fit := follow(replay, known.rows(), known.noise, steady=True)).steps == seen.steps:
-                return fit
-        return None if self._gave_up(seen) else self._remember(search.steady())
+                if fit.noise <= max(NEARLY_EXACT, MUCH_BETTER * known.noise):
+                    return fit
+                near = near or fit
+        return self._remember((None if self._gave_up(seen) else search.steady()) or near)
 
     def _changing(self, search: Search) -> Fit | None:
         if self._gave_up(search.seen):

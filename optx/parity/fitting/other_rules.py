@@ -41,7 +41,7 @@ class OtherAdam(OtherRule):
     Attributes:
         eps_root: An ε inside the square root.
         raw_eps: Whether ε meets the second moment before its bias correction.
-        nesterov: `no`, `plain`, Optax's `bias-corrected`, or torch's `scheduled`.
+        nesterov: `no`, Optax's `bias-corrected`, or torch's `scheduled`.
         maximum_of: The `raw` or the `corrected` second moment, for AMSGrad.
     """
 
@@ -80,8 +80,6 @@ class OtherAdam(OtherRule):
             top = following * new["mu"] / (1 - product * following) + (1 - now) * g / (1 - product)
         elif self.nesterov == "bias-corrected":
             top = look_ahead(new["mu"], g, h.b1, first)
-        elif self.nesterov == "plain":
-            top = (h.b1 * new["mu"] + (1 - h.b1) * g) / first
         else:
             top = new["mu"] / first
         root = _root(ops, nu, h) / second**0.5 if self.raw_eps else _root(ops, nu / second, h)
@@ -217,7 +215,6 @@ def other_rules() -> Iterator[Algorithm]:
                 yield OtherAdam(decay_by, nesterov=form, eps_root=eps_root)
             for place in places:
                 yield OtherAdam(decay_by, nesterov=form, raw_eps=True, **place)
-        for form in ("plain", "scheduled"):
-            yield OtherAdam(decay_by, nesterov=form)
+        yield OtherAdam(decay_by, nesterov="scheduled")
         for moment in ("raw", "corrected"):
             yield OtherAdam(decay_by, maximum_of=moment)

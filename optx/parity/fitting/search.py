@@ -22,8 +22,11 @@ _FITTED_STEPS = 6
 """Settings are fitted to this many steps, and must then hold for the rest."""
 _PLAUSIBLE = 1e-3
 """An algorithm that misses the very first update by more is not tried further."""
-_NEARLY_EXACT, _NEAR_FORMS = 1e-9, 2
-_AS_NEAR = 10
+NEARLY_EXACT = 1e-9
+"""A fit that leaves more is within the tolerance only, and a better one is looked for."""
+MUCH_BETTER = 10
+"""Two errors count as about the same unless one is this many times the other."""
+_NEAR_FORMS = 2
 _MOST_CHANGING = 5
 """So many of the algorithms that came nearest are tried with a setting that changes."""
 
@@ -146,13 +149,24 @@ class Search:
         yield from (self._complete(plan, steady=True, thorough=True) for plan in plans)
 
     def steady(self) -> Fit | None:
-        """A fit in which nothing changes but the rate and the decay."""
+        """A fit in which next to nothing changes but the rate and the decay."""
         for _, forms in itertools.groupby(candidates(self.seen, self._hints), type):
             fits = filter(None, self._steady_fits(forms))
             if fit := next(fits, None):
                 # Muon's forms differ in little more than the guard on the norm; one may be exact.
                 near = itertools.chain([fit], itertools.islice(fits, _NEAR_FORMS))
-                return next((x for x in near if x.noise <= _NEARLY_EXACT), fit)
+                exact = next((x for x in near if x.noise <= NEARLY_EXACT), None)
+                return exact or self._slow_ramp(fit.algorithm) or fit
+        return None
+
+    def _slow_ramp(self, algorithm: Algorithm) -> Fit | None:
+        """A β that warms up slowly passes for a constant one, to within Muon's tolerance."""
+        plan = next(plan for plan in self._tuned if plan.algorithm == algorithm)
+        replay = Replay(algorithm, self._early)
+        for name in (name for name in plan.rows[0] if replay.domains[name] == "beta"):
+            rows, error = self._vary(replay, plan.rows[0], name, 2)
+            if MUCH_BETTER * error < plan.error:
+                return self._complete(_Plan(algorithm, rows, error), steady=False, thorough=True)
         return None
 
     def changing(self, known: Sequence[Fit]) -> Fit | None:
@@ -162,7 +176,9 @@ class Search:
             alike.setdefault((type(tuned.algorithm), tuned.error), []).append(tuned)
         usual = {fit.algorithm for fit in known}
         # Among those that come about as near, the plainer forms stay first.
-        near = max(_AS_NEAR * min((t.error for t in self._tuned), default=0), self.seen.tolerance)
+        near = max(
+            MUCH_BETTER * min((t.error for t in self._tuned), default=0), self.seen.tolerance
+        )
         ranked = sorted(
             alike.values(),
             key=lambda forms: (
@@ -190,14 +206,17 @@ class Search:
             # A β that was fitted as constant may have run to the end of its range, and be stuck.
             defaults = starting_values(tuned.algorithm)
             betas = {name: x for name, x in defaults.items() if replay.domains[name] == "beta"}
-            for values in (*starts, {**tuned.rows[0], **betas}):
-                for steps in (2, self._early.steps):
-                    found = [
-                        self._vary(replay, values, name, steps) for name in values if name != DECAY
-                    ]
-                    rows, error = min(found, key=lambda result: max(result[1], EXACT))
-                    if error <= self.seen.tolerance:
-                        yield rows, error
+            starts += [dict(tuned.rows[0]), {**tuned.rows[0], **betas}]
+            names, near = [name for name in defaults if name != DECAY], []
+            for knots, values, name in itertools.product((2, self._early.steps), starts, names):
+                rows, error = self._vary(replay, values, name, knots)
+                if error <= NEARLY_EXACT:
+                    yield rows, error
+                elif error <= self.seen.tolerance:
+                    near.append((rows, error))
+            # They are listed from the plainest on.
+            least = min((error for _, error in near), default=0.0)
+            yield from [found for found in near if found[1] <= MUCH_BETTER * least][:2]
 
     def _vary(
         self, replay: Replay, start: Values, name: str, knots: int

@@ -3,6 +3,7 @@
 from optx.spec.algorithms.adafactor import Adafactor
 from optx.spec.algorithms.adamw import Adam, AdamW
 from optx.spec.algorithms.adamw_scale import AdamWScale
+from optx.spec.algorithms.algoperf_nadamw import AlgoPerfNAdamW
 from optx.spec.algorithms.base import Algorithm, Frozen, Settings, Slot, hyper
 from optx.spec.algorithms.fast_paths import reach
 from optx.spec.algorithms.lamb import Lamb
@@ -20,6 +21,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "AdamWScale",
+    "AlgoPerfNAdamW",
     "Algorithm",
     "Frozen",
     "Lamb",

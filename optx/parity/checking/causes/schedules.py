@@ -14,7 +14,7 @@ _SHIFTS = (1, -1, 2, -2)
 _AT_THE_PEAK = 1 - 1e-12
 _STRAIGHT, _STRAIGHT_PER_STEP = 0.1, 1e-5
 """In steps, how far a stretched curve may be from where one factor puts it."""
-_ORDINARY = 0.9
+_NEAR = 1.1
 _SMALLEST_STRETCH = 0.3
 """In steps, over the whole decay."""
 
@@ -32,9 +32,10 @@ def rate_difference(
     torch: Array, jax: Array, tolerance: float, *, whole_run: bool
 ) -> Difference | None:
     """What differs between the two sides' rates at every step, if anything does."""
-    # As in the verdict, a gap is weighed against the ordinary rate, which is below the peak.
-    ordinary = max(np.sqrt(np.mean(rates**2)) for rates in (torch, jax))
-    floor, gaps = tolerance * _ORDINARY * ordinary, np.abs(jax - torch)
+    floor, gaps = tolerance * max(torch.max(), jax.max()), np.abs(jax - torch)
+    if gaps.max() <= _NEAR * floor:
+        # The verdict weighs a gap against the ordinary rate, which is below the peak.
+        floor = tolerance * max(np.sqrt(np.mean(x**2)) for x in (torch, jax)) / _NEAR
     if not (gaps > floor).any():
         return None
     first, worst = int(np.argmax(gaps > floor)), int(np.argmax(gaps >= gaps.max() - floor))
@@ -75,9 +76,8 @@ def rate_difference(
             f"{'late' if extra > 0 else 'early'} in JAX."
         )
         fix = (
-            f"Give it another length, {counted(abs(extra), 'step')} "
-            f"{'shorter' if extra > 0 else 'longer'}: see whether the warm-up is part of the "
-            "total, and whether the decay's last step is counted."
+            "Give it another length: see whether the warm-up is part of the total, and whether "
+            "the decay's last step is counted."
         )
         return found("shape", sentence, fix)
     sentence = "The learning-rate curve has another shape in JAX."

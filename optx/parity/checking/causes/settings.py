@@ -15,7 +15,7 @@ from optx.parity.fitting.candidates import family, is_offered, title
 from optx.parity.fitting.observed import Observed
 from optx.parity.fitting.other_rules import MuonInParts
 from optx.parity.fitting.replay import GAIN, Fit, Replay
-from optx.spec.algorithms import Adafactor, Algorithm, Muon, running
+from optx.spec.algorithms import Adafactor, AlgoPerfNAdamW, Algorithm, Muon, running
 from optx.spec.errors import OptxError
 
 _FUNCTIONS = {
@@ -182,7 +182,9 @@ def _flag_differences(torch: Fit, jax: Fit, seen: Observed) -> Iterator[Differen
 
 def _nesterov(fit: Fit) -> str:
     algorithm = fit.algorithm
-    form = getattr(algorithm, "nesterov", False)
+    form = (
+        "plain" if isinstance(algorithm, AlgoPerfNAdamW) else getattr(algorithm, "nesterov", False)
+    )
     has_momentum = any(
         domain == "beta" and fit.settings.get(name, np.zeros(1)).any()
         for name, domain in running.hypers(type(algorithm)).items()
@@ -199,10 +201,12 @@ def _momentum_differences(torch: Fit, jax: Fit) -> Iterator[Difference]:
         fix = f"Pass nesterov={a != 'no'}."
         if kin == "Muon" and "no" not in (a, b):
             fix = f"Use optx.muon(form={'torch' if a == 'plain' else 'optax'!r})."
-        elif kin == "Adam" and a not in ("no", "bias-corrected"):
+        elif kin == "Adam" and a == "plain":
+            fix = "Use optx.scale_by(optx.AlgoPerfNAdamW()) in place of optax.scale_by_adam."
+        elif a == "scheduled":
             fix = "Optax has no such form. In torch, build optx.AdamW(nesterov=True) in its place."
-        elif "no" not in (a, b):
-            fix = "Use optax.nadamw."
+        elif kin == "Adam" and b in ("plain", "scheduled"):
+            fix = f"Use optax.adamw with nesterov={a != 'no'}."
         sentence = f"<tensors> get<s> {a} Nesterov momentum in torch and {b} in JAX."
         yield Difference("nesterov", kin, sentence, a, b, fix)
     inside = [getattr(fit.algorithm, "rate_inside", False) for fit in (torch, jax)]
