@@ -142,11 +142,11 @@ class NameMatcher:
         for block in blocks:
             first, size = block.views[0], block.tensors[0].size * len(block.tensors)
             values = prints and sum(prints[0](view.index) for view in block.views)
-            places = []
+            ways = []
             for stack_axes in stackings(first.leaf, first.stack_axes):
                 shape = tuple(first.leaf.shape[axis] for axis in stack_axes)
-                places.append((stack_axes, (clue.of_block(block, shape), shape, size, values)))
-            groups.setdefault((tuple(places), tuple(map(self._kind, block.views))), []).append(
+                ways.append((stack_axes, (clue.of_block(block, shape), shape, size, values)))
+            groups.setdefault((tuple(ways), tuple(map(self._kind, block.views))), []).append(
                 block
             )
 
