@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 Direction = Literal["FORWARD", "BACKWARD"]
 
+_CODES = {"FORWARD": 1, "BACKWARD": 2}
 _barrier = Primitive("propagation_barrier")
 
 
@@ -23,13 +24,12 @@ def one_way(x: jax.Array, direction: Direction) -> jax.Array:
 
 
 def _lower(_: Any, x: Any, *, direction: Direction) -> list[Any]:
-    if not jax.config.jax_use_shardy_partitioner:
+    if not jax.config.values["jax_use_shardy_partitioner"]:
         return [x]
     allowed = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), _CODES[direction])
     return [sdy.propagation_barrier(x, allowed)]
 
 
-_CODES = {"FORWARD": 1, "BACKWARD": 2}
 _barrier.def_impl(lambda x, direction: x)
 _barrier.def_abstract_eval(lambda x, direction: x)
 mlir.register_lowering(_barrier, _lower)
