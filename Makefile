@@ -38,6 +38,7 @@ docs: .venv/.tools
 bench: .venv/.tools
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 	$(BIN)/python -m benchmarks.migration $(filter --quick,$(ARGS))
+	$(BIN)/python -m benchmarks.pairing $(filter --quick,$(ARGS))
 
 wheel-test: .venv/.tools
 	PYTHON=$(PYTHON) bash .ci/wheel-test

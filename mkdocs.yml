@@ -15,6 +15,7 @@ nav:
   - Write an algorithm: own-algorithms.md
   - Presets and files: recipes.md
   - Layouts: layouts.md
+  - Pair two models: pairing.md
   - The parity contract: contract.md
   - Migration guide: migration.md
   - The check: check.md

@@ -3,18 +3,14 @@
 import sys
 
 import jax
+import numpy as np
+import optax
+import torch
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-jax.config.update("jax_num_cpu_devices", 1)
-jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
-
-import numpy as np  # noqa: E402
-import optax  # noqa: E402
-import torch  # noqa: E402
-from jax.experimental import multihost_utils  # noqa: E402
-from jax.sharding import AxisType, NamedSharding, PartitionSpec  # noqa: E402
-
-import optx  # noqa: E402
-from optx import parity  # noqa: E402
+import optx
+from optx import parity
 
 
 def make_model():
@@ -82,9 +78,16 @@ def halving_late():
     )
 
 
-stock = optax.adamw(0.01, weight_decay=0.1)
-carry(AxisType.Explicit, optax.chain(stock, halving_late()))
-params = carry(AxisType.Auto, optx.adamw(0.01, weight_decay=0.1))
-if jax.process_index() == 1:  # The check needs no other process.
-    assert parity.check(make_model(), make_optimizer, params, stock).ok
-multihost_utils.sync_global_devices("done")
+def main(address, index):
+    jax.config.update("jax_num_cpu_devices", 1)
+    jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
+    stock = optax.adamw(0.01, weight_decay=0.1)
+    carry(AxisType.Explicit, optax.chain(stock, halving_late()))
+    params = carry(AxisType.Auto, optx.adamw(0.01, weight_decay=0.1))
+    if jax.process_index() == 1:  # The check needs no other process.
+        assert parity.check(make_model(), make_optimizer, params, stock).ok
+    multihost_utils.sync_global_devices("done")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

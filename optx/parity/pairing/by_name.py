@@ -146,9 +146,7 @@ class NameMatcher:
             for stack_axes in stackings(first.leaf, first.stack_axes):
                 shape = tuple(first.leaf.shape[axis] for axis in stack_axes)
                 ways.append((stack_axes, (clue.of_block(block, shape), shape, size, values)))
-            groups.setdefault((tuple(ways), tuple(map(self._kind, block.views))), []).append(
-                block
-            )
+            groups.setdefault((tuple(ways), tuple(map(self._kind, block.views))), []).append(block)
 
         wanted: Counter[str] = Counter()
         single = []
