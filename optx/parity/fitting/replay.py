@@ -111,7 +111,7 @@ class Replay:
         seen, t, gain = self.seen, self.seen.count + step + 1, values[GAIN]
         numbers, updates, after = {**self._unfitted, **values}, [], []
         try:
-            corrections = running.bias_corrections(math, type(self.algorithm), numbers, t)
+            corrections = running.bias_corrections(type(self.algorithm), numbers, t)
             h = Settings(
                 t=t, lr=rate, bias_correction=corrections, cautious=self.cautious, **numbers
             )

@@ -57,16 +57,14 @@ def slots_of(algorithm: Algorithm, shape: Shape) -> Mapping[str, Slot]:
     return slots
 
 
-def bias_corrections(xp: Any, cls: type[Algorithm], values: Mapping[str, Any], t: Array) -> Any:
-    """`1 - βᵗ` for each β in force. Written so, it would lose five digits in float32."""
-
-    def one(beta: Any) -> Array:
-        if isinstance(beta, float):
-            return -xp.expm1(t * math.log(beta)) if beta else 1.0
-        return -xp.expm1(t * xp.log(beta))
-
-    betas = [name for name, within in hypers(cls).items() if within == "beta"]
-    return {name: one(values[name]) for name in betas if values[name] is not None}
+def bias_corrections(cls: type[Algorithm], values: Mapping[str, Any], t: int) -> dict[str, float]:
+    """`1 - βᵗ` for each β in force. Written so, it would lose digits while `βᵗ` is near 1."""
+    betas = {name: values[name] for name, within in hypers(cls).items() if within == "beta"}
+    return {
+        name: -math.expm1(t * math.log(beta)) if beta else 1.0
+        for name, beta in betas.items()
+        if beta is not None
+    }
 
 
 def settings_on_host(
@@ -75,7 +73,7 @@ def settings_on_host(
     """The settings of update number `t` as Python numbers."""
     values = {name: getattr(algorithm, name) for name in hypers(type(algorithm))}
     values |= {name: curve(t - 1) for name, curve in scheduled(algorithm).items()}
-    corrections = bias_corrections(math, type(algorithm), values, t)
+    corrections = bias_corrections(type(algorithm), values, t)
     return Settings(
         t=t,
         lr=lr,
