@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optx.spec.algorithms import SGD, AdamW, AdamWScale, Lamb, Lion, StableAdamW, reach, running
+from optx.spec.algorithms import (
+    SGD,
+    AdamW,
+    AdamWScale,
+    AlgoPerfNAdamW,
+    Lamb,
+    Lion,
+    StableAdamW,
+    reach,
+    running,
+)
 from optx_torch import reductions, shards
 from optx_torch.buckets import GRADIENT, PARAMETER, Arrays, Bucket, Clip, chunks, is_host, runs
 from optx_torch.ops import TorchOps
@@ -151,9 +161,12 @@ def _adam_directions(
     )
     below = _torch._foreach_sqrt(arrays["nu"])
     _torch._foreach_add_(below, eps * root)
-    if not getattr(bucket.algorithm, "nesterov", False):
+    if type(bucket.algorithm) is AlgoPerfNAdamW:
+        ahead, scale = mix(arrays["mu"], h.b1 / first, grads, (1 - h.b1) / first)
+    elif getattr(bucket.algorithm, "nesterov", False):
+        ahead, scale = look_ahead(arrays["mu"], h.b1, grads, first)
+    else:
         return _torch._foreach_div(arrays["mu"], below), root / first
-    ahead, scale = look_ahead(arrays["mu"], h.b1, grads, first)
     _torch._foreach_div_(ahead, below)
     return ahead, root * scale
 
@@ -205,7 +218,12 @@ def _lamb(bucket: Bucket, arrays: Arrays, grads: Gradients, means: Means) -> Non
     _torch._foreach_add_(params, _scaled(directions, ratios), alpha=-bucket.h.lr)
 
 
-_ELEMENTWISE: dict[type, Callable[..., None]] = {SGD: _sgd, Lion: _lion, AdamW: _adamw}
+_ELEMENTWISE: dict[type, Callable[..., None]] = {
+    SGD: _sgd,
+    Lion: _lion,
+    AdamW: _adamw,
+    AlgoPerfNAdamW: _adamw,
+}
 _WITH_MEANS: dict[type, Callable[..., None]] = {
     StableAdamW: _stable_adamw,
     AdamWScale: _adamw_scale,

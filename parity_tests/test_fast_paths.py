@@ -59,6 +59,7 @@ VARIANTS = [
         for on in (True, False)
     ),
     NorMuon(),
+    optx.AlgoPerfNAdamW(),
     optx.Adafactor(form="transformers", relative_step=True, decay_offset=-3.0),
     optx.Adafactor(form="transformers", multiply_by_parameter_scale=False, clipping_threshold=0.5),
     optx.Adafactor(factored=False, clipping_threshold=None),

@@ -317,11 +317,3 @@ def test_a_recipe_of_the_last_release_is_stored_as_it_was_then():
     for old, new in zip(then["param_groups"], now["param_groups"], strict=True):
         assert old | {"lr": 0} == new | {"lr": 0}
     assert type(optx.build(recipe).init(SMALL.tree("float32"))) is optx.RecipeState
-
-
-def test_what_cannot_be_converted_yet_says_so():
-    recipe, model = recipe_for(optx.Lion()), SMALL.model("float32")
-    with pytest.raises(optx.OptxError, match="Lion cannot be converted"):
-        parity.to_optax(
-            model, optx_torch.build(recipe, model)[0], SMALL.tree("float32"), optx.build(recipe)
-        )

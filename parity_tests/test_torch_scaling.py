@@ -69,6 +69,7 @@ def recipe_of(algorithm, **options):
 LIMITS = {
     **dict.fromkeys((optx.AdamW(), optx.AdamW(nesterov=True), optx.SGD(0.9), optx.Lion()), 200),
     **dict.fromkeys((optx.StableAdamW(), optx.AdamWScale(), optx.Lamb(), optx.Adafactor()), 300),
+    optx.AlgoPerfNAdamW(): 200,
     optx.Muon(): 400,
 }
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from optx.spec.algorithms.adamw import AdamW
 from optx.spec.algorithms.adamw_scale import AdamWScale
+from optx.spec.algorithms.algoperf_nadamw import AlgoPerfNAdamW
 from optx.spec.algorithms.base import Algorithm, Frozen
 from optx.spec.algorithms.lamb import Lamb
 from optx.spec.algorithms.lion import Lion
@@ -21,7 +22,7 @@ With `means` and `matrix`, no operand of a whole-tensor operation depends on the
 """
 
 _REACH: dict[type[Algorithm], Reach] = {
-    **dict.fromkeys((Frozen, AdamW, SGD, Lion), "elements"),
+    **dict.fromkeys((Frozen, AdamW, AlgoPerfNAdamW, SGD, Lion), "elements"),
     **dict.fromkeys((StableAdamW, AdamWScale, Lamb), "means"),
     Muon: "matrix",
 }
