@@ -84,6 +84,15 @@ class Draw:
     def micro_steps(self):
         return 3 if self.wrapper == "MultiSteps" else 1
 
+    @property
+    def right_causes(self):
+        """Those of which the check should name one."""
+        change = self.change
+        if change.what == "doubled" and (change.first, change.stop) == (0, self.steps + 1):
+            # No black box can tell this from an ε of half the size, or from twice SGD's rate.
+            return {CAUSES["doubled"], "learning_rate" if self.algorithm == "sgd" else "epsilon"}
+        return {CAUSES[change.what]}
+
     def setting(self, xp, side, key, step, name=None):
         """The value in force, for Python's or JAX's step."""
         value, change = USUAL.get(key, 0.0), self.change

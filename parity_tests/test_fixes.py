@@ -330,6 +330,14 @@ OTHERS = {
         total_steps=30,
         says="gradients times 1 in torch and 2 in JAX",
     ),
+    "gradients that are scaled beside L2": small(
+        without_decay(torch.optim.Adam, weight_decay=WD),
+        chain(optax.scale(4.0), optax.add_decayed_weights(WD), optax.adam(LR)),
+        "algorithm",
+        "Scale the gradients alike",
+        lambda: chain(optax.add_decayed_weights(WD), optax.adam(LR)),
+        says="4 times torch's",
+    ),
     "clipping that stops": small(
         torch_adamw,
         chain(optax.conditionally_transform(clip(1.0), lambda step: step < 20), adamw()),

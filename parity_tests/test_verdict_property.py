@@ -54,7 +54,7 @@ def test_no_verdict_is_false_few_are_open_and_most_causes_are_right(part, pytest
         f"{port}\n{report}"
         for port, report in zip(ports, reports, strict=True)
         if report.findings
-        and {f.cause for f in report.findings} != {drawn_ports.CAUSES[port.change.what]}
+        and {f.cause for f in report.findings} not in [{x} for x in port.right_causes]
     ]
     print(f"{len(misnamed)} of {counts['different']} get another cause", *misnamed, sep="\n\n")
     assert len(misnamed) <= 0.1 * counts["different"]

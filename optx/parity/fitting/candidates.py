@@ -90,9 +90,8 @@ def candidates(seen: Observed, hints: Sequence[Algorithm]) -> Iterator[Algorithm
     classes = dict.fromkeys([SGD, AdamW, Muon, *ALGORITHMS.values()])
     found = [*_forms(SGD), *hints, *(x for cls in classes for x in _forms(cls)), *other_rules()]
     if seen.cuts:
-        found += [
-            dataclasses.replace(x, axis=seen.axis, cuts=seen.cuts) for x in _forms(MuonInParts)
-        ]  # type: ignore[call-arg]
+        parts: dict[str, Any] = {"axis": seen.axis, "cuts": seen.cuts}
+        found += [dataclasses.replace(x, **parts) for x in _forms(MuonInParts)]
     return (x for x in dict.fromkeys(found) if suits(x, seen))
 
 
@@ -158,7 +157,7 @@ class _Watching(Ops):
         self.used.add("sign")
         return super().sign(x)
 
-    def _reduce(self, *arguments: Any) -> Array:  # type: ignore[override]
+    def _reduce(self, *arguments: Any) -> Array:
         self.used.add("reduce")
         return super()._reduce(*arguments)
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -53,7 +54,7 @@ def named_schedule(values: Array, precision: float = PRECISION) -> Schedule | No
 
 def _guesses(values: Array, precision: float) -> Iterator[Callable[[], Schedule]]:
     top, steps = float(values.max()), len(values)
-    if values.min() < 0 or not top:
+    if not (values.min() >= 0 and 0 < top < math.inf):
         return
 
     def level(x: float) -> float:
@@ -76,12 +77,12 @@ def _guesses(values: Array, precision: float) -> Iterator[Callable[[], Schedule]
     if settled > 1:
         yield call(schedules.linear, first, last, total_steps=settled)
 
-    opening = {"warmup_steps": warm} if warm else {}
+    opening: dict[str, Any] = {"warmup_steps": warm} if warm else {}
     if warm and (start := ratio(values[0] / top)):
-        opening["start_ratio"] = start  # type: ignore[assignment]
+        opening["start_ratio"] = start
     for shape in _SHARE_LEFT:
         for total, end in _ends(values / top, held, settled, shape):
-            common = {"total_steps": total, **opening} | (
+            common: dict[str, Any] = {"total_steps": total, **opening} | (
                 {"end_ratio": x} if (x := ratio(end)) else {}
             )
             if held == warm and shape != "one_minus_sqrt":
@@ -97,7 +98,7 @@ def _guesses(values: Array, precision: float) -> Iterator[Callable[[], Schedule]
     drops = (warm + 1 + np.flatnonzero(np.abs(np.diff(values[warm:])) > flat)).tolist()
     factor = ratio(values[drops[0]] / top) if drops else 0.0
     if factor and factor == round(factor, _FACTOR_PLACES) and len(drops) < steps / 2:
-        options = {"total_steps": steps, "factor": factor, **opening}
+        options: dict[str, Any] = {"total_steps": steps, "factor": factor, **opening}
         if len(drops) > 2:
             yield call(schedules.step_decay, peak, every=drops[0], **options)
         yield call(schedules.step_decay, peak, milestones=drops, **options)

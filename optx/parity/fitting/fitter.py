@@ -33,10 +33,10 @@ class Fitter:
 
         Those with steady settings are fitted first, since they tell what the others may be.
         """
-        searches = [seen and Search(seen, self._hints) for seen in observed]
-        fits = [search and self._steady(search) for search in searches]
+        searches = [Search(seen, self._hints) if seen else None for seen in observed]
+        fits = [self._steady(search) if search else None for search in searches]
         pairs = zip(fits, searches, strict=True)
-        return [fit or (search and self._changing(search)) for fit, search in pairs]
+        return [fit or (self._changing(search) if search else None) for fit, search in pairs]
 
     def _suitable(self, seen: Observed) -> list[Fit]:
         return [fit for fit in self._known if suits(fit.algorithm, seen)]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from optx.parity.fitting.replay import DECAY, Fit, Replay, States, Values, size
+from optx.parity.fitting.replay import DECAY, GAIN, Fit, Replay, States, Values, size
 from optx.parity.fitting.solving import EXACT, USUAL, Problem
 from optx.spec.algorithms import running
 
@@ -107,7 +107,8 @@ class _Follower:
             else:
                 values, error = problem.descend(guesses[0] if names == moving else start)
             if error <= self.threshold:
-                return self._take(self._as_written(values, start), np.inf)
+                written = self._as_written(values, start)
+                return self._take(written if moving else self._plainest(written, start), np.inf)
             results.append((values, error))
         # Nothing is exact, so this is noise: the fewest changes that come near the best will do.
         least = min(error for _, error in results)
@@ -124,6 +125,19 @@ class _Follower:
         earlier = self.rows[-2] if len(self.rows) > 1 else start
         jumped = [name for name, x in start.items() if earlier[name] == x != values[name]]
         return self._problem(jumped).rounded(values, start) if jumped else values
+
+    def _plainest(self, values: Values, start: Values) -> Values:
+        """Muon cannot tell a larger gradient from a lower momentum: prefer a short decimal."""
+
+        def is_short(found: Values) -> bool:
+            return all(x == start[k] or x == float(f"{x:.3g}") for k, x in found.items())
+
+        if self.steady or is_short(values):
+            return values
+        other, error = self._problem([GAIN]).descend(start)
+        if error <= self.threshold and is_short(written := self._as_written(other, start)):
+            return written
+        return values
 
     def _subsets(self, names: list[str], moving: list[str]) -> Iterator[tuple[list[str], bool]]:
         """Settings to solve for together, and whether to search beyond the nearest minimum."""

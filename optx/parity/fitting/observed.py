@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +59,8 @@ class Observed:
         """For a tensor that was frozen until then."""
         return replace(self, grads=np.roll(self.grads, -step, axis=1), updates=self.updates[step:])
 
-    def only(self, runs: Array | slice) -> "Observed":
+    def only(self, runs: Any) -> "Observed":
+        """`runs` is a slice or a mask."""
         return replace(
             self, grads=self.grads[runs], values=self.values[runs], updates=self.updates[:, runs]
         )
@@ -69,12 +71,12 @@ class Observed:
 
     def usable(self) -> "Observed | None":
         """The runs that move, up to the first NaN. Some algorithms do neither at `p = 0`."""
-        finite = np.isfinite(self.updates).all(axis=2)
+        finite = np.asarray(np.isfinite(self.updates).all(axis=2))
         moves = self.updates.any(axis=(0, 2)) & finite[:2].all(axis=0)
         if not moves.any():
             return None
         broken = np.flatnonzero(~finite[:, moves].all(axis=1))
-        return self.only(moves).until(min(broken, default=self.steps))
+        return self.only(moves).until(min(broken.tolist(), default=self.steps))
 
     @functools.cached_property
     def watched_values(self) -> Array:

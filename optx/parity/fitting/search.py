@@ -171,7 +171,7 @@ class Search:
 
     def changing(self, known: Sequence[Fit]) -> Fit | None:
         """After `steady` has failed: a fit in which some of the algorithm's settings change."""
-        alike: dict[Hashable, list[_Plan]] = {}
+        alike: dict[tuple[type, float], list[_Plan]] = {}
         for tuned in self._tuned:
             alike.setdefault((type(tuned.algorithm), tuned.error), []).append(tuned)
         usual = {fit.algorithm for fit in known}
@@ -230,9 +230,10 @@ class Search:
             return [{key: values[key] for key in start} | {name: float(x)} for x in curve]
 
         own = {f"{name} {k}": start[name] for k in range(knots)}
-        domains = {key: replay.domains[key] for key in self._free(start) if key != name}
-        # Only the gradient scale's changes show, so it starts from 1.
-        domains |= dict.fromkeys(list(own)[name == GAIN :], replay.domains[name])
+        # Beside a free ε, only the changes of the gradients' scale would show.
+        others = [] if name == GAIN else self._free(start)
+        domains = {key: replay.domains[key] for key in others if key != name}
+        domains |= dict.fromkeys(own, replay.domains[name])
         problem = Problem(lambda values: replay.residuals(rows(values)), domains)
         values, error = problem.descend({**start, **own})
         if error <= EXACT or (error <= self.seen.tolerance and knots > 2):

@@ -82,7 +82,9 @@ class Problem(Generic[Key]):
             if not EXACT / 1000 < error < math.inf:
                 break
             nudged = (self._step(values, -_NUDGE * row) for row in np.eye(len(curved)))
-            slopes = np.nan_to_num([self.residuals(x) - residuals for x in nudged], posinf=0).T
+            slopes = np.nan_to_num(
+                [self.residuals(x) - residuals for x in nudged], posinf=0, neginf=0
+            ).T
             slopes[:, np.abs(slopes).max(axis=0) < _NO_SLOPE * _NUDGE] = 0
             step = _NUDGE * np.linalg.lstsq(slopes, residuals, rcond=_NO_SLOPE)[0]
             step /= max(1.0, np.abs(step * curved).max() / _LONGEST_STEP)

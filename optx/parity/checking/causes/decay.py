@@ -54,7 +54,9 @@ class Decay:
         """λ. A step at which it does not show has that of the last one that is `moving`."""
         shown = np.flatnonzero(moving)
         nearest = shown[np.maximum(np.cumsum(moving) - 1, 0)]
-        return self.l2[nearest] if self.l2.any() else self.shares[nearest] / self.rates[nearest]
+        if self.l2.any():
+            return np.asarray(self.l2[nearest])
+        return np.asarray(self.shares[nearest] / self.rates[nearest])
 
     @property
     def ignores_the_rate(self) -> bool:

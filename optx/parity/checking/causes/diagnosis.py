@@ -15,8 +15,11 @@ from optx.parity.checking.causes.explanation import Context, Explanation, compar
 from optx.parity.checking.causes.held_runs import HeldRun
 from optx.parity.checking.comparison import update_tolerance
 from optx.parity.checking.observing import Openings, WholeRun, fitting_order
+from optx.parity.checking.runners.jax_side import JaxSide
+from optx.parity.checking.runners.torch_side import TorchSide
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.trial import Trial
+from optx.parity.fitting.candidates import traits
 from optx.parity.fitting.fitter import Fitter, follow_run
 from optx.parity.fitting.observed import Observed
 from optx.parity.fitting.replay import Fit
@@ -36,9 +39,10 @@ class Diagnosis:
     def __init__(self, trial: Trial, runs: Mapping[str, HeldRun]) -> None:
         self._trial, self._runs = trial, runs
         tolerance = update_tolerance(trial.sides[1].precision)
+        self._sides: list[TorchSide | JaxSide] = [*trial.sides]
         self._openings = [
             Openings(side, trial.opening_steps, trial.scales.unclipped, tolerance, matrices)
-            for side, matrices in zip(trial.sides, trial.orthogonalized, strict=True)
+            for side, matrices in zip(self._sides, trial.orthogonalized, strict=True)
         ]
         self._fits: dict[str, tuple[Fit, Fit] | None] = {}
         self._ratios: set[float] = set()
@@ -59,6 +63,10 @@ class Diagnosis:
             torch, jax = self._fitter.fit(*self._observe(name))
             self._fits[name] = (torch, jax) if torch and jax and torch.steps == jax.steps else None
         return self._fits[name]
+
+    def takes_signs(self, name: str) -> bool:
+        fits, shape = self.fits(name), self._trial.space.shape(name)
+        return fits is not None and all(traits(fit.algorithm, shape).takes_signs for fit in fits)
 
     def differ_by_a_factor(self, name: str) -> bool:
         """Whether JAX's update at `p = 0` is a multiple of torch's, at each step of each run."""
@@ -116,7 +124,10 @@ class Diagnosis:
         torch, jax = (
             side.observe(name).at_zero().updates.swapaxes(0, 1) for side in self._openings
         )
-        factors, confirmed = step_ratios(jax, torch, fitted), step_ratios(*steps[::-1], fitted)
+        factors, confirmed = (
+            step_ratios(jax, torch, fitted),
+            step_ratios(steps[1], steps[0], fitted),
+        )
         if factors is None or confirmed is None:
             return None
         if not np.allclose(factors, confirmed, rtol=tolerances.SAME_SETTING):
@@ -144,7 +155,7 @@ class Diagnosis:
         matrices = trial.orthogonalized[0] | trial.orthogonalized[1]
         run = WholeRun(trial.representatives, trial.steps, trial.scales.unclipped, matrices)
         sides = []
-        for side, opening in zip(trial.sides, self._openings, strict=True):
+        for side, opening in zip(self._sides, self._openings, strict=True):
             stage = trial.stage(f"following the settings in {side.label}")
             stock = trial.rehearsal.stock
             observed = run.observe(
@@ -156,10 +167,10 @@ class Diagnosis:
         for done, name in enumerate(followed):
             trial.progress("fitting the whole run", done / len(followed))
             openings, fits = self._observe(name), []
-            for side, opening in enumerate(self.fits(name) or ()):
-                if (seen := openings[side]) and (whole := sides[side][name].usable()):
-                    fits.append(follow_run(opening, seen, whole, earlier[side]))
-                    earlier[side].append(fits[-1])
+            for index, fit in enumerate(self.fits(name) or ()):
+                if (seen := openings[index]) and (whole := sides[index][name].usable()):
+                    fits.append(follow_run(fit, seen, whole, earlier[index]))
+                    earlier[index].append(fits[-1])
             steps = min(fit.steps for fit in fits) if len(fits) == 2 else 0
             if steps < trial.steps:
                 steps -= _DOUBTFUL_STEPS
@@ -173,7 +184,8 @@ class Diagnosis:
 
     def _leaders(self, names: Sequence[str], first_steps: Mapping[str, int]) -> dict[str, str]:
         """For each tensor, the one that is followed for it."""
-        trial, first = self._trial, {}
+        trial = self._trial
+        first: dict[tuple[object, ...], str] = {}
         leaders, spare = {}, _FOLLOWED_STEPS // trial.steps
         for name in names:
             fits = self.fits(name) or ()

@@ -14,11 +14,11 @@ from optx.parity.checking.causes.decay import (
     decay_difference,
     decay_order,
 )
+from optx.parity.checking.causes.disguises import reset_difference, scale_difference
 from optx.parity.checking.causes.findings import Difference
 from optx.parity.checking.causes.muon import factor_difference
 from optx.parity.checking.causes.settings import (
     other_algorithm,
-    reset_difference,
     setting_differences,
 )
 from optx.parity.fitting.candidates import family, title
@@ -79,6 +79,9 @@ def compare_fits(torch: Fit, jax: Fit, seen: Observed, context: Context) -> Expl
     if reset := reset_difference(torch, jax):  # It would pass for odd curves of β and the rate.
         found.differences.append(reset)
         return found
+    if scale := scale_difference(torch, jax):
+        found.differences.append(scale)
+        return found
     rates = [fit.rates * _muons_factor(fit, seen.shape) for fit in (torch, jax)]
     if kin == "Adam" and ratio(rates[1], rates[0], tolerance) is None:
         rates, found.left_out = _without_corrections((torch, jax), rates, tolerance)
@@ -91,7 +94,7 @@ def compare_fits(torch: Fit, jax: Fit, seen: Observed, context: Context) -> Expl
     shares = [
         fit.rates * fit.settings[DECAY] * (not fit.has_l2) + fit.shrinks for fit in (torch, jax)
     ]
-    if order := decay_order(rates, *shares, tolerance):
+    if order := decay_order(rates, shares[0], shares[1], tolerance):
         found.differences.append(order)
         return found
     declared, unit = context.declared, 1.0
@@ -106,6 +109,10 @@ def compare_fits(torch: Fit, jax: Fit, seen: Observed, context: Context) -> Expl
     found.rates = rates[0], rates[1]
 
     ours, theirs = map(Decay, rates, shares, l2)
+    # Muon's tolerance is wide, but a fit that is exact shows its decay exactly.
+    tolerance = min(
+        tolerance, max(tolerances.EXACT_DECAY, tolerances.NOISE * max(torch.noise, jax.noise))
+    )
     if decay := decay_difference(
         ours, theirs, tolerance, whole_run=context.whole_run, jax_decays=context.jax_decays
     ):

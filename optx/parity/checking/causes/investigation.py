@@ -7,6 +7,7 @@ import numpy as np
 
 from optx.parity.checking.causes import clipping
 from optx.parity.checking.causes.diagnosis import Diagnosis
+from optx.parity.checking.causes.disguises import flipped_signs
 from optx.parity.checking.causes.explanation import Explanation
 from optx.parity.checking.causes.findings import Difference, findings
 from optx.parity.checking.causes.held_runs import held_run
@@ -15,6 +16,7 @@ from optx.parity.checking.causes.schedules import no_rate_difference, rate_diffe
 from optx.parity.checking.causes.settings import frozen_difference
 from optx.parity.checking.comparison import Snapshot
 from optx.parity.checking.observing import written_limit
+from optx.parity.checking.probes import Side
 from optx.parity.checking.report import RateCurves
 from optx.parity.checking.trial import Trial
 from optx.parity.fitting.candidates import traits
@@ -54,6 +56,7 @@ class Investigation:
             n: step for n, step in unclipped.items() if n in trial.both_move and n not in frozen
         }
         hidden = self._explain(moving)
+        self._found += flipped_signs(self._found, self._differing, self._diagnosis.takes_signs)
         # Clipping the gradients explains nothing that small ones show; clipping the updates does.
         explained = {name for name, _ in self._found}
         self._name_clipping([name for name in self._differing if name not in unclipped], frozen)
@@ -190,11 +193,12 @@ class Investigation:
 
     def _name_clipping(self, only_when_large: list[str], frozen: Mapping[str, Difference]) -> None:
         trial = self._trial
+        sides: list[Side] = [*trial.sides]
         torch, jax = (
             replace(own, limit=written_limit(side, own.limit, trial.opening_steps)[0])
             if own.limit
             else own
-            for side, own in zip(trial.sides, trial.clipping, strict=True)
+            for side, own in zip(sides, trial.clipping, strict=True)
         )
         if difference := clipping.clipping_difference(torch, jax, trial.both_move):
             self._found += [(n, difference) for n in self._differing if n in trial.both_move]

@@ -17,6 +17,8 @@ _STRAIGHT, _STRAIGHT_PER_STEP = 0.1, 1e-5
 _NEAR = 1.1
 _SMALLEST_STRETCH = 0.3
 """In steps, over the whole decay."""
+_LARGEST_STRETCH = 1e6
+"""In lengths of the run. Beyond it, JAX's rate is as good as flat."""
 
 
 def no_rate_difference(*, in_torch: bool, steps: int) -> Difference:
@@ -24,8 +26,8 @@ def no_rate_difference(*, in_torch: bool, steps: int) -> Difference:
     sentence = (
         f"The learning rate of <tensors> is 0 in the first {steps} steps in {a}, and not in {b}."
     )
-    values = (0.0, None) if in_torch else (None, 0.0)
-    return Difference("learning_rate", "zero", sentence, *values, OTHER_CURVE)
+    torch, jax = (0.0, None) if in_torch else (None, 0.0)
+    return Difference("learning_rate", "zero", sentence, torch, jax, OTHER_CURVE)
 
 
 def rate_difference(
@@ -112,6 +114,10 @@ def _extra_decay_steps(torch: Array, jax: Array, floor: float) -> int:
     bend = np.abs(slope * steps[inside] + start - reached).max()
     ends_at = int(np.argmin(falling))
     extra = (1 / slope - 1) * (len(falling) if ends_at == len(falling) - 1 else ends_at)
-    if bend > _STRAIGHT + _STRAIGHT_PER_STEP * len(falling) or abs(extra) <= _SMALLEST_STRETCH:
+    if (
+        bend > _STRAIGHT + _STRAIGHT_PER_STEP * len(falling)
+        or not _SMALLEST_STRETCH < abs(extra) < _LARGEST_STRETCH * len(torch)
+        or slope <= 0
+    ):
         return 0
     return int(np.sign(extra) * max(1, round(abs(extra))))

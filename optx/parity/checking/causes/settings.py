@@ -9,6 +9,7 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.checking.causes.changes import apart, setting_difference
+from optx.parity.checking.causes.disguises import SCALE_ALIKE
 from optx.parity.checking.causes.epsilon import EPSILONS, epsilon_difference
 from optx.parity.checking.causes.findings import Difference
 from optx.parity.fitting.candidates import family, is_offered, title
@@ -62,25 +63,6 @@ def other_algorithm(torch: Fit, jax: Fit) -> Difference:
         fix = f"Use optx.build with a group of {names[0]}."
     sentence = f"<tensors> get<s> {names[0]} in torch and {names[1]} in JAX."
     return Difference("algorithm", kind, sentence, *names, fix)
-
-
-def _reset_at(fit: Fit) -> int | None:
-    """The first step at which a β is 0 for that step alone, so that its moment starts afresh."""
-    betas = (n for n, domain in running.hypers(type(fit.algorithm)).items() if domain == "beta")
-    curves = (fit.settings[name] > _SAME_VALUE for name in betas if name in fit.settings)
-    steps = (step + 1 for on in curves for step in np.flatnonzero(on[:-2] & ~on[1:-1] & on[2:]))
-    return min(map(int, steps), default=None)
-
-
-def reset_difference(torch: Fit, jax: Fit) -> Difference | None:
-    steps = _reset_at(torch), _reset_at(jax)
-    if steps[0] == steps[1]:
-        return None
-    step = min(step for step in steps if step is not None)
-    a, b = ("reset" if own == step else "kept" for own in steps)
-    sentence = f"At step {step:,}, the momentum of <tensors> is {a} in torch and {b} in JAX."
-    fix = "Reset the state at the same steps on both sides, or on neither."
-    return Difference("algorithm", "reset", sentence, a, b, fix, step)
 
 
 def setting_differences(
@@ -155,7 +137,7 @@ def _shows(changed: Fit, seen: Observed) -> bool:
 
 def _gain_difference(found: Difference) -> Difference:
     sentence = found.sentence.replace(f"use<s> {GAIN}=", "get<s> gradients times ")
-    return replace(found, sentence=sentence, fix="Scale the gradients alike on both sides.")
+    return replace(found, sentence=sentence, fix=SCALE_ALIKE)
 
 
 def _flag_difference(cause: str, name: str, torch: Any, jax: Any) -> Difference:

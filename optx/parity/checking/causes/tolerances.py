@@ -10,3 +10,7 @@ SAME_CURVE = 1e-3
 """Two curves that are this close have the same shape."""
 NO_DECAY = 1e-15
 """A share of the parameter that is float64's rounding, and no decay."""
+EXACT_DECAY = 1e-5
+"""A decay that comes out of a fit without noise."""
+NOISE = 30
+"""A fitted decay may be off by this many times the error that its fit left."""

@@ -50,7 +50,8 @@ def _by_key(names: Collection[str], among: Sequence[Tensor]) -> Iterator[Selecto
 
 def _cover(wanted: list[set[str]], unwanted: list[set[str]]) -> list[str]:
     """A few keys, of which each wanted path has one and no unwanted path has any."""
-    taken, keys = set[str]().union(*unwanted), []
+    taken = set[str]().union(*unwanted)
+    keys: list[str] = []
     while wanted:
         counts = Counter(
             key for path in wanted for key in path - taken if key and not key.isdigit()

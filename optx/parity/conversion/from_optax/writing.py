@@ -138,7 +138,7 @@ def groups_of(trainings: Trainings) -> tuple[Schedule, dict[str, Group]]:
 def _without_decay(group: Group) -> Group:
     algorithm: Algorithm = group.algorithm
     if hasattr(algorithm, "decay_by"):
-        algorithm = replace(algorithm, decay_by=type(algorithm).decay_by)  # type: ignore[attr-defined, call-arg]
+        algorithm = replace(algorithm, decay_by=type(algorithm).decay_by)  # type: ignore[call-arg]
     return replace(group, algorithm=algorithm, weight_decay=0.0, cautious_decay=False)
 
 
