@@ -267,7 +267,10 @@ def test_a_cut_off_orbax_file_is_named_as_that(trained, pattern):
     assert (error.count("\n"), listed()) == (1, ["recipe.yaml", "run", "run.pt"])
 
 
-def test_ctrl_c_while_orbax_writes_leaves_nothing(trained, monkeypatch):
+def test_ctrl_c_while_orbax_writes_leaves_nothing(trained, monkeypatch, request):
+    # A shell starts background jobs with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     honest = ocp.Checkpointer.save
 
     def interrupted(*arguments):
