@@ -12,6 +12,7 @@ from torch.optim import SGD, Adagrad, AdamW, NAdam, RMSprop, lr_scheduler
 import optx
 import optx_torch
 from parity_tests import ports
+from parity_tests.drawn_ports import newton_schulz
 from parity_tests.ports import LR, WD, adamw, chain, clip, cosine, mask, port, torch_adamw
 from parity_tests.test_check import report_on, run
 from parity_tests.test_verdict import with_settings
@@ -146,6 +147,18 @@ def frozen_from_step_20(model):
     return torch_adamw(model), lambda step: model.up.weight.requires_grad_(step < 20)
 
 
+class UnscaledMuon(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            total = self.state[p]["sum"] = 0.95 * self.state[p].get("sum", 0) + p.grad
+            p -= LR * (newton_schulz(total) + WD * p)
+
+
+def muon_without_a_factor(model):
+    return [UnscaledMuon([model.up.weight], {"lr": LR}), AdamW([model.up.bias], LR, weight_decay=0)]
+
+
 def reset_at_step_20(model):
     optimizer = torch_adamw(model)
     return (
@@ -251,6 +264,27 @@ OTHERS = {
         "epsilon",
         INJECTED,
         lambda text: optax.inject_hyperparams(optax.adam)(LR, **keywords(text)),
+    ),
+    "epsilon before the bias correction in JAX": small(
+        without_decay(torch.optim.Adam),
+        injected("weight_decay=0.0, eps=lambda t: 1e-8 / (1 - 0.999 ** (t + 1)) ** 0.5"),
+        "epsilon",
+        "optax.scale_by_adam adds it after",
+        lambda: chain(optax.scale_by_adam(), optax.scale(-LR)),
+    ),
+    "a b1 that changes in a run of unknown length": small(
+        with_settings(lambda step: {"betas": (0.9 if step < 8 else 0.8, 0.999)}),
+        adamw(),
+        "betas",
+        "Pass torch's schedule of b1",
+        lambda: injected("b1=lambda step: 0.9 - 0.1 * (step >= 8)"),
+    ),
+    "Muon without a factor": small(
+        muon_without_a_factor,
+        ports.muon(),
+        "muon_scale",
+        r"Scale Muon's update by (\S+)\.",
+        lambda x: ports.muon(factor=lambda i, o: float(x)),
     ),
     "a warm-up from a millionth": small(
         ports.scheduled(lambda o: lr_scheduler.LinearLR(o, 1e-6, total_iters=100)),

@@ -33,8 +33,8 @@ def factor_difference(
     formulas = {
         "√max(1, rows/cols)": Muon().factor(rows, cols),
         "0.2·√max(rows, cols)": Muon(adjust_lr="match_rms_adamw").factor(rows, cols),
-        "√max(1, cols/rows)": Muon().factor(cols, rows),
         "1": 1.0,
+        "√max(1, cols/rows)": Muon().factor(cols, rows),
     }
     if abs(own - 1) <= tolerance:
         return None
