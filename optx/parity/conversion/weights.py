@@ -49,7 +49,7 @@ def weights_to_flax(model: torch.nn.Module, params: Any, *, layout: Layout | Non
             They may come from `jax.eval_shape`.
         layout: How the two pair up. What it leaves open is settled as in `match`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> norm = torch.nn.BatchNorm1d(2)
         >>> variables = {
@@ -80,7 +80,7 @@ def weights_to_torch(params: Any, model: torch.nn.Module, *, layout: Layout | No
         model: The torch model, or an averaged copy of it such as `AveragedModel`.
         layout: How the two pair up. What it leaves open is settled as in `match`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> layer = torch.nn.Linear(2, 1, bias=False)
         >>> weights_to_torch({"kernel": np.array([[1.0], [2.0]])}, layer)

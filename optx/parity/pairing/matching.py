@@ -62,7 +62,7 @@ def match(
         OptxError: If no pairing gives nearly the same outputs. The message says by how much they
             differ, and from which tensor on. A small difference, as from a norm's ε, is a warning.
 
-    Example:
+    Examples:
         >>> import jax
         >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Tanh())
         >>> shapes = {"w": jax.ShapeDtypeStruct((2, 2), "float32")}
