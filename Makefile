@@ -14,14 +14,14 @@ test: .venv/.tools
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 verdict-test: .venv/.tools
-	$(BIN)/pytest --numprocesses 2 -rP parity_tests/test_verdict_property.py --draws 300 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 -rP parity_tests/parity/checking/test_verdict_property.py --draws 300 $(ARGS)
 
 # libtpu compiles for chips that are not there. It gets no network, since it would ask a cloud
 # metadata server about them, and a folder of its own, since JAX would otherwise always load it.
 tpu-test: .venv/.libtpu
 	TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
 	JAX_PLATFORMS=cpu PYTHONPATH=.venv/libtpu \
-	unshare --map-root-user --net $(BIN)/pytest parity_tests/tpu_compilation.py $(ARGS)
+	unshare --map-root-user --net $(BIN)/pytest parity_tests/transforms/tpu_compilation.py $(ARGS)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .

@@ -14,8 +14,8 @@ import torch
 import optx
 import optx_torch
 from optx import Recipe
-from parity_tests import transformer
-from parity_tests.twins import PRESETS, SMALL, preset, recipe_for, train, weights
+from parity_tests.support import transformer
+from parity_tests.support.twins import PRESETS, SMALL, preset, recipe_for, train, weights
 
 STORED = Path(__file__).parent / "stored"
 KAHAN = recipe_for(optx.Muon(form="sum"), kahan=True)

@@ -1,0 +1,1 @@
+"""Both frameworks, against each other and against outside oracles."""

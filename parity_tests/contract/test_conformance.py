@@ -1,0 +1,194 @@
+"""What every registered algorithm must do. `test_sharding` runs the same ones on several devices.
+
+The reference is the algorithm's own function on NumPy, which shares no code with the engines.
+"""
+
+import dataclasses
+import io
+
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+
+import optx
+import optx_torch
+from optx import schedules
+from optx.spec import contract
+from optx.spec.algorithms import running
+from parity_tests.support import transformer
+from parity_tests.support.runs import JaxRun, assert_same_run, run_torch
+from parity_tests.support.twins import REGISTERED, Twins, recipe_for, train, weights
+
+STEPS = 8
+MODEL = Twins.random(
+    {
+        "wide.weight": ("linear", (6, 16)),
+        "tall.weight": ("linear", (16, 6)),
+        "tall.bias": ("linear", (16,)),
+        "conv.weight": ("conv", (5, 4, 3, 2)),
+        "gain": ("bare", ()),
+    }
+)
+pytestmark = pytest.mark.parametrize("algorithm", REGISTERED.values(), ids=REGISTERED)
+
+
+def on_numpy(recipe, gradients):
+    plan = optx_torch.explain(recipe, MODEL.model())
+    values = {name: x.astype("float64") for name, x in MODEL.values.items()}
+    states = {name: {} for name in values}
+    for step, grads in enumerate(gradients):
+        active = [name for name in values if step >= plan[name].start_step]
+        norm = np.sqrt(sum((grads[name].astype("float64") ** 2).sum() for name in active))
+        for name in active:
+            entry, p = plan[name], values[name]
+            for key, slot in entry.algorithm.state(p.shape).items():
+                fresh = np.zeros(p.shape if slot.shape is None else slot.shape)
+                states[name].setdefault(
+                    key, fresh + (p if slot.start == "parameter" else slot.start)
+                )
+            curve, decay = entry.schedule or recipe.schedule, entry.weight_decay
+            decay = decay(step) if callable(decay) else decay
+            if entry.algorithm.decays_by_schedule:
+                decay /= curve.peak * entry.lr_scale
+            now = {key: x(step) for key, x in running.scheduled(entry.algorithm).items()}
+            h = running.settings_on_host(
+                dataclasses.replace(entry.algorithm, **now),
+                step + 1 - entry.start_step,
+                curve(step) * entry.lr_scale,
+                decay,
+                entry.cautious_decay,
+            )
+            g = grads[name].astype("float64") * min(1, recipe.clip_norm / (norm + recipe.clip_eps))
+            delta, states[name] = running.run(entry.algorithm, optx.Ops(), g, states[name], p, h)
+            values[name] = p + delta
+    return values
+
+
+def on_schedules(algorithm, late):
+    """Every β and the decay on a schedule, a curve of its own, and `late` frozen at first."""
+    ranges = running.hypers(type(algorithm))
+    betas = [key for key in ranges if ranges[key] == "beta" and getattr(algorithm, key) is not None]
+    ramps = {key: schedules.linear(0.0, 0.9 + i / 50, total_steps=5) for i, key in enumerate(betas)}
+    recipe = recipe_for(dataclasses.replace(algorithm, **ramps))
+    first, rest = recipe.groups
+    first = dataclasses.replace(
+        first,
+        schedule=schedules.step_decay(0.02, total_steps=STEPS, every=3, factor=0.5),
+        weight_decay=schedules.linear(first.weight_decay, 0.0, total_steps=STEPS),
+        cautious_decay=not running.decays_by_gradient(algorithm),
+    )
+    waiting = dataclasses.replace(first, where=first.where & late, start_step=3, lr_scale=0.5)
+    return dataclasses.replace(recipe, groups=[waiting, first, rest])
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_both_frameworks(algorithm, dtype):
+    gradients = MODEL.gradients(STEPS, "spiky")
+    recipe = (
+        recipe_for(algorithm) if dtype == "float64" else on_schedules(algorithm, optx.Name("wide"))
+    )
+    expected = on_numpy(recipe, gradients)
+    for run in (MODEL.run_torch, MODEL.run_jax):
+        MODEL.assert_close(run(recipe, gradients, dtype), expected, STEPS, dtype)
+
+
+def test_the_generic_path_equals_the_fast_one(algorithm, register):
+    twin = register(type("Twin", (type(algorithm),), {}))
+    fields = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
+    gradients = MODEL.gradients(STEPS, "spiky")
+    fast, generic = (on_schedules(a, optx.Name("wide")) for a in (algorithm, twin(**fields)))
+    expected = MODEL.run_torch(fast, gradients)
+    for run in (MODEL.run_torch, MODEL.run_jax):
+        MODEL.assert_close(run(generic, gradients), expected, STEPS)
+
+
+def test_scanned_and_fused_layouts_with_one_layer_that_starts_late(algorithm, x64):
+    recipe, layout = (
+        on_schedules(algorithm, optx.Name(r"blocks\.1\.")),
+        transformer.LAYOUTS["scanned"],
+    )
+    start, model = transformer.torch_model(), transformer.torch_model()
+    params, tx = transformer.twin("scanned", model), optx.build(recipe, layout=layout)
+    run = JaxRun(tx, params, layout, model)
+    params, _ = run(params, tx.init(params), range(STEPS))
+    run_torch(model, optx_torch.build(recipe, model), range(STEPS))
+    assert_same_run(start, run.weights(params), model, STEPS)
+    assert run.step._cache_size() == 1
+
+
+def test_bfloat16_with_kahan(algorithm):
+    def rounded(values):
+        return {name: x.astype(jnp.bfloat16).astype("float32") for name, x in values.items()}
+
+    twins = Twins.random({"w.weight": ("linear", (8, 24))})
+    twins.values = rounded(twins.values)
+    drift = twins.gradients(1, seed=2)[0]["w.weight"]
+    gradients = [rounded({"w.weight": g["w.weight"] + drift}) for g in twins.gradients(300)]
+    peak = 0.05 if isinstance(algorithm, optx.SGD) and not algorithm.momentum else 5e-3
+    recipe = recipe_for(algorithm, steps=300, peak=peak, kahan=True)
+    expected = twins.run_torch(recipe, gradients)
+    for run in (twins.run_jax, twins.run_torch):
+        errors = twins.errors(run(recipe, gradients, "bfloat16"), expected, 300, dtype=None)
+        assert max(errors.values()) <= contract.BFLOAT16
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("stop", [2, 5])
+def test_resuming_in_torch(algorithm, stop):
+    recipe, gradients = on_schedules(algorithm, optx.Name("wide")), MODEL.gradients(STEPS)
+    first, second = (
+        (model, *optx_torch.build(recipe, model)) for model in map(MODEL.model, ["float32"] * 2)
+    )
+    train(first[0], first[1:], gradients[:stop])
+    torch.save([part.state_dict() for part in first], file := io.BytesIO())
+    file.seek(0)
+    for part, saved in zip(second, torch.load(file, weights_only=True), strict=True):
+        part.load_state_dict(saved)
+    for parts in (first, second):
+        train(parts[0], parts[1:], gradients[stop:])
+    np.testing.assert_equal(weights(second[0]), weights(first[0]))
+
+
+def test_resuming_in_jax_and_the_size_of_the_state(algorithm):
+    recipe, params = recipe_for(algorithm), MODEL.tree("float32")
+    tx = optx.build(recipe, layout=MODEL.layout)
+    update, fresh = jax.jit(tx.update), tx.init(params)
+    _, state = update(params, fresh, params)
+    restored = flax.serialization.from_bytes(fresh, flax.serialization.to_bytes(state))
+    np.testing.assert_equal(
+        *(jax.device_get(update(params, s, params)[0]) for s in (state, restored))
+    )
+    plan = optx.explain(recipe, params, layout=MODEL.layout)
+    assert sum(x.nbytes for x in jax.tree.leaves(state[4:])) == plan.state_bytes
+
+
+@pytest.mark.parametrize("suffix", [".json", ".yaml"])
+def test_the_recipe_file(algorithm, suffix, tmp_path):
+    for recipe in (recipe_for(algorithm), on_schedules(algorithm, optx.Name("wide"))):
+        recipe.save(path := tmp_path / f"recipe{suffix}")
+        assert optx.Recipe.load(path) == recipe
+
+
+def test_its_direction_in_a_chain(algorithm):
+    if not algorithm.has_direction:
+        with pytest.raises(optx.OptxError, match="no direction apart from its learning rate"):
+            optx.scale_by(algorithm)
+        return
+    twins = Twins.random({"w.weight": ("linear", (6, 16))})
+    recipe, gradients = (
+        recipe_for(algorithm, weight_decay=0, clip_norm=None),
+        twins.gradients(STEPS),
+    )
+    tx = optax.chain(optx.scale_by(algorithm), optax.scale_by_learning_rate(recipe.schedule))
+    twins.assert_close(twins.run_jax(tx, gradients), twins.run_torch(recipe, gradients), STEPS)
+
+
+def test_a_step_off_the_cpu_reads_no_value(algorithm):
+    model = MODEL.model("bfloat16", "meta")  # Reading a meta tensor, which would wait, raises.
+    optimizer, scheduler = optx_torch.build(recipe_for(algorithm, kahan=True), model)
+    train(model, (optimizer, scheduler), MODEL.gradients(2))
+    assert optimizer.grad_norm.is_meta

@@ -1,0 +1,63 @@
+"""Lightning makes the steps of a plain loop, also across a checkpoint."""
+
+import lightning
+import pytest
+import torch
+from torch import nn
+
+import optx
+import optx_torch
+from parity_tests.support.twins import recipe_for
+
+RECIPE = recipe_for(optx.Muon(), steps=6, clip_norm=0.1)
+BATCHES = list(torch.randn(3, 4, 5, generator=torch.Generator().manual_seed(0)))
+
+
+class Regressor(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5))
+        self.net[0].requires_grad_(False)
+
+    def training_step(self, batch):
+        return (self.net(batch) - batch).square().mean()
+
+    def on_train_epoch_start(self):
+        self.net[0].requires_grad_(self.current_epoch > 0)
+
+    def configure_optimizers(self):
+        return optx_torch.configure_optimizers(RECIPE, self)
+
+
+def fit(module, epochs, checkpoint=None, **options):
+    trainer = lightning.Trainer(max_epochs=epochs, accelerator="cpu", barebones=True, **options)
+    trainer.fit(module, torch.utils.data.DataLoader(BATCHES, batch_size=None), ckpt_path=checkpoint)
+    return trainer
+
+
+@pytest.mark.parametrize("stop", [1, 2])
+def test_lightning_with_a_layer_that_is_unfrozen_after_an_epoch(tmp_path, stop):
+    plain, resumed = Regressor(), Regressor()
+    optimizer, scheduler = optx_torch.build(RECIPE, plain)
+    for step, batch in enumerate(3 * BATCHES):
+        plain.net[0].requires_grad_(step >= 3)
+        plain.training_step(batch).backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    fit(Regressor(), stop).save_checkpoint(tmp_path / "last.ckpt")
+    fit(resumed, 3, tmp_path / "last.ckpt")
+    torch.testing.assert_close(resumed.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_lightnings_own_clipping_and_default_interval_are_warned_of():
+    with pytest.warns(UserWarning, match="gradient_clip_val=0.5"):
+        fit(Regressor(), 1, gradient_clip_val=0.5)
+
+    class ByEpoch(Regressor):
+        def configure_optimizers(self):
+            return [[part] for part in optx_torch.build(RECIPE, self)]
+
+    with pytest.warns(UserWarning, match='interval="step"'):
+        fit(ByEpoch(), 1)

@@ -1,0 +1,259 @@
+"""FSDP1, pipeline stages and ranks that disagree, on four processes."""
+
+import functools
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import optx
+import optx_torch
+from optx_torch import shards
+from parity_tests.support.processes import run_ranks
+
+RANKS = 4
+RATE = optx.schedules.constant(0.1)
+MATRICES = optx.Ndim(min=2)
+X = torch.linspace(-1, 2, 15, dtype=torch.float64).view(3, 5)
+
+
+def recipe(algorithm, where=optx.Everything(), **options):  # noqa: B008
+    groups = [optx.Group(algorithm, where=where, weight_decay=0.5), optx.Group(optx.SGD())]
+    return optx.Recipe(groups, RATE, **options)
+
+
+FLAT_RECIPES = {
+    "rank rule": recipe(optx.AdamW(), decay=MATRICES),
+    "muon": recipe(optx.Muon(), MATRICES),
+    "statistic": recipe(optx.StableAdamW()),
+    "clipping": recipe(optx.SGD(), clip_norm=0.1),
+    "name rule": recipe(optx.AdamW(), decay=~optx.Key("bias")),
+    "uniform": recipe(optx.AdamW()),
+}
+STAGED = recipe(optx.SGD(), clip_norm=0.1).with_layer_decay(0.5)
+SHARDED = recipe(optx.Muon(), MATRICES, clip_norm=0.1)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleDict({str(i): nn.Linear(5, 5).double() for i in range(RANKS)})
+
+    def forward(self, x):
+        return functools.reduce(lambda x, layer: layer(x).tanh(), self.layers.values(), x).sum()
+
+
+def values(model):
+    return {name: shards.whole(p).detach().clone() for name, p in model.named_parameters()}
+
+
+def stepped_alone(recipe, edit=lambda model: None):
+    model = Model()
+    optimizer, _ = optx_torch.build(recipe, model)
+    model(X).backward()
+    edit(model)
+    optimizer.step()
+    return values(model), optimizer.grad_norm
+
+
+def under_fsdp1(recipe, build_first=False, norm_group=None, **options):
+    model = Model()
+    build = functools.partial(optx_torch.build, recipe, norm_group=norm_group)
+    optimizer = build(model)[0] if build_first else None
+    wrapped = FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
+    try:
+        optimizer = optimizer or build(wrapped)[0]
+        wrapped(X).backward()
+        optimizer.step()
+    except optx.OptxError as error:
+        return str(error)
+    with FullyShardedDataParallel.summon_full_params(wrapped):
+        return values(model)
+
+
+def as_a_stage(rank, group, idle=None):
+    model = Model()
+    model(X).backward()
+    model.layers = nn.ModuleDict({str(rank): model.layers[str(rank)]})
+    optimizer, _ = optx_torch.build(STAGED, model, norm_group=group)
+    if rank == idle:
+        optimizer.zero_grad()
+    optimizer.step()
+    return values(model), optimizer.grad_norm
+
+
+def lacking_a_gradient(rank, mesh, ranks_without):
+    model = fully_shard(Model(), mesh=mesh)
+    optimizer, _ = optx_torch.build(SHARDED, model)
+    model(X).backward()
+    model.layers["2"].bias.grad = None
+    if rank in ranks_without:
+        model.layers["1"].weight.grad = None
+    optimizer.step()
+    return values(model)
+
+
+def muon_on_shards(shard):
+    """More matrices than ranks, with sides that the ranks do not divide."""
+    torch.manual_seed(0)
+    layers = [*(nn.Linear(6, 10) for _ in range(19)), nn.Linear(10, 6), nn.Linear(2, 2)]
+    model = shard(nn.Sequential(*layers, nn.Conv2d(3, 5, 2)).double())
+    optimizer, _ = optx_torch.build(SHARDED, model)
+    for _ in range(2):
+        for p in model.parameters():
+            p.grad = shards.copy_like(torch.randn(p.shape, dtype=p.dtype), p)
+        optimizer.step()
+    return values(model)
+
+
+def placed(mesh, *placements):
+    def shard(model):
+        for layer in model:
+            layer.weight = nn.Parameter(distribute_tensor(layer.weight.detach(), mesh, placements))
+        return model
+
+    return shard
+
+
+def with_tensor_parallelism(mesh):
+    def shard(model):
+        plan = {str(i): ColwiseParallel() if i % 3 else RowwiseParallel() for i in range(20)}
+        parallelize_module(model, mesh["shard"], plan)
+        return fully_shard(model, mesh=mesh["replicate"])
+
+    return shard
+
+
+def work(rank, folder):
+    mesh, results = init_device_mesh("cpu", (RANKS,)), {}
+    for name, flat in FLAT_RECIPES.items():
+        results["original", name] = under_fsdp1(flat, use_orig_params=True)
+        results["flat", name] = under_fsdp1(flat, use_orig_params=False)
+        results["built first", name] = under_fsdp1(flat, build_first=True, use_orig_params=True)
+        results["unsharded", name] = under_fsdp1(
+            flat, use_orig_params=True, sharding_strategy=ShardingStrategy.NO_SHARD
+        )
+    results["flat and built first"] = under_fsdp1(FLAT_RECIPES["uniform"], build_first=True)
+    results["norm group"] = under_fsdp1(FLAT_RECIPES["clipping"], norm_group=mesh)
+    results["stage"] = as_a_stage(rank, dist.group.WORLD)
+    results["idle stage"] = as_a_stage(rank, mesh, idle=2)
+    results["lacking"] = lacking_a_gradient(rank, mesh, ranks_without=[0])
+    replicated = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    results["lacking in both replicas"] = lacking_a_gradient(rank, replicated, ranks_without=[0, 2])
+    results["muon"] = [
+        muon_on_shards(shard)
+        for shard in (
+            placed(mesh, Shard(0)),
+            placed(mesh, Shard(1)),
+            placed(mesh, Replicate()),
+            placed(replicated, Shard(1), Replicate()),
+            placed(replicated, Shard(0), Shard(0)),
+            placed(replicated, Shard(1), Shard(0)),
+            with_tensor_parallelism(replicated),
+        )
+    ]
+    return results
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return run_ranks(__name__, RANKS, tmp_path_factory.mktemp("ranks"))
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=1e-12)
+
+
+def check_fsdp1(result):
+    whole_tensors = {
+        "muon": "FSDP1 flattens layers.0.weight.* Muon needs each tensor whole",
+        "statistic": "StableAdamW needs each tensor whole",
+        "clipping": "clip_norm=0.1 would clip each piece by its own norm",
+    }
+    rules = "FSDP1 flattens layers.0.* rules then decide otherwise"
+    refusals = {
+        "original": whole_tensors | {"rank rule": rules},
+        "flat": whole_tensors | {"rank rule": rules, "name rule": rules},
+        "built first": whole_tensors,
+        "unsharded": {},
+    }
+    for way, refused in refusals.items():
+        for name, flat in FLAT_RECIPES.items():
+            if name in refused:
+                assert re.search(refused[name], str(result[way, name])), (way, name)
+            else:
+                assert_same(result[way, name], stepped_alone(flat)[0])
+    assert "left the model" in result["flat and built first"]
+    assert_same(result["norm group"], stepped_alone(FLAT_RECIPES["clipping"])[0])
+
+
+def check_stages(results):
+    edits = {"stage": lambda model: None, "idle stage": lambda model: model.layers["2"].zero_grad()}
+    for case, edit in edits.items():
+        expected, norm = stepped_alone(STAGED, edit)
+        assert_same({k: x for result in results for k, x in result[case][0].items()}, expected)
+        assert [result[case][1].item() for result in results] == pytest.approx(
+            [float(norm)] * RANKS
+        )
+
+
+def check_lacking_gradients(result):
+    for case, rows in {"lacking": 2, "lacking in both replicas": 3}.items():
+
+        def edit(model, rows=rows):
+            model.layers["2"].bias.grad = None
+            model.layers["1"].weight.grad[:rows] = 0
+
+        assert_same(result[case], stepped_alone(SHARDED, edit)[0])
+
+
+def test_four_ranks_take_one_processs_step_or_all_refuse(results):
+    check_stages(results)
+    for result in results:
+        check_fsdp1(result)
+        check_lacking_gradients(result)
+        for sharded in result["muon"]:
+            assert_same(sharded, muon_on_shards(lambda model: model))
+
+
+def test_offloaded_shards_communicate_on_the_device_of_their_mesh(monkeypatch):
+    class Offloaded:
+        def __init__(self, kind):
+            self.device = torch.device(kind)
+
+        def to(self, device):
+            return Offloaded(device)
+
+    sent = []
+    monkeypatch.setattr(dist, "all_reduce", lambda x, group: sent.append(x.device.type))
+    mesh = SimpleNamespace(device_type="cuda", get_group=lambda dim: None)
+    assert shards.total(Offloaded("cpu"), (mesh, (Shard(0),))).device.type == "cpu"
+    assert sent == ["cuda"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("algorithm", [optx.Muon(), optx.StableAdamW(), optx.Adafactor()])
+def test_fsdp2_with_cpu_offload_on_a_gpu(algorithm, tmp_path):
+    offloaded = recipe(algorithm, MATRICES, clip_norm=0.1)
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = fully_shard(Model(), offload_policy=dist.fsdp.CPUOffloadPolicy())
+        optimizer, _ = optx_torch.build(offloaded, model)
+        model(X.cuda()).backward()
+        optimizer.step()
+        assert_same(values(model), stepped_alone(offloaded)[0])
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_norm_group_must_be_a_group():
+    with pytest.raises(optx.OptxError, match="norm_group"):
+        optx_torch.build(STAGED, Model(), norm_group=[0, 1])

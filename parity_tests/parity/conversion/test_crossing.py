@@ -1,0 +1,415 @@
+"""The state of every algorithm crosses, between ours, the stock forms and home-made ones."""
+
+import copy
+import dataclasses
+import types
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import optimi
+import pytest
+import torch
+import transformers
+from flax import nnx
+from torch.optim import SGD, Adam, AdamW, lr_scheduler
+
+import optx
+import optx_torch
+from examples.normuon import NorMuon
+from optx import parity
+from optx.parity.adapters.torch_precision import in_float64
+from parity_tests.parity.conversion.test_convert import saved, there_and_back
+from parity_tests.support import home_made, transformer
+from parity_tests.support.runs import JaxRun, run_torch
+from parity_tests.support.twins import REGISTERED, Twins, recipe_for, weights
+
+LR, WD = 0.02, 0.1
+RATE = optx.schedules.warmup_cosine(LR, total_steps=12, warmup_steps=2, start_ratio=0.1)
+TINY = Twins.random(
+    {
+        "a.weight": ("linear", (7, 4)),
+        "a.bias": ("linear", (7,)),
+        "b.weight": ("linear", (4, 4)),
+        "c.weight": ("conv", (5, 6, 3, 2)),
+    }
+)
+
+
+def stock(cls, **settings):
+    def make(model):
+        optimizer = cls(model.parameters(), LR, **settings)
+        return optimizer, lr_scheduler.LambdaLR(optimizer, lambda step: RATE(step) / LR)
+
+    return make
+
+
+def recipe_of(algorithm, decay=WD):
+    return optx.Recipe([optx.Group(algorithm, weight_decay=decay)], RATE)
+
+
+def ours(algorithm, decay=WD):
+    return lambda model: optx_torch.build(recipe_of(algorithm, decay), model)
+
+
+def our_tx(algorithm, decay=WD):
+    return optx.build(recipe_of(algorithm, decay), layout=TINY.layout)
+
+
+def with_l2(tx):
+    return optax.chain(optax.add_decayed_weights(WD), tx)
+
+
+def stopped(make, steps=3, dtype="float32"):
+    model = TINY.model(dtype)
+    optimizer, scheduler = make(model)
+    run_torch(model, (optimizer, scheduler), range(steps))
+    return model, optimizer, scheduler, TINY.tree(dtype, weights(model))
+
+
+NESTEROV = stock(SGD, momentum=0.9, nesterov=True, weight_decay=WD)
+HF = stock(transformers.Adafactor, relative_step=False, beta1=0.9, weight_decay=WD)
+HF_FORM = optx.Adafactor(form="transformers", momentum=0.9)
+HOME_MADE = {"b1": 0.8, "b2": 0.95, "eps": 1e-7, "weight_decay": WD}
+PAIRS = {
+    "Nesterov and Optax": (NESTEROV, with_l2(optax.sgd(RATE, 0.9, nesterov=True))),
+    "dampened SGD and ours": (
+        stock(SGD, momentum=0.9, dampening=0.2, weight_decay=WD),
+        our_tx(optx.SGD(0.9, dampening=0.2)),
+    ),
+    "plain SGD and Optax": (stock(SGD), optax.sgd(RATE)),
+    "Adam with L2 and Optax": (stock(Adam, weight_decay=WD), with_l2(optax.adam(RATE))),
+    "optimi's AdamW and Optax": (
+        stock(optimi.AdamW, weight_decay=WD),
+        optax.adamw(RATE, b2=0.99, eps=1e-6, weight_decay=WD),
+    ),
+    "optimi's Lion and Optax": (
+        stock(optimi.Lion, weight_decay=WD),
+        optax.lion(RATE, weight_decay=WD),
+    ),
+    "optimi's SGD and Optax": (stock(optimi.SGD, momentum=0.9), optax.sgd(RATE, 0.9)),
+    "transformers' Adafactor and ours": (HF, our_tx(HF_FORM)),
+    "our Lamb and Optax": (ours(optx.Lamb()), optax.lamb(RATE, weight_decay=WD)),
+    "home-made NAdamW and Optax": (
+        stock(home_made.LookingAhead, weight_decay=WD),
+        optax.nadamw(RATE, **HOME_MADE),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_run_goes_there_and_back_between_stock_forms(name, x64):
+    make, tx = PAIRS[name]
+    there_and_back(TINY.model(), make, TINY.tree(), tx, TINY.layout, 3)
+
+
+def jax_run(tx, steps=3):
+    params = TINY.tree()
+    return JaxRun(tx, params, TINY.layout, TINY.model())(params, tx.init(params), range(steps))
+
+
+def back_in_torch(make, params, state, **options):
+    model = Twins(TINY.kinds, TINY.from_tree(params)).model()
+    optimizer, scheduler = make(model)
+    parity.to_torch(params, state, model, optimizer, scheduler, layout=TINY.layout, **options)
+    return model, optimizer, scheduler
+
+
+FACTORED = optx.Adafactor(min_dim_size_to_factor=4, momentum=0.9)
+WITH_TX = {
+    # Optax computes Adafactor's decay in float32.
+    "Optax's Adafactor": (
+        ours(FACTORED, 0.0),
+        optax.adafactor(RATE, 4, momentum=0.9, dtype_momentum=jnp.float64),
+        1e-4,
+    ),
+    "a home-made Adam": (
+        stock(Adam),
+        optax.apply_if_finite(
+            optax.chain(home_made.scale_by_adam(), optax.scale_by_learning_rate(RATE)), 1
+        ),
+        1e-9,
+    ),
+    "an average for momentum": (
+        stock(optimi.SGD, momentum=0.9, dampening=True),
+        optax.chain(optax.ema(0.9, debias=False), optax.scale_by_learning_rate(RATE)),
+        1e-9,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITH_TX)
+def test_the_state_is_the_one_that_the_other_side_would_have_reached(name, x64):
+    make, tx, rtol = WITH_TX[name]
+    with in_float64():
+        model, optimizer, scheduler, _ = stopped(make, dtype="float64")
+    params, expected = jax_run(tx)
+    got = parity.to_optax(model, optimizer, params, tx, scheduler=scheduler, layout=TINY.layout)
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True):
+        if "last_norm" not in jax.tree_util.keystr(path):
+            np.testing.assert_allclose(a, b, rtol=rtol)
+    _, other, moved = back_in_torch(make, params, expected, tx=tx)
+    assert moved.last_epoch == 3
+    torch.testing.assert_close(
+        other.state_dict()["state"],
+        optimizer.state_dict()["state"],
+        rtol=rtol,
+        atol=0,
+        check_dtype=False,
+    )
+
+
+@pytest.mark.parametrize("name", REGISTERED)
+def test_every_registered_algorithm_crosses_with_its_bits(name):
+    recipe = recipe_for(REGISTERED[name])
+    model, optimizer, scheduler, params = stopped(lambda m: optx_torch.build(recipe, m))
+    tx = optx.build(recipe, layout=TINY.layout)
+    state = parity.to_optax(model, optimizer, params, tx, scheduler=scheduler, layout=TINY.layout)
+    other = optx_torch.build(recipe, model)
+    parity.to_torch(params, state, model, *other, layout=TINY.layout)
+    torch.testing.assert_close(
+        other[0].state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0
+    )
+
+
+def test_a_users_algorithm_meets_stock_forms_that_optx_has_no_name_for(x64, register):
+    @register
+    @dataclasses.dataclass(frozen=True)
+    class RootMeanSquare(optx.Algorithm):
+        memory: float = optx.hyper(0.5, "beta")
+        eps: float = optx.hyper(1e-8, "non_negative")
+
+        def state(self, shape):
+            return {"squares": optx.Slot()}
+
+        def update(self, ops, g, state, p, h):
+            squares = h.memory * state["squares"] + (1 - h.memory) * g * g
+            return g / (ops.sqrt(squares) + h.eps), {"squares": squares}
+
+    make = stock(torch.optim.RMSprop, alpha=0.8)
+    there_and_back(TINY.model(), make, TINY.tree(), our_tx(RootMeanSquare(0.8), 0), TINY.layout, 3)
+    tx = optax.rmsprop(RATE, 0.8, eps_in_sqrt=False)
+    params, state = jax_run(tx)
+    model, optimizer, _ = back_in_torch(ours(RootMeanSquare(0.8), 0), params, state, tx=tx)
+    np.testing.assert_array_equal(
+        optimizer.state[model.a.weight]["squares"].T, state[0].nu["a"]["kernel"]
+    )
+
+
+def test_own_slots_schedules_and_late_starts_in_scanned_and_fused_tensors(x64, register):
+    @register
+    @dataclasses.dataclass(frozen=True)
+    class Anchored(optx.Algorithm):
+        def state(self, shape):
+            return {"anchor": optx.Slot(start="parameter"), "total": optx.Slot((), start=1.0)}
+
+        def update(self, ops, g, state, p, h):
+            total = state["total"] + ops.sum(g * g)
+            return g / ops.sqrt(total) + p - state["anchor"], {**state, "total": total}
+
+    ramp, matrices = optx.schedules.linear(0.8, 0.95, total_steps=8), optx.Ndim(min=2)
+    groups = [
+        optx.Group(NorMuon(b1=ramp), where=optx.Name(r"blocks\.0.*qkv") & matrices),
+        optx.Group(optx.Frozen(), where=optx.Name(r"blocks\.1.*up")),
+        optx.Group(Anchored(), where=optx.Name(r"blocks\.0.*up"), start_step=1),
+        optx.Group(Anchored(), where=optx.Name(r"blocks\.1.*qkv"), start_step=4),
+        optx.Group(optx.SGD(ramp), where=optx.Name("head"), start_step=7),
+        optx.Group(optx.Frozen()),
+    ]
+    recipe, model = optx.Recipe(groups, RATE), transformer.torch_model()
+    layout = transformer.LAYOUTS["scanned"]
+    there_and_back(
+        model,
+        lambda m: optx_torch.build(recipe, m),
+        transformer.twin("scanned", model),
+        optx.build(recipe, layout=layout),
+        layout,
+        3,
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "algorithm"),
+    [
+        (NESTEROV, optx.SGD(0.9, nesterov=True)),
+        (HF, HF_FORM),
+        (stock(optimi.Lion, weight_decay=WD), optx.Lion()),
+    ],
+    ids=["SGD", "Adafactor", "Lion"],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_stock_checkpoint_resumes_in_ours(make, algorithm):
+    model, optimizer, scheduler, _ = stopped(make)
+    resumed = copy.deepcopy(model)
+    steppers = ours(algorithm)(resumed)
+    parity.load_checkpoint(
+        saved([optimizer]), resumed, *steppers, scheduler_state=saved([scheduler])
+    )
+    run_torch(model, (optimizer, scheduler), range(3, 6))
+    run_torch(resumed, steppers, range(3, 6))
+    TINY.assert_close(weights(resumed), weights(model), 6, "float32")
+
+
+def test_a_count_that_one_side_lacks_must_be_given():
+    model, optimizer, _, params = stopped(NESTEROV)
+    tx = with_l2(optax.sgd(RATE, 0.9, nesterov=True))
+    with pytest.raises(optx.OptxError, match="pass step="):
+        parity.to_optax(model, optimizer, params, tx)
+    assert parity.to_optax(model, optimizer, params, tx, step=3)[1][1].count == 3
+
+    constant = with_l2(optax.sgd(RATE(3), 0.9, nesterov=True))
+    state = parity.to_optax(model, optimizer, params, constant)
+    other, scheduler = NESTEROV(model)
+    with pytest.raises(optx.OptxError, match="pass step="):
+        parity.to_torch(params, state, model, other, scheduler)
+    parity.to_torch(params, state, model, other, scheduler, step=3)
+    torch.testing.assert_close(other.state_dict()["state"], optimizer.state_dict()["state"])
+    assert scheduler.last_epoch == 3
+
+
+def test_momentum_that_torch_lacks_is_refused_unless_it_is_zero():
+    model, optimizer, scheduler, params = stopped(stock(SGD))
+    parity.to_optax(model, optimizer, params, optax.sgd(RATE, 0.0), scheduler=scheduler)
+    with pytest.raises(optx.OptxError, match="probe step differs"):
+        parity.to_optax(model, optimizer, params, optax.sgd(RATE, 0.9), scheduler=scheduler)
+
+
+def test_a_trace_of_steps_is_not_taken_for_one_of_gradients(x64):
+    tx = optax.chain(optax.scale_by_learning_rate(RATE), optax.trace(0.9))
+    for options, message in (({}, "Pass tx="), ({"tx": tx}, "probe step differs")):
+        with pytest.raises(optx.OptxError, match=message):
+            back_in_torch(stock(SGD, momentum=0.9), *jax_run(tx), **options)
+
+
+def test_factors_that_do_not_correspond_are_refused():
+    model, optimizer, _, params = stopped(HF)
+    with pytest.raises(optx.OptxError, match=r"two longest axes.*: c.weight"):
+        parity.to_optax(model, optimizer, params, optax.adafactor(RATE, 2, momentum=0.9))
+
+
+def test_what_a_strangers_state_holds_is_judged_by_its_use():
+    model, optimizer, _, params = stopped(stock(Adam))
+
+    def convert(*arguments):
+        tx = optax.chain(home_made.watching(*arguments), optax.adam(RATE))
+        return parity.to_optax(model, optimizer, params, tx)[0]["kept"]
+
+    def largest_norm(kept, grads, _):
+        return jnp.maximum(kept, optax.tree.norm(grads))
+
+    assert convert(lambda _: jnp.int32(5), lambda n, *_: n + 2, lambda n: n > 9) == 11
+    assert convert(lambda _: jnp.zeros(()), largest_norm) == 0
+    with pytest.raises(optx.OptxError, match=r"depends on past gradients.*kept"):
+        convert(lambda _: jnp.zeros(()), largest_norm, lambda norm: 1 / jnp.maximum(norm, 1))
+    with pytest.warns(UserWarning, match="kept.*starts afresh"):
+        convert(lambda params: params, lambda _, __, params: params)
+
+
+def test_what_a_torch_wrapper_keeps_for_itself_is_named():
+    model, optimizer, _, params = stopped(stock(Adam))
+    wrapper = types.SimpleNamespace(inner=optimizer, state=optimizer.state)
+    wrapper.slow = [p.detach().clone() for p in model.parameters()]
+    optimizer.state[model.a.bias]["average"] = torch.ones(7)
+    with pytest.warns(UserWarning, match="keeps 'average', SimpleNamespace.slow, which stays"):
+        parity.to_optax(model, wrapper, params, optax.adam(RATE))
+
+
+def test_a_copy_of_optaxs_state_type_is_read_with_a_warning(x64):
+    class ScaleByAdamState(NamedTuple):
+        count: Any
+        mu: Any
+        nu: Any
+
+    params, state = jax_run(optax.adam(RATE))
+    with pytest.warns(UserWarning, match="ScaleByAdamState. Pass tx="):
+        model, optimizer, _ = back_in_torch(stock(Adam), params, ScaleByAdamState(*state[0]))
+    np.testing.assert_array_equal(
+        optimizer.state[model.a.bias]["exp_avg"], state[0].mu["a"]["bias"]
+    )
+
+
+def test_with_tx_other_settings_are_refused_and_nothing_changes(x64):
+    tx = optax.adam(RATE, b1=0.5)
+    params, state = jax_run(tx)
+    model = Twins(TINY.kinds, TINY.from_tree(params)).model()
+    optimizer, scheduler = stock(Adam)(model)
+    before = copy.deepcopy(optimizer.state_dict())
+    with pytest.raises(optx.OptxError, match="do not do the same"):
+        parity.to_torch(params, state, model, optimizer, scheduler, tx=tx)
+    assert (optimizer.state_dict(), scheduler.last_epoch) == (before, 0)
+
+
+@pytest.mark.parametrize(("count", "rate"), [(2, LR), (3, LR / 10)])
+def test_a_function_that_acts_at_one_step_acts_once(count, rate, x64):
+    def make(model):
+        optimizer = Adam(model.parameters(), LR)
+
+        def drop(step):
+            optimizer.param_groups[0]["lr"] /= 10 if step == 2 else 1
+
+        return optimizer, drop
+
+    _, optimizer, _ = back_in_torch(make, *jax_run(optax.adam(LR), count))
+    assert optimizer.param_groups[0]["lr"] == rate
+
+
+@pytest.mark.parametrize("make", [AdamW, optimi.StableAdamW], ids=["fused", "per tensor"])
+def test_a_channels_last_model(make):
+    def channels_last(model):
+        model.to(memory_format=torch.channels_last)
+        options = {"fused": True} if make is AdamW else {"triton": False}
+        return stock(make, weight_decay=WD, **options)(model)
+
+    model, optimizer, scheduler, params = stopped(channels_last)
+    tx = our_tx(optx.AdamW() if make is AdamW else optx.StableAdamW())
+    state = parity.to_optax(model, optimizer, params, tx, scheduler=scheduler, layout=TINY.layout)
+    moment = optimizer.state[model.c.weight]["exp_avg"].permute(2, 3, 1, 0)
+    np.testing.assert_allclose(
+        state.mu["c"]["kernel"], moment * (1 if make is AdamW else 1 - 0.9**3), rtol=1e-6
+    )
+    other = copy.deepcopy(model)
+    steppers = channels_last(other)
+    parity.to_torch(params, state, other, *steppers, layout=TINY.layout, tx=tx)
+    run_torch(model, (optimizer, scheduler), range(3, 5))
+    run_torch(other, steppers, range(3, 5))
+    TINY.assert_close(weights(other), weights(model), 5, "float32")
+
+
+def test_nothing_is_made_on_the_hosts_default_devices():
+    """Another CPU device stands for JAX's accelerator, and `meta` for torch's."""
+    model, optimizer, scheduler, params = stopped(HF)
+    cpu, tx, other = jax.devices("cpu")[3], our_tx(HF_FORM), HF(model)
+    params = jax.device_put(params, cpu)
+    with torch.device("meta"):
+        state = parity.to_optax(model, optimizer, params, tx, scheduler=scheduler)
+        parity.to_torch(params, state, model, *other, tx=tx)
+    assert {device for x in jax.tree.leaves(state) for device in x.devices()} == {cpu}
+    assert (
+        other[0]
+        .state[model.a.weight]["exp_avg_sq_row"]
+        .equal(optimizer.state[model.a.weight]["exp_avg_sq_row"])
+    )
+
+
+def test_an_nnx_optimizer_takes_the_state_and_gives_it_back():
+    model, twin = torch.nn.Linear(3, 2), nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    optimizer, scheduler = stock(Adam)(model)
+    run_torch(model, (optimizer, scheduler), range(3))
+    tx = optax.adam(RATE)
+    theirs = nnx.Optimizer(twin, tx, wrt=nnx.Param)
+    params = parity.weights_to_flax(model, nnx.state(twin, nnx.Param))
+    nnx.update(twin, params)
+    nnx.update(theirs.opt_state, nnx.state(parity.to_optax(model, optimizer, params, tx)))
+    whole = nnx.state(theirs)
+    for state, options in (
+        (theirs, {}),
+        (whole, {"tx": tx}),
+        (nnx.to_pure_dict(whole), {"tx": tx}),
+    ):
+        other = stock(Adam)(model)
+        parity.to_torch(params, state, model, *other, **options)
+        torch.testing.assert_close(
+            other[0].state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0
+        )

@@ -1,0 +1,346 @@
+"""`match(..., forward=)` pairs two models by running them, and proves its answer."""
+
+import copy
+import functools
+import re
+
+import flax.linen as linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+from torch import nn
+
+import optx
+from optx import Layout, parity
+from optx.spec.layout.blocks import resolve
+from optx.transforms import trees
+from parity_tests.support import model_twins
+from parity_tests.support.model_twins import IMAGES, TOKENS, Twins, on_images, with_linen
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+X = np.random.default_rng(1).normal(size=(3, 5, 8)).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def compact(function):
+    class Twin(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return function(x)
+
+    return Twin()
+
+
+def match(twins, **keywords):
+    return parity.match(twins.model, twins.shapes, forward=twins.forward, **keywords)
+
+
+def assert_same_outputs(twins, layout):
+    """In float32, with no weight left at 0 or 1, and by nothing but the printed layout."""
+    assert not layout.unpaired
+    model = twins.model.eval()
+    for x in model.state_dict().values():
+        if x.is_floating_point():
+            x.uniform_(0.5, 1.5) if x.ndim == 1 else x.normal_(0, 0.3)
+    variables = parity.weights_to_flax(model, twins.shapes, layout=eval(repr(layout)))
+    expected = twins.in_torch(model).detach().numpy()
+    outputs = jax.jit(twins.in_jax)(variables)
+    np.testing.assert_allclose(outputs, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("name", ["resnet", "vit", "gpt2", "llama", "lora"])
+def test_well_known_twins_pair_from_their_shapes(name):
+    twins = getattr(model_twins, name)()
+    before, random_state = copy.deepcopy(twins.model.state_dict()), torch.get_rng_state()
+    layout = match(twins)
+    torch.testing.assert_close(twins.model.state_dict(), before, rtol=0, atol=0)
+    assert twins.model.training
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert len(repr(layout).splitlines()) < 40
+    assert parity.match(twins.model, twins.shapes, layout=layout) == layout
+    assert_same_outputs(twins, layout)
+
+
+def test_layers_that_are_stacked_on_the_second_axis():
+    twins = model_twins.llama(axis=1)
+    layout = match(twins)
+    assert list(layout.stacked.values()) == [1]
+    assert_same_outputs(twins, layout)
+
+
+def test_a_stack_whose_parts_are_fused_in_another_order():
+    from transformers import Phi3Config, Phi3ForCausalLM
+
+    twins = model_twins.llama()
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "vocab_size": 11, "rms_norm_eps": 1e-6}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    twins.model = Phi3ForCausalLM(Phi3Config(**sizes, **counts, pad_token_id=0, eos_token_id=1))
+    assert_same_outputs(twins, match(twins))
+
+
+def test_torchs_own_attention_with_keys_and_values_made_first():
+    def block(x):
+        v, k, q = (linen.Dense(8)(x).reshape(3, 5, 2, 4) for _ in range(3))
+        mixed = linen.dot_product_attention(q, k, v).reshape(x.shape)
+        x = linen.LayerNorm(1e-5)(x + linen.Dense(8)(mixed))
+        return linen.LayerNorm(1e-5)(x + linen.Dense(8)(linen.relu(linen.Dense(8)(x))))
+
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2)
+    twins = with_linen(model, compact(lambda x: block(block(x))), X)
+    assert_same_outputs(twins, match(twins))
+
+
+def test_plain_arrays_without_roles_that_are_indexed_by_layer():
+    shapes = {"a": (2, 8), "b": (2, 8), "c": (2, 8, 8), "d": (2, 8)}
+
+    def apply(params, x=X):
+        for layer in range(2):
+            a, b, c, d = (params[key][layer] for key in shapes)
+            x = jnp.tanh((jax.nn.standardize(x, epsilon=1e-5) * b + a) @ c.T + d)
+        return x
+
+    blocks = (nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.Tanh()) for _ in range(2))
+    tree = {key: jax.ShapeDtypeStruct(shape, "float32") for key, shape in shapes.items()}
+    twins = Twins(nn.Sequential(*blocks), tree, lambda model: model(torch.from_numpy(X)), apply)
+    assert_same_outputs(twins, match(twins))
+
+
+def test_a_loop_over_pairs_of_layers():
+    class Pair(linen.Module):
+        @linen.compact
+        def __call__(self, x, _):
+            return jnp.tanh(linen.Dense(8)(jnp.tanh(linen.Dense(8)(x)))), None
+
+    stack = linen.scan(Pair, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4)))
+    twins = with_linen(model, compact(lambda x: stack()(x, None)[0]), X)
+    assert_same_outputs(twins, match(twins))
+
+
+def test_an_nnx_module_with_dropout_and_statistics_against_a_model_on_meta():
+    def make(rngs):
+        layers = nnx.Linear(8, 8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+        return nnx.Sequential(nnx.BatchNorm(8, rngs=rngs), *layers)
+
+    twin = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+    twin.eval()
+    with torch.device("meta"):
+        model = nn.ModuleDict({"fc": nn.Linear(8, 8), "norm": nn.BatchNorm1d(8)})
+    forward = (lambda m: m.fc(m.norm(torch.from_numpy(X[0]))), lambda twin: twin(X[0]))
+    layout = parity.match(model, twin, forward=forward)
+    assert layout.rename == {r"^layers\.0\.": "norm.", r"^layers\.1\.": "fc."}
+    assert not layout.unpaired
+
+
+def test_batch_statistics_in_training_mode():
+    twins = model_twins.resnet()
+    expected = match(twins)
+    training = model_twins.FlaxResNet(train=True)
+    twins.in_jax = lambda variables: training.apply(variables, IMAGES, mutable=["batch_stats"])
+    assert match(twins).rename == expected.rename
+    assert not twins.model.bn1.running_mean.any()
+
+
+def test_a_tree_of_adapters_alone():
+    twins = model_twins.lora()
+    whole = match(twins)
+    state = parity.weights_to_flax(twins.model, twins.shapes, layout=whole)
+    adapters, frozen = nnx.split_state(state, nnx.LoRAParam, ...)
+    forward = (twins.in_torch, lambda own: twins.in_jax(nnx.merge_state(own, frozen)))
+    layout = parity.match(twins.model, adapters, forward=forward)
+    assert names(adapters, layout) == names(adapters, whole)
+    assert not any("lora" in entry for entry in layout.unpaired)
+
+
+def names(params, layout):
+    return [block.tensors[0].name for block in resolve(trees.describe(params), layout)]
+
+
+def mlp(epsilon=1e-5, activation=linen.relu, bias=True, dtype=None, x=X):
+    def function(x):
+        dense = functools.partial(linen.Dense, 8, dtype=dtype)
+        x = linen.relu(linen.LayerNorm(epsilon, dtype=dtype)(dense(name="a")(x)))
+        return dense(name="c")(activation(dense(use_bias=bias, name="b")(x)))
+
+    layers = [nn.Linear(8, 8), nn.LayerNorm(8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU()]
+    return with_linen(nn.Sequential(*layers, nn.Linear(8, 8)), compact(function), x)
+
+
+@pytest.mark.parametrize("epsilon", [1e-6, 1e-3])
+def test_another_epsilon_is_a_warning_with_its_size_and_place(epsilon):
+    twins = mlp(epsilon)
+    with pytest.warns(UserWarning, match=r"from 1\.weight on, and agree up to 0\.bias") as caught:
+        layout = match(twins)
+    assert layout == match(mlp())
+    assert [warning.filename for warning in caught] == [__file__]
+    with jax.enable_x64():
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, "float64"), twins.shapes)
+        outputs = np.asarray(
+            twins.in_jax(parity.weights_to_flax(twins.model, shapes, layout=layout))
+        )
+    expected = twins.model.double()(torch.from_numpy(X).double()).detach().numpy()
+    stated = float(re.search(r"differ by (\S+)", str(caught[0].message))[1])
+    assert stated == pytest.approx(abs(outputs - expected).max() / abs(expected).max(), rel=0.05)
+
+
+def test_a_pairing_is_found_past_a_small_difference():
+    twins = model_twins.gpt2(epsilon=1e-6)
+    with pytest.warns(UserWarning, match=r"from transformer\.h\.0\.ln_1\.weight on"):
+        layout = match(twins)
+    assert_same_outputs(model_twins.gpt2(), layout)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"activation": jnp.tanh},
+            r"differ by 0\.\d+ .* from 5\.weight on, and agree up to 3\.bias",
+        ),
+        ({"bias": False}, r"from 3\.bias on.* found no twin: torch 3\.bias"),
+    ],
+)
+def test_models_that_differ_are_refused(change, message):
+    with pytest.raises(optx.OptxError, match=message):
+        match(mlp(**change))
+
+
+def test_an_adapters_scale_is_not_blamed_on_missing_tensors():
+    import peft
+
+    def make(rngs):
+        adapted = nnx.LoRALinear(8, 8, lora_rank=2, rngs=rngs)
+        return nnx.Sequential(adapted, nnx.relu, nnx.Linear(8, 8, rngs=rngs))
+
+    base = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, lora_alpha=8, target_modules=["0"]))
+    forward = (lambda model: model(torch.from_numpy(X)), lambda twin: twin(X))
+    with pytest.raises(optx.OptxError, match=r"2\.weight on, [^:]* compute there: .* alpha / r"):
+        parity.match(model, nnx.eval_shape(lambda: make(nnx.Rngs(0))), forward=forward)
+
+
+def test_hints_are_kept_and_wrong_ones_are_exposed():
+    hints = Layout(rename={r"^a\.": "0."}, axes={r"^0\.weight": "i o -> o i"})
+    layout = match(mlp(), layout=hints)
+    assert hints.rename.items() <= layout.rename.items()
+    assert layout.axes == hints.axes
+    swapped = Layout(rename={r"^b\.": "5.", r"^c\.": "3."})
+    for wrong in swapped, Layout(axes={r"b\.weight": "i o -> i o"}):
+        with pytest.raises(optx.OptxError, match=r"keeps to your layout.* from 3\.weight on"):
+            match(mlp(), layout=wrong)
+
+
+def test_use_wins_over_names_that_are_swapped_and_a_square_that_is_not_transposed():
+    model = nn.ModuleDict({name: nn.Linear(8, 8, bias=False) for name in "ab"})
+    kernel = {"kernel": jax.ShapeDtypeStruct((8, 8), "float32")}
+    twins = Twins(
+        model,
+        {"a": kernel, "b": kernel},
+        lambda model: model.b(model.a(torch.from_numpy(X)).tanh()),
+        lambda params: jnp.tanh(X @ params["b"]["kernel"]) @ params["a"]["kernel"].T,
+    )
+    assert_same_outputs(twins, match(twins))
+
+
+def convolutional(channels_first, bias=True):
+    def function(x):
+        x = linen.relu(linen.BatchNorm(use_running_average=True)(linen.Conv(4, (3, 3), 4, 1)(x)))
+        return linen.Dense(5)((x.transpose(0, 3, 1, 2) if channels_first else x).reshape(2, -1))
+
+    layers = nn.Conv2d(3, 4, 3, 4, 1, bias=bias), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten()
+    return with_linen(
+        nn.Sequential(*layers, nn.Linear(16, 5)), compact(function), IMAGES, on_images
+    )
+
+
+def test_a_feature_map_that_is_flattened_in_another_order_is_explained():
+    with pytest.raises(optx.OptxError, match=r"from 4\.weight on.* channels first"):
+        match(convolutional(channels_first=False))
+    twins = convolutional(channels_first=True)
+    assert_same_outputs(twins, match(twins))
+
+
+def test_a_bias_that_only_flax_has_takes_no_other_tensor():
+    layout = match(convolutional(channels_first=True, bias=False))
+    assert layout.unpaired == ("Flax params/Conv_0/bias (4,)",)
+
+
+def test_an_example_that_proves_too_little_is_said_to():
+    with pytest.warns(UserWarning, match="does not prove the pairing of a/kernel:"):
+        match(mlp(x=np.zeros_like(X)))
+    one_token = TOKENS[:1, :1]
+    model = model_twins.torch_llama()
+    twins = with_linen(
+        model, model_twins.FlaxLlama(), one_token, lambda m: m(torch.from_numpy(one_token)).logits
+    )
+    with pytest.warns(UserWarning, match="does not prove the pairing of .*DenseGeneral_2"):
+        match(twins)
+
+
+def test_what_the_example_does_not_reach_is_paired_by_name_and_said_to_be():
+    twins = mlp()
+    twins.model = nn.ModuleDict({"body": twins.model, "spare": nn.Linear(8, 3, bias=False)})
+    twins.shapes["params"]["spare"] = {"kernel": jax.ShapeDtypeStruct((8, 3), "float32")}
+    twins.in_torch = lambda model: model.body(torch.from_numpy(X))
+    with pytest.warns(UserWarning, match="does not prove the pairing of spare/kernel:"):
+        assert not match(twins).unpaired
+
+
+def test_models_in_bfloat16():
+    twins = mlp(dtype=jnp.bfloat16)
+    twins.model.bfloat16()
+    x = torch.from_numpy(X).bfloat16()
+    twins.in_torch = lambda model: model(x)
+    assert match(twins) == match(mlp())
+
+
+def test_a_layout_with_new_axes_serves_the_optimizer_too():
+    model = nn.ModuleDict({"mix": nn.Conv1d(8, 4, 1)})
+    shapes = jax.eval_shape(linen.Dense(4).init, jax.random.key(0), X)
+    forward = (lambda m: m.mix(torch.from_numpy(X).mT), lambda v: linen.Dense(4).apply(v, X))
+    layout = parity.match(model, shapes, forward=forward)
+    assert list(layout.axes.values()) == ["a b -> b a ()"]
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0)
+    forward[0](model).square().sum().backward()
+    optimizer.step()
+    params = parity.weights_to_flax(model, shapes, layout=layout)
+    tx = optx.adamw(0.1, weight_decay=0, layout=layout)
+    state = parity.to_optax(model, optimizer, params, tx, layout=layout)
+    expected = optimizer.state[model.mix.weight]["exp_avg"][..., 0].T
+    np.testing.assert_array_equal(state.mu["params"]["kernel"], expected)
+    report = parity.check(
+        model,
+        lambda m: torch.optim.AdamW(m.parameters(), 0.1, weight_decay=0),
+        shapes,
+        tx,
+        layout=layout,
+    )
+    assert report.verdict == "same"
+
+
+def test_bad_functions_are_named():
+    twins = mlp()
+    in_torch, in_jax = twins.forward
+    with torch.device("meta"):
+        empty = mlp().model
+        empty.register_buffer("table", torch.ones(8))
+    for model, forward, message in [
+        (twins.model, in_torch, "two functions"),
+        (twins.model, (in_jax, in_torch), "JAX function raised TypeError"),
+        (twins.model, (lambda m: m(torch.ones(3)), in_jax), "torch function raised RuntimeError"),
+        (twins.model, (lambda _: in_torch(twins.model), in_jax), "must call its argument"),
+        (twins.model, (in_torch, lambda _: jnp.asarray(X)), "must pass its argument on"),
+        (twins.model, (lambda m: in_torch(m).argmax(), in_jax), "floating-point"),
+        (twins.model, (in_torch, lambda v: in_jax(v)[0]), r"\(3, 5, 8\) in torch and \(5, 8\)"),
+        (twins.model, (lambda m: m(torch.ones(3, 5, 8)), in_jax), "the same example"),
+        (empty, (lambda m: in_torch(m) + m.table, in_jax), "needs the values of table"),
+    ]:
+        with pytest.raises(optx.OptxError, match=message):
+            parity.match(model, twins.shapes, forward=forward)

@@ -1,0 +1,1 @@
+"""Models, optimizers and runs that several tests share."""
