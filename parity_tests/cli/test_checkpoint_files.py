@@ -22,8 +22,8 @@ import optx
 import optx_torch
 from optx.cli.main import app
 from optx.parity.conversion import files
-from parity_tests.cli.test_cli import BLT, ROOT, flax_params, optx_, torch_model
 from parity_tests.support import sources, transformer
+from parity_tests.support.commands import BLT, ROOT, flax_params, optx_, torch_model
 from parity_tests.support.runs import run_torch
 from parity_tests.support.twins import SMALL, preset
 
@@ -135,7 +135,7 @@ def checkpoint():
     "models",
     [
         ["--model", f"{HERE}:both_models", "--layout", f"{HERE}:SCANNED"],
-        ["--model", f"{HERE}:torch_model"],
+        ["--model", "parity_tests.support.commands:torch_model"],
     ],
 )
 def test_convert_there_and_back(checkpoint, models):
@@ -158,7 +158,7 @@ def test_convert_there_and_back(checkpoint, models):
 
 
 def test_a_conversion_that_fails_leaves_nothing(checkpoint, monkeypatch):
-    arguments = ["recipe.yaml", "--model", f"{HERE}:torch_model"]
+    arguments = ["recipe.yaml", "--model", "parity_tests.support.commands:torch_model"]
     torch.save(checkpoint | {"code": SMALL.model()}, "pickled.pt")
     assert "nothing else is unpickled" in optx_(
         "convert", "pickled.pt", "run", *arguments, status=2

@@ -12,25 +12,14 @@ import orbax.checkpoint as ocp
 import pytest
 import safetensors.torch
 import torch
-from typer.testing import CliRunner
 
 import optx
-from optx.cli.main import app
 from optx.demo import training
 from parity_tests.support import transformer
+from parity_tests.support.commands import BLT, ROOT, optx_, torch_model
 
-ROOT = Path(__file__).parents[2]
-BLT = ["--preset", "blt", "--config", ROOT / "parity_tests/presets/configs/blt.yaml"]
 HERE = "parity_tests.cli.test_cli"
 SCANNED = transformer.LAYOUTS["scanned"]
-
-
-def torch_model():
-    return transformer.torch_model(torch.float32)
-
-
-def flax_params():
-    return transformer.abstract("scanned")[1]
 
 
 def huge_model():
@@ -44,15 +33,6 @@ def huge_params():
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def optx_(*arguments, status=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    if status == 2:
-        assert not result.stdout
-        return result.stderr
-    return json.loads(result.stdout) if "--json" in arguments else result.stdout
 
 
 def test_version_and_presets():
@@ -93,7 +73,16 @@ def test_export_and_lr_with_names_that_look_like_markup_and_formulas():
         (["explain", *BLT, "--model", "nowhere:model"], "No module named 'nowhere'"),
         (["explain", *BLT, "--model", f"{HERE}:nothing"], "does not define nothing"),
         (["explain", *BLT, "--model", "x.safetensors"], "not a readable safetensors"),
-        (["explain", "--preset", "irodori", "--model", f"{HERE}:flax_params"], "optx.Layout("),
+        (
+            [
+                "explain",
+                "--preset",
+                "irodori",
+                "--model",
+                "parity_tests.support.commands:flax_params",
+            ],
+            "optx.Layout(",
+        ),
         (["check", "nothing.py"], "no such file"),
         (["demo", "--text", "nothing.txt"], "nothing.txt"),
         (["demo", "--steps", 5, "--switch-at", 5], "--switch-at"),
@@ -118,8 +107,11 @@ def test_explain_reads_models_and_checkpoints(tmp_path):
             for name, p in plan["parameters"].items()
         }
 
-    expected = decisions(f"{HERE}:torch_model")
-    assert decisions(f"{HERE}:flax_params", "--layout", f"{HERE}:SCANNED") == expected
+    expected = decisions("parity_tests.support.commands:torch_model")
+    assert (
+        decisions("parity_tests.support.commands:flax_params", "--layout", f"{HERE}:SCANNED")
+        == expected
+    )
     Path("layout.json").write_text(
         json.dumps({k: getattr(SCANNED, k) for k in ("stacked", "axes", "fused")})
     )
@@ -145,7 +137,7 @@ def test_explain_reads_models_and_checkpoints(tmp_path):
         "weight_decay=1",
     ]
     assert "give the model" in optx_("explain", *echo, "--model", "model.safetensors", status=2)
-    text = optx_("explain", *BLT, "--model", f"{HERE}:torch_model")
+    text = optx_("explain", *BLT, "--model", "parity_tests.support.commands:torch_model")
     assert all(
         part in text
         for part in ("blocks.*.up.weight ×2", "optimizer state: ", "norm weights decay")

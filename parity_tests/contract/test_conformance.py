@@ -17,9 +17,8 @@ import torch
 import optx
 import optx_torch
 from optx import schedules
-from optx.spec import contract
 from optx.spec.algorithms import running
-from parity_tests.support import transformer
+from parity_tests.support import contract, transformer
 from parity_tests.support.runs import JaxRun, assert_same_run, run_torch
 from parity_tests.support.twins import REGISTERED, Twins, recipe_for, train, weights
 

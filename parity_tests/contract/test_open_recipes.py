@@ -223,7 +223,7 @@ def test_the_commands_show_each_groups_curves(tmp_path):
         (g["group"], g["setting"]) for g in json.loads(command("lr", path, "--json"))[0]["groups"]
     ]
     assert settings[-3:] == [(2, "learning_rate"), (2, "momentum"), (2, "weight_decay")]
-    model = ["--model", "parity_tests.cli.test_cli:torch_model"]
+    model = ["--model", "parity_tests.support.commands:torch_model"]
     text = command("explain", path, *model)
     for part in (
         "scheduled, cautious",

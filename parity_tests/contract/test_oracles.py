@@ -9,7 +9,7 @@ import torch
 
 import optx
 from optx.parity.adapters.torch_precision import in_float64
-from optx.spec import contract
+from parity_tests.support import contract
 from parity_tests.support.twins import MATRICES, SMALL, recipe_for
 
 STEPS = 12

@@ -12,7 +12,7 @@ import transformers
 import optx
 from optx import schedules
 from optx.parity.adapters.torch_precision import in_float64
-from optx.spec import contract
+from parity_tests.support import contract
 from parity_tests.support.drawn_ports import Counting
 from parity_tests.support.twins import SMALL, Twins
 

@@ -7,7 +7,7 @@ import torch
 
 import optx
 from optx_torch import buckets
-from parity_tests.optx_torch.test_fast_paths import take_the_plain_path
+from parity_tests.support.plain_path import take_the_plain_path
 from parity_tests.support.twins import Twins
 
 STEPS = 4

@@ -9,7 +9,7 @@ import torch
 
 import optx
 import optx_torch
-from optx.spec import contract
+from parity_tests.support import contract
 from parity_tests.support.twins import ALGORITHMS, SMALL, Twins, recipe_for, train
 
 

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optx
-from optx.spec import contract
+from parity_tests.support import contract
 from parity_tests.support import distributed_worker as worker
 from parity_tests.support.twins import REGISTERED, recipe_for
 

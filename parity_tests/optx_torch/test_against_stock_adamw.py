@@ -11,7 +11,7 @@ from torch import nn
 
 import optx
 import optx_torch
-from parity_tests.optx_torch.test_torch_trainers import stored
+from parity_tests.support.twins import stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:the saved state sets")
 

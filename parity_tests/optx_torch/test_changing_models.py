@@ -22,13 +22,8 @@ from torch.nn.utils import parametrizations
 import optx
 import optx_torch
 from optx.schedules import constant, warmup_linear
-from parity_tests.optx_torch.test_torch_trainers import (
-    TOKENS,
-    language_model,
-    loss,
-    same_bits,
-    stored,
-)
+from parity_tests.support.language_models import TOKENS, language_model, loss
+from parity_tests.support.twins import same_bits, stored
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "ignore:torch.distributed is disabled"

@@ -12,9 +12,9 @@ import torch
 import optx
 import optx_torch
 from examples.normuon import NorMuon
-from optx.spec import contract
-from optx.spec.algorithms import fast_paths
-from optx_torch import adafactor, buckets, compiled, foreach, fused
+from optx_torch import buckets, compiled
+from parity_tests.support import contract
+from parity_tests.support.plain_path import take_the_plain_path
 from parity_tests.support.twins import ALGORITHMS, SMALL, Twins, recipe_for, train, weights
 
 STEPS = 8
@@ -24,12 +24,6 @@ MIXED = Twins.random(
     | {"long.weight": ("linear", (129, 70)), "scalar": ("bare", ()), "empty": ("bare", (0,))}
 )
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
-
-def take_the_plain_path(monkeypatch):
-    for module in fused, foreach, adafactor:
-        monkeypatch.setattr(module, "applies", lambda bucket: False)
-    monkeypatch.setitem(fast_paths._REACH, optx.Muon, "anything")
 
 
 @pytest.mark.parametrize("kind", ["ordinary", "zero", "tiny", "spiky"])

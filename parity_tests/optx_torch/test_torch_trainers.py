@@ -1,7 +1,6 @@
 """The torch optimizer in real trainers, stopped and resumed."""
 
 import copy
-import io
 import pickle
 
 import accelerate
@@ -14,27 +13,20 @@ from torch.optim import lr_scheduler
 
 import optx
 import optx_torch
-from parity_tests.support.language_models import language_model
-from parity_tests.support.twins import ALGORITHMS, SMALL, Twins, recipe_for, train, weights
+from parity_tests.support.language_models import TOKENS, language_model, loss
+from parity_tests.support.twins import (
+    ALGORITHMS,
+    SMALL,
+    Twins,
+    recipe_for,
+    same_bits,
+    stored,
+    train,
+    weights,
+)
 
 RECIPE = recipe_for(optx.Muon(), kahan=True)
 GRADIENTS = SMALL.gradients(6, "spiky")
-TOKENS = torch.randint(32, (24, 8), generator=torch.Generator().manual_seed(0))
-
-
-def loss(model, tokens):
-    return model(input_ids=tokens, labels=tokens).loss
-
-
-def stored(*objects):
-    buffer = io.BytesIO()
-    torch.save([x.state_dict() for x in objects], buffer)
-    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
-
-
-def same_bits(a, b):
-    a, b = weights(a), weights(b)
-    return all(a[name].tobytes() == b[name].tobytes() for name in a)
 
 
 def straight_and_resumed(start, advance):

@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import json
 import re
-from pathlib import Path
 
 import pytest
 import yaml
@@ -15,38 +14,8 @@ from omegaconf import OmegaConf
 import optx
 from optx import presets
 from optx.spec.io import documents
+from parity_tests.support.configs import CONFIGS, EXPECTED, clean
 from parity_tests.support.twins import preset
-
-CONFIGS = Path(__file__).parent / "configs"
-EXPECTED = {
-    "irodori": presets.irodori(
-        learning_rate=8e-4,
-        lr_scheduler="wsd",
-        warmup_steps=100,
-        stable_steps=500,
-        max_steps=100_000,
-    ),
-    "echo": presets.echo(learning_rate=8e-4, num_steps=100_000, clip_by_global_norm=1),
-    "flasht5": presets.flasht5(learning_rate=8e-4, max_steps=100_000, warmup_steps=10_000),
-    "blt": presets.blt(steps=100_000, lr=8e-4, warmup=500, clip=10),
-    "modernbert": presets.modernbert(
-        optimizer={
-            "name": "decoupled_adamw",
-            "lr": 8e-4,
-            "betas": (0.9, 0.98),
-            "eps": 1e-6,
-            "weight_decay": 1e-5,
-            "filter_bias_norm_wd": True,
-        },
-        scheduler={"name": "one_minus_sqrt", "alpha_f": 0.001, "t_decay": "100000ba"},
-        max_duration="100000ba",
-        algorithms={"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 2}},
-    ),
-}
-
-
-def clean(name):
-    return (CONFIGS / f"{name}.yaml").read_text()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 import optx
 from optx import Group, Key, Name, Ndim, Recipe, presets, schedules
 from optx.spec.algorithms import registry
-from parity_tests.presets.test_configs import CONFIGS, EXPECTED, clean
+from parity_tests.support.configs import CONFIGS, EXPECTED, clean
 
 RECIPE = r"""
 steps: 100

@@ -15,3 +15,10 @@ def language_model(layers=1, tied=True):
         tie_word_embeddings=tied,
     )
     return transformers.LlamaForCausalLM(config)
+
+
+TOKENS = torch.randint(32, (24, 8), generator=torch.Generator().manual_seed(0))
+
+
+def loss(model, tokens):
+    return model(input_ids=tokens, labels=tokens).loss

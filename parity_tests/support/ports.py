@@ -439,3 +439,19 @@ CORRECT = {
         layout=QKV,
     ),
 }
+
+
+def with_settings(settings, make=torch_adamw):
+    """`settings(step)` gives what a function of the step sets in each group that has it."""
+
+    def both(model):
+        made = make(model)
+
+        def function(step):
+            for optimizer in made if isinstance(made, list) else [made]:
+                for group in optimizer.param_groups:
+                    group.update({k: x for k, x in settings(step).items() if group.get(k)})
+
+        return made, function
+
+    return both

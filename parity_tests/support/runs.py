@@ -1,15 +1,23 @@
 """Run any paired model in either framework on seeded gradients, and compare by torch name."""
 
 import copy
+import io
 
 import jax
 import numpy as np
 import optax
 import torch
 
+from optx import parity
+from optx.parity.adapters.torch_precision import in_float64
+from optx.parity.adapters.user_code import as_list
 from optx.spec.layout.blocks import resolve
 from optx.transforms.trees import describe
-from parity_tests.support.twins import Twins, train, weights
+from parity_tests.support.twins import (
+    Twins,
+    train,
+    weights,
+)
 
 
 def gradient(model, step):
@@ -61,3 +69,34 @@ class JaxRun:
 def assert_same_run(start, got, expected, steps, dtype="float64", muon=()):
     got, expected = (weights(x) if isinstance(x, torch.nn.Module) else x for x in (got, expected))
     Twins({}, weights(start)).assert_close(got, expected, steps, dtype, muon)
+
+
+def there_and_back(start, make, shapes, tx, layout, leg=20, repeat=1):
+    """torch, JAX and torch again equal torch alone, and JAX alone."""
+    straight, first, last = (copy.deepcopy(start) for _ in range(3))
+    run = JaxRun(tx, shapes, layout, start)
+    with in_float64():
+        run_torch(straight, as_list(make(straight)), range(3 * leg))
+        optimizer, scheduler = make(first)
+        run_torch(first, as_list([optimizer, scheduler]), range(leg))
+    params = parity.weights_to_flax(first, shapes, layout=layout)
+    state = parity.to_optax(first, optimizer, params, tx, scheduler=scheduler, layout=layout)
+    params, state = run(params, state, range(leg, 2 * leg), repeat)
+
+    optimizer, scheduler = make(last)
+    parity.weights_to_torch(params, last, layout=layout)
+    parity.to_torch(params, state, last, optimizer, scheduler, layout=layout)
+    with in_float64():
+        run_torch(last, as_list([optimizer, scheduler]), range(2 * leg, 3 * leg))
+    assert_same_run(start, last, straight, 3 * leg)
+    params = parity.weights_to_flax(start, shapes, layout=layout)
+    assert_same_run(
+        start, last, run.weights(run(params, tx.init(params), range(3 * leg), repeat)[0]), 3 * leg
+    )
+
+
+def saved(parts):
+    buffer = io.BytesIO()
+    states = [part.state_dict() for part in parts]
+    torch.save(states[0] if len(states) == 1 else states, buffer)
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)

@@ -3,6 +3,7 @@
 The mapping between the two is written out here, so that the tests do not lean on `Layout`.
 """
 
+import io
 import json
 from pathlib import Path
 
@@ -16,8 +17,8 @@ from torch import nn
 import optx
 import optx_torch
 from examples import normuon
-from optx.spec import contract
 from optx.spec.algorithms import registry
+from parity_tests.support import contract
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = json.loads((GOLDEN / "cases.json").read_text())
@@ -229,3 +230,14 @@ PRESETS = (
     "blt_cosine",
 )
 """One case for each source."""
+
+
+def stored(*objects):
+    buffer = io.BytesIO()
+    torch.save([x.state_dict() for x in objects], buffer)
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+
+
+def same_bits(a, b):
+    a, b = weights(a), weights(b)
+    return all(a[name].tobytes() == b[name].tobytes() for name in a)

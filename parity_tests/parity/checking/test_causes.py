@@ -10,9 +10,8 @@ import transformers
 import optx
 import optx_torch
 from examples.normuon import NorMuon
-from parity_tests.parity.checking.test_check import run
-from parity_tests.parity.checking.test_fixes import PAIR, keywords
 from parity_tests.support.ports import LR, WD
+from parity_tests.support.reports import PAIR, keywords, run
 
 
 def recipe(algorithm, **options):

@@ -1,6 +1,5 @@
 """The migration check."""
 
-import functools
 import json
 import random
 
@@ -15,22 +14,8 @@ import optx
 import optx_torch
 from optx.parity import check
 from parity_tests.support import ports
+from parity_tests.support.reports import report_on, run
 from parity_tests.support.twins import PRESETS, SMALL, Twins, preset, weights
-
-
-def run(make, tx, twins=SMALL, causes=None, says="", **options):
-    params = twins.tree("float32")
-    if twins is ports.FUSED:
-        parts = jnp.split(params["attn"]["qkv"]["kernel"], 3, axis=1)
-        params["attn"] = {name: {"kernel": part} for name, part in zip("qkv", parts, strict=True)}
-    report = check(twins.model("float32"), make, params, tx, **options)
-    assert says in " ".join(str(report).split()), report
-    return report
-
-
-@functools.cache
-def report_on(fault):
-    return run(**ports.FAULTS[fault])
 
 
 @pytest.mark.parametrize("fault", ports.FAULTS)

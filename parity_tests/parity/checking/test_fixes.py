@@ -11,20 +11,24 @@ from torch.optim import SGD, Adagrad, AdamW, NAdam, RMSprop, lr_scheduler
 
 import optx
 import optx_torch
-from parity_tests.parity.checking.test_check import report_on, run
-from parity_tests.parity.checking.test_verdict import with_settings
 from parity_tests.support import ports
 from parity_tests.support.drawn_ports import newton_schulz
-from parity_tests.support.ports import LR, WD, adamw, chain, clip, cosine, mask, port, torch_adamw
-from parity_tests.support.twins import Twins
+from parity_tests.support.ports import (
+    LR,
+    WD,
+    adamw,
+    chain,
+    clip,
+    cosine,
+    mask,
+    port,
+    torch_adamw,
+    with_settings,
+)
+from parity_tests.support.reports import PAIR, keywords, report_on, run
 
-PAIR = Twins.random({"up.weight": ("linear", (8, 6)), "up.bias": ("linear", (8,))})
 DECAY = r"Put optax\.add_decayed_weights\((\S+)\)"
 INJECTED = r"Pass (.*)[;,] (?:Optax's own functions take it )?through optax\.inject_hyperparams"
-
-
-def keywords(text):
-    return eval(f"dict({text})", {"optx": optx})
 
 
 def passing(function):

@@ -15,7 +15,15 @@ import optx
 import optx_torch
 from optx.parity import check
 from parity_tests.support import ports
-from parity_tests.support.ports import LR, WD, adamw, scheduled, torch_adamw, torch_muon
+from parity_tests.support.ports import (
+    LR,
+    WD,
+    adamw,
+    scheduled,
+    torch_adamw,
+    torch_muon,
+    with_settings,
+)
 from parity_tests.support.twins import SMALL, Twins, recipe_for
 
 LAYERS = Twins.random({f"layers.{i}.weight": ("linear", (5, 4)) for i in range(4)})
@@ -31,22 +39,6 @@ def causes(report):
 
 def said(report):
     return " ".join(str(report).split())
-
-
-def with_settings(settings, make=torch_adamw):
-    """`settings(step)` gives what a function of the step sets in each group that has it."""
-
-    def both(model):
-        made = make(model)
-
-        def function(step):
-            for optimizer in made if isinstance(made, list) else [made]:
-                for group in optimizer.param_groups:
-                    group.update({k: x for k, x in settings(step).items() if group.get(k)})
-
-        return made, function
-
-    return both
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import io
 
 import jax
 import numpy as np
@@ -20,10 +19,9 @@ import optx_torch
 from optx import Layout, parity
 from optx.parity.adapters import torch_state
 from optx.parity.adapters.torch_precision import in_float64
-from optx.parity.adapters.user_code import as_list
 from parity_tests.support import ports, sources, transformer
 from parity_tests.support.ports import LR, WD
-from parity_tests.support.runs import JaxRun, assert_same_run, run_torch
+from parity_tests.support.runs import assert_same_run, run_torch, saved, there_and_back
 from parity_tests.support.transformer import LAYOUTS
 from parity_tests.support.twins import (
     CASES,
@@ -37,30 +35,6 @@ from parity_tests.support.twins import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using weight_decay")
-
-
-def there_and_back(start, make, shapes, tx, layout, leg=20, repeat=1):
-    """torch, JAX and torch again equal torch alone, and JAX alone."""
-    straight, first, last = (copy.deepcopy(start) for _ in range(3))
-    run = JaxRun(tx, shapes, layout, start)
-    with in_float64():
-        run_torch(straight, as_list(make(straight)), range(3 * leg))
-        optimizer, scheduler = make(first)
-        run_torch(first, as_list([optimizer, scheduler]), range(leg))
-    params = parity.weights_to_flax(first, shapes, layout=layout)
-    state = parity.to_optax(first, optimizer, params, tx, scheduler=scheduler, layout=layout)
-    params, state = run(params, state, range(leg, 2 * leg), repeat)
-
-    optimizer, scheduler = make(last)
-    parity.weights_to_torch(params, last, layout=layout)
-    parity.to_torch(params, state, last, optimizer, scheduler, layout=layout)
-    with in_float64():
-        run_torch(last, as_list([optimizer, scheduler]), range(2 * leg, 3 * leg))
-    assert_same_run(start, last, straight, 3 * leg)
-    params = parity.weights_to_flax(start, shapes, layout=layout)
-    assert_same_run(
-        start, last, run.weights(run(params, tx.init(params), range(3 * leg), repeat)[0]), 3 * leg
-    )
 
 
 def stock(model):
@@ -158,13 +132,6 @@ def test_the_sources_own_optimizers(case, x64):
         Layout(),
         4,
     )
-
-
-def saved(parts):
-    buffer = io.BytesIO()
-    states = [part.state_dict() for part in parts]
-    torch.save(states[0] if len(states) == 1 else states, buffer)
-    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
 
 
 @pytest.mark.parametrize(

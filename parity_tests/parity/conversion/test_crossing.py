@@ -21,9 +21,8 @@ import optx_torch
 from examples.normuon import NorMuon
 from optx import parity
 from optx.parity.adapters.torch_precision import in_float64
-from parity_tests.parity.conversion.test_convert import saved, there_and_back
 from parity_tests.support import home_made, transformer
-from parity_tests.support.runs import JaxRun, run_torch
+from parity_tests.support.runs import JaxRun, run_torch, saved, there_and_back
 from parity_tests.support.twins import REGISTERED, Twins, recipe_for, weights
 
 LR, WD = 0.02, 0.1

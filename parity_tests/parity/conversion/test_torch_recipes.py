@@ -78,7 +78,7 @@ def of_several_libraries(model):
     ]
 
 
-def home_made(model):
+def two_of_their_own(model):
     return [
         home_made.LookingAhead(model.up.parameters(), LR, weight_decay=0.1),
         home_made.Trusting([model.mix.weight, model.down.weight], LR, weight_decay=0.1),
@@ -88,7 +88,7 @@ def home_made(model):
 
 SETUPS = {
     "several libraries": of_several_libraries,
-    "home-made optimizers": home_made,
+    "home-made optimizers": two_of_their_own,
     "cycling betas": scheduled(lambda o: lr_scheduler.OneCycleLR(o, LR, 30)),
     "a curve per group": scheduled(
         lambda o: lr_scheduler.CosineAnnealingLR(o, 30, 1e-4), two_rates
