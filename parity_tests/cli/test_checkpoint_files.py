@@ -120,7 +120,7 @@ def trained():
 def checkpoint():
     recipe, model = preset("irodori_muon"), torch_model()
     recipe.save("recipe.yaml")
-    (optimizer,), (scheduler,) = sources.original("irodori", recipe, model)
+    (optimizer,), (scheduler,) = sources.irodori(model)
     run_torch(model, (optimizer, scheduler), range(4))
     saved = {
         "model": model.state_dict(),

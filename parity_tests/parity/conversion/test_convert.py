@@ -118,15 +118,12 @@ def test_a_scheduler_that_must_be_stepped_there(x64):
     there_and_back(SMALL.model(), make, SMALL.tree(), optx.build(recipe), Layout(), 4)
 
 
-SOURCES = [case for case in PRESETS if case != "echo"]
-
-
-@pytest.mark.parametrize("case", SOURCES)
+@pytest.mark.parametrize("case", sources.ORIGINALS)
 def test_the_sources_own_optimizers(case, x64):
     recipe = dataclasses.replace(preset(case), clip_norm=None)
     there_and_back(
         SMALL.model(),
-        lambda m: sources.original(case, recipe, m),
+        sources.ORIGINALS[case],
         SMALL.tree(),
         optx.build(recipe),
         Layout(),
@@ -136,7 +133,7 @@ def test_the_sources_own_optimizers(case, x64):
 
 @pytest.mark.parametrize(
     ("case", "changes"),
-    [(case, {}) for case in SOURCES] + [("flasht5_cosine", {"weight_decay": 0})],
+    [(case, {}) for case in sources.ORIGINALS] + [("flasht5_cosine", {"weight_decay": 0})],
 )
 @pytest.mark.filterwarnings("error:the run goes on")
 def test_the_sources_own_checkpoints(case, changes):
@@ -146,7 +143,7 @@ def test_the_sources_own_checkpoints(case, changes):
     )
     start.position_embedding.requires_grad_(not case.startswith(("blt", "flasht5")))
     model = copy.deepcopy(start)
-    optimizers, schedulers = sources.original(case, recipe, model)
+    optimizers, schedulers = sources.ORIGINALS[case](model, **changes)
     with in_float64():
         run_torch(model, optimizers + schedulers, range(6))
         state, scheduler_state, resumed = saved(optimizers), saved(schedulers), copy.deepcopy(model)
@@ -159,7 +156,7 @@ def test_the_sources_own_checkpoints(case, changes):
 
 def test_a_checkpoint_whose_positions_do_not_fit_is_refused():
     model, recipe = SMALL.model(), preset("blt_cosine")
-    optimizers, _ = sources.original("blt", recipe, model)
+    optimizers, _ = sources.blt(model)
     run_torch(model, optimizers, range(2))
     backwards = Twins(dict(reversed(SMALL.kinds.items())), SMALL.values).model()
     for target, other, message in [
