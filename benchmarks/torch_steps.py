@@ -13,7 +13,7 @@ import optx_torch
 from benchmarks.recipes import DECAY, MOMENTUM, RATE, clip_norm, recipe
 from benchmarks.shapes import Shapes, is_matrix
 from benchmarks.timing import Contender, peak_resident_growth, race
-from optx_torch.orthogonal import has_bfloat16
+from optx_torch.step.orthogonal import has_bfloat16
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

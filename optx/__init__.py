@@ -30,19 +30,12 @@ from optx.spec.selectors import Everything, Key, Name, Ndim, Selector
 
 if TYPE_CHECKING:
     from optx import parity as parity
-    from optx.transforms.aliases import (
-        adafactor,
-        adam,
-        adamw,
-        adamw_scale,
-        lamb,
-        lion,
-        muon,
-        nadamw,
-        scale_by,
-        sgd,
-        stable_adamw,
-    )
+    from optx.transforms.aliases.adafactor import adafactor
+    from optx.transforms.aliases.adam import adam, adamw, adamw_scale, lamb, nadamw, stable_adamw
+    from optx.transforms.aliases.direction import scale_by
+    from optx.transforms.aliases.lion import lion
+    from optx.transforms.aliases.muon import muon
+    from optx.transforms.aliases.sgd import sgd
     from optx.transforms.clipping import clip_grad_norm
     from optx.transforms.masks import wd_mask
     from optx.transforms.recipes import build, explain
@@ -102,19 +95,12 @@ __all__ = [
 
 # These load JAX, so they load on first use: `optx_torch` and the command line import this module.
 _JAX_MODULES = {
-    "aliases": (
-        "adafactor",
-        "adam",
-        "adamw",
-        "adamw_scale",
-        "lamb",
-        "lion",
-        "muon",
-        "nadamw",
-        "scale_by",
-        "sgd",
-        "stable_adamw",
-    ),
+    "aliases.adafactor": ("adafactor",),
+    "aliases.adam": ("adam", "adamw", "adamw_scale", "lamb", "nadamw", "stable_adamw"),
+    "aliases.direction": ("scale_by",),
+    "aliases.lion": ("lion",),
+    "aliases.muon": ("muon",),
+    "aliases.sgd": ("sgd",),
     "clipping": ("clip_grad_norm",),
     "masks": ("wd_mask",),
     "recipes": ("build", "explain"),

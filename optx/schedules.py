@@ -42,7 +42,7 @@ _DECAYS = ("linear", "cosine", "one_minus_sqrt")
 
 def _warmup(total_steps: int, warmup_steps: int, start: float, end: float) -> tuple[int, Phase]:
     """Check the settings that all schedules share; return the run's length and its warm-up."""
-    total = checks.whole("total_steps", total_steps, least=1)
+    total = checks.integer("total_steps", total_steps, least=1)
     steps = checks.warmup("warmup_steps", warmup_steps, "total_steps", total)
     checks.non_negative("end_ratio", end)
     return total, ramp("linear", 0, steps, checks.non_negative("start_ratio", start), 1.0)
@@ -129,7 +129,7 @@ def wsd(
     """
     total, warmup = _warmup(total_steps, warmup_steps, start_ratio, end_ratio)
     shape = checks.choice("decay", decay, _DECAYS)
-    stable_until = total - checks.whole("decay_steps", decay_steps)
+    stable_until = total - checks.integer("decay_steps", decay_steps)
     if stable_until < warmup.until:
         raise OptxError(
             f"warmup_steps={warmup_steps} and decay_steps={decay_steps} "
@@ -158,7 +158,7 @@ def from_function(
     """
     if not callable(function):
         raise checks.refuse("function", function, "a function of the step")
-    values = np.empty(checks.whole("total_steps", total_steps, least=1))
+    values = np.empty(checks.integer("total_steps", total_steps, least=1))
     for step in range(len(values)):
         try:
             values[step] = function(step)
@@ -178,14 +178,14 @@ def linear(start: float, end: float, *, total_steps: int) -> Schedule:
         (0.9, 0.95)
     """
     start, end = checks.non_negative("start", start), checks.non_negative("end", end)
-    total, peak = checks.whole("total_steps", total_steps, least=1), max(start, end)
+    total, peak = checks.integer("total_steps", total_steps, least=1), max(start, end)
     return Phased(peak, (ramp("linear", 0, total, start / (peak or 1), end / (peak or 1)),))
 
 
 def _steps(name: str, values: object, total: int) -> list[int]:
     if not isinstance(values, list | tuple | range | np.ndarray):
         raise checks.refuse(name, values, "a list of steps")
-    steps = [checks.whole(f"each of the {name}", x, least=1, most=total) for x in values]
+    steps = [checks.integer(f"each of the {name}", x, least=1, most=total) for x in values]
     if steps != sorted(set(steps)):
         raise checks.refuse(name, steps, "in ascending order")
     return steps
@@ -211,7 +211,7 @@ def step_decay(
     if (milestones is None) == (every is None):
         raise OptxError("step_decay takes either milestones or every")
     if every is not None:
-        period = checks.whole("every", every, least=max(1, -(-total // MAX_PHASES)))
+        period = checks.integer("every", every, least=max(1, -(-total // MAX_PHASES)))
         milestones = range(period, total, period)
     drops, factor = _steps("milestones", milestones, total), checks.non_negative("factor", factor)
     if drops and drops[0] < warmup.until:
@@ -243,7 +243,7 @@ def cosine_restarts(
     `peak_factor` times as high. This is torch's `CosineAnnealingWarmRestarts`.
     """
     total, warmup = _warmup(total_steps, warmup_steps, start_ratio, end_ratio)
-    length, top = float(checks.whole("period", period, least=1)), 1.0
+    length, top = float(checks.integer("period", period, least=1)), 1.0
     growth = checks.positive("period_factor", period_factor)
     fall, phases = checks.non_negative("peak_factor", peak_factor), [warmup]
     while (first := phases[-1].until) < total and len(phases) <= MAX_PHASES + 1:
@@ -282,7 +282,7 @@ def join(schedules: Sequence[Schedule], *, boundaries: Sequence[int] | None = No
     elif not all(lengths[:-1]):
         raise OptxError("a constant schedule has no length of its own: pass boundaries")
     lengths[-1] = lengths[-1] or 1
-    checks.whole("the joined schedule's length", sum(lengths))
+    checks.integer("the joined schedule's length", sum(lengths))
     return _table([part.curve(n) for part, n in zip(parts, lengths, strict=True)], parts[-1], None)
 
 
@@ -301,9 +301,9 @@ def cool_down(
     So a checkpoint of the longer run can be resumed under it. The rate falls from where it stands
     to `end_ratio` of that; `decay` is as in `wsd`.
     """
-    first = checks.whole("from_step", from_step)
-    stop = checks.whole(
-        "the cool-down's last step", first + checks.whole("decay_steps", decay_steps, least=1)
+    first = checks.integer("from_step", from_step)
+    stop = checks.integer(
+        "the cool-down's last step", first + checks.integer("decay_steps", decay_steps, least=1)
     )
     shape, end = checks.choice("decay", decay, _DECAYS), checks.non_negative("end_ratio", end_ratio)
     rate, peak = _schedule("schedule", schedule)(first), schedule.peak

@@ -15,7 +15,6 @@ from optx.spec.errors import OptxError, listing
 from optx.spec.plan import Entry, assign, decide
 from optx.spec.recipe import Recipe, try_out
 from optx.spec.tensors import Tensor
-from optx_torch import flattened, ranks
 from optx_torch.groups import (
     UPDATES_KEY,
     VERSION_KEY,
@@ -28,6 +27,7 @@ from optx_torch.groups import (
     sort_into_groups,
 )
 from optx_torch.model import Roles, bare
+from optx_torch.parallel import flattened, ranks
 from optx_torch.watch import ModelWatch
 
 Decisions = list[tuple[torch.Tensor, Entry]]
@@ -222,7 +222,7 @@ class GroupedByRecipe(torch.optim.Optimizer):
             self._watch.compare(self.recipe, self._held(), self._origins)
             for group in self._groups:
                 self._check_shapes(group, range(len(group["params"])))
-        self._watch.object_to_strangers()
+        self._watch.report_newcomers()
 
     def _check_shapes(self, group: ParamGroup, indices: Sequence[int]) -> None:
         """The recipe's decisions must still hold for these of a group's parameters."""

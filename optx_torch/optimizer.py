@@ -12,9 +12,7 @@ from optx.spec import checks
 from optx.spec.algorithms import Algorithm
 from optx.spec.errors import OptxError, listing
 from optx.spec.recipe import Recipe
-from optx_torch import checkpoint, ranks
-from optx_torch.bucketing import Members, make_buckets
-from optx_torch.buckets import Bucket
+from optx_torch import checkpoint
 from optx_torch.groups import (
     UPDATES_KEY,
     VERSION_KEY,
@@ -28,8 +26,11 @@ from optx_torch.groups import (
 from optx_torch.membership import GroupedByRecipe
 from optx_torch.model import Roles
 from optx_torch.pace import Pace
+from optx_torch.parallel import ranks
 from optx_torch.state import ParameterState, States, Stored, conform, stored_slots
-from optx_torch.stepping import take_step
+from optx_torch.step.bucketing import Members, make_buckets
+from optx_torch.step.buckets import Bucket
+from optx_torch.step.stepping import take_step
 from optx_torch.watch import ModelWatch
 
 SettingsFrom = Literal["checkpoint", "recipe"]

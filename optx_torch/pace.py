@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from optx.spec.schedule import Schedule
 
 # Updates in a row at one pace. While GradScaler finds its scale, the scheduler goes on alone.
-_STILL_FOR, _FAST_FOR = 2, 5
-_STILL = (
+_STUCK_FOR, _FAST_FOR = 2, 5
+_STUCK = (
     "the optimizer has made {count} updates without scheduler.step(), so the learning rate is "
     "stuck at that of step {step}. Call it after every update; in Lightning that is "
     'interval="step", which optx_torch.configure_optimizers sets'
@@ -36,7 +36,7 @@ class Pace:
         self._stride, self._count = stride, self._count + 1 if stride == self._stride else 1
         if self._has_warned or stride == 1 or stride < 0:
             return
-        if self._count < (_FAST_FOR if stride else _STILL_FOR):
+        if self._count < (_FAST_FOR if stride else _STUCK_FOR):
             return
         if any(type(a) is not float or a != b for a, b in zip(rates, self.rates, strict=False)):
             self._count = 0
@@ -46,7 +46,7 @@ class Pace:
         due = max(self.step + (1 - stride) * self._count, 0)
         if any(curve(due) != curve(self.step) for curve in curves):
             self._has_warned = True
-            message = _FAST if stride else _STILL
+            message = _FAST if stride else _STUCK
             warnings.warn(
                 message.format(count=self._count, step=self.step, stride=stride), stacklevel=2
             )

@@ -9,9 +9,9 @@ from optx.spec import checks
 from optx.spec.plan import Plan
 from optx.spec.recipe import Recipe, check_recipe
 from optx.spec.review import make_plan
-from optx_torch import flattened
 from optx_torch.model import Roles, describe_for_rules
 from optx_torch.optimizer import RecipeOptimizer, SettingsFrom
+from optx_torch.parallel import flattened
 from optx_torch.scheduler import RecipeScheduler
 
 

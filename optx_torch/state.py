@@ -10,8 +10,8 @@ import torch
 from optx.spec.algorithms import Algorithm, Slot, running
 from optx.spec.errors import OptxError
 from optx.spec.recipe import Recipe, slot_dtype, state_slots
-from optx_torch import shards
 from optx_torch.model import dtype_name
+from optx_torch.parallel import shards
 from optx_torch.unallocated import Unallocated
 
 RESIDUE_KEY = "kahan_comp"

@@ -38,7 +38,7 @@ class ModelWatch:
         self._seen: list[int] | None = None
         self._once_in_the_model = set(map(id, described))
         self._replaced: list[str] = []
-        self._strangers: list[str] = []
+        self._newcomers: list[str] = []
         self._announced: set[str] = set()
         self._find_places()
 
@@ -109,7 +109,7 @@ class ModelWatch:
         ]
         self._once_in_the_model = present | {id(held[name]) for name in self._replaced}
         known = {*held.values(), *self.parameters(self.waiting + self.frozen).values()}
-        self._strangers = [
+        self._newcomers = [
             tensor.name
             for p, tensor in now.items()
             if p not in known
@@ -117,9 +117,9 @@ class ModelWatch:
             and not _is_frozen(recipe, tensor)
         ]
 
-    def object_to_strangers(self) -> None:
+    def report_newcomers(self) -> None:
         """Say so if a parameter gets gradients and the optimizer does not have it."""
-        names = [name for name, p in self.parameters(self._strangers).items() if p.grad is not None]
+        names = [name for name, p in self.parameters(self._newcomers).items() if p.grad is not None]
         if names and self._replaced:
             raise OptxError(
                 f"{listing(self._replaced)} left the model after the optimizer was built, and "

@@ -20,7 +20,7 @@ import torch
 import optx.transforms.generic
 import optx.transforms.platforms
 import optx.transforms.tasks
-import optx_torch.orthogonal
+import optx_torch.step.orthogonal
 from optx.spec.algorithms import registry
 
 # The tensors are tiny, and the tests run in several processes.
@@ -58,7 +58,9 @@ def x64():
 @pytest.fixture(autouse=True)
 def whatever_the_cpu(monkeypatch):
     """torch's Muon follows the CPU's instructions, and no test's result may."""
-    monkeypatch.setattr(optx_torch.orthogonal, "has_bfloat16", lambda device: device.type != "cpu")
+    monkeypatch.setattr(
+        optx_torch.step.orthogonal, "has_bfloat16", lambda device: device.type != "cpu"
+    )
 
 
 @pytest.fixture(params=["float32", "bfloat16"])
@@ -68,7 +70,7 @@ def products(request, monkeypatch):
     for name in ("CPU", "ACCELERATOR"):
         tuning = replace(getattr(optx.transforms.platforms, name), bfloat16_products=narrow)
         monkeypatch.setattr(optx.transforms.platforms, name, tuning)
-    monkeypatch.setattr(optx_torch.orthogonal, "has_bfloat16", lambda device: narrow)
+    monkeypatch.setattr(optx_torch.step.orthogonal, "has_bfloat16", lambda device: narrow)
     _forget_compiled_steps()
     yield request.param
     _forget_compiled_steps()

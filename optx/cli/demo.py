@@ -37,9 +37,9 @@ def command(
     ] = None,
 ) -> None:
     """Train one small language model in Flax and in torch from one recipe, and compare."""
-    recipe = demo_recipe(preset, checks.whole("--steps", steps, least=1))
+    recipe = demo_recipe(preset, checks.integer("--steps", steps, least=1))
     if switch_at is not None:
-        checks.whole("--switch-at", switch_at, least=1, most=steps - 1)
+        checks.integer("--switch-at", switch_at, least=1, most=steps - 1)
     tokens = read_tokens(text, _SHORTEST_TEXT)
     require("optx demo", "torch", "flax", extra="all")
     try:

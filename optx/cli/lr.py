@@ -1,28 +1,21 @@
 """`optx lr`."""
 
-import csv
 import itertools
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import numpy as np
 import typer
 
+from optx.cli.curves import MARKS, text_chart, write_csv, write_plot
 from optx.cli.output import AsJson, show, show_json, show_table
 from optx.cli.recipes import Configs, Preset, Settings, read_recipes
 from optx.spec import checks
 from optx.spec.algorithms import Frozen
-from optx.spec.io.files import replacing, save_figure
 from optx.spec.recipe import Recipe, scheduled_settings
 from optx.spec.schedule import Floats, Phased, Schedule
 
-_MARKS = "*o+x#@%&"
-_ROWS, _COLUMNS = 12, 64
 _MOST_PHASES = 12
 _STEPS_OF_A_CONSTANT = 1000
-
-Curves = Sequence[tuple[str, Floats]]
 
 
 def command(
@@ -45,7 +38,7 @@ def command(
     shown = [(label, recipe, _group_curves(recipe)) for label, recipe in recipes]
     schedules = [r.schedule for _, r in recipes] + [c.schedule for *_, own in shown for c in own]
     longest = max(schedule.total_steps or 0 for schedule in schedules) or _STEPS_OF_A_CONSTANT
-    total = checks.whole("--steps", longest if steps is None else steps, least=1)
+    total = checks.integer("--steps", longest if steps is None else steps, least=1)
     rates: list[tuple[str, Floats]] = []
     others: list[tuple[str, Floats]] = []
     for label, recipe, own in shown:
@@ -54,14 +47,14 @@ def command(
             column = f"{label}: {curve.title}", curve.values(total)
             (rates if curve.setting == "learning_rate" else others).append(column)
     if plot:
-        _plot(rates, others, plot)
+        write_plot(rates, others, plot)
     if table:
-        _write_csv([*rates, *others], table)
+        write_csv([*rates, *others], table)
     if as_json:
         show_json([_summary(*entry, total) for entry in shown])
         return
-    show(_chart(rates))
-    marks = itertools.cycle(_MARKS)
+    show(text_chart(rates))
+    marks = itertools.cycle(MARKS)
     for label, recipe, own in shown:
         show(f"\n{next(marks)} {label}: peak {recipe.schedule.peak:g}", style="bold")
         _show_phases(_phases(recipe.schedule, total))
@@ -157,57 +150,3 @@ def _phases(schedule: Schedule, total: int, scale: float = 1.0) -> list[dict[str
         }
         for (shape, until), first in zip(ends, firsts, strict=False)
     ]
-
-
-def _envelope(rates: Floats, bins: int) -> tuple[Any, Floats, Floats]:
-    """The first step and the extremes of each bin, so that no jump is lost between samples."""
-    edges = np.arange(bins) * len(rates) // bins
-    return edges, np.minimum.reduceat(rates, edges), np.maximum.reduceat(rates, edges)
-
-
-def _chart(curves: Curves) -> str:
-    top = max(float(rates.max()) for _, rates in curves) or 1.0
-    grid = np.full((_ROWS, _COLUMNS), " ")
-    for index, (_, rates) in enumerate(curves):
-        _, lows, highs = (
-            np.rint(x / top * (_ROWS - 1)).astype(int) for x in _envelope(rates, _COLUMNS)
-        )
-        for column, (low, high) in enumerate(zip(lows, highs, strict=True)):
-            grid[low : high + 1, column] = _MARKS[index % len(_MARKS)]
-    labels = {0: "0", _ROWS - 1: f"{top:.3g}"}
-    lines = [
-        f"{labels.get(row, ''):>9} |{''.join(grid[row])}".rstrip() for row in reversed(range(_ROWS))
-    ]
-    last = f"step {len(curves[0][1]) - 1:,}"
-    return "\n".join([*lines, f"{'':>9} +{'-' * _COLUMNS}", f"{'':>11}0{last:>{_COLUMNS - 1}}"])
-
-
-def _plot(rates: Curves, others: Curves, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    panels = {"learning rate": rates, "setting": others} if others else {"learning rate": rates}
-    figure = Figure(figsize=(8, 3.6 * len(panels)), layout="constrained")
-    for index, (title, curves) in enumerate(panels.items(), 1):
-        axes, lines = figure.add_subplot(len(panels), 1, index), []
-        for _, values in curves:
-            steps, lows, highs = _envelope(values, min(len(values), 4000))
-            lines += axes.plot(np.repeat(steps, 2), np.stack([lows, highs], axis=1).ravel())
-        axes.set(xlabel="step", ylabel=title, ylim=(0, None))
-        for text in axes.legend(lines, [label for label, _ in curves]).get_texts():
-            text.set_parse_math(False)
-    save_figure(figure, path)
-
-
-def _write_csv(curves: Curves, path: Path) -> None:
-    # A spreadsheet would run a cell that begins like a formula.
-    labels = ["'" * label.startswith(tuple("=+-@\t\r")) + label for label, _ in curves]
-    total = len(curves[0][1])
-    with (
-        replacing(path) as draft,
-        draft.open("w", newline="", encoding="utf-8", errors="replace") as file,
-    ):
-        writer = csv.writer(file)
-        writer.writerow(["step", *labels])
-        for first in range(0, total, 1 << 16):
-            columns = [rates[first : first + (1 << 16)].tolist() for _, rates in curves]
-            writer.writerows(zip(range(first, total), *columns, strict=False))

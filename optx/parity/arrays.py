@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
 from optx.spec.layout.blocks import Block
-from optx_torch import shards
+from optx_torch.parallel import shards
 
 Array = NDArray[Any]
 
@@ -26,7 +26,7 @@ def to_numpy(x: Any) -> Array:
         return np.asarray(multihost_utils.process_allgather(x, tiled=True))
     if not isinstance(x, torch.Tensor):
         return np.asarray(x)
-    tensor = shards.whole(x.detach()).cpu()
+    tensor = shards.full_tensor(x.detach()).cpu()
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy().view(jnp.bfloat16))
     return tensor.numpy()

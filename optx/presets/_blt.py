@@ -39,14 +39,14 @@ def blt(
     kind = checks.choice(
         "scheduler", scheduler, ("constant", "linear", "inv_sqrt", "cosine", "wsd")
     )
-    total = checks.whole("steps", steps, least=1)
-    warmup = checks.whole("warmup", warmup)
+    total = checks.integer("steps", steps, least=1)
+    warmup = checks.integer("warmup", warmup)
     floor = checks.non_negative("lr_min_ratio", lr_min_ratio)
     cycle = checks.positive("cycle_length", cycle_length)
     theta = checks.positive("cosine_theta", cosine_theta)
     decay_fraction = checks.non_negative("decay_fraction", decay_fraction)
     power = checks.non_negative("exp_factor", exp_factor)
-    checks.whole("annealing_step", annealing_step)  # The source accepts it and never reads it.
+    checks.integer("annealing_step", annealing_step)  # The source accepts it and never reads it.
     if kind in ("cosine", "wsd") and not 4 / MAX_PHASES <= cycle <= MAX_PHASES:
         raise checks.refuse("cycle_length", cycle, f"from {4 / MAX_PHASES} to {MAX_PHASES}")
 

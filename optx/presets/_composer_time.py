@@ -61,4 +61,4 @@ class Clock:
     @property
     def total_steps(self) -> int:
         name = f"max_duration={self.max_duration!r}, in steps,"
-        return checks.whole(name, math.ceil(self.duration), least=1)
+        return checks.integer(name, math.ceil(self.duration), least=1)

@@ -18,7 +18,7 @@ def echo(
     adam_b2: float = 0.999,
 ) -> Recipe:
     """AdamW with Flax's `wd_mask` and Optax's clipping; 5 % warm-up, then a cosine to 0."""
-    total = checks.whole("num_steps", num_steps, least=1)
+    total = checks.integer("num_steps", num_steps, least=1)
     adamw = AdamW(b1=checks.beta("adam_b1", adam_b1), b2=checks.beta("adam_b2", adam_b2))
     return Recipe(
         [Group(adamw, weight_decay=0.0 if weight_decay is None else weight_decay)],

@@ -40,7 +40,7 @@ def flasht5(
         "flashT5 spares every name that contains 'bias' or 'ln' from decay, "
         "relative_attention_bias.weight and kiln.weight too"
     ]
-    total = checks.whole("max_steps", max_steps, least=1)
+    total = checks.integer("max_steps", max_steps, least=1)
     by_ratio = int(total * checks.fraction("warmup_ratio", warmup_ratio))
     warmup = checks.warmup("warmup_steps", warmup_steps, "max_steps", total) or by_ratio
     if checks.choice("scheduler", scheduler, ("cosine", "wsd")) == "cosine":

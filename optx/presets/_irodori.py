@@ -52,9 +52,9 @@ def irodori(
         )
 
     kind = checks.choice("lr_scheduler", lr_scheduler, ("none", "cosine", "wsd"))
-    total = checks.whole("max_steps", max_steps, least=1)
-    warmup = checks.whole("warmup_steps", warmup_steps)
-    stable = checks.whole("stable_steps", stable_steps)
+    total = checks.integer("max_steps", max_steps, least=1)
+    warmup = checks.integer("warmup_steps", warmup_steps)
+    stable = checks.integer("stable_steps", stable_steps)
     floor = min(max(checks.finite("min_lr_scale", min_lr_scale), 0.0), 1.0)
     phases: tuple[Phase, ...] = (Phase("constant", until=total),)
     if kind != "none":

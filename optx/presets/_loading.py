@@ -148,8 +148,8 @@ def _remarks(source: Source, config: dict[Any, Any]) -> Iterator[str]:
     # A shared section may hold anything, so a near miss there can only be pointed out.
     section = config.get(source.section) if source.section else config
     if isinstance(section, dict):
-        strangers = [str(key) for key in section if key not in source.keywords]
+        other_keys = [str(key) for key in section if key not in source.keywords]
         for keyword in source.keywords:
             if keyword not in section:
-                for near in get_close_matches(keyword, strangers, n=1, cutoff=0.9):
+                for near in get_close_matches(keyword, other_keys, n=1, cutoff=0.9):
                     yield f"{near!r} was passed over: did you mean {keyword!r}?"

@@ -17,7 +17,7 @@ def tinyworlds(
     muon_backend_steps: int = 5,
 ) -> Recipe:
     """AdamW, or sum-form Muon beside it; 5 % warm-up, then a cosine to 1 % of the peak."""
-    total = checks.whole("n_updates", n_updates, least=1)
+    total = checks.integer("n_updates", n_updates, least=1)
     schedule = schedules.warmup_cosine(
         checks.non_negative("learning_rate", learning_rate),
         total_steps=total,
@@ -26,7 +26,7 @@ def tinyworlds(
     )
     muon = Muon(
         momentum=checks.beta("muon_momentum", muon_momentum),
-        ns_steps=checks.whole("muon_backend_steps", muon_backend_steps, most=99),
+        ns_steps=checks.integer("muon_backend_steps", muon_backend_steps, most=99),
         form="sum",
     )
     groups = [Group(AdamW(), weight_decay=0.01)]

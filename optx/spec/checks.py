@@ -57,7 +57,7 @@ def beta(name: str, value: object) -> float:
     return number
 
 
-def whole(name: str, value: object, *, least: int = 0, most: int = MAX_STEPS) -> int:
+def integer(name: str, value: object, *, least: int = 0, most: int = MAX_STEPS) -> int:
     """A count. `1e5` passes, since that is how people write step counts."""
     number = finite(name, value)
     if number != int(number) or not least <= number <= most:
@@ -66,7 +66,7 @@ def whole(name: str, value: object, *, least: int = 0, most: int = MAX_STEPS) ->
 
 
 def warmup(name: str, value: object, total_name: str, total: int) -> int:
-    if (steps := whole(name, value)) > total:
+    if (steps := integer(name, value)) > total:
         raise OptxError(f"{name}={steps} is longer than the run, {total_name}={total}")
     return steps
 

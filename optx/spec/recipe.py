@@ -55,7 +55,7 @@ class Group:
             lr_scale=checks.non_negative,
             required=checks.flag,
             schedule=checks.optional(_check_schedule),
-            start_step=checks.whole,
+            start_step=checks.integer,
             cautious_decay=checks.flag,
         )
         if self.cautious_decay and running.decays_by_gradient(self.algorithm):

@@ -53,7 +53,9 @@ class Phase:
     period: float = 1.0
 
     def __post_init__(self) -> None:
-        checks.settle(self, shape=checks.one_of(*_SHAPES), until=checks.whole, origin=checks.finite)
+        checks.settle(
+            self, shape=checks.one_of(*_SHAPES), until=checks.integer, origin=checks.finite
+        )
         level = checks.positive if self.shape == "reciprocal" else checks.non_negative
         checks.settle(self, start=level, end=level, power=checks.non_negative)
         checks.settle(self, length=checks.non_negative, period=checks.positive)
@@ -172,7 +174,7 @@ class Phased(Schedule):
                 if not phase.length or not np.isfinite(ends).all():
                     raise OptxError(f"{phase} has no finite rate between its first and last step")
                 kept.append(phase)
-        checks.whole("the number of phases", len(kept), most=MAX_PHASES)
+        checks.integer("the number of phases", len(kept), most=MAX_PHASES)
         object.__setattr__(self, "phases", tuple(kept))
 
     @property

@@ -101,17 +101,17 @@ def orthogonalize(
     rows, cols = matrix_shape(kind.shape)
     iteration = kind.algorithm._iteration()
     dtype = orthogonal.product_dtype(tuning, kind.dtype, iteration, min(rows, cols))
-    piles = [
+    batches = [
         _deal(kind, [(u * turn.astype(u.dtype)).astype(dtype) for u in arrays], view)
         for view, *arrays in zip(kind.views, *blocks, strict=True)
     ]
-    # Outside the loop: inside it XLA would exchange the whole pile for every slice that it takes.
-    piles = _in_rounds(tuning, kind, [_to_owners(kind, pile) for pile in piles], steps)
-    turn = jnp.maximum(turn, jnp.isnan(piles[0][(0,) * piles[0].ndim]))
-    piles = [_from_owners(kind, pile) for pile in piles]
+    # Outside the loop: inside it XLA would exchange the whole batch for every slice that it takes.
+    batches = _in_rounds(tuning, kind, [_to_owners(kind, batch) for batch in batches], steps)
+    turn = jnp.maximum(turn, jnp.isnan(batches[0][(0,) * batches[0].ndim]))
+    batches = [_from_owners(kind, batch) for batch in batches]
 
     factor = kind.algorithm.factor(rows, cols)
-    collected = (_collect(kind, pile, like) for pile, *like in zip(piles, *blocks, strict=True))
+    collected = (_collect(kind, batch, like) for batch, *like in zip(batches, *blocks, strict=True))
     done = [
         [x.astype(kind.dtype) * factor for x in parts] for parts in zip(*collected, strict=True)
     ]
@@ -131,9 +131,9 @@ def _deal(kind: Kind, stacks: Parts, view: View) -> jax.Array:
     return jnp.concatenate(pieces, axis=1).reshape(*kind.grid, -1, *dims)
 
 
-def _collect(kind: Kind, pile: jax.Array, stacks: Parts) -> Parts:
+def _collect(kind: Kind, batch: jax.Array, stacks: Parts) -> Parts:
     """Undo `_deal`."""
-    joined = pile.reshape(kind.groups, -1, *pile.shape[len(kind.axes) + 1 :])
+    joined = batch.reshape(kind.groups, -1, *batch.shape[len(kind.axes) + 1 :])
     length = kind.layers // kind.groups
     return [
         jax.lax.slice_in_dim(joined, i * length, (i + 1) * length, axis=1).reshape(like.shape)
@@ -141,10 +141,10 @@ def _collect(kind: Kind, pile: jax.Array, stacks: Parts) -> Parts:
     ]
 
 
-def _in_rounds(tuning: Tuning, kind: Kind, piles: Parts, steps: jax.Array | None) -> Parts:
+def _in_rounds(tuning: Tuning, kind: Kind, batches: Parts, steps: jax.Array | None) -> Parts:
     """Each owner orthogonalises its own matrices, a few at a time and in place."""
     axis = len(kind.axes)
-    each = piles[0].shape[axis]
+    each = batches[0].shape[axis]
     size = max(n for n in range(1, min(kind.per_round, each) + 1) if each % n == 0)
     count, (rows, cols) = kind.owners * size, matrix_shape(kind.shape)
     views = (
@@ -160,34 +160,34 @@ def _in_rounds(tuning: Tuning, kind: Kind, piles: Parts, steps: jax.Array | None
         done = block.from_logical(jnp, (u.mT if rows > cols else u).reshape(count, *kind.shape))
         return [x.reshape(like.shape) for x, like in zip(done, pieces, strict=True)]
 
-    def one_round(index: jax.Array, piles: Parts) -> Parts:
+    def one_round(index: jax.Array, batches: Parts) -> Parts:
         where: dict[str, Any] = {"axis": axis, "allow_negative_indices": False}
-        pieces = [jax.lax.dynamic_slice_in_dim(x, index * size, size, **where) for x in piles]
+        pieces = [jax.lax.dynamic_slice_in_dim(x, index * size, size, **where) for x in batches]
         return [
             jax.lax.dynamic_update_slice_in_dim(x, done, index * size, **where)
-            for x, done in zip(piles, iterated(pieces), strict=True)
+            for x, done in zip(batches, iterated(pieces), strict=True)
         ]
 
     if size == each:
-        return iterated(piles)
-    return list(jax.lax.fori_loop(0, each // size, one_round, piles))
+        return iterated(batches)
+    return list(jax.lax.fori_loop(0, each // size, one_round, batches))
 
 
-def _to_owners(kind: Kind, pile: jax.Array) -> jax.Array:
+def _to_owners(kind: Kind, batch: jax.Array) -> jax.Array:
     for waiting in reversed(range(len(kind.axes))):
-        pile = _moved(kind, one_way(pile, "FORWARD"), waiting)
-    return pile
+        batch = _moved(kind, one_way(batch, "FORWARD"), waiting)
+    return batch
 
 
-def _from_owners(kind: Kind, pile: jax.Array) -> jax.Array:
+def _from_owners(kind: Kind, batch: jax.Array) -> jax.Array:
     for waiting in range(len(kind.axes)):
-        pile = one_way(_moved(kind, pile, waiting), "BACKWARD")
-    return pile
+        batch = one_way(_moved(kind, batch, waiting), "BACKWARD")
+    return batch
 
 
-def _moved(kind: Kind, pile: jax.Array, waiting: int) -> jax.Array:
+def _moved(kind: Kind, batch: jax.Array, waiting: int) -> jax.Array:
     """With all but the first `waiting` mesh axes on the grid. Those stay as in the leaves."""
-    matrix = [_ANY] * (pile.ndim - len(kind.axes) - 1)
+    matrix = [_ANY] * (batch.ndim - len(kind.axes) - 1)
     spec = PartitionSpec(*[_ANY] * waiting, *kind.axes[waiting:], None, *matrix)
-    result: jax.Array = jax.lax.with_sharding_constraint(pile, NamedSharding(mesh_of(pile), spec))
+    result: jax.Array = jax.lax.with_sharding_constraint(batch, NamedSharding(mesh_of(batch), spec))
     return result

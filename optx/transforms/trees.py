@@ -35,7 +35,7 @@ def describe_model(model: Any) -> tuple[Leaf, ...]:
         )
     are_parameters = [
         not _is_from_flax(node, _NNX_STATE)
-        for node in jax.tree.leaves(model, is_leaf=_is_box)
+        for node in jax.tree.leaves(model, is_leaf=is_box)
         for _ in jax.tree.leaves(node)
     ]
     return tuple(
@@ -58,7 +58,7 @@ def walk(
     if children and not children[0][0]:  # Only a leaf is its own child, with an empty path.
         dtype = node.dtype if hasattr(node, "dtype") else jax.numpy.result_type(node)
         yield Leaf(path, tuple(np.shape(node)), str(dtype), role, keeps_key)
-    elif _is_box(node):
+    elif is_box(node):
         for _, child in children:
             yield from walk(child, path, role, keeps_key)
     else:
@@ -82,7 +82,7 @@ def _yields_its_name(key: tuple[str, ...], siblings: set[tuple[str, ...]]) -> bo
     return any((*key[:-1], other) in siblings for other in earlier)
 
 
-def _is_box(node: Any) -> bool:
+def is_box(node: Any) -> bool:
     """By type, since `value` is also a real key."""
     return _is_from_flax(node, ("AxisMetadata", "Variable"))
 

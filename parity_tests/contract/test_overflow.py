@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import optx
-from optx_torch import buckets
+from optx_torch.step import buckets
 from parity_tests.support.plain_path import take_the_plain_path
 from parity_tests.support.twins import Twins
 

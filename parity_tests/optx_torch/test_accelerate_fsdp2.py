@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import optx
 import optx_torch
-from optx_torch.shards import whole
+from optx_torch.parallel.shards import whole
 from optx_torch.trainer import RecipeTrainer
 from parity_tests.support.language_models import language_model
 from parity_tests.support.processes import run_ranks

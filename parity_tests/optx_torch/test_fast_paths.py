@@ -12,7 +12,7 @@ import torch
 import optx
 import optx_torch
 from examples.normuon import NorMuon
-from optx_torch import buckets, compiled
+from optx_torch.step import buckets, compiled
 from parity_tests.support import contract
 from parity_tests.support.plain_path import take_the_plain_path
 from parity_tests.support.twins import ALGORITHMS, SMALL, Twins, recipe_for, train, weights
@@ -128,7 +128,7 @@ def test_compiled_sums_equal_plain_ones_and_need_no_compiler(compiler, monkeypat
 def test_muon_in_batches_equals_one_at_a_time(name, monkeypatch):
     recipe, gradients = recipe_for(ALGORITHMS[name]), MIXED.gradients(STEPS)
     batched = MIXED.run_torch(recipe, gradients)
-    monkeypatch.setattr(optx_torch.muon, "SMALL_BATCH", 1)
+    monkeypatch.setattr(optx_torch.step.muon, "SMALL_BATCH", 1)
     MIXED.assert_close(batched, MIXED.run_torch(recipe, gradients), STEPS)
 
 
@@ -165,7 +165,7 @@ def test_muon_with_mirrored_products_equals_muon_with_whole_ones(shape, monkeypa
     twins = Twins.random({f"m.{i}.weight": ("linear", shape) for i in range(2)})
     recipe, gradients = recipe_for(optx.Muon()), twins.gradients(STEPS)
     expected = twins.run_torch(recipe, gradients)
-    monkeypatch.setattr(optx_torch.orthogonal, "_SHORTEST_HALVED_SIDE", 2)
+    monkeypatch.setattr(optx_torch.step.orthogonal, "_SHORTEST_HALVED_SIDE", 2)
     for dtype in "float64", "float32":
         twins.assert_close(twins.run_torch(recipe, gradients, dtype), expected, STEPS, dtype)
 

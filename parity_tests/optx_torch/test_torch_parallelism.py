@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import optx
 import optx_torch
-from optx_torch import shards
+from optx_torch.parallel import shards
 from parity_tests.support.processes import run_ranks
 
 RANKS = 4
@@ -52,7 +52,7 @@ class Model(nn.Module):
 
 
 def values(model):
-    return {name: shards.whole(p).detach().clone() for name, p in model.named_parameters()}
+    return {name: shards.full_tensor(p).detach().clone() for name, p in model.named_parameters()}
 
 
 def stepped_alone(recipe, edit=lambda model: None):

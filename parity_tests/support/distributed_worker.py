@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import optx
 import optx_torch
-from optx_torch.shards import whole
+from optx_torch.parallel.shards import whole
 from parity_tests.support.twins import REGISTERED, recipe_for
 
 STEPS = 4

@@ -2,7 +2,7 @@
 
 import optx
 from optx.spec.algorithms import fast_paths
-from optx_torch import adafactor, foreach, fused
+from optx_torch.step import adafactor, foreach, fused
 
 
 def take_the_plain_path(monkeypatch):

@@ -76,7 +76,7 @@ class Survey:
 
     Attributes:
         slots: For each leaf of the parameters, its arrays in known types, by slot.
-        strangers: For each leaf, the arrays of its shape in other types, by the path of their tree.
+        unrecognised: For each leaf, the arrays of its shape in other types, by their tree's path.
         others: All else that other types hold.
         updates_made: The counts of `MultiSteps`, which are among `counts` too.
         look_alikes: The types that were taken for Optax's by their name and fields alone.
@@ -86,7 +86,7 @@ class Survey:
     structure: Any
     paths: list[str]
     slots: list[dict[str, Held]]
-    strangers: list[dict[str, Held]]
+    unrecognised: list[dict[str, Held]]
     counts: list[int] = field(default_factory=list)
     settings: list[int] = field(default_factory=list)
     micro_steps: list[int] = field(default_factory=list)
@@ -161,7 +161,7 @@ def survey(state: Any, params: Any, *, trust_look_alikes: bool = False) -> Surve
                 continue
         start = next((end for end in ends if shapes.get(path[end:]) == np.shape(x)), None)
         if start is not None and jnp.issubdtype(jnp.result_type(x), jnp.floating):
-            found.strangers[index[path[start:]]]["/".join(path[:start])] = Held(position)
+            found.unrecognised[index[path[start:]]]["/".join(path[:start])] = Held(position)
         else:
             found.others.append(position)
     for slots in found.slots:

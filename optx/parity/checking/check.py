@@ -61,7 +61,7 @@ def check(
         OptxError: If the parameters cannot be paired, or if either side raises. The message then
             names the side and the step.
     """
-    total = None if total_steps is None else checks.whole("total_steps", total_steps, least=1)
+    total = None if total_steps is None else checks.integer("total_steps", total_steps, least=1)
     clip_norm = checks.optional(checks.positive)("torch_clip_norm", torch_clip_norm)
     checks.transformation("tx", tx)
     if complex_ones := [

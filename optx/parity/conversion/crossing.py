@@ -16,7 +16,7 @@ from optx.parity.conversion import verification
 from optx.parity.conversion.installing import Incoming
 from optx.parity.conversion.jax_probe import jax_probe
 from optx.parity.conversion.places import Place, Placement
-from optx.parity.conversion.verification import Comparison, sampled
+from optx.parity.conversion.verification import ProbeResult, sampled
 from optx.parity.pairing.matching import Pairing
 from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import OptxError
@@ -146,7 +146,7 @@ class Crossing:
                 samples[name] = update, before
         return TorchStep(gradients, samples)
 
-    def compare(self, tx: Any, placement: Placement, theirs: TorchStep) -> Comparison:
+    def compare(self, tx: Any, placement: Placement, theirs: TorchStep) -> ProbeResult:
         """Take the same step in JAX, from the survey's leaves as they are now."""
         blocks, (gradients, expected) = self.pairing.blocks, theirs
         narrow = any(
@@ -157,7 +157,7 @@ class Crossing:
         )
         accelerated, comparisons = device_of(self.params).platform != "cpu", []
         for got in jax_probe(tx, self.survey, self.params, blocks, gradients, set(placement.idle)):
-            comparison = Comparison(narrow_state=narrow, narrow_products=accelerated)
+            comparison = ProbeResult(narrow_state=narrow, narrow_products=accelerated)
             for name, (update, samples) in expected.items():
                 comparison.add(name, self.trained.get(name), got[name], update, samples)
             if not comparison.failures:

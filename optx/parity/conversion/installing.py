@@ -11,7 +11,7 @@ from optx.parity.adapters.dialects.base import Moments
 from optx.parity.adapters.torch_schedulers import moving
 from optx.parity.adapters.torch_state import Member, optimizers_in
 from optx.parity.conversion.verification import (
-    Comparison,
+    ProbeResult,
     probe_gradient,
     sampled,
     torch_probe,
@@ -45,7 +45,7 @@ def at_step(
 
 def verify(incoming: Incoming, count: int) -> None:
     """Each optimizer must make from its new state the step that the moments call for."""
-    comparison = Comparison()
+    comparison = ProbeResult()
     for member, moments in incoming:
         keeps_residue = RESIDUE in member.dialect.dtypes(member.p)
         if RESIDUE in moments and not keeps_residue and moments[RESIDUE].any():
@@ -57,7 +57,7 @@ def verify(incoming: Incoming, count: int) -> None:
     comparison.raise_if_failed("The optimizer does not keep its state as its settings suggest")
 
 
-def _probe(member: Member, moments: Moments, count: int, age: int, comparison: Comparison) -> None:
+def _probe(member: Member, moments: Moments, count: int, age: int, comparison: ProbeResult) -> None:
     """With no decay and a rate of its own, the update depends on the state alone."""
     start = torch.tensor(_PROBE_VALUE, device="cpu")
     g, reference = (

@@ -19,7 +19,7 @@ from optx.parity.adapters.optax_state import plain
 from optx.parity.conversion.torch_files import first_line
 from optx.spec.errors import OptxError
 
-_STILL_SECONDS = 0.5
+_POLLING_SECONDS = 0.5
 
 
 class Checkpoint:
@@ -69,7 +69,7 @@ def write(target: Path, tree: Any) -> None:
         try:
             ocp.Checkpointer(ocp.StandardCheckpointHandler()).save(target, tree)
         except Exception as error:
-            _wait_until_still(target.parent)
+            _wait_for_writes(target.parent)
             raise _as_os_error(error) from None
 
 
@@ -82,12 +82,12 @@ def _as_os_error(error: Exception) -> OSError:
     return OSError(first_line(error))
 
 
-def _wait_until_still(folder: Path) -> None:
+def _wait_for_writes(folder: Path) -> None:
     """Orbax gives up at the first failure, but the writes that it has begun go on."""
     seen = None
     while seen != (now := _sizes(folder)):
         seen = now
-        time.sleep(_STILL_SECONDS)
+        time.sleep(_POLLING_SECONDS)
 
 
 def _sizes(folder: Path) -> dict[Path, int]:

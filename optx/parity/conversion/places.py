@@ -67,7 +67,7 @@ def placements(
     problems: dict[str, list[str]] = {}
     for number, block in enumerate(blocks):
         own = [trained[t.name] for t in block.tensors if t.name in trained]
-        left = [survey.slots[view.index] | survey.strangers[view.index] for view in block.views]
+        left = [survey.slots[view.index] | survey.unrecognised[view.index] for view in block.views]
         kept = sorted(left[0].keys() - {RESIDUE})
         places, missing = _known_places(block, own, left, survey)
         found.places.append(places)
@@ -96,7 +96,7 @@ def placements(
     if problems:
         text = "; ".join(f"{what}: {listing(names, 4)}" for what, names in problems.items())
         advice = ". Pass tx=, so that its state can be found by what it does"
-        can_try = behaviour is None and any(survey.strangers)
+        can_try = behaviour is None and any(survey.unrecognised)
         raise OptxError(f"the two optimizers keep different state; {text}{advice * can_try}")
 
     orders = itertools.product(*(itertools.permutations(case.trees) for case in undecided))

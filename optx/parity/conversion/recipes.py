@@ -74,7 +74,7 @@ def recipe_from_torch(
         >>> print(recipe_from_torch(torch.nn.Linear(2, 2), make_optimizer).groups[0].algorithm)
         SGD(momentum=0.9, nesterov=True)
     """
-    total = None if total_steps is None else checks.whole("total_steps", total_steps, least=1)
+    total = None if total_steps is None else checks.integer("total_steps", total_steps, least=1)
     limits = {
         checks.positive(name, limit)
         for name, limit in (("torch_clip_norm", torch_clip_norm), ("clip_norm", clip_norm))

@@ -68,7 +68,7 @@ def load_checkpoint(
         >>> scheduler.last_epoch
         1
     """
-    step = checks.optional(checks.whole)("step", step)
+    step = checks.optional(checks.integer)("step", step)
     if not isinstance(optimizer, RecipeOptimizer):
         raise checks.refuse("optimizer", optimizer, "one that optx_torch.build made")
     described = optimizer._tensors

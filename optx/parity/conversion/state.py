@@ -17,7 +17,7 @@ from optx.parity.arrays import device_of, to_numpy
 from optx.parity.conversion import counts, installing
 from optx.parity.conversion.crossing import Crossing
 from optx.parity.conversion.places import Placement, placements
-from optx.parity.conversion.verification import Comparison
+from optx.parity.conversion.verification import ProbeResult
 from optx.parity.conversion.weights import require_values
 from optx.parity.pairing.matching import pair
 from optx.spec import checks
@@ -65,7 +65,7 @@ def to_optax(
         [[1.0], [1.0]]
     """
     checks.transformation("tx", tx)
-    step = checks.optional(checks.whole)("step", step)
+    step = checks.optional(checks.integer)("step", step)
     require_values(jax.tree.leaves(params), "params")
     pairing = pair(model, params, layout)
     trained = members(pairing.parameters, optimizer)
@@ -89,20 +89,20 @@ def to_optax(
         with visiting(waiting, count, installing.groups_of(optimizer)):
             trained = members(pairing.parameters, optimizer) if waiting else trained
             crossing = Crossing(params, pairing, trained, survey, count)
-            ways = list(placements(pairing.blocks, trained, survey, behaviour))
-            _name_the_spare(survey, ways[0].spare, behaviour, "starts afresh")
+            candidates = list(placements(pairing.blocks, trained, survey, behaviour))
+            _report_unmatched(survey, candidates[0].spare, behaviour, "starts afresh")
             if not count:
                 return tx.init(params)
             theirs = crossing.torch_step()  # First, while no new state takes up memory.
-            filled = set.intersection(*map(crossing.wholly_filled, ways))
+            filled = set.intersection(*map(crossing.wholly_filled, candidates))
             survey.leaves = fresh_leaves(tx, params, survey.leaves, filled)
             counts.set_counts(survey, behaviour, count)
 
-            def attempt(placement: Placement) -> Comparison:
+            def attempt(placement: Placement) -> ProbeResult:
                 crossing.fill(placement)
                 return crossing.compare(tx, placement, theirs)
 
-            if (right := _the_right_way(ways, attempt)) is not ways[-1]:
+            if (right := _verified_placement(candidates, attempt)) is not candidates[-1]:
                 crossing.fill(right)
     return survey.state()
 
@@ -148,7 +148,7 @@ def to_torch(
         >>> optimizer.state[model.weight]["step"]
         tensor(1.)
     """
-    step = checks.optional(checks.whole)("step", step)
+    step = checks.optional(checks.integer)("step", step)
     if type(opt_state).__module__.startswith("flax.") and hasattr(opt_state, "tx"):
         opt_state = opt_state.opt_state
     if tx is not None:
@@ -173,12 +173,15 @@ def to_torch(
         with installing.at_step(optimizer, scheduler, trained, count):
             trained = members(pairing.parameters, optimizer) if scheduler else trained
             crossing = Crossing(params, pairing, trained, survey, count)
-            ways = list(placements(pairing.blocks, trained, survey, behaviour))
-            _name_what_stays(survey, ways[0], behaviour)
-            right = ways[0]
+            candidates = list(placements(pairing.blocks, trained, survey, behaviour))
+            _report_left_behind(survey, candidates[0], behaviour)
+            right = candidates[0]
             if tx is not None and count:
-                right = _the_right_way(
-                    ways, lambda way: crossing.compare(tx, way, crossing.torch_step(way))
+                right = _verified_placement(
+                    candidates,
+                    lambda candidate: crossing.compare(
+                        tx, candidate, crossing.torch_step(candidate)
+                    ),
                 )
             installing.verify(crossing.from_jax(right), count)
         installing.install(crossing.from_jax(right), optimizer, count)
@@ -192,7 +195,7 @@ def _with_types(saved: Any, wanted: Any) -> Any:
     return saved_trees.with_types(arrays, root, wanted)
 
 
-def _name_the_spare(
+def _report_unmatched(
     survey: Survey, spare: Sequence[int], behaviour: Behaviour | None, fate: str
 ) -> None:
     """Refuse arrays that torch has no twin for, unless it is shown that no update reads them."""
@@ -207,12 +210,12 @@ def _name_the_spare(
         )
 
 
-def _name_what_stays(survey: Survey, placement: Placement, behaviour: Behaviour | None) -> None:
+def _report_left_behind(survey: Survey, placement: Placement, behaviour: Behaviour | None) -> None:
     spare = [i for i in placement.spare if to_numpy(survey.leaves[i]).any()]
     if behaviour:
-        _name_the_spare(survey, spare, behaviour, "stays behind")
+        _report_unmatched(survey, spare, behaviour, "stays behind")
         return
-    _name_the_spare(survey, spare + [i for i in survey.others if survey.is_array(i)], None, "")
+    _report_unmatched(survey, spare + [i for i in survey.others if survey.is_array(i)], None, "")
     unknown = [*survey.look_alikes, *(survey.paths[i] for i in survey.others)]
     if unknown:
         warnings.warn(
@@ -222,11 +225,13 @@ def _name_what_stays(survey: Survey, placement: Placement, behaviour: Behaviour 
         )
 
 
-def _the_right_way(
-    ways: Sequence[Placement], attempt: Callable[[Placement], Comparison]
+def _verified_placement(
+    candidates: Sequence[Placement], attempt: Callable[[Placement], ProbeResult]
 ) -> Placement:
-    comparisons = list(map(attempt, ways))
-    passed = [way for way, c in zip(ways, comparisons, strict=True) if not c.failures]
+    comparisons = list(map(attempt, candidates))
+    passed = [
+        candidate for candidate, c in zip(candidates, comparisons, strict=True) if not c.failures
+    ]
     if len(passed) > 1:
         raise OptxError(
             "nothing was converted: tx keeps state of a type that is not Optax's own, and a probe "

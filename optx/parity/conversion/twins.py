@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import torch
 
 from optx.parity.pairing.matching import pair_sides
-from optx.parity.pairing.sides import STATISTICS, TorchSide, read_model, read_variables
+from optx.parity.pairing.models import STATISTICS, TorchModel, read_model, read_variables
 from optx.spec.errors import OptxError
 from optx.spec.layout import Layout, axes, check_layout
 
@@ -131,7 +131,7 @@ def _merged(a: Any, b: Any) -> Any:
     return {**a, **b} | {key: _merged(a[key], b[key]) for key in a.keys() & b.keys()}
 
 
-def _default_tree(model: TorchSide) -> dict[str, Any]:
+def _default_tree(model: TorchModel) -> dict[str, Any]:
     """The nested dicts that Flax would use for a model with torch's own module names."""
     params: dict[str, Any] = {}
     statistics: dict[str, Any] = {}

@@ -19,7 +19,8 @@ from optx.parity.conversion.jax_probe import sample_positions
 from optx.spec import contract
 from optx.spec.algorithms import Algorithm, Muon, Ops, reach, running
 from optx.spec.errors import OptxError, listing
-from optx_torch import RecipeOptimizer, shards
+from optx_torch import RecipeOptimizer
+from optx_torch.parallel import shards
 
 # A wrong conversion is off by 0.26 or more; float32 schedules early in a long warm-up, by 1e-3.
 _TOLERANCE = 3e-3
@@ -52,7 +53,7 @@ def probe_gradient(member: Member, moments: Moments, model_size: int) -> float:
 
 def _mean_of_power(x: torch.Tensor, power: int) -> float:
     dtype = torch.promote_types(x.dtype, torch.float32)
-    norm = torch.linalg.vector_norm(shards.whole(x.detach()), power, dtype=dtype)
+    norm = torch.linalg.vector_norm(shards.full_tensor(x.detach()), power, dtype=dtype)
     return float(float(norm) ** power / max(x.numel(), 1))
 
 
@@ -87,7 +88,7 @@ def torch_probe(
 ) -> Array:
     """Samples of the update that the real optimizer makes to a copy `p`, which it overwrites."""
     wide = {
-        key: shards.whole(x).to(p.device, p.dtype, copy=True)
+        key: shards.full_tensor(x).to(p.device, p.dtype, copy=True)
         if _is_array(key, x)
         else copy.deepcopy(x)
         for key, x in state.items()
@@ -154,7 +155,7 @@ def _orthogonalizes(algorithm: Algorithm) -> bool:
     return ops.has_orthogonalized
 
 
-class Comparison:
+class ProbeResult:
     """Collects the tensors on which a probe step disagrees."""
 
     def __init__(self, *, narrow_state: bool = False, narrow_products: bool = False) -> None:

@@ -10,12 +10,12 @@ import torch
 
 from optx.parity.arrays import from_leaves, has_values, to_leaves, to_numpy, to_tensor
 from optx.parity.pairing.matching import Pairing, pair_sides
-from optx.parity.pairing.sides import FlaxSide, TorchSide, read_model, read_variables
+from optx.parity.pairing.models import FlaxModel, TorchModel, read_model, read_variables
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, check_layout
 from optx.spec.layout.blocks import resolve
-from optx_torch import shards
+from optx_torch.parallel import shards
 
 _WRAPPED = "module."
 """Where torch's `AveragedModel` and timm's `ModelEmaV3` keep their copy of the model."""
@@ -109,7 +109,7 @@ def _is_ema_state(node: Any) -> bool:
 
 def _pair(
     model: torch.nn.Module, params: Any, layout: Layout | None
-) -> tuple[TorchSide, FlaxSide, Pairing]:
+) -> tuple[TorchModel, FlaxModel, Pairing]:
     ours, hints = read_model(model), check_layout(layout)
     require_values(model.parameters(), "the model")
     twin = read_variables(params, ours, hints)
@@ -122,7 +122,9 @@ def _pair(
     return ours, twin, pairing
 
 
-def _warn_of_the_rest(model: TorchSide, twin: FlaxSide, pairing: Pairing, *, to_flax: bool) -> None:
+def _warn_of_the_rest(
+    model: TorchModel, twin: FlaxModel, pairing: Pairing, *, to_flax: bool
+) -> None:
     names = {tensor.name for block in pairing.blocks for tensor in block.tensors}
     indices = {view.index for block in pairing.blocks for view in block.views}
     in_torch = [n for n in model.tensors if n not in names and n not in model.dispensable]

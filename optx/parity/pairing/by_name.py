@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass, replace
 
 from optx.parity.pairing import names
+from optx.parity.pairing.models import STATISTICS, torch_key
 from optx.parity.pairing.names import Series, Signature, Signer, Vocabulary
 from optx.parity.pairing.readings import (
     Reading,
@@ -19,7 +20,6 @@ from optx.parity.pairing.readings import (
     stackings,
     targets_of,
 )
-from optx.parity.pairing.sides import STATISTICS, torch_key
 from optx.spec.layout.blocks import Block, View
 from optx.spec.layout.lookup import Lookup
 from optx.spec.tensors import Tensor

@@ -15,7 +15,7 @@ from optx.spec.layout.lookup import Lookup, replace_components
 from optx.spec.tensors import Tensor
 
 
-def spell(
+def write_layout(
     leaves: Sequence[Leaf], tensors: Mapping[str, Tensor], readings: Readings, base: Layout
 ) -> Layout:
     """`base`, extended until it yields `readings`: in short rules, or else name by name."""

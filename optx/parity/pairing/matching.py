@@ -6,12 +6,18 @@ from typing import Any
 
 import torch
 
-from optx.parity.pairing.at_rest import Matcher
 from optx.parity.pairing.by_use import wording
 from optx.parity.pairing.by_use.proof import Forward, Outcome, pair_by_use
-from optx.parity.pairing.layout_writing import spell
+from optx.parity.pairing.layout_writing import write_layout
+from optx.parity.pairing.models import (
+    FlaxModel,
+    TorchModel,
+    read_model,
+    read_params,
+    read_variables,
+)
 from optx.parity.pairing.readings import Readings, targets_of, whole_tensors_only
-from optx.parity.pairing.sides import FlaxSide, TorchSide, read_model, read_params, read_variables
+from optx.parity.pairing.without_running import Matcher
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, check_layout
@@ -82,7 +88,7 @@ def match(
     return _conclude(ours, twin, hints, pair_by_use(model, ours, twin, hints, forward))
 
 
-def _conclude(model: TorchSide, twin: FlaxSide, hints: Layout, outcome: Outcome) -> Layout:
+def _conclude(model: TorchModel, twin: FlaxModel, hints: Layout, outcome: Outcome) -> Layout:
     readings = whole_tensors_only(outcome.readings, twin.leaves, model.tensors)
     difference = outcome.difference and wording.describe(outcome.difference, outcome.weights)
     if outcome.difference and not outcome.is_paired:
@@ -132,7 +138,7 @@ def pair(
     return pair_sides(ours, twin, layout)
 
 
-def pair_sides(model: TorchSide, twin: FlaxSide, layout: Layout | None) -> Pairing:
+def pair_sides(model: TorchModel, twin: FlaxModel, layout: Layout | None) -> Pairing:
     """As `pair`, but state may go without a twin. It then has no block."""
     hints = check_layout(layout)
     readings = Matcher(model, twin, hints).run()
@@ -147,14 +153,14 @@ def pair_sides(model: TorchSide, twin: FlaxSide, layout: Layout | None) -> Pairi
     return Pairing(found, twin.leaves, blocks, model.tensors, model.values)
 
 
-def _layout(model: TorchSide, twin: FlaxSide, readings: Readings, hints: Layout) -> Layout:
-    found = spell(twin.leaves, model.tensors, readings, hints)
+def _layout(model: TorchModel, twin: FlaxModel, readings: Readings, hints: Layout) -> Layout:
+    found = write_layout(twin.leaves, model.tensors, readings, hints)
     unpaired = tuple(_unpaired(model, twin, readings))
     return found if found.unpaired == unpaired else replace(found, unpaired=unpaired)
 
 
 def _unpaired(
-    model: TorchSide, twin: FlaxSide, readings: Readings, *, only_required: bool = False
+    model: TorchModel, twin: FlaxModel, readings: Readings, *, only_required: bool = False
 ) -> list[str]:
     """What has no twin, apart from torch's buffers. State and frozen parameters require none."""
     taken = targets_of(readings)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from optx.parity.pairing.sides import STATISTICS, torch_key
+from optx.parity.pairing.models import STATISTICS, torch_key
 from optx.spec.tensors import Tensor
 
 Signature = tuple[Hashable, tuple[int, ...]]

@@ -57,7 +57,7 @@ class Adafactor(Algorithm):
         flags = ("multiply_by_parameter_scale", "factored", "relative_step", "warmup_init")
         checks.settle(self, **dict.fromkeys(flags, checks.flag))
         checks.settle(
-            self, min_dim_size_to_factor=checks.whole, form=checks.one_of("optax", "transformers")
+            self, min_dim_size_to_factor=checks.integer, form=checks.one_of("optax", "transformers")
         )
         if self.warmup_init and not self.relative_step:
             raise OptxError("warmup_init=True needs relative_step=True")

@@ -76,7 +76,7 @@ class Slot:
 
     def __post_init__(self) -> None:
         if self.shape is not None:
-            lengths = (checks.whole("a slot's shape", n, most=1 << 62) for n in self.shape)
+            lengths = (checks.integer("a slot's shape", n, most=1 << 62) for n in self.shape)
             object.__setattr__(self, "shape", tuple(lengths))
         if self.start != "parameter":
             checks.settle(self, start=checks.finite)

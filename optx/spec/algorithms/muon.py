@@ -57,7 +57,7 @@ class Muon(Algorithm):
         checks.settle(
             self,
             nesterov=checks.flag,
-            ns_steps=functools.partial(checks.whole, most=MOST_STEPS),
+            ns_steps=functools.partial(checks.integer, most=MOST_STEPS),
             adjust_lr=checks.one_of("original", "match_rms_adamw"),
             form=checks.one_of("torch", "sum", "optax"),
             ns_coefficients=check_coefficients,

@@ -117,7 +117,7 @@ class NewtonSchulz:
 
     @staticmethod
     def of(steps: int, coefficients: Any = None, **options: Any) -> "NewtonSchulz":
-        steps = checks.whole("ns_steps", steps, most=MOST_STEPS)
+        steps = checks.integer("ns_steps", steps, most=MOST_STEPS)
         given: Any = check_coefficients("ns_coefficients", coefficients or COEFFICIENTS)
         if given == "polar_express":
             triples = (_POLAR_EXPRESS + _POLAR_EXPRESS[-1:] * steps)[:steps]

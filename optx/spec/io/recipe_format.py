@@ -52,7 +52,7 @@ def decode(data: object) -> Recipe:
             f"this is not a recipe: it lacks 'format: {FORMAT}'. "
             "A trainer's own config is read through its preset."
         )
-    version = checks.whole("version", documents.unquote(data.get("version")), least=1)
+    version = checks.integer("version", documents.unquote(data.get("version")), least=1)
     if version > VERSION:
         raise OptxError(
             f"the recipe has format version {version}, and this optx reads up to {VERSION}: "

@@ -11,7 +11,7 @@ import torch
 
 from optx.spec.algorithms import Algorithm, Slot, running
 from optx.spec.algorithms.base import Shape
-from optx_torch import shards
+from optx_torch.parallel import shards
 
 Group = dict[str, Any]
 State = Mapping[str, Any]

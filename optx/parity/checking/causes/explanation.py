@@ -14,13 +14,13 @@ from optx.parity.checking.causes.decay import (
     decay_difference,
     decay_order,
 )
-from optx.parity.checking.causes.disguises import reset_difference, scale_difference
 from optx.parity.checking.causes.findings import Difference
 from optx.parity.checking.causes.muon import factor_difference
 from optx.parity.checking.causes.settings import (
     other_algorithm,
     setting_differences,
 )
+from optx.parity.checking.causes.single_faults import reset_difference, scale_difference
 from optx.parity.fitting.candidates import family, title
 from optx.parity.fitting.observed import Observed
 from optx.parity.fitting.other_rules import MuonInParts

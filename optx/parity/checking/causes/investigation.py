@@ -7,13 +7,13 @@ import numpy as np
 
 from optx.parity.checking.causes import clipping
 from optx.parity.checking.causes.diagnosis import Diagnosis
-from optx.parity.checking.causes.disguises import flipped_signs
 from optx.parity.checking.causes.explanation import Explanation
 from optx.parity.checking.causes.findings import Difference, findings
 from optx.parity.checking.causes.held_runs import held_run
 from optx.parity.checking.causes.rate_curves import Opening, compare_curves
 from optx.parity.checking.causes.schedules import no_rate_difference, rate_difference
 from optx.parity.checking.causes.settings import frozen_difference
+from optx.parity.checking.causes.single_faults import flipped_signs
 from optx.parity.checking.comparison import Snapshot
 from optx.parity.checking.observing import written_limit
 from optx.parity.checking.probes import Side

@@ -9,9 +9,9 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.checking.causes.changes import apart, setting_difference
-from optx.parity.checking.causes.disguises import SCALE_ALIKE
 from optx.parity.checking.causes.epsilon import EPSILONS, epsilon_difference
 from optx.parity.checking.causes.findings import Difference
+from optx.parity.checking.causes.single_faults import SCALE_ALIKE
 from optx.parity.fitting.candidates import family, is_offered, title
 from optx.parity.fitting.observed import Observed
 from optx.parity.fitting.other_rules import MuonInParts

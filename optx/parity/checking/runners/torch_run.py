@@ -42,7 +42,7 @@ class TorchRun:
         self._rates: list[Array] = []
         # A buffer that is a leaf in Flax is no parameter here, and stays as it is.
         self._runs = [{name: parameters[name] for name in tensors.slices if name in parameters}]
-        self._ballast = _ballast(setup, parameters, tensors)
+        self._norm_carriers = _norm_carriers(setup, parameters, tensors)
         self._members: list[tuple[dict[str, Any], list[torch.Tensor], list[torch.Tensor]]] = []
         """Groups, with the tensors that their schedulers see and those that are stepped."""
         if stock and not any(isinstance(o, RecipeOptimizer) for o in setup.optimizers):
@@ -108,7 +108,7 @@ class TorchRun:
                         grads[index, row] *= factor
                 for name, p in run.items():
                     p.grad = views[index][name][row] if p.requires_grad else None
-            for name, (p, factor) in self._ballast.items():
+            for name, (p, factor) in self._norm_carriers.items():
                 p.grad = views[0][name][row] * factor if p.requires_grad else None
             self._update()
             rates.append((self._setup.rates() + [math.nan] * width)[:width])
@@ -138,7 +138,7 @@ class TorchRun:
         self.widening.step = self._step
 
 
-def _ballast(
+def _norm_carriers(
     setup: Setup, parameters: Parameters, tensors: Representatives
 ) -> dict[str, tuple[torch.Tensor, float]]:
     """Our optimizer clips by itself, so a second tensor of each kind brings the idle ones' norm."""

@@ -73,7 +73,7 @@ def recipe_from_optax(
         >>> print(recipe_from_optax(params, optax.lion(1e-4, b2=0.98)).groups[0].algorithm)
         Lion(b2=0.98)
     """
-    total = None if total_steps is None else checks.whole("total_steps", total_steps, least=1)
+    total = None if total_steps is None else checks.integer("total_steps", total_steps, least=1)
     checks.transformation("tx", tx)
     layout = check_layout(layout)
     tensors = [tensor for block in resolve(describe(params), layout) for tensor in block.tensors]

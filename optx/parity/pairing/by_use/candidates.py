@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from optx.parity.pairing.by_use.placements import Claims, Placements
 from optx.parity.pairing.by_use.torch_run import Recording
+from optx.parity.pairing.models import STATISTICS, FlaxModel, TorchModel, torch_key
 from optx.parity.pairing.names import words
 from optx.parity.pairing.readings import Reading, Readings, readings_of
-from optx.parity.pairing.sides import STATISTICS, FlaxSide, TorchSide, torch_key
 from optx.spec.layout import Layout
 from optx.spec.layout.blocks import View, resolve
 from optx.spec.tensors import fold
@@ -21,7 +21,7 @@ _ELSEWHERE = 3.0
 _OTHER_ROLE = 2.0
 _SAME_WORDS = -0.3
 _BESIDE_ITS_KERNEL = -0.3
-_PAIRED_AT_REST = -0.4
+_AS_BY_NAME_OR_VALUE = -0.4
 _AS_IN_AN_EARLIER_LAYER = -0.8
 _MOST_ELSEWHERE = 3
 
@@ -36,22 +36,22 @@ class Candidates:
     """Lists a leaf's options, the likeliest first.
 
     Args:
-        at_rest: What names and values say. It decides only between options that compute the same.
+        by_name_or_value: It decides only between options that compute the same.
         hints: The user's layout. What it spells out is not questioned.
     """
 
     def __init__(
         self,
-        model: TorchSide,
-        twin: FlaxSide,
+        model: TorchModel,
+        twin: FlaxModel,
         recording: Recording,
         placements: Placements,
         scanned: Collection[int],
-        at_rest: Readings,
+        by_name_or_value: Readings,
         hints: Layout,
     ) -> None:
         self._model, self._recording, self._placements = model, recording, placements
-        self._scanned, self._at_rest, self._state = scanned, at_rest, twin.state
+        self._scanned, self._by_name_or_value, self._state = scanned, by_name_or_value, twin.state
         blocks = resolve(twin.leaves, hints)
         self._views = {view.index: view for block in blocks for view in block.views}
         plain = (
@@ -91,8 +91,8 @@ class Candidates:
             return self._as_hinted(view, hinted, claims)
         for cost, name in itertools.chain(*(self._near.get(stage, ()) for stage in stages)):
             costs[name] = min(cost, costs.get(name, cost))
-        if leaf in self._at_rest:
-            costs.setdefault(self._at_rest[leaf].targets[0], _ELSEWHERE)
+        if leaf in self._by_name_or_value:
+            costs.setdefault(self._by_name_or_value[leaf].targets[0], _ELSEWHERE)
         options = [x for name, cost in costs.items() for x in self._in(view, name, cost, claims)]
         # A parameter that fits here has a twin more likely than not, however odd the fit.
         cheapest = min((x.cost for x in options if leaf not in self._state), default=0.0)
@@ -106,8 +106,8 @@ class Candidates:
             cost, reading = option
             if _habit(reading) == habit:
                 cost += _AS_IN_AN_EARLIER_LAYER
-            if reading and reading == self._at_rest.get(leaf):
-                cost += _PAIRED_AT_REST
+            if reading and reading == self._by_name_or_value.get(leaf):
+                cost += _AS_BY_NAME_OR_VALUE
             if reading and previous and view.leaf.role == "bias" and reading.offset is not None:
                 cost += _BESIDE_ITS_KERNEL if reading.offset == previous.offset else 0
             return Option(cost, reading)

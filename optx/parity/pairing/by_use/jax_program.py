@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx.parity.adapters.user_code import failure
-from optx.parity.pairing.sides import FlaxSide
+from optx.parity.pairing.models import FlaxModel
 from optx.parity.tracing.graph import Graph, Node, flatten
 from optx.parity.tracing.widening import Widener, float_bits
 from optx.spec.errors import OptxError
@@ -42,7 +42,7 @@ class Program:
     has_16_bit_constants: bool
 
 
-def trace_model(forward: Callable[[Any], Any], twin: FlaxSide) -> Any:
+def trace_model(forward: Callable[[Any], Any], twin: FlaxModel) -> Any:
     """The jaxpr from the leaves to the floating-point outputs."""
 
     def function(*arrays: Any) -> list[Any]:

@@ -11,7 +11,6 @@ import torch
 
 from optx.parity.adapters.user_code import undisturbed
 from optx.parity.arrays import Array, has_values
-from optx.parity.pairing.at_rest import Matcher
 from optx.parity.pairing.by_use import weights
 from optx.parity.pairing.by_use.candidates import Candidates
 from optx.parity.pairing.by_use.jax_program import Program, make_program, trace_model
@@ -21,8 +20,9 @@ from optx.parity.pairing.by_use.search import search
 from optx.parity.pairing.by_use.torch_run import Recording, record
 from optx.parity.pairing.by_use.walk import Walk
 from optx.parity.pairing.by_use.weights import Weights
+from optx.parity.pairing.models import FlaxModel, TorchModel
 from optx.parity.pairing.readings import Reading, Readings
-from optx.parity.pairing.sides import FlaxSide, TorchSide
+from optx.parity.pairing.without_running import Matcher
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
 from optx.spec.layout.lookup import Lookup
@@ -52,7 +52,7 @@ class Outcome:
 
 
 def pair_by_use(
-    module: torch.nn.Module, model: TorchSide, twin: FlaxSide, hints: Layout, forward: Forward
+    module: torch.nn.Module, model: TorchModel, twin: FlaxModel, hints: Layout, forward: Forward
 ) -> Outcome:
     jaxpr = trace_model(forward[1], twin)
     with (
@@ -76,15 +76,15 @@ class _Prover:
     def __init__(
         self,
         module: torch.nn.Module,
-        model: TorchSide,
-        twin: FlaxSide,
+        model: TorchModel,
+        twin: FlaxModel,
         hints: Layout,
         forward: Callable[[Any], Any],
         jaxpr: Any,
     ) -> None:
         self._model, self._twin, self._hints, self._jaxpr = model, twin, hints, jaxpr
         self._is_training = any(part.training for part in module.modules())
-        self._at_rest = Matcher(model, twin, hints).run()
+        self._by_name_or_value = Matcher(model, twin, hints).run()
         self._tracked = weights.tracked_tensors(model, twin)
         self._random = weights.random_weights(model, self._tracked)
         self._record = functools.partial(record, module, forward, tracked=self._tracked)
@@ -104,7 +104,10 @@ class _Prover:
         unproved = readings.keys() - used - self._twin.state
         for leaf, rival in attempt.rivals.items():
             # Names or values may say which tensor it is, but only a run shows its orientation.
-            if readings[leaf] != self._at_rest.get(leaf) or rival.targets == readings[leaf].targets:
+            if (
+                readings[leaf] != self._by_name_or_value.get(leaf)
+                or rival.targets == readings[leaf].targets
+            ):
                 unproved.add(leaf)
 
         def under(values: Weights) -> Difference:
@@ -164,7 +167,7 @@ class _Prover:
         for interleaved in (False, True):
             places = Placements(model.tensors, Lookup(hints), interleaved=interleaved)
             candidates = Candidates(
-                model, twin, recording, places, program.scanned, self._at_rest, hints
+                model, twin, recording, places, program.scanned, self._by_name_or_value, hints
             )
             values = functools.partial(self._leaf, self._random)
             with jax.enable_x64():

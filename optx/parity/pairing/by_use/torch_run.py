@@ -14,7 +14,7 @@ from optx.parity.adapters.torch_precision import AtLeast, default_dtype
 from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import Array, to_tensor
 from optx.parity.pairing.by_use.activations import Activations, sample_positions
-from optx.parity.pairing.sides import TorchSide, read_model
+from optx.parity.pairing.models import TorchModel, read_model
 from optx.spec.errors import OptxError
 
 
@@ -52,7 +52,7 @@ class _Origin(NamedTuple):
 class _Recorder(TorchDispatchMode):
     """Sees below `torch.nn.functional`, where attention and recurrences are no longer one call."""
 
-    def __init__(self, model: TorchSide, tracked: Collection[str]) -> None:
+    def __init__(self, model: TorchModel, tracked: Collection[str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recording = Recording()
         self._tensors = model.tensors

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from optx.parity.arrays import Array, has_values, to_numpy
-from optx.parity.pairing.sides import STATISTICS, FlaxSide, TorchSide, torch_key
+from optx.parity.pairing.models import STATISTICS, FlaxModel, TorchModel, torch_key
 from optx.spec.tensors import Tensor
 
 Weights = Callable[[str], Array]
@@ -16,7 +16,7 @@ Weights = Callable[[str], Array]
 _SHRINKAGE = 0.1
 
 
-def tracked_tensors(model: TorchSide, twin: FlaxSide) -> set[str]:
+def tracked_tensors(model: TorchModel, twin: FlaxModel) -> set[str]:
     """The tensors that are given random values: all that the tree seems to hold.
 
     If it holds only adapters, or no statistics, then the JAX function has values of its own for
@@ -33,7 +33,7 @@ def tracked_tensors(model: TorchSide, twin: FlaxSide) -> set[str]:
     return set(floats)
 
 
-def own_weights(model: TorchSide) -> Weights:
+def own_weights(model: TorchModel) -> Weights:
     """With zeros for what is on the meta device."""
 
     def read(name: str) -> Array:
@@ -43,14 +43,14 @@ def own_weights(model: TorchSide) -> Weights:
     return read
 
 
-def random_weights(model: TorchSide, tracked: Collection[str]) -> Weights:
+def random_weights(model: TorchModel, tracked: Collection[str]) -> Weights:
     """Values under which activations keep their size, and no two tensors are alike."""
     random, own = np.random.default_rng(0), own_weights(model)
     drawn = {name: _draw(random, t) for name, t in model.tensors.items() if name in tracked}
     return lambda name: drawn[name] if name in drawn else own(name)
 
 
-def small_weights(model: TorchSide, weights: Weights, tracked: Collection[str]) -> Weights:
+def small_weights(model: TorchModel, weights: Weights, tracked: Collection[str]) -> Weights:
     """The same with small activations, which show a norm's ε."""
 
     def read(name: str) -> Array:
@@ -73,7 +73,7 @@ def _draw(random: np.random.Generator, tensor: Tensor) -> Array:
     return random.uniform(0.5, 1.5, tensor.shape)  # A scale or a variance must be positive.
 
 
-def without_twin(twin: FlaxSide, index: int) -> Array:
+def without_twin(twin: FlaxModel, index: int) -> Array:
     """State keeps its values. A parameter gets those that change the least."""
     leaf, array = twin.leaves[index], twin.arrays[index]
     if index in twin.state and has_values(array):

@@ -8,8 +8,8 @@ from typing import cast
 import torch
 
 from optx.spec.algorithms import Adam, Algorithm, Settings
-from optx_torch.buckets import GRADIENT, PARAMETER, Bucket, Clip, widened
-from optx_torch.ops import TorchOps
+from optx_torch.step.buckets import GRADIENT, PARAMETER, Bucket, Clip, widened
+from optx_torch.step.ops import TorchOps
 
 # Compiling takes seconds, which only this many elements of one shape pay back.
 _WORTHWHILE = 1 << 22

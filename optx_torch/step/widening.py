@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from optx.spec.algorithms.running import RESIDUE
-from optx_torch.buckets import GRADIENT, PARAMETER, Arrays, is_host
+from optx_torch.step.buckets import GRADIENT, PARAMETER, Arrays, is_host
 
 
 def shape_runs(xs: Sequence[torch.Tensor]) -> Iterator[slice]:

@@ -26,7 +26,7 @@ def torch_key(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class TorchSide:
+class TorchModel:
     """A model's parameters, then its buffers, by name."""
 
     tensors: dict[str, Tensor]
@@ -42,8 +42,8 @@ class TorchSide:
     def is_statistic(self, name: str) -> bool:
         return name in self.buffers and torch_key(name) in STATISTICS.values()
 
-    def without_prefix(self, prefix: str) -> "TorchSide":
-        return TorchSide(
+    def without_prefix(self, prefix: str) -> "TorchModel":
+        return TorchModel(
             {
                 name.removeprefix(prefix): replace(tensor, name=name.removeprefix(prefix))
                 for name, tensor in self.tensors.items()
@@ -54,7 +54,7 @@ class TorchSide:
         )
 
 
-def read_model(model: torch.nn.Module, *, buffers: bool = True) -> TorchSide:
+def read_model(model: torch.nn.Module, *, buffers: bool = True) -> TorchModel:
     described, dispensable = describe(model), set()
     parameters = {tensor.name for tensor in described.values()}
     for prefix, module in modules(model, "") if buffers else ():
@@ -66,13 +66,13 @@ def read_model(model: torch.nn.Module, *, buffers: bool = True) -> TorchSide:
                 dispensable.add(prefix + key)
     tensors = {tensor.name: tensor for tensor in described.values()}
     values = {tensor.name: x for x, tensor in described.items()}
-    return TorchSide(
+    return TorchModel(
         tensors, values, frozenset(tensors.keys() - parameters), frozenset(dispensable)
     )
 
 
 @dataclass(frozen=True)
-class FlaxSide:
+class FlaxModel:
     """The leaves of a tree that a torch tensor could hold."""
 
     tree: Any
@@ -100,15 +100,15 @@ class FlaxSide:
         return jax.tree.unflatten(structure, flat)
 
 
-def read_params(params: Any) -> FlaxSide:
+def read_params(params: Any) -> FlaxModel:
     """A tree as an optimizer sees it, where every leaf is a parameter."""
     leaves = trees.describe(params)
-    return FlaxSide(
+    return FlaxModel(
         params, leaves, jax.tree.leaves(params), list(map(str, leaves)), list(range(len(leaves)))
     )
 
 
-def read_variables(variables: Any, model: TorchSide, layout: Layout) -> FlaxSide:
+def read_variables(variables: Any, model: TorchModel, layout: Layout) -> FlaxModel:
     """A whole model's tree, spelled so that one layout serves it and its parameters alone."""
     flat = jax.tree.leaves(variables)
     positions = [position for position, x in enumerate(flat) if not _is_setting(x)]
@@ -138,7 +138,7 @@ def read_variables(variables: Any, model: TorchSide, layout: Layout) -> FlaxSide
                 leaves[index] = replace(leaf, path=(*leaf.path[:-1], STATISTICS[leaf.key]))
                 state.add(index)
     arrays = [flat[position] for position in positions]
-    return FlaxSide(variables, tuple(leaves), arrays, labels, positions, frozenset(state), streams)
+    return FlaxModel(variables, tuple(leaves), arrays, labels, positions, frozenset(state), streams)
 
 
 def _is_setting(leaf: Any) -> bool:
@@ -148,12 +148,12 @@ def _is_setting(leaf: Any) -> bool:
 
 def _variable_classes(tree: Any) -> Iterator[set[str]]:
     """For each leaf, the names of the Flax classes that its box is an instance of."""
-    for node in jax.tree.leaves(tree, is_leaf=trees._is_box):
+    for node in jax.tree.leaves(tree, is_leaf=trees.is_box):
         names = {cls.__name__ for cls in type(node).__mro__ if cls.__module__.startswith("flax.")}
         yield from (names for _ in jax.tree.leaves(node))
 
 
-def _has_collections(leaves: list[Leaf], model: TorchSide, layout: Layout) -> bool:
+def _has_collections(leaves: list[Leaf], model: TorchModel, layout: Layout) -> bool:
     """Whether the roots are linen's `params`, `batch_stats` and so on, and no module's names."""
     roots = {leaf.path[0] if len(leaf.path) > 1 else None for leaf in leaves}
     spelled = any(re.match(r"(\^|\\b)?params\b", x) for x in (*layout.stacked, *layout.rename))

@@ -3,8 +3,9 @@
 import torch
 
 from optx.spec.algorithms import AdamWScale
-from optx_torch import compiled, reductions, shards
-from optx_torch.buckets import GRADIENT, PARAMETER, Bucket, Clip, pieces, runs, stacked
+from optx_torch.parallel import shards
+from optx_torch.step import compiled, reductions
+from optx_torch.step.buckets import GRADIENT, PARAMETER, Bucket, Clip, pieces, runs, stacked
 
 _STACKED = 1 << 13
 """Tensors up to this size cost calls rather than memory traffic."""

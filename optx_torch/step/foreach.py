@@ -20,10 +20,11 @@ from optx.spec.algorithms import (
     reach,
     running,
 )
-from optx_torch import reductions, shards
-from optx_torch.buckets import GRADIENT, PARAMETER, Arrays, Bucket, Clip, chunks, is_host, runs
-from optx_torch.ops import TorchOps
-from optx_torch.widening import in_dtype, shape_runs
+from optx_torch.parallel import shards
+from optx_torch.step import reductions
+from optx_torch.step.buckets import GRADIENT, PARAMETER, Arrays, Bucket, Clip, chunks, is_host, runs
+from optx_torch.step.ops import TorchOps
+from optx_torch.step.widening import in_dtype, shape_runs
 
 Tensors = Sequence[torch.Tensor]
 Means = Callable[[torch.Tensor], torch.Tensor]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from optx.spec.algorithms import Adafactor
-from optx_torch import reductions
-from optx_torch.buckets import GRADIENT, PARAMETER, Arrays, Bucket, Clip, runs
-from optx_torch.ops import TorchOps
-from optx_torch.widening import in_dtype
+from optx_torch.step import reductions
+from optx_torch.step.buckets import GRADIENT, PARAMETER, Arrays, Bucket, Clip, runs
+from optx_torch.step.ops import TorchOps
+from optx_torch.step.widening import in_dtype
 
 _torch: Any = torch
 

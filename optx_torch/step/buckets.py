@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from optx.spec.algorithms import Algorithm, Settings, running
-from optx_torch.shards import Split
+from optx_torch.parallel.shards import Split
 
 # On a CPU, a chunk's temporaries should stay in cache. Elsewhere they only need a bound, and
 # each chunk costs a round of kernel launches.

@@ -4,7 +4,8 @@ import torch
 
 from optx.spec.algorithms.newton_schulz import NewtonSchulz
 from optx.spec.algorithms.ops import Array, Axes, Ops
-from optx_torch import orthogonal, shards
+from optx_torch.parallel import shards
+from optx_torch.step import orthogonal
 
 
 class TorchOps(Ops):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from optx.spec.algorithms import reach
-from optx_torch import adafactor, foreach, fused, muon, plain, reductions
-from optx_torch.buckets import Bucket, Clip, is_host
+from optx_torch.step import adafactor, foreach, fused, muon, plain, reductions
+from optx_torch.step.buckets import Bucket, Clip, is_host
 
 
 def take_step(

@@ -51,7 +51,7 @@ def total(sums: torch.Tensor, split: Split) -> torch.Tensor:
     return sent.to(sums.device)
 
 
-def whole(x: torch.Tensor) -> torch.Tensor:
+def full_tensor(x: torch.Tensor) -> torch.Tensor:
     if not isinstance(x, DTensor):
         return x
     sent: Any = on_mesh(x, x.device_mesh)
@@ -64,7 +64,7 @@ def copy_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A copy of `x` in its own dtype, with the device, strides and sharding of `like`."""
     copy = torch.empty_like(like, dtype=x.dtype, requires_grad=False)
     if not isinstance(like, DTensor):
-        x = whole(x)
+        x = full_tensor(x)
     elif not isinstance(x, DTensor):
         x = distribute_tensor(x, like.device_mesh, like.placements, src_data_rank=None)
     local(copy, like).copy_(local(x.detach(), like))

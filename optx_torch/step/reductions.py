@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from optx_torch import shards
-from optx_torch.buckets import GRADIENT, Bucket, is_host, working_dtype
+from optx_torch.parallel import shards
+from optx_torch.step.buckets import GRADIENT, Bucket, is_host, working_dtype
 
 # torch's CPU norm adds up in float32 from left to right, and is 0.3 % off on 38 million
 # elements. Over rows it stays exact to 1e-5 at worst, and uses every core.

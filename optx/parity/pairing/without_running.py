@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from optx.parity.arrays import Array, from_leaves, has_values, to_numpy
 from optx.parity.pairing.by_name import NameMatcher
 from optx.parity.pairing.by_value import ValueIndex, fingerprint, same
+from optx.parity.pairing.models import FlaxModel, TorchModel, torch_key
 from optx.parity.pairing.readings import (
     Reading,
     Readings,
@@ -16,7 +17,6 @@ from optx.parity.pairing.readings import (
     targets_of,
     whole_tensors_only,
 )
-from optx.parity.pairing.sides import FlaxSide, TorchSide, torch_key
 from optx.parity.pairing.squares import doubtful_squares
 from optx.spec.errors import OptxError
 from optx.spec.layout import Layout, axes
@@ -28,7 +28,7 @@ from optx.spec.tensors import Tensor
 class Matcher:
     """Pairs the parameters first. They then tell where the state belongs."""
 
-    def __init__(self, model: TorchSide, twin: FlaxSide, layout: Layout) -> None:
+    def __init__(self, model: TorchModel, twin: FlaxModel, layout: Layout) -> None:
         self._model, self._twin, self._hints = model, twin, Lookup(layout)
         self._blocks = resolve(twin.leaves, layout)
         self._views = {view.index: view for block in self._blocks for view in block.views}

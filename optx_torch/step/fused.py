@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from optx.spec.algorithms import SGD, Adam, AdamW, AdamWScale, StableAdamW, reach, running
-from optx_torch import adam_means
-from optx_torch.buckets import GRADIENT, PARAMETER, Arrays, Bucket, Clip, chunks, pieces
-from optx_torch.ops import TorchOps
-from optx_torch.widening import in_dtype
+from optx_torch.step import adam_means
+from optx_torch.step.buckets import GRADIENT, PARAMETER, Arrays, Bucket, Clip, chunks, pieces
+from optx_torch.step.ops import TorchOps
+from optx_torch.step.widening import in_dtype
 
 _NAMES = (PARAMETER, GRADIENT, "mu", "nu")
 

@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from optx.spec.algorithms.newton_schulz import BATCH_ELEMENTS
-from optx_torch import shards
+from optx_torch.parallel import shards
 
 _MOST_MATRICES = 4
 """The size of the largest buffer."""

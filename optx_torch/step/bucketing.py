@@ -12,10 +12,10 @@ import torch
 
 from optx.spec.algorithms import AdamWScale, Algorithm, StableAdamW, reach
 from optx.spec.errors import OptxError
-from optx_torch import shards
-from optx_torch.buckets import GRADIENT, PARAMETER, Bucket, is_host
 from optx_torch.groups import ParamGroup, settings_in_force
+from optx_torch.parallel import shards
 from optx_torch.state import RESIDUE_KEY, ParameterState, Stored, conform, settle_residue
+from optx_torch.step.buckets import GRADIENT, PARAMETER, Bucket, is_host
 
 SlotsOf = Callable[[torch.Tensor], Mapping[str, Stored]]
 

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.tensors import Tensor
-from optx_torch import reductions, shards
-from optx_torch.buckets import Bucket
+from optx_torch.parallel import shards
+from optx_torch.step import reductions
+from optx_torch.step.buckets import Bucket
 
 
 def process_group(norm_group: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from optx.spec.algorithms.newton_schulz import NewtonSchulz
-from optx_torch.buckets import working_dtype
+from optx_torch.step.buckets import working_dtype
 
 _SHORTEST_HALVED_SIDE = 256
 

@@ -3,8 +3,8 @@
 import torch
 
 from optx.spec.algorithms import reach, running
-from optx_torch import shards
-from optx_torch.buckets import (
+from optx_torch.parallel import shards
+from optx_torch.step.buckets import (
     GRADIENT,
     PARAMETER,
     Bucket,
@@ -15,7 +15,7 @@ from optx_torch.buckets import (
     stacked,
     widened,
 )
-from optx_torch.ops import ShardOps, TorchOps
+from optx_torch.step.ops import ShardOps, TorchOps
 
 
 def update(bucket: Bucket, clip: Clip) -> None:
@@ -28,7 +28,7 @@ def update(bucket: Bucket, clip: Clip) -> None:
     elif bucket.split is not None:
         # It may look at any element, so every process works on the whole tensor.
         for arrays in bucket.rows():
-            gathered = {name: shards.whole(x).clone() for name, x in arrays.items()}
+            gathered = {name: shards.full_tensor(x).clone() for name, x in arrays.items()}
             _update(bucket, TorchOps(), gathered, clip)
             for name in arrays.keys() - {GRADIENT}:
                 arrays[name].copy_(shards.copy_like(gathered[name], arrays[name]))

@@ -9,9 +9,10 @@ import torch
 
 from optx.spec.algorithms import Muon
 from optx.spec.algorithms.newton_schulz import BATCH_ELEMENTS, SMALL_BATCH, matrix_shape
-from optx_torch import foreach, orthogonal, owners
-from optx_torch.buckets import PARAMETER, Arrays, Bucket, Clip
-from optx_torch.widening import in_dtype
+from optx_torch.parallel import owners
+from optx_torch.step import foreach, orthogonal
+from optx_torch.step.buckets import PARAMETER, Arrays, Bucket, Clip
+from optx_torch.step.widening import in_dtype
 
 Matrix = tuple[Bucket, int]
 """A parameter, by its place in a bucket."""

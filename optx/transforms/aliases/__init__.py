@@ -1,0 +1,1 @@
+"""Single algorithms with Optax's calling conventions."""

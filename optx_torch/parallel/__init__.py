@@ -1,0 +1,1 @@
+"""What a step needs where parameters are spread over several processes."""

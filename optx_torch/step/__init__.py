@@ -1,0 +1,1 @@
+"""Take one step: sort parameters into buckets, and run each bucket's quickest path."""
