@@ -51,7 +51,16 @@ def _warmup(total_steps: int, warmup_steps: int, start: float, end: float) -> tu
 @named
 @checks.checked_keywords
 def constant(peak: float) -> Schedule:
-    """The same rate at every step."""
+    """Return a schedule that has one value at every step.
+
+    Args:
+        peak: That value.
+
+    Examples:
+        >>> schedule = constant(0.5)
+        >>> schedule.curve(3).round(2).tolist()
+        [0.5, 0.5, 0.5]
+    """
     return Phased(peak)
 
 
@@ -65,7 +74,20 @@ def warmup_cosine(
     start_ratio: float = 0.0,
     end_ratio: float = 0.0,
 ) -> Schedule:
-    """A line from `start_ratio × peak` to the peak, then half a cosine to `end_ratio × peak`."""
+    """Return a linear warm-up to the peak, followed by half a cosine.
+
+    Args:
+        peak: The highest value.
+        total_steps: The run's length, warm-up included.
+        warmup_steps: The length of the linear warm-up.
+        start_ratio: Where the warm-up starts, as a share of the peak.
+        end_ratio: Where the decay ends, as a share of the peak.
+
+    Examples:
+        >>> schedule = warmup_cosine(1.0, total_steps=6, warmup_steps=2)
+        >>> schedule.curve(7).round(2).tolist()
+        [0.0, 0.5, 1.0, 0.85, 0.5, 0.15, 0.0]
+    """
     total, warmup = _warmup(total_steps, warmup_steps, start_ratio, end_ratio)
     return Phased(peak, (warmup, ramp("cosine", warmup.until, total, 1.0, end_ratio)))
 
@@ -80,7 +102,20 @@ def warmup_linear(
     start_ratio: float = 0.0,
     end_ratio: float = 0.0,
 ) -> Schedule:
-    """A line from `start_ratio × peak` to the peak, then a line to `end_ratio × peak`."""
+    """Return a linear warm-up to the peak, followed by a linear decay.
+
+    Args:
+        peak: The highest value.
+        total_steps: The run's length, warm-up included.
+        warmup_steps: The length of the linear warm-up.
+        start_ratio: Where the warm-up starts, as a share of the peak.
+        end_ratio: Where the decay ends, as a share of the peak.
+
+    Examples:
+        >>> schedule = warmup_linear(1.0, total_steps=6, warmup_steps=2)
+        >>> schedule.curve(7).round(2).tolist()
+        [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0]
+    """
     total, warmup = _warmup(total_steps, warmup_steps, start_ratio, end_ratio)
     return Phased(peak, (warmup, ramp("linear", warmup.until, total, 1.0, end_ratio)))
 
@@ -96,9 +131,20 @@ def warmup_inverse_sqrt(
     end_ratio: float = 0.0,
     timescale: float | None = None,
 ) -> Schedule:
-    """A warm-up, then `peak / √(1 + (step - warmup_steps) / timescale)`.
+    """Return a warm-up, followed by `peak / √(1 + (step - warmup_steps) / timescale)`.
 
-    `timescale` defaults to `warmup_steps`. The rate never falls below `end_ratio × peak`.
+    Args:
+        peak: The highest value.
+        total_steps: The run's length, warm-up included.
+        warmup_steps: The length of the linear warm-up.
+        start_ratio: Where the warm-up starts, as a share of the peak.
+        end_ratio: The floor of the decay, as a share of the peak.
+        timescale: In steps. It defaults to `warmup_steps`.
+
+    Examples:
+        >>> schedule = warmup_inverse_sqrt(1.0, total_steps=6, warmup_steps=2)
+        >>> schedule.curve(6).round(2).tolist()
+        [0.0, 0.5, 1.0, 0.82, 0.71, 0.63]
     """
     total, warmup = _warmup(total_steps, warmup_steps, start_ratio, end_ratio)
     if timescale is None and not warmup.until:
@@ -123,9 +169,21 @@ def wsd(
     end_ratio: float = 0.0,
     decay: str = "linear",
 ) -> Schedule:
-    """Warm up, stay at the peak, and decay over the last `decay_steps`.
+    """Return a warm-up, a stable stretch at the peak, and a decay over the last steps.
 
-    `decay` is `"linear"`, `"cosine"` or `"one_minus_sqrt"`.
+    Args:
+        peak: The highest value.
+        total_steps: The run's length, warm-up included.
+        decay_steps: The length of the decay.
+        warmup_steps: The length of the linear warm-up.
+        start_ratio: Where the warm-up starts, as a share of the peak.
+        end_ratio: Where the decay ends, as a share of the peak.
+        decay: The shape of the decay: `"linear"`, `"cosine"` or `"one_minus_sqrt"`.
+
+    Examples:
+        >>> schedule = wsd(1.0, total_steps=6, warmup_steps=2, decay_steps=2)
+        >>> schedule.curve(7).round(2).tolist()
+        [0.0, 0.5, 1.0, 1.0, 1.0, 0.5, 0.0]
     """
     total, warmup = _warmup(total_steps, warmup_steps, start_ratio, end_ratio)
     shape = checks.choice("decay", decay, _DECAYS)
@@ -141,9 +199,16 @@ def wsd(
 
 @checks.checked_keywords
 def from_values(values: Sequence[float] | ArrayLike, *, peak: float | None = None) -> Schedule:
-    """Any curve, as one rate per step.
+    """Return a schedule that has a given value at each step, and holds the last.
 
-    `peak` is the η₀ of decay by the schedule, and defaults to the largest value.
+    Args:
+        values: One for each step.
+        peak: The η₀ of decay by the schedule. It defaults to the largest value.
+
+    Examples:
+        >>> schedule = from_values([0.1, 0.3, 0.2])
+        >>> schedule.curve(4).round(2).tolist()
+        [0.1, 0.3, 0.2, 0.2]
     """
     return tabulate(values, peak)
 
@@ -152,9 +217,19 @@ def from_values(values: Sequence[float] | ArrayLike, *, peak: float | None = Non
 def from_function(
     function: Callable[[int], float], *, total_steps: int, peak: float | None = None
 ) -> Schedule:
-    """Any curve, as a function of the step. It is called once for each step, now.
+    """Return the schedule of any function of the step.
 
-    A recipe file holds its values, since loading one runs no code. `peak` is as in `from_values`.
+    A recipe file holds its values, since loading one runs no code.
+
+    Args:
+        function: It is called now, once for each step.
+        total_steps: The run's length.
+        peak: The η₀ of decay by the schedule. It defaults to the largest value.
+
+    Examples:
+        >>> schedule = from_function(lambda step: 0.5**step, total_steps=3)
+        >>> schedule.curve(3).round(2).tolist()
+        [1.0, 0.5, 0.25]
     """
     if not callable(function):
         raise checks.refuse("function", function, "a function of the step")
@@ -170,12 +245,17 @@ def from_function(
 @named
 @checks.checked_keywords
 def linear(start: float, end: float, *, total_steps: int) -> Schedule:
-    """A line from `start` at step 0 to `end` at `total_steps`, and `end` from there on.
+    """Return a line from one value to another, as for a momentum that warms up.
+
+    Args:
+        start: The value at step 0.
+        end: The value from `total_steps` on.
+        total_steps: The line's length.
 
     Examples:
-        >>> momentum = linear(0.85, 0.95, total_steps=300)
-        >>> round(momentum(150), 9), momentum(1000)
-        (0.9, 0.95)
+        >>> schedule = linear(0.85, 0.95, total_steps=2)
+        >>> schedule.curve(4).round(2).tolist()
+        [0.85, 0.9, 0.95, 0.95]
     """
     start, end = checks.non_negative("start", start), checks.non_negative("end", end)
     total, peak = checks.integer("total_steps", total_steps, least=1), max(start, end)
@@ -203,9 +283,23 @@ def step_decay(
     warmup_steps: int = 0,
     start_ratio: float = 0.0,
 ) -> Schedule:
-    """Multiply the rate by `factor` at each of the `milestones`, or `every` so many steps.
+    """Return a schedule that drops by a factor at given steps.
 
     These are torch's `MultiStepLR` and `StepLR`. Both count from step 0, warm-up included.
+
+    Args:
+        peak: The highest value.
+        total_steps: The run's length, warm-up included.
+        milestones: The steps at which it drops.
+        every: The number of steps between drops, in place of `milestones`.
+        factor: What each drop multiplies it by.
+        warmup_steps: The length of the linear warm-up.
+        start_ratio: Where the warm-up starts, as a share of the peak.
+
+    Examples:
+        >>> schedule = step_decay(1.0, total_steps=5, every=2)
+        >>> schedule.curve(5).round(2).tolist()
+        [1.0, 1.0, 0.1, 0.1, 0.01]
     """
     total, warmup = _warmup(total_steps, warmup_steps, start_ratio, 0.0)
     if (milestones is None) == (every is None):
@@ -237,10 +331,24 @@ def cosine_restarts(
     start_ratio: float = 0.0,
     end_ratio: float = 0.0,
 ) -> Schedule:
-    """After a warm-up, half cosines down to `end_ratio × peak` that start again from the top.
+    """Return a warm-up, followed by half cosines that each start again from the top.
 
-    The first takes `period` steps. Each next one is `period_factor` times as long, and starts
-    `peak_factor` times as high. This is torch's `CosineAnnealingWarmRestarts`.
+    This is torch's `CosineAnnealingWarmRestarts` (Loshchilov and Hutter, arXiv:1608.03983).
+
+    Args:
+        peak: The highest value.
+        total_steps: The run's length, warm-up included.
+        period: The length of the first cosine.
+        period_factor: How many times as long each next one is.
+        peak_factor: How many times as high each next one starts.
+        warmup_steps: The length of the linear warm-up.
+        start_ratio: Where the warm-up starts, as a share of the peak.
+        end_ratio: Where each ends, as a share of the peak.
+
+    Examples:
+        >>> schedule = cosine_restarts(1.0, total_steps=6, period=3)
+        >>> schedule.curve(6).round(2).tolist()
+        [1.0, 0.75, 0.25, 1.0, 0.75, 0.25]
     """
     total, warmup = _warmup(total_steps, warmup_steps, start_ratio, end_ratio)
     length, top = float(checks.integer("period", period, least=1)), 1.0
@@ -265,10 +373,17 @@ def _schedule(name: str, value: object) -> Schedule:
 @named
 @checks.checked_keywords
 def join(schedules: Sequence[Schedule], *, boundaries: Sequence[int] | None = None) -> Schedule:
-    """One schedule after another, each from its own step 0, as `optax.join_schedules`.
+    """Return one schedule after another, each from its own step 0, as `optax.join_schedules`.
 
-    `boundaries` are the steps at which the second, the third and so on take over. By default each
-    runs for its own `total_steps`.
+    Args:
+        schedules: The parts, in order.
+        boundaries: The steps at which the second, the third and so on take over. By default each
+            runs for its own `total_steps`.
+
+    Examples:
+        >>> schedule = join([constant(1.0), linear(0.5, 0.0, total_steps=2)], boundaries=[2])
+        >>> schedule.curve(5).round(2).tolist()
+        [1.0, 1.0, 0.5, 0.25, 0.0]
     """
     if not isinstance(schedules, list | tuple) or not schedules:
         raise checks.refuse("schedules", schedules, "a list of one or more schedules")
@@ -296,10 +411,21 @@ def cool_down(
     end_ratio: float = 0.0,
     decay: str = "linear",
 ) -> Schedule:
-    """Follow `schedule` exactly up to `from_step`, and then end the run in `decay_steps` steps.
+    """Return a schedule that follows another exactly up to a step, and then decays.
 
-    So a checkpoint of the longer run can be resumed under it. The rate falls from where it stands
-    to `end_ratio` of that; `decay` is as in `wsd`.
+    So a checkpoint of the longer run can be resumed under it.
+
+    Args:
+        schedule: That of the longer run.
+        from_step: The step at which the decay branches off.
+        decay_steps: The length of the decay, which ends the run.
+        end_ratio: Where it ends, as a share of the value at `from_step`.
+        decay: The shape of the decay: `"linear"`, `"cosine"` or `"one_minus_sqrt"`.
+
+    Examples:
+        >>> schedule = cool_down(constant(1.0), from_step=2, decay_steps=2)
+        >>> schedule.curve(5).round(2).tolist()
+        [1.0, 1.0, 1.0, 0.5, 0.0]
     """
     first = checks.integer("from_step", from_step)
     stop = checks.integer(

@@ -296,10 +296,8 @@ class RecipeOptimizer(GroupedByRecipe):
         state = dict(state)
         if "_tensors" in state:
             state["_watch"] = ModelWatch.of_version_1(state.pop("_tensors"), state.pop("_frozen"))
-            state["_groups"], state["_grad_norm"] = (
-                state.pop("param_groups"),
-                state.pop("grad_norm"),
-            )
+            state["_groups"] = state.pop("param_groups")
+            state["_grad_norm"] = state.pop("grad_norm")
         super().__setstate__(_private_state() | state)
         self.state = States(self._template_of)
         self.state.update(state["state"])

@@ -24,7 +24,7 @@ def build(
     settings_from: SettingsFrom = "checkpoint",
     norm_group: Any = None,
 ) -> tuple[RecipeOptimizer, RecipeScheduler]:
-    """One optimizer for all of the recipe's groups, and its scheduler.
+    """Return one optimizer for all of the recipe's groups, and its scheduler.
 
     Call `optimizer.step()`, which also clips, and then `scheduler.step()`. A parameter whose
     gradient is `None` is skipped; JAX has only zeros, which still move it.
@@ -80,7 +80,18 @@ def configure_optimizers(recipe: Recipe, module: nn.Module, **options: Any) -> A
 
 @checks.checked_keywords
 def explain(recipe: Recipe, model: nn.Module, *, roles: Roles | None = None) -> Plan:
-    """What the recipe does with each parameter. A model on the `meta` device will do."""
+    """Return a plan of what the recipe does with each parameter. It prints as a table.
+
+    Args:
+        recipe: The recipe.
+        model: The model. It may be on the `meta` device.
+        roles: As in `build`.
+
+    Examples:
+        >>> import optx
+        >>> explain(optx.presets.irodori(), nn.Sequential(nn.Linear(4, 4)))["0.bias"].weight_decay
+        0.0
+    """
     described = describe_for_rules(model, roles)
     flattened.check_fsdp1(check_recipe(recipe), model, described, roles)
     return make_plan(recipe, list(described.values()))

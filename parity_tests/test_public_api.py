@@ -3,10 +3,12 @@
 import dataclasses
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
 import typer.main
+from typer.testing import CliRunner
 
 import optx
 import optx_torch
@@ -80,3 +82,26 @@ def test_every_released_name_keeps_its_arguments():
 def test_every_released_command_keeps_its_flags(command):
     today, released = flags()[command], RELEASED["flags"][command]
     assert [flag for flag in today if flag in released or flag[2]] == released
+
+
+FUNCTIONS = {
+    f"{module.__name__}.{name}": value
+    for module in MODULES
+    for name in module.__all__
+    if inspect.isfunction(value := getattr(module, name))
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_public_function_describes_every_argument_and_has_an_example(name):
+    text = inspect.getdoc(FUNCTIONS[name])
+    described = re.findall(r"^    \**(\w+): ", text.partition("\nArgs:")[2], re.M)
+    assert set(inspect.signature(FUNCTIONS[name]).parameters) <= set(described)
+    assert ">>>" in text
+
+
+@pytest.mark.parametrize("command", typer.main.get_command(app).commands)
+def test_help_shows_no_python_types(command):
+    text = CliRunner().invoke(app, [command, "--help"]).stdout
+    assert text.startswith("Usage: ")
+    assert not re.search(r"[<{]|\[\[", text), text

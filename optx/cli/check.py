@@ -22,7 +22,9 @@ def command(
             help=f"Defines {', '.join(_REQUIRED)}; and may define {', '.join(_OPTIONAL)}.",
         ),
     ],
-    plot: Annotated[Path | None, typer.Option(help="Write a .png or .svg picture.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a .png or .svg picture.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare a torch optimizer with an Optax chain, and name the cause of a difference.

@@ -31,9 +31,12 @@ _TX_HELP = (
 
 def command(
     source: Annotated[
-        Path, typer.Argument(help="A torch checkpoint file, or an Orbax checkpoint folder.")
+        Path,
+        typer.Argument(
+            metavar="SOURCE", help="A torch checkpoint file, or an Orbax checkpoint folder."
+        ),
     ],
-    target: Annotated[Path, typer.Argument(help="The other kind, to write.")],
+    target: Annotated[Path, typer.Argument(metavar="TARGET", help="The other kind, to write.")],
     model: Annotated[str, typer.Option("--model", metavar="MODEL", help=_MODEL_HELP)],
     file: RecipeFile = None,
     preset: Preset = None,
@@ -47,7 +50,7 @@ def command(
     step: Annotated[
         int | None,
         typer.Option(
-            "--step", min=0, help="The number of updates made, if the source has no count."
+            "--step", metavar="N", help="The number of updates made, if the source has no count."
         ),
     ] = None,
 ) -> None:

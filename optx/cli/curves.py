@@ -60,7 +60,7 @@ def write_plot(rates: Curves, others: Curves, path: Path) -> None:
 
 def write_csv(curves: Curves, path: Path) -> None:
     # A spreadsheet would run a cell that begins like a formula.
-    labels = ["'" * label.startswith(tuple("=+-@\t\r")) + label for label, _ in curves]
+    labels = [f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name for name, _ in curves]
     total = len(curves[0][1])
     with (
         replacing(path) as draft,

@@ -23,7 +23,7 @@ def command(
     steps: Annotated[int, typer.Option(metavar="N", help="The run's length.")] = 150,
     text: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The text to learn.", show_default="Python's manual"),
+        typer.Option(metavar="FILE", help="The text to learn, if not Python's manual."),
     ] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where demo.png goes.")] = Path(
         "optx-demo"

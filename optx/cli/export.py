@@ -21,7 +21,7 @@ def command(
     file: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[RECIPE | FILE.py]",
+            metavar="RECIPE | FILE.py",
             help="A recipe file, or a file as for `optx check`, unless --preset is given.",
         ),
     ] = None,
@@ -30,7 +30,12 @@ def command(
     settings: Settings = None,
     out: Annotated[
         Path | None,
-        typer.Option("--out", "-o", help="A .json or .yaml file. Without it, JSON is printed."),
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="FILE",
+            help="A .json or .yaml file. Without it, JSON is printed.",
+        ),
     ] = None,
     side: Annotated[
         str | None,

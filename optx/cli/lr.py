@@ -21,16 +21,20 @@ _STEPS_OF_A_CONSTANT = 1000
 def command(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="RECIPE", help="Recipe files. Several overlay."),
+        typer.Argument(metavar="RECIPE...", help="Recipe files. Several are drawn together."),
     ] = None,
     preset: Preset = None,
     configs: Configs = None,
     settings: Settings = None,
     steps: Annotated[
-        int | None, typer.Option(help="How many steps to show.", show_default="the run")
+        int | None, typer.Option(metavar="N", help="How many steps to show, if not the whole run.")
     ] = None,
-    plot: Annotated[Path | None, typer.Option(help="Write a .png or .svg picture.")] = None,
-    table: Annotated[Path | None, typer.Option("--csv", help="Write every step's rate.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a .png or .svg picture.")
+    ] = None,
+    table: Annotated[
+        Path | None, typer.Option("--csv", metavar="FILE", help="Write every step's rate.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the learning-rate curve, each group's own curves, and their phases."""

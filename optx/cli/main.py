@@ -53,6 +53,25 @@ class _Command(TyperCommand):
             )
         return super().parse_args(ctx, args)
 
+    # Typer would show each argument with its Python type, and in brackets that vary by version.
+    def _arguments(self) -> list[Any]:
+        return [p for p in self.params if p.param_type_name == "argument"]
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]"] + [
+            p.metavar if p.required else f"[{p.metavar}]" for p in self._arguments()
+        ]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        options = [p for p in self.get_params(ctx) if p.param_type_name == "option"]
+        for title, rows in (
+            ("Arguments", [(p.metavar, p.help) for p in self._arguments()]),
+            ("Options", [p.get_help_record(ctx) for p in options]),
+        ):
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
 
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)

@@ -11,7 +11,7 @@ from optx.spec import checks
 
 
 def command(
-    name: Annotated[str | None, typer.Argument(help="Only this preset.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Only this preset.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List each source, its keywords and their defaults."""
@@ -20,7 +20,7 @@ def command(
         source = SOURCES[preset]
         about[preset] = {
             "source": source.origin,
-            "summary": (source.preset.__doc__ or "").partition("\n")[0],
+            "summary": (source.preset.__doc__ or "").partition("\n")[0].removeprefix("Return "),
             "section": source.section,
             "required": [key for key, p in source.keywords.items() if p.default is p.empty],
             "defaults": {

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from optx.spec import checks
-from optx.spec.errors import OptxError
+from optx.spec.errors import OptxError, first_line
 from optx.spec.extras import MissingExtra
 from optx.spec.io import documents
 from optx.spec.layout import Layout, check_layout
@@ -41,8 +41,8 @@ def blaming(source: str) -> Iterator[None]:
             f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).stem in source
         ]
         line = f" on line {frames[-1].lineno}" if frames else ""
-        first = next(iter(str(error).splitlines()), "")
-        raise OptxError(f"{source} raised {type(error).__name__}{line}: {first}") from None
+        kind = type(error).__name__
+        raise OptxError(f"{source} raised {kind}{line}: {first_line(error)}") from None
 
 
 @functools.cache

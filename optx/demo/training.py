@@ -118,11 +118,8 @@ def train(
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss, grads
 
-    runs, replay, result = (
-        {"Flax": (params, tx.init(params))},
-        _Replay(recipe, model, params),
-        Result(),
-    )
+    runs = {"Flax": (params, tx.init(params))}
+    replay, result = _Replay(recipe, model, params), Result()
     for step in range(steps):
         if step == switch_at:
             moved = parity.weights_to_flax(model, shapes, layout=LAYOUT)

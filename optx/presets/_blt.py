@@ -30,7 +30,29 @@ def blt(
     decay_fraction: float = 0.1,
     exp_factor: float = 0.5,
 ) -> Recipe:
-    """AdamW that decays everything; five schedulers, two of them with cycles."""
+    """Return AdamW that decays everything; five schedulers, two of them with cycles.
+
+    Args:
+        steps: The run's length.
+        lr: The peak learning rate.
+        weight_decay: λ.
+        epsilon: AdamW's ε.
+        beta1: AdamW's β₁.
+        beta2: AdamW's β₂.
+        clip: The limit of the gradients' norm. 0 or `None` switches clipping off.
+        scheduler: `"constant"`, `"linear"`, `"inv_sqrt"`, `"cosine"` or `"wsd"`.
+        warmup: The length of the warm-up, in steps.
+        lr_min_ratio: Where the decay ends, as a share of the peak.
+        cycle_length: For `cosine` and `wsd`, a cycle's share of the run.
+        cosine_theta: The power to which `cosine` raises its progress.
+        annealing_step: The source accepts it and never reads it.
+        decay_fraction: The share of the steps in which `wsd` decays.
+        exp_factor: The exponent of `inv_sqrt`.
+
+    Examples:
+        >>> blt(steps=10_000).schedule(2000)
+        0.0003
+    """
     adamw = AdamW(
         b1=checks.beta("beta1", beta1),
         b2=checks.beta("beta2", beta2),
@@ -46,7 +68,7 @@ def blt(
     theta = checks.positive("cosine_theta", cosine_theta)
     decay_fraction = checks.non_negative("decay_fraction", decay_fraction)
     power = checks.non_negative("exp_factor", exp_factor)
-    checks.integer("annealing_step", annealing_step)  # The source accepts it and never reads it.
+    checks.integer("annealing_step", annealing_step)
     if kind in ("cosine", "wsd") and not 4 / MAX_PHASES <= cycle <= MAX_PHASES:
         raise checks.refuse("cycle_length", cycle, f"from {4 / MAX_PHASES} to {MAX_PHASES}")
 

@@ -17,7 +17,20 @@ def echo(
     adam_b1: float = 0.9,
     adam_b2: float = 0.999,
 ) -> Recipe:
-    """AdamW with Flax's `wd_mask` and Optax's clipping; 5 % warm-up, then a cosine to 0."""
+    """Return AdamW with Flax's `wd_mask` and Optax's clipping; 5 % warm-up, then a cosine to 0.
+
+    Args:
+        learning_rate: The peak learning rate.
+        num_steps: The run's length.
+        weight_decay: λ. `None` means 0.
+        clip_by_global_norm: The limit of the gradients' norm. 0 or `None` switches clipping off.
+        adam_b1: AdamW's β₁.
+        adam_b2: AdamW's β₂.
+
+    Examples:
+        >>> echo(learning_rate=1e-3, num_steps=1000).schedule(50)
+        0.001
+    """
     total = checks.integer("num_steps", num_steps, least=1)
     adamw = AdamW(b1=checks.beta("adam_b1", adam_b1), b2=checks.beta("adam_b2", adam_b2))
     return Recipe(

@@ -29,8 +29,28 @@ def flasht5(
     use_state_dtype: Any = None,
     foreach: bool = False,
 ) -> Recipe:
-    """AdamWScale; a warm-up from half the peak, then a cosine to 1e-5, or WSD."""
-    checks.flag("foreach", foreach)  # It changes the source's speed, not its mathematics.
+    """Return AdamWScale; a warm-up from half the peak, then a cosine to 1e-5, or WSD.
+
+    Args:
+        learning_rate: The peak learning rate.
+        max_steps: The run's length.
+        adam_beta1: β₁.
+        adam_beta2: β₂.
+        adam_epsilon: ε.
+        weight_decay: λ.
+        warmup_steps: The length of the warm-up.
+        warmup_ratio: Its share of the run, if `warmup_steps` is 0.
+        max_grad_norm: The limit of the gradients' norm. 0 or `None` switches clipping off.
+        scheduler: `"cosine"` or `"wsd"`. The source's training script picks it, and no config file.
+        kahan_sum: Whether 16-bit parameters get Kahan summation.
+        use_state_dtype: The dtype of the moments.
+        foreach: It changes the source's speed, and not its mathematics.
+
+    Examples:
+        >>> flasht5(learning_rate=0.01, max_steps=1000, warmup_steps=100).schedule(0)
+        0.005
+    """
+    checks.flag("foreach", foreach)
     algorithm = AdamWScale(
         b1=checks.beta("adam_beta1", adam_beta1),
         b2=checks.beta("adam_beta2", adam_beta2),

@@ -11,8 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from optx.spec.errors import OptxError
-from optx.spec.hydra import first_line
+from optx.spec.errors import OptxError, first_line
 from optx.spec.io.documents import MAX_DEPTH, MAX_NODES, Tagged
 
 Place = tuple[str, ...]

@@ -2,6 +2,7 @@
 
 from optx.spec import checks
 from optx.spec.algorithms import AdamW, Muon
+from optx.spec.algorithms.muon import ADJUSTMENTS
 from optx.spec.recipe import Group, Recipe
 from optx.spec.schedule import Phase, Phased, ramp
 from optx.spec.selectors import Name, Ndim
@@ -30,7 +31,28 @@ def irodori(
     max_steps: int = 200_000,
     grad_clip_norm: float | None = 1.0,
 ) -> Recipe:
-    """Muon with AdamW for the rest, or AdamW alone; a constant, cosine or WSD schedule."""
+    """Return Muon with AdamW for the rest, or AdamW alone; a constant, cosine or WSD schedule.
+
+    Args:
+        learning_rate: The peak learning rate.
+        weight_decay: λ.
+        optimizer: `"muon"` or `"adamw"`.
+        adam_beta1: AdamW's β₁.
+        adam_beta2: AdamW's β₂.
+        adam_eps: AdamW's ε.
+        muon_momentum: Muon's momentum.
+        muon_adjust_lr_fn: Muon's `adjust_lr`.
+        lr_scheduler: `"none"`, `"cosine"` or `"wsd"`.
+        warmup_steps: The length of the warm-up.
+        stable_steps: How long `wsd` stays at the peak.
+        min_lr_scale: Where the decay ends, as a share of the peak.
+        max_steps: The run's length.
+        grad_clip_norm: The limit of the gradients' norm. 0 or `None` switches clipping off.
+
+    Examples:
+        >>> [type(group.algorithm).__name__ for group in irodori().groups]
+        ['Muon', 'AdamW']
+    """
     adamw = AdamW(
         b1=checks.beta("adam_beta1", adam_beta1),
         b2=checks.beta("adam_beta2", adam_beta2),
@@ -38,9 +60,7 @@ def irodori(
     )
     muon = Muon(
         momentum=checks.beta("muon_momentum", muon_momentum),
-        adjust_lr=checks.choice(
-            "muon_adjust_lr_fn", muon_adjust_lr_fn, ("original", "match_rms_adamw")
-        ),
+        adjust_lr=checks.choice("muon_adjust_lr_fn", muon_adjust_lr_fn, ADJUSTMENTS),
     )
     groups = [Group(adamw, weight_decay=weight_decay)]
     notes = ["irodori's decay rule reads substrings, so it only approximates echo's wd_mask"]

@@ -31,10 +31,26 @@ def modernbert(
     algorithms: Mapping[str, Any] | None = None,
     tokens_per_batch: float | None = None,
 ) -> Recipe:
-    """AdamW or StableAdamW, decaying by the rate or the schedule; six Composer schedulers.
+    """Return AdamW or StableAdamW, decaying by the rate or the schedule; six Composer schedulers.
 
-    Times are Composer strings. Those in samples need `global_train_batch_size`, and those in
-    tokens need `tokens_per_batch`, which is ours: the source counts tokens as it trains.
+    Times are Composer's strings, such as `2000ba`, `286720000sp`, `3_000_000tok` or `0.06dur`.
+
+    Args:
+        optimizer: The section with `name`, `lr`, `betas`, `eps`, `weight_decay`, and optionally
+            `filter_bias_norm_wd`. The name is `adamw` or `stableadamw`, with or without
+            `decoupled_` before it.
+        scheduler: The section with the scheduler's `name` and its own settings.
+        max_duration: The run's length, as a time.
+        global_train_batch_size: Samples in a step, for times in samples.
+        algorithms: The section whose `gradient_clipping` is read.
+        tokens_per_batch: Tokens in a step, for times in tokens. The source has no such setting,
+            since it counts tokens as it trains.
+
+    Examples:
+        >>> adamw = dict(name="adamw", lr=1e-3, betas=(0.9, 0.98), eps=1e-6, weight_decay=0.1)
+        >>> scheduler = dict(name="constant_with_warmup", t_warmup="0.1dur")
+        >>> modernbert(optimizer=adamw, scheduler=scheduler, max_duration="1000ba").schedule(50)
+        0.0005
     """
     known = (*_REQUIRED, "filter_bias_norm_wd", "log_grad_norm")
     checks.keywords("optimizer", _section("optimizer", optimizer), known, _REQUIRED)

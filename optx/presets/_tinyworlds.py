@@ -16,7 +16,20 @@ def tinyworlds(
     muon_momentum: float = 0.95,
     muon_backend_steps: int = 5,
 ) -> Recipe:
-    """AdamW, or sum-form Muon beside it; 5 % warm-up, then a cosine to 1 % of the peak."""
+    """Return AdamW, or sum-form Muon beside it; 5 % warm-up, then a cosine to 1 % of the peak.
+
+    Args:
+        learning_rate: The peak learning rate.
+        n_updates: The run's length.
+        optimizer: `"adamw"` or `"muon"`.
+        muon_momentum: Muon's momentum.
+        muon_backend_steps: The number of Newton-Schulz iterations.
+
+    Examples:
+        >>> recipe = tinyworlds(learning_rate=1e-3, n_updates=1000, optimizer="muon")
+        >>> print(recipe.groups[0].algorithm)
+        Muon(form='sum')
+    """
     total = checks.integer("n_updates", n_updates, least=1)
     schedule = schedules.warmup_cosine(
         checks.non_negative("learning_rate", learning_rate),

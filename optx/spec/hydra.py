@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from typing import Any
 
-from optx.spec.errors import OptxError
+from optx.spec.errors import OptxError, first_line
 
 
 def is_config(value: object) -> bool:
@@ -24,11 +24,6 @@ def plain(name: str, value: Any) -> Any:
     except OmegaConfBaseException as error:
         place = f"{name}: {error.full_key}" if error.full_key else name
         raise OptxError(f"{place}: {first_line(error)}") from None
-
-
-def first_line(error: Exception) -> str:
-    """OmegaConf's message, without the lines of context that it appends."""
-    return str(error).partition("\n")[0]
 
 
 def _unwrapped(node: Any, sequence: type = list) -> Any:

@@ -34,6 +34,11 @@ class Group:
         start_step: It is frozen until this step. Its bias correction counts from there, while its
             schedules count from step 0.
         cautious_decay: Whether only those elements decay that the step also moves toward 0.
+
+    Examples:
+        >>> import optx
+        >>> head = Group(optx.AdamW(), where=optx.Name("^head"), lr_scale=10)
+        >>> rest = Group(optx.AdamW(), weight_decay=0.1, start_step=200)
     """
 
     algorithm: Algorithm
@@ -104,6 +109,13 @@ class Recipe:
             for float64 parameters.
         notes: Oddities that a user of the recipe should know.
         layer_decay: What `with_layer_decay` set.
+
+    Examples:
+        >>> import optx
+        >>> rate = optx.schedules.warmup_cosine(3e-4, total_steps=1000, warmup_steps=100)
+        >>> recipe = Recipe([Group(optx.AdamW(), weight_decay=0.1)], rate, decay=optx.Ndim(min=2))
+        >>> Recipe.from_dict(recipe.to_dict()) == recipe
+        True
     """
 
     groups: Sequence[Group]
@@ -146,7 +158,7 @@ class Recipe:
     def with_layer_decay(
         self, factor: float, *, layer: str = LAYER, embeddings: Selector = EMBEDDINGS
     ) -> "Recipe":
-        """The same recipe with layer-wise learning-rate decay, as in BEiT and timm.
+        """Return the same recipe with layer-wise learning-rate decay, as in BEiT and timm.
 
         The last layer's rate is multiplied by `factor`, that of the one before by `factor²`, and
         so on down to the embeddings. What is neither, such as the head, keeps its rate.
@@ -159,7 +171,7 @@ class Recipe:
         return replace(self, layer_decay=LayerDecay(factor, layer, embeddings))
 
     def to_dict(self) -> dict[str, Any]:
-        """The recipe as dicts, lists, strings and numbers, with a format version."""
+        """Return the recipe as dicts, lists, strings and numbers, with a format version."""
         from optx.spec.io import recipe_format
 
         return recipe_format.encode(self)

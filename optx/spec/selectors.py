@@ -47,7 +47,17 @@ def selector(name: str, value: object) -> Selector:
 @checks.checked_keywords
 @dataclass(frozen=True)
 class Name(Selector):
-    """Searches the torch spelling, such as `blocks.0.attn.q.weight`, for a regular expression."""
+    """Searches the torch spelling, such as `blocks.0.attn.q.weight`, for a regular expression.
+
+    Attributes:
+        regex: A pattern of Python's `re`, which may match anywhere in the name.
+
+    Examples:
+        >>> import numpy as np, optx
+        >>> params = {"head": {"kernel": np.ones((2, 2)), "bias": np.ones(2)}}
+        >>> optx.wd_mask(params, no_decay=Name("bias$"))
+        {'head': {'bias': False, 'kernel': True}}
+    """
 
     regex: str
 
@@ -63,7 +73,17 @@ class Name(Selector):
 
 @dataclass(frozen=True, init=False)
 class Key(Selector):
-    """Any whole component of the Flax spelling, such as `("blocks", "0", "q", "kernel")`."""
+    """Any whole component of the Flax spelling, such as `("blocks", "0", "q", "kernel")`.
+
+    Attributes:
+        keys: A parameter is picked if it has one of these.
+
+    Examples:
+        >>> import numpy as np, optx
+        >>> params = {"head": {"kernel": np.ones((2, 2)), "bias": np.ones(2)}}
+        >>> optx.wd_mask(params, no_decay=Key("bias", "scale"))
+        {'head': {'bias': False, 'kernel': True}}
+    """
 
     keys: tuple[str, ...]
 
@@ -86,7 +106,18 @@ class Key(Selector):
 @checks.checked_keywords
 @dataclass(frozen=True)
 class Ndim(Selector):
-    """Logical tensors with `min` to `max` dimensions, both included."""
+    """Logical tensors with `min` to `max` dimensions, both included.
+
+    Attributes:
+        min: The fewest dimensions.
+        max: The most, or `None` for no limit.
+
+    Examples:
+        >>> import numpy as np, optx
+        >>> params = {"head": {"kernel": np.ones((2, 2)), "bias": np.ones(2)}}
+        >>> optx.wd_mask(params, no_decay=Ndim(max=1))
+        {'head': {'bias': False, 'kernel': True}}
+    """
 
     min: int = 0
     _: KW_ONLY
@@ -102,7 +133,9 @@ class Ndim(Selector):
         return self.min <= ndim and (self.max is None or ndim <= self.max)
 
     def __repr__(self) -> str:
-        bounds = [f"min={self.min}"] * bool(self.min) + [f"max={self.max}"] * (self.max is not None)
+        bounds = [f"min={self.min}"] if self.min else []
+        if self.max is not None:
+            bounds.append(f"max={self.max}")
         return f"Ndim({', '.join(bounds)})"
 
 

@@ -53,6 +53,15 @@ def clip_grad_norm(max_norm: float | jax.Array) -> optax.GradientTransformation:
     """Scale gradients by `min(1, max_norm / (norm + 1e-6))`, as torch's `clip_grad_norm_` does.
 
     `optax.clip_by_global_norm` is the same without the 1e-6.
+
+    Args:
+        max_norm: The limit of the gradients' global norm.
+
+    Examples:
+        >>> tx, grads = clip_grad_norm(1.0), jnp.array([3.0, 4.0])
+        >>> clipped, _ = tx.update(grads, tx.init(grads))
+        >>> print(f"{clipped[0]:.2f} {clipped[1]:.2f}")
+        0.60 0.80
     """
     if not isinstance(max_norm, jax.Array):
         checks.positive("max_norm", max_norm)

@@ -25,11 +25,16 @@ def wd_mask(
     no_decay: Iterable[str] | Selector = NO_DECAY_KEYS,
     layout: Layout | None = None,
 ) -> Any:
-    """A tree like `params` that is `True` where a leaf decays. Use it as `mask=optx.wd_mask`.
+    """Return a tree like `params` that is `True` where a leaf decays, for `mask=optx.wd_mask`.
 
     A leaf is spared if any whole component of its path, at any depth, is in `no_decay`. Keys
     read the raw path, exactly as in Flax, unless there is a `layout`. A selector that has more
     than keys reads the logical tensors.
+
+    Args:
+        params: The parameters.
+        no_decay: The keys to spare, or a selector.
+        layout: How the tree maps to logical tensors.
 
     Examples:
         >>> wd_mask({"mlp": {"kernel": 1.0, "bias": 1.0}, "gate": {"kernel": 1.0}})

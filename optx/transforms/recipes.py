@@ -15,9 +15,13 @@ from optx.transforms.trees import describe_model
 
 @checks.checked_keywords
 def build(recipe: Recipe, *, layout: Layout | None = None) -> optax.GradientTransformationExtraArgs:
-    """The recipe as an Optax transformation: clipping, schedule, decay and all.
+    """Return the recipe as an Optax transformation: clipping, schedule, decay and all.
 
     Its `update` needs `params`. Masks and labels are worked out from the tree it is given.
+
+    Args:
+        recipe: The recipe.
+        layout: How the tree maps to logical tensors.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -33,8 +37,18 @@ def build(recipe: Recipe, *, layout: Layout | None = None) -> optax.GradientTran
 
 @checks.checked_keywords
 def explain(recipe: Recipe, params: Any, *, layout: Layout | None = None) -> Plan:
-    """What the recipe does with each logical tensor. `jax.eval_shape` parameters will do.
+    """Return a plan of what the recipe does with each logical tensor. It prints as a table.
 
-    So will an NNX module or all of linen's variables; their statistics are not trained.
+    Args:
+        recipe: The recipe.
+        params: The parameters, or their `jax.eval_shape`. An NNX module or all of linen's variables
+            will do too; their statistics are not trained.
+        layout: How the tree maps to logical tensors.
+
+    Examples:
+        >>> import numpy as np, optx
+        >>> plan = explain(optx.presets.irodori(), {"up": {"kernel": np.ones((4, 8))}})
+        >>> print(plan["up.weight"].algorithm)
+        Muon(adjust_lr='match_rms_adamw')
     """
     return plan_leaves(check_recipe(recipe), describe_model(params), check_layout(layout))

@@ -97,10 +97,19 @@ def _state_types(state: object) -> list[str]:
 
 
 def metrics(opt_state: Any, recipe: Recipe | None = None) -> dict[str, jax.Array]:
-    """The last update's `learning_rate` and `grad_norm`, for logging.
+    """Return the last update's `learning_rate` and `grad_norm`, for logging. It works under `jit`.
 
-    It finds our state inside chains, wrappers and `nnx.Optimizer.opt_state`, and works under `jit`.
-    With the `recipe`, it adds each group's rate and scheduled settings, as `group0/learning_rate`.
+    Args:
+        opt_state: Any state that holds ours: a chain's, a wrapper's or `nnx.Optimizer.opt_state`.
+        recipe: With it, each group's rate and scheduled settings are added, under names such as
+            `group0/learning_rate`.
+
+    Examples:
+        >>> import optx
+        >>> tx, params = optx.sgd(0.5), jnp.array([3.0, 4.0])
+        >>> _, state = tx.update(params, tx.init(params), params)
+        >>> {name: float(x) for name, x in metrics(state).items()}
+        {'learning_rate': 0.5, 'grad_norm': 5.0}
     """
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, State))
     states = [node for node in nodes if isinstance(node, State)]

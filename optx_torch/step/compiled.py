@@ -8,6 +8,7 @@ from typing import cast
 import torch
 
 from optx.spec.algorithms import Adam, Algorithm, Settings
+from optx.spec.errors import first_line
 from optx_torch.step.buckets import GRADIENT, PARAMETER, Bucket, Clip, widened
 from optx_torch.step.ops import TorchOps
 
@@ -61,7 +62,7 @@ def statistic_sums(
         return torch.stack([kernel(flat, scalars) for flat in flats])
     except Exception as error:  # No C++ compiler, most often.
         if None not in _kernels.values():
-            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            reason = f"{type(error).__name__}: {first_line(error)}"
             warnings.warn(
                 f"torch.compile failed ({reason}), so {type(bucket.algorithm).__name__} goes on "
                 "with the same results, but more slowly",

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from optx.spec.errors import OptxError
+from optx.spec.errors import OptxError, first_line
 
 
 class UserCodeError(OptxError):
@@ -41,7 +41,7 @@ def failure(culprit: str, when: str, error: Exception, advice: str = "") -> User
     ]
     frames = [frame for frame in frames if Path(frame.filename).name != "contextlib.py"]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    message = next(iter(str(error).strip().splitlines()), "")
+    message = first_line(error)
     text = f"{culprit} raised {type(error).__name__} {when}{place}"
     return UserCodeError(f"{text}: {message}{advice}" if message else text + advice)
 

@@ -60,6 +60,15 @@ def check(
     Raises:
         OptxError: If the parameters cannot be paired, or if either side raises. The message then
             names the side and the step.
+
+    Examples:
+        >>> import optax
+        >>> model, params = torch.nn.Linear(2, 3, bias=False), {"kernel": np.ones((2, 3))}
+        >>> def make_optimizer(model):
+        ...     return torch.optim.AdamW(model.parameters(), 1e-3)
+        >>> (finding,) = check(model, make_optimizer, params, optax.adamw(1e-3)).findings
+        >>> finding.cause, finding.torch_value, finding.jax_value
+        ('weight_decay', 0.01, 0.0001)
     """
     total = None if total_steps is None else checks.integer("total_steps", total_steps, least=1)
     clip_norm = checks.optional(checks.positive)("torch_clip_norm", torch_clip_norm)

@@ -39,14 +39,14 @@ class Scales:
     """Those of them whose norm the two sides guard differently against 0."""
 
 
-def _values(rng: np.random.Generator, size: int) -> Array:
+def starting_values(rng: np.random.Generator, size: int) -> Array:
     return np.asarray(rng.uniform(0.25, 1.0, size) * rng.choice([-1, 1], size))
 
 
 def opening(kind: str, size: int, steps: int, scales: Scales) -> tuple[Array, Array]:
     """Starting values, and gradients as `(steps, size)`. Only the `large` ones get clipped."""
     rng = np.random.default_rng([3, OPENING_KINDS.index(kind)])
-    values, grads = _values(rng, size), rng.normal(size=(steps, size))
+    values, grads = starting_values(rng, size), rng.normal(size=(steps, size))
     if kind == "tiny":
         grads *= 10 ** rng.uniform(-12, -5, size)
         return 0 * values, grads * min(1, scales.unclipped / np.linalg.norm(grads, axis=1).max())
@@ -70,7 +70,7 @@ def whole_run(
     in each of which a setting shows at the very step at which it changes.
     """
     rng = np.random.default_rng([6, WHOLE_RUN_KINDS.index(kind)])
-    values, element_scales = _values(rng, tensors.size), np.ones(tensors.size)
+    values, element_scales = starting_values(rng, tensors.size), np.ones(tensors.size)
     for name, where in tensors.slices.items():
         if name not in scales.orthogonalized:  # There, faint elements would only add noise.
             faint = rng.permutation(np.arange(where.start, where.stop))[::4]

@@ -14,7 +14,7 @@ def about_stand_ins(stand_ins: StandIns, trial: Trial) -> list[str]:
     proof = (
         "the same operations"
         if stand_ins.likeness is Likeness.SAME_OPERATIONS
-        else ("the same formulas of the shapes")
+        else "the same formulas of the shapes"
     )
     notes = [f"The run used small stand-ins, on which both sides use {proof} as at the real sizes."]
     if not stand_ins.sides[0].real_groups:

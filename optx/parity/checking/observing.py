@@ -8,6 +8,7 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.checking.comparison import guard_allowance
+from optx.parity.checking.gradients import starting_values
 from optx.parity.checking.probes import LIMIT_PRECISION, Side
 from optx.parity.checking.runners.jax_side import JaxSide
 from optx.parity.checking.runners.torch_side import TorchSide
@@ -34,10 +35,6 @@ _PERIOD, _MOST_GRADIENTS = 211, 10_000_000
 
 def _watched(count: int, most: int) -> Array:
     return np.sort(np.random.default_rng(9).permutation(count)[:most])
-
-
-def _values(rng: np.random.Generator, size: int) -> Array:
-    return np.asarray(rng.uniform(0.25, 1.0, size) * rng.choice([-1, 1], size))
 
 
 def _observed(
@@ -131,7 +128,7 @@ class Openings:
             own *= self._norm / np.linalg.norm(own, axis=1).max()
             if many_sizes and own.shape[1] == 1:
                 own *= _FAINTEST ** rng.uniform(0.3, 1)
-        values = magnitude * _values(rng, self.space.size)
+        values = magnitude * starting_values(rng, self.space.size)
         return grads, values, self.side.respond(grads, values)
 
     def observe(self, name: str) -> Observed:
@@ -159,7 +156,7 @@ class WholeRun:
         self.tensors, self.steps, rng = tensors, steps, np.random.default_rng(10)
         period = min(steps, _PERIOD, max(_MOST_GRADIENTS // tensors.size, 7))
         self.grads = rng.normal(size=(period, tensors.size)) * rng.uniform(0.3, 1, (period, 1))
-        self.values = _values(rng, tensors.size)
+        self.values = starting_values(rng, tensors.size)
         blurred = {tensors.of[name] for name in matrices}
         for name, where in tensors.slices.items():
             if name not in blurred:  # Faint gradients show ε, if no L2 decay joins them.

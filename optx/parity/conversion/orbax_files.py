@@ -16,8 +16,7 @@ import orbax.checkpoint as ocp
 from optx.parity.adapters import saved_trees
 from optx.parity.adapters.optax_state import Path as TreePath
 from optx.parity.adapters.optax_state import plain
-from optx.parity.conversion.torch_files import first_line
-from optx.spec.errors import OptxError
+from optx.spec.errors import OptxError, first_line
 
 _POLLING_SECONDS = 0.5
 
@@ -79,7 +78,7 @@ def _as_os_error(error: Exception) -> OSError:
             return cause
         if code := re.search(r"(?:OS error |os_error_code=')(\d+)", str(cause)):
             return OSError(int(code[1]), os.strerror(int(code[1])))
-    return OSError(first_line(error))
+    return OSError(first_line(error) or type(error).__name__)
 
 
 def _wait_for_writes(folder: Path) -> None:

@@ -95,9 +95,9 @@ def placements(
                 found.spare.append(held.position)
     if problems:
         text = "; ".join(f"{what}: {listing(names, 4)}" for what, names in problems.items())
-        advice = ". Pass tx=, so that its state can be found by what it does"
-        can_try = behaviour is None and any(survey.unrecognised)
-        raise OptxError(f"the two optimizers keep different state; {text}{advice * can_try}")
+        if behaviour is None and any(survey.unrecognised):
+            text += ". Pass tx=, so that its state can be found by what it does"
+        raise OptxError(f"the two optimizers keep different state; {text}")
 
     orders = itertools.product(*(itertools.permutations(case.trees) for case in undecided))
     choices = list(itertools.islice(orders, _MOST_TRIES + 1))

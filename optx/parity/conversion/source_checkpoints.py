@@ -168,9 +168,8 @@ def _for(member: Member, moments: Moments) -> Moments:
 
 def _state_dicts(state: Any) -> list[Mapping[str, Any]]:
     if isinstance(state, Mapping) and "param_groups" not in state:
-        state = list(
-            state.values()
-        )  # irodori's {"muon", "aux"}, or Composer's {class name: state}.
+        # irodori's {"muon", "aux"}, or Composer's {class name: state}.
+        state = list(state.values())
     parts = as_list(state)
     if not parts or not all(
         isinstance(p, Mapping) and {"state", "param_groups"} <= set(p) for p in parts

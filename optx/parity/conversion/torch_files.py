@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from optx.spec.errors import OptxError, listing
+from optx.spec.errors import OptxError, first_line, listing
 from optx_torch.model import describe
 
 _KEYS = {
@@ -18,10 +18,6 @@ _KEYS = {
         *("schedulers", "lr_schedulers"),
     ),
 }
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).splitlines()), type(error).__name__)
 
 
 def read(source: Path) -> tuple[dict[str, Any], list[str]]:
@@ -35,7 +31,8 @@ def read(source: Path) -> tuple[dict[str, Any], list[str]]:
         ) from None
     except Exception as error:
         raise OptxError(
-            f"{source}: it is not a readable torch checkpoint (is it cut off?): {first_line(error)}"
+            f"{source}: it is not a readable torch checkpoint (is it cut off?): "
+            f"{first_line(error) or type(error).__name__}"
         ) from None
     saved = saved if isinstance(saved, Mapping) else {}
     if isinstance(saved.get("state"), Mapping) and "optimizers" in saved["state"]:  # Composer

@@ -1,7 +1,6 @@
 """The probe step with which a conversion proves itself, on copies and a tensor at a time."""
 
 import copy
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,8 +15,9 @@ from optx.parity.adapters.torch_state import Member
 from optx.parity.adapters.user_code import failure, undisturbed
 from optx.parity.arrays import Array, to_numpy, to_tensor
 from optx.parity.conversion.jax_probe import sample_positions
+from optx.parity.fitting.candidates import traits
 from optx.spec import contract
-from optx.spec.algorithms import Algorithm, Muon, Ops, reach, running
+from optx.spec.algorithms import Algorithm, reach, running
 from optx.spec.errors import OptxError, listing
 from optx_torch import RecipeOptimizer
 from optx_torch.parallel import shards
@@ -135,24 +135,8 @@ def update_from(member: Member, moments: Moments, values: Array, g: float, count
     )
 
 
-class _Watching(Ops):
-    has_orthogonalized = False
-
-    def orthogonalize(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        self.has_orthogonalized = True
-        return x
-
-
-@functools.lru_cache(64)
 def _orthogonalizes(algorithm: Algorithm) -> bool:
-    if isinstance(algorithm, Muon) or reach(algorithm) != "anything":
-        return isinstance(algorithm, Muon)
-    ops, x = _Watching(), np.ones((2,) * max(2, algorithm.min_ndim))
-    slots = running.slots_of(algorithm, x.shape)
-    state = {name: np.ones(x.shape if s.shape is None else s.shape) for name, s in slots.items()}
-    with np.errstate(all="ignore"):
-        running.run(algorithm, ops, x, state, x, running.settings_on_host(algorithm, 1, 1.0, 0.0))
-    return ops.has_orthogonalized
+    return traits(algorithm, (2,) * max(2, algorithm.min_ndim)).orthogonalizes
 
 
 class ProbeResult:

@@ -1,7 +1,6 @@
 """Copy a model's weights and state from one framework to the other."""
 
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -22,18 +21,7 @@ _WRAPPED = "module."
 
 
 class LeftBehindWarning(UserWarning):
-    """Some tensors have no twin, so they were not copied.
-
-    Attributes:
-        source: The names of those in the model that was read.
-        target: The names of those in the model that was written, which are as they were.
-    """
-
-    def __init__(
-        self, message: str, source: Iterable[str] = (), target: Iterable[str] = ()
-    ) -> None:
-        super().__init__(message)
-        self.source, self.target = list(source), list(target)
+    """Some tensors have no twin, so they were not copied."""
 
 
 @checks.checked_keywords
@@ -146,7 +134,7 @@ def _warn_of_the_rest(
         sentences.append("Set n_averaged: while it is 0, update_parameters overwrites the average.")
     if sentences:
         # Past the public function and its check of keywords.
-        warnings.warn(LeftBehindWarning(" ".join(sentences), behind, stale), stacklevel=4)
+        warnings.warn(" ".join(sentences), LeftBehindWarning, stacklevel=4)
 
 
 def require_values(arrays: Any, what: str) -> None:

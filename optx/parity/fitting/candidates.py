@@ -166,15 +166,6 @@ class _Watching(Ops):
         return batch
 
 
-def fresh_state(algorithm: Algorithm, p: Array) -> dict[str, Array]:
-    return {
-        name: p
-        if slot.start == "parameter"
-        else np.full(p.shape if slot.shape is None else slot.shape, slot.start)
-        for name, slot in running.slots_of(algorithm, p.shape).items()
-    }
-
-
 @functools.lru_cache(4096)
 def traits(algorithm: Algorithm, shape: Shape) -> Traits:
     ops = _Watching()
@@ -182,7 +173,7 @@ def traits(algorithm: Algorithm, shape: Shape) -> Traits:
 
     def two_steps(x: Array, lr: float, weight_decay: float) -> Array:
         try:
-            state = fresh_state(algorithm, x[0, ...])
+            state = running.fresh_state(algorithm, x[0, ...])
             for t in (1, 2):
                 h = running.settings_on_host(algorithm, t, lr**t, weight_decay)
                 update, state = running.run(algorithm, ops, x[t - 1, ...], state, x[0, ...], h)

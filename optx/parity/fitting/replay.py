@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from optx.parity.arrays import Array
-from optx.parity.fitting.candidates import fresh_state, traits
+from optx.parity.fitting.candidates import traits
 from optx.parity.fitting.observed import Observed
 from optx.spec.algorithms import Algorithm, Ops, Settings, running
 from optx.spec.algorithms.base import State
@@ -102,7 +102,7 @@ class Replay:
         self._unfitted = {name: getattr(algorithm, name) for name in own}
 
     def start(self) -> States:
-        return [fresh_state(self.algorithm, np.asarray(p)) for p in self.seen.values]
+        return [running.fresh_state(self.algorithm, np.asarray(p)) for p in self.seen.values]
 
     def predict(
         self, states: States, step: int, values: Values, rate: float

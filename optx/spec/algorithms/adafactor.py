@@ -37,6 +37,11 @@ class Adafactor(Algorithm):
         relative_step: Whether the rate is multiplied by `min(10⁻², 1/√t)`, as `transformers` does
             in place of a rate; use it with a constant rate of 1.
         warmup_init: Whether `10⁻⁶·t` takes the place of that `10⁻²`.
+
+    Examples:
+        >>> import optx
+        >>> print(optx.Group(Adafactor(form="transformers"), weight_decay=0.1).algorithm)
+        Adafactor(form='transformers')
     """
 
     min_dim_size_to_factor: int = 128

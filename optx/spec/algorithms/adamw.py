@@ -79,6 +79,8 @@ class Adam(Algorithm):
 class AdamW(Adam):
     """`p ← p(1 - ηλ) - η·m̂/(√v̂ + ε)`, as `torch.optim.AdamW` and `optax.adamw`.
 
+    It is from Loshchilov and Hutter, arXiv:1711.05101.
+
     Attributes:
         b1: The decay of `m`, the average of the gradients.
         b2: The decay of `v`, the average of their squares.
@@ -86,6 +88,11 @@ class AdamW(Adam):
         decay_by: `"schedule"` decays by `(η/η₀)λ`, as Composer's `DecoupledAdamW`. `"gradient"` is
             L2 decay, as `torch.optim.Adam`: `λp` joins the gradient, after clipping.
         nesterov: Whether `m̂` looks a step ahead, as in `optax.nadamw`.
+
+    Examples:
+        >>> import optx
+        >>> print(optx.Group(AdamW(b2=0.95), weight_decay=0.1).algorithm)
+        AdamW(b2=0.95)
     """
 
     decay_by: str = "lr"

@@ -17,7 +17,18 @@ SMALLEST_RMS = 1e-3
 class AdamWScale(Adam):
     """flashT5's Adam, whose step grows with the parameter: `p ← (p - a·m/(√v + ε))(1 - ηλ)`.
 
-    `a = η·max(10⁻³, rms(p))·√(1 - β₂ᵗ)/(1 - β₁ᵗ)`; `correct_bias=False` drops the last factor.
+    `a = η·max(10⁻³, rms(p))·√(1 - β₂ᵗ)/(1 - β₁ᵗ)`, per tensor.
+
+    Attributes:
+        b1: The decay of `m`, the average of the gradients.
+        b2: The decay of `v`, the average of their squares.
+        eps: ε.
+        correct_bias: Whether `a` has its last factor.
+
+    Examples:
+        >>> import optx
+        >>> print(optx.Group(AdamWScale(eps=1e-8), weight_decay=0.1).algorithm)
+        AdamWScale(eps=1e-08)
     """
 
     eps: Hyper = hyper(1e-6, "non_negative")

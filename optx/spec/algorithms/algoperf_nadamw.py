@@ -18,6 +18,16 @@ class AlgoPerfNAdamW(Algorithm):
 
     `optax.nadamw`, which is `AdamW(nesterov=True)`, corrects `m` for the next step in its place.
     The two differ until `β₁ᵗ` has faded.
+
+    Attributes:
+        b1: The decay of `m`, the average of the gradients.
+        b2: The decay of `v`, the average of their squares.
+        eps: ε.
+
+    Examples:
+        >>> import optx
+        >>> print(optx.Group(AlgoPerfNAdamW(0.95), weight_decay=0.1).algorithm)
+        AlgoPerfNAdamW(b1=0.95)
     """
 
     b1: Hyper = hyper(0.9, "beta")

@@ -38,6 +38,14 @@ def hyper(default: float | None, within: str = "finite", *, optional: bool = Fal
         within: The values that it may take, at every step: `"beta"` for [0, 1), `"fraction"` for
             [0, 1], `"positive"`, `"non_negative"` or `"finite"`.
         optional: Whether it may also be `None`.
+
+    Examples:
+        >>> @dataclass(frozen=True)
+        ... class Damped(Algorithm):
+        ...     beta: float = hyper(0.9, "beta")
+        >>> Damped(1.5)
+        Traceback (most recent call last):
+        optx.spec.errors.OptxError: beta must be in [0, 1), got 1.5
     """
     within = checks.choice("within", within, _RANGES)
     return dataclasses.field(
@@ -207,4 +215,10 @@ def _with_tuples(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Frozen(Algorithm):
-    """No update, no decay, no state, and no part in the clipping norm."""
+    """No update, no decay, no state, and no part in the clipping norm.
+
+    Examples:
+        >>> import optx
+        >>> optx.Group(Frozen(), where=optx.Key("embedding")).algorithm
+        Frozen()
+    """

@@ -17,6 +17,16 @@ class Lamb(Algorithm):
     """`p ← p - η·(‖p‖/‖u‖)·u` with `u = m̂/(√v̂ + ε) + λp`, per tensor.
 
     The ratio is 1 where either norm is 0. It is `optax.lamb` (You et al., arXiv:1904.00962).
+
+    Attributes:
+        b1: The decay of `m`, the average of the gradients.
+        b2: The decay of `v`, the average of their squares.
+        eps: ε.
+
+    Examples:
+        >>> import optx
+        >>> print(optx.Group(Lamb(b2=0.99), weight_decay=0.1).algorithm)
+        Lamb(b2=0.99)
     """
 
     b1: Hyper = hyper(0.9, "beta")

@@ -16,6 +16,15 @@ class Lion(Algorithm):
     """`p ← p(1 - ηλ) - η·sign(β₁m + (1 - β₁)g)`, then `m ← β₂m + (1 - β₂)g`.
 
     It is `optax.lion` and `optimi.Lion` (Chen et al., arXiv:2302.06675).
+
+    Attributes:
+        b1: The weight of `m` inside the sign.
+        b2: The decay of `m`, the average of the gradients.
+
+    Examples:
+        >>> import optx
+        >>> print(optx.Group(Lion(0.95, b2=0.98), weight_decay=0.1).algorithm)
+        Lion(b1=0.95, b2=0.98)
     """
 
     b1: Hyper = hyper(0.9, "beta")

@@ -18,6 +18,7 @@ from optx.spec.algorithms.newton_schulz import (
 from optx.spec.algorithms.ops import Array, Ops
 from optx.spec.algorithms.registry import register
 
+ADJUSTMENTS = ("original", "match_rms_adamw")
 _OPTAX_GUARD = 1e-8
 
 
@@ -28,6 +29,8 @@ class Muon(Algorithm):
     """`p ← p(1 - ηλ) - η·k·NS(u)`: momentum, orthogonalised by a Newton-Schulz iteration.
 
     A tensor of more than two dimensions counts as `(rows, everything else)`.
+
+    It is from Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
 
     Attributes:
         momentum: The momentum's decay.
@@ -40,6 +43,11 @@ class Muon(Algorithm):
             `optax.contrib.muon`.
         ns_coefficients: `(a, b, c)` of `X ← aX + (bA + cA²)X` with `A = XXᵀ`, or one such triple
             for each iteration, or `"polar_express"` (Amsel et al., arXiv:2505.16932).
+
+    Examples:
+        >>> import optx
+        >>> print(optx.Group(Muon(0.9), where=optx.Ndim(min=2), weight_decay=0.1).algorithm)
+        Muon(momentum=0.9)
     """
 
     momentum: Hyper = hyper(0.95, "beta")
@@ -58,7 +66,7 @@ class Muon(Algorithm):
             self,
             nesterov=checks.flag,
             ns_steps=functools.partial(checks.integer, most=MOST_STEPS),
-            adjust_lr=checks.one_of("original", "match_rms_adamw"),
+            adjust_lr=checks.one_of(*ADJUSTMENTS),
             form=checks.one_of("torch", "sum", "optax"),
             ns_coefficients=check_coefficients,
         )

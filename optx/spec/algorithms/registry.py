@@ -23,6 +23,15 @@ def register(cls: _Class) -> _Class:
     """Make an `Algorithm` usable in recipes, and known in files by the name of its class.
 
     Loading a recipe file imports nothing, so import the module that registers its algorithms first.
+
+    Args:
+        cls: A subclass of `Algorithm` that is a frozen dataclass. It is returned as it is.
+
+    Examples:
+        >>> @register
+        ... class SignSGD(Algorithm):
+        ...     def update(self, ops, g, state, p, h):
+        ...         return ops.sign(g), state
     """
     if not isinstance(cls, type) or not issubclass(cls, Algorithm):
         raise checks.refuse("what register decorates", cls, "a subclass of optx.Algorithm")

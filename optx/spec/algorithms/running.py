@@ -145,3 +145,13 @@ def try_out(algorithm: Algorithm) -> None:
                 f"{type(algorithm).__name__}.update raised {type(error).__name__} on a trial "
                 f"tensor of shape {shape}: {error}"
             ) from error
+
+
+def fresh_state(algorithm: Algorithm, p: Array) -> dict[str, Array]:
+    """The state that a NumPy parameter starts with."""
+    return {
+        name: p
+        if slot.start == "parameter"
+        else np.full(p.shape if slot.shape is None else slot.shape, slot.start)
+        for name, slot in slots_of(algorithm, p.shape).items()
+    }

@@ -22,6 +22,11 @@ class SGD(Algorithm):
         dampening: d.
         decay_by: `"gradient"` is L2 decay, as in torch: `λp` joins the gradient, after clipping.
             `"lr"` decays by `ηλ` apart from the momentum, and `"schedule"` by `(η/η₀)λ`.
+
+    Examples:
+        >>> import optx
+        >>> print(optx.Group(SGD(0.9, nesterov=True), weight_decay=0.1).algorithm)
+        SGD(momentum=0.9, nesterov=True)
     """
 
     momentum: Hyper = hyper(0.0, "beta")

@@ -13,9 +13,20 @@ from optx.spec.algorithms.registry import register
 @checks.checked_keywords
 @dataclass(frozen=True, kw_only=True)
 class StableAdamW(Adam):
-    """AdamW at the rate `η / max(1, √mean(g² / max(v̂, ε²)))`, per tensor, as in optimi.
+    """AdamW at the rate `η / max(1, √mean(g² / max(v̂, ε²)))`, per tensor.
 
-    `decay_by="schedule"` is optimi's `decouple_lr=True`.
+    It is `optimi.StableAdamW` (Wortsman et al., arXiv:2304.13013).
+
+    Attributes:
+        b1: The decay of `m`, the average of the gradients.
+        b2: The decay of `v`, the average of their squares.
+        eps: ε.
+        decay_by: `"schedule"` decays by `(η/η₀)λ`, which is optimi's `decouple_lr=True`.
+
+    Examples:
+        >>> import optx
+        >>> print(optx.Group(StableAdamW(decay_by="schedule"), weight_decay=0.1).algorithm)
+        StableAdamW(decay_by='schedule')
     """
 
     b2: Hyper = hyper(0.99, "beta")
@@ -28,10 +39,8 @@ class StableAdamW(Adam):
 
     def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
         if type(self).update is not Adam.update:  # A subclass has a direction of its own.
-            factors, (direction, new) = (
-                self._measure(ops, g, state, p, h),
-                self.update(ops, g, state, p, h),
-            )
+            factors = self._measure(ops, g, state, p, h)
+            direction, new = self.update(ops, g, state, p, h)
         else:  # The mean is taken once for both.
             factors, new = self._measure(ops, g, state, p, h), moments(g, state, h)
             direction = self._direction(ops, g, new, h, factors)

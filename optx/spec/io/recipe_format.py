@@ -97,14 +97,9 @@ def _changed(node: Any, keys: list[str], value: Any, dotted: str) -> Any:
         ]
     if isinstance(node, dict) and (key in node or not rest):
         return node | {key: _changed(node.get(key), rest, value, dotted)}
-    known = (
-        map(str, range(len(node)))
-        if isinstance(node, list)
-        else map(str, node)
-        if isinstance(node, dict)
-        else None
-    )
-    hint = "what comes before it has no parts" if known is None else suggestion(key, known)
+    hint = "what comes before it has no parts"
+    if isinstance(node, list | dict):
+        hint = suggestion(key, map(str, node if isinstance(node, dict) else range(len(node))))
     raise OptxError(f"cannot set {dotted}, since there is no {key!r}: {hint}")
 
 

@@ -33,6 +33,13 @@ class Layout:
         fused: A tensor that torch stores whole, and its Flax parts in order:
             `{"attn.qkv": ("attn.q", "attn.k", "attn.v")}`. They join along their outputs.
         unpaired: What `optx.parity.match` could not pair. It has no effect on the mapping.
+
+    Examples:
+        >>> import numpy as np, optx
+        >>> params = {"blocks": {"kernel": np.ones((2, 4, 8))}}
+        >>> plan = optx.explain(optx.presets.irodori(), params, layout=Layout({"blocks": 0}))
+        >>> {name: entry.shape for name, entry in plan.items()}
+        {'blocks.0.weight': (8, 4), 'blocks.1.weight': (8, 4)}
     """
 
     stacked: Mapping[str, int] = field(default_factory=dict)

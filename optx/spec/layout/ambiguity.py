@@ -12,6 +12,7 @@ from optx.spec.plan import decide
 from optx.spec.recipe import Recipe
 from optx.spec.tensors import ADAPTER_KEYS, Tensor
 
+_MOST_LISTED = 12
 _USUAL_RANK = {"kernel": 2, "embedding": 2, "scale": 1, "bias": 1} | dict.fromkeys(ADAPTER_KEYS, 2)
 
 
@@ -29,7 +30,8 @@ def refuse_ambiguous(recipe: Recipe, blocks: Sequence[Block], layout: Layout) ->
     ]
     if unclear:
         rows = [f"  {view.leaf}  {view.leaf.shape}" for view in unclear]
-        rows[12:] = [f"  and {len(rows) - 12} more"] * (len(rows) > 12)
+        if len(rows) > _MOST_LISTED:
+            rows[_MOST_LISTED:] = [f"  and {len(rows) - _MOST_LISTED} more"]
         raise OptxError(
             "these leaves could be stacked layers, multi-head projections or convolutions, and "
             "the answer changes their update:\n"

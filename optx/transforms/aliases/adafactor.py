@@ -10,6 +10,7 @@ from optx.spec.algorithms import (
 )
 from optx.spec.layout import Layout
 from optx.transforms.aliases.arguments import (
+    Options,
     Scalar,
     ScalarOrSchedule,
     build,
@@ -40,10 +41,42 @@ def adafactor(
     kahan: bool = False,
     state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Return `optx.Adafactor` as an Optax optimizer.
+    """Return Adafactor as an Optax optimizer: `u = g/√v`, with `v` kept by rows and columns.
 
-    `weight_decay` and `mask` are Optax's `weight_decay_rate` and `weight_decay_mask`.
-    `min_dim_size_to_factor` sets the state's shapes, so it goes in `static_args`, as in Optax.
+    The step is `η·max(min_parameter_scale, rms(p))·u / max(1, rms(u)/clipping_threshold)`. It
+    equals `optax.adafactor` or `transformers.Adafactor` (Shazeer and Stern, arXiv:1804.04235).
+    Its numbers may be Optax schedules or traced values.
+
+    Args:
+        learning_rate: η.
+        weight_decay: λ, which Optax calls `weight_decay_rate`.
+        min_dim_size_to_factor: In Optax's form, the shortest axis that is factored. It sets the
+            state's shapes, so it goes in `static_args`, as in Optax.
+        decay_rate: `v` averages with the decay `1 - (t - decay_offset)^-decay_rate`.
+        decay_offset: A negative one starts later in that curve.
+        multiply_by_parameter_scale: Whether the step grows with the parameter.
+        clipping_threshold: The largest `rms(u)`, or `None`.
+        momentum: The decay of an average of the steps, or `None`.
+        eps: Is added to the squared gradient.
+        factored: Whether anything is factored.
+        form: `"optax"` factors the two longest axes, and decays by λ whatever the rate.
+            `"transformers"` factors the last two, and decays by λ times the scaled rate.
+        min_parameter_scale: The floor above.
+        relative_step: Whether the rate is multiplied by `min(10⁻², 1/√t)`.
+        warmup_init: Whether `10⁻⁶·t` takes the place of that `10⁻²`.
+        mask: What decays: a tree of flags, a function that makes one, or a selector.
+        cautious_decay: Whether only those elements decay that the step also moves toward 0.
+        layout: How the tree maps to logical tensors.
+        kahan: Whether 16-bit parameters keep what rounding takes from each update.
+        state_dtype: The dtype of the state. By default it is float32, or float64 for float64
+            parameters.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> tx, params = adafactor(0.1), {"bias": jnp.ones(())}
+        >>> updates, state = tx.update(params, tx.init(params), params)
+        >>> print(f"{updates['bias']:.3f}")
+        -0.100
     """
     algorithm = part(
         Adafactor,
@@ -61,13 +94,5 @@ def adafactor(
         relative_step=relative_step,
         warmup_init=warmup_init,
     )
-    return build(
-        [algorithm],
-        learning_rate,
-        weight_decay,
-        mask=mask,
-        cautious_decay=cautious_decay,
-        layout=layout,
-        kahan=kahan,
-        state_dtype=state_dtype,
-    )
+    options = Options(mask, cautious_decay, layout, kahan, state_dtype)
+    return build([algorithm], learning_rate, weight_decay, options)

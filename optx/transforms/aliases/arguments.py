@@ -33,6 +33,17 @@ class Part(NamedTuple):
     where: Selector = EVERYTHING
 
 
+class Options(NamedTuple):
+    """The arguments that every Optax-style function has."""
+
+    mask: Any
+    cautious_decay: bool
+    layout: Layout | None
+    kahan: bool
+    state_dtype: Any
+    peak_lr: Scalar | None = None
+
+
 def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray)
 
@@ -95,14 +106,9 @@ def build(
     parts: Sequence[Part],
     learning_rate: ScalarOrSchedule,
     weight_decay: ScalarOrSchedule,
-    *,
-    peak_lr: Scalar | None = None,
-    mask: Any,
-    cautious_decay: bool,
-    layout: Layout | None,
-    kahan: bool,
-    state_dtype: Any,
+    options: Options,
 ) -> optax.GradientTransformationExtraArgs:
+    mask, cautious_decay, layout, kahan, state_dtype, peak_lr = options
     # The recipe's rate and decay are 1, and are multiplied by the real ones, which may be traced.
     recipe = Recipe(
         [

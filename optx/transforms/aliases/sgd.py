@@ -11,6 +11,7 @@ from optx.spec.algorithms import (
 )
 from optx.spec.layout import Layout
 from optx.transforms.aliases.arguments import (
+    Options,
     Scalar,
     ScalarOrSchedule,
     build,
@@ -34,23 +35,39 @@ def sgd(
     kahan: bool = False,
     state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Return `optx.SGD` as an Optax optimizer. By default its decay is L2, as in torch.
+    """Return SGD as an Optax optimizer: `b ← μb + (1 - d)(g + λp)`, and `p ← p - ηb`.
 
-    The arguments that it shares with `adamw` are described there.
+    It equals `torch.optim.SGD` (Sutskever et al., "On the importance of initialization and
+    momentum in deep learning", 2013). Its numbers may be Optax schedules or traced values.
+
+    Args:
+        learning_rate: η.
+        weight_decay: λ, for the leaves that `mask` selects.
+        momentum: μ. With 0 there is no state.
+        nesterov: Whether the momentum looks a step ahead.
+        dampening: d. It must be 0 with `nesterov`.
+        decay_by: `"gradient"` is L2 decay, as above. `"lr"` decays by ηλ apart from the momentum,
+            and `"schedule"` by (η/η₀)λ.
+        peak_lr: η₀, for decay by the schedule. It is inferred from a Python number or from one of
+            `optx.schedules`, and from nothing else.
+        mask: What decays: a tree of flags, a function that makes one, or a selector.
+        cautious_decay: Whether only those elements decay that the step also moves toward 0.
+        layout: How the tree maps to logical tensors.
+        kahan: Whether 16-bit parameters keep what rounding takes from each update.
+        state_dtype: The dtype of the state. By default it is float32, or float64 for float64
+            parameters.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> tx, params = sgd(0.1, momentum=0.9, nesterov=True), {"bias": jnp.ones(())}
+        >>> updates, state = tx.update(params, tx.init(params), params)
+        >>> print(f"{updates['bias']:.3f}")
+        -0.190
     """
     if nesterov and isinstance(dampening, jax.Array):  # `inject_hyperparams` makes one of 0.
         dampening = 0.0 if isinstance(dampening, jax.core.Tracer) else float(dampening)
     algorithm = part(
         SGD, momentum=momentum, nesterov=nesterov, dampening=dampening, decay_by=decay_by
     )
-    return build(
-        [algorithm],
-        learning_rate,
-        weight_decay,
-        peak_lr=peak_lr,
-        mask=mask,
-        cautious_decay=cautious_decay,
-        layout=layout,
-        kahan=kahan,
-        state_dtype=state_dtype,
-    )
+    options = Options(mask, cautious_decay, layout, kahan, state_dtype, peak_lr)
+    return build([algorithm], learning_rate, weight_decay, options)

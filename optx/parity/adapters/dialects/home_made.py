@@ -18,6 +18,7 @@ from optx.parity.adapters.user_code import undisturbed
 from optx.parity.arrays import Array
 from optx.spec.algorithms import Algorithm, Frozen, Ops, Slot, registry, running
 from optx.spec.algorithms.base import Shape
+from optx.spec.algorithms.muon import ADJUSTMENTS
 from optx.spec.errors import OptxError
 
 _SHAPE = (6, 4)
@@ -31,7 +32,7 @@ _MOST_RENAMED = 2
 _FORMS = {
     "decay_by": ("lr", "gradient", "schedule"),
     "form": ("torch", "sum"),
-    "adjust_lr": ("original", "match_rms_adamw"),
+    "adjust_lr": ADJUSTMENTS,
 }
 
 
@@ -174,13 +175,7 @@ def _their_run(optimizer: Any, settings: Group) -> _Run:
 
 def _our_run(algorithm: Algorithm, decay: float) -> _Run:
     (p, gradients), updates = _inputs(), []
-    state = {
-        name: np.full(
-            _SHAPE if slot.shape is None else slot.shape,
-            p if slot.start == "parameter" else slot.start,
-        )
-        for name, slot in running.slots_of(algorithm, _SHAPE).items()
-    }
+    state = running.fresh_state(algorithm, p)
     decay = decay / (2 * _RATE) if algorithm.decays_by_schedule else decay
     for t, g in enumerate(gradients, 1):
         h = running.settings_on_host(algorithm, t, _RATE, decay)

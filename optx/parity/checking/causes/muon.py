@@ -5,9 +5,8 @@ from optx.parity.checking.causes import tolerances
 from optx.parity.checking.causes.curves import ratio
 from optx.parity.checking.causes.findings import Difference, rounded
 from optx.spec.algorithms import Muon
+from optx.spec.algorithms.muon import ADJUSTMENTS
 from optx.spec.algorithms.newton_schulz import matrix_shape
-
-_ADJUSTMENTS = ("original", "match_rms_adamw")
 
 
 def factor_difference(
@@ -47,6 +46,6 @@ def factor_difference(
     a, b = (name or f"{value:.4g}" for name, value in zip(names, (unit, unit * own), strict=True))
     sentence = f"Muon scales <tensors> by {a} in torch and by {b} in JAX, where rows are fan-out."
     fix = f"Scale Muon's update by {a}."
-    if adjust_lr := dict(zip(formulas, _ADJUSTMENTS, strict=False)).get(a):
+    if adjust_lr := dict(zip(formulas, ADJUSTMENTS, strict=False)).get(a):
         fix = f"Use optx.muon(adjust_lr={adjust_lr!r}), which sees the tensor as torch stores it."
     return Difference("muon_scale", "", sentence, rounded(unit), rounded(unit * own), fix), own

@@ -38,12 +38,8 @@ class TorchSide:
         *,
         real_groups: bool = False,
     ) -> None:
-        self.make, self.space, self.clip_norm, self.real_groups = (
-            make,
-            space,
-            clip_norm,
-            real_groups,
-        )
+        self.make, self.space, self.clip_norm = make, space, clip_norm
+        self.real_groups = real_groups
 
         def without_memory(_: str, p: torch.Tensor) -> torch.Tensor:
             dtype = torch.float64 if p.is_floating_point() or p.is_complex() else p.dtype

@@ -34,13 +34,13 @@ from optx.parity.pairing.matching import pair
 from optx.progress import Progress, progress_bar
 from optx.spec import checks
 from optx.spec.algorithms import SGD, Frozen
+from optx.spec.algorithms.muon import ADJUSTMENTS
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, check_layout
 from optx.spec.layout.blocks import resolve
 from optx.spec.recipe import Group, Recipe, scheduled_settings
 from optx.transforms.trees import describe
 
-_MUONS_FACTORS = ("original", "match_rms_adamw")
 _LONGER_BY = 5
 """How much longer the axes of a second set of stand-ins are."""
 _SAME_RATE = 1e-4
@@ -115,7 +115,7 @@ def _measure(sides: Sides, steps: int, progress: Progress) -> tuple[Measurement,
     measurement = Measurement(sides[1], steps, progress)
     trainings = measurement.trainings(steps)
     refuse_what_recipes_lack(trainings)
-    return measurement, [with_muons_factor(trainings, sides[1].space, x) for x in _MUONS_FACTORS]
+    return measurement, [with_muons_factor(trainings, sides[1].space, x) for x in ADJUSTMENTS]
 
 
 def _read(subject: Subject, progress: Progress) -> Recipe:

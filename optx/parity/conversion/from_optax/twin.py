@@ -24,14 +24,14 @@ _MODULES = {"kernel": _Linear, "embedding": _Embedding, "scale": _LayerNorm}
 
 
 def torch_twin(tensors: Iterable[Tensor]) -> nn.Module:
-    roles = {tuple(tensor.name.split(".")): tensor for tensor in tensors}
+    by_path = {tuple(tensor.name.split(".")): tensor for tensor in tensors}
 
     def module_at(path: tuple[str, ...]) -> nn.Module:
-        weight = roles.get((*path, "weight"))
+        weight = by_path.get((*path, "weight"))
         return _MODULES.get((weight and weight.role) or "", nn.Module)()
 
     modules = {(): module_at(())}
-    for (*path, key), tensor in roles.items():
+    for (*path, key), tensor in by_path.items():
         parent: nn.Module = modules[()]
         for depth in range(1, len(path) + 1):
             own = tuple(path[:depth])
