@@ -27,9 +27,8 @@ def global_norm(arrays: Iterable[Any]) -> jax.Array:
         (small[jax.typeof(x)] if x.size <= _SMALL else parts).append(x)
     for alike in small.values():
         parts += [jnp.stack(alike[i : i + _STACK]) for i in range(0, len(alike), _STACK)]
-    squares = [
-        jnp.sum(jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else x)) for x in map(widen, parts)
-    ]
+    # Not `x * x`: XLA would share that with Adam's second moment, and so write it to memory.
+    squares = [jnp.sum(jnp.abs(x) * jnp.abs(x)) for x in map(widen, parts)]
     return jnp.sqrt(jnp.sum(jnp.stack(squares))) if squares else jnp.zeros((), jnp.float32)
 
 

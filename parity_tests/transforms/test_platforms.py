@@ -54,3 +54,11 @@ def test_bias_corrections_keep_their_digits(beta, dtype, traced, x64):
         exact = -np.expm1(t * np.log(float(given)))
     got = np.broadcast_to(bias_correction(given, jnp.asarray(t), dtype), t.shape)
     np.testing.assert_allclose(got, exact, rtol=6 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("clip_norm", [None, 1.0])
+def test_the_gradients_norm_needs_no_copy_of_them_on_a_cpu(clip_norm):
+    tx = optx.build(recipe_for(optx.AdamW(), clip_norm=clip_norm))
+    params = unrolled(4, (512, 512), mesh_of(jax.devices("cpu"), (1,)), P())
+    step = step_of(tx).lower(params, state_of(tx, params), params)
+    assert step.compile().memory_analysis().temp_size_in_bytes < 4 * 512 * 512
