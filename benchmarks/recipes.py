@@ -21,11 +21,14 @@ def clip_norm(algorithm: str) -> float | None:
     return None if algorithm.endswith("unclipped") else 1.0
 
 
-def recipe(algorithm: str, state_dtype: str) -> optx.Recipe:
+def recipe(algorithm: str, state_dtype: str, *, in_torch: bool = False) -> optx.Recipe:
+    rule = ALGORITHMS[algorithm]
+    if in_torch and algorithm == "Adafactor":  # The form of its peer there.
+        rule = optx.Adafactor(form="transformers")
     where = optx.Ndim(min=2) & ~optx.Name("^embed") if algorithm == "Muon" else optx.Everything()
     return optx.Recipe(
         [
-            optx.Group(ALGORITHMS[algorithm], where=where, weight_decay=DECAY),
+            optx.Group(rule, where=where, weight_decay=DECAY),
             optx.Group(optx.AdamW(), weight_decay=DECAY),
         ],
         optx.schedules.constant(RATE),

@@ -112,7 +112,7 @@ def _peers(algorithm: str, shapes: Shapes) -> dict[str, Peer]:
 def contenders(algorithm: str, shapes: Shapes, dtype: str, peers: bool = True) -> list[Contender]:
     """Ours first. All keep their state in the parameters' dtype."""
     model = _model(shapes, dtype)
-    ours, _ = optx_torch.build(recipe(algorithm, dtype), model)
+    ours, _ = optx_torch.build(recipe(algorithm, dtype, in_torch=True), model)
     found = [_contender("optx", [ours], list(model.parameters()), None)]
     for name, make in _peers(algorithm, shapes).items() if peers else ():
         params: list[torch.Tensor] = list(_model(shapes, dtype).parameters())

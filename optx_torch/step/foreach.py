@@ -22,7 +22,17 @@ from optx.spec.algorithms import (
 )
 from optx_torch.parallel import shards
 from optx_torch.step import reductions
-from optx_torch.step.buckets import GRADIENT, PARAMETER, Arrays, Bucket, Clip, chunks, is_host, runs
+from optx_torch.step.buckets import (
+    GRADIENT,
+    PARAMETER,
+    Arrays,
+    Bucket,
+    Clip,
+    chunks,
+    is_host,
+    pieces,
+    runs,
+)
 from optx_torch.step.ops import TorchOps
 from optx_torch.step.widening import in_dtype, shape_runs
 
@@ -32,6 +42,7 @@ Means = Callable[[torch.Tensor], torch.Tensor]
 
 _OPS = TorchOps()
 _SMALLEST_PENDING_SCALE = 1e-6
+_MOST_CHUNKS_AT_ONCE = 4
 # `torch._foreach_*` is annotated for lists and tuples, and returns either.
 _torch: Any = torch
 
@@ -62,8 +73,18 @@ def update(bucket: Bucket, clip: Clip) -> None:
             sizes = torch.tensor([max(p.numel(), 1) for p in params], dtype=sums.dtype)
             return shards.total(sums, bucket.split) / sizes.to(sums.device, non_blocking=True)
 
+        if kind is Lamb and _outgrows_the_cache(bucket, run):
+            _lamb_in_pieces(bucket, bucket.part(run), clip, means)
+            continue
         with in_dtype(bucket.part(run), bucket.dtype) as arrays:
             _WITH_MEANS[kind](bucket, arrays, gradients(bucket, arrays, clip), means)
+
+
+def _outgrows_the_cache(bucket: Bucket, run: slice) -> bool:
+    """Whether the run is one large tensor on a CPU, whose state is stored without rounding."""
+    is_wide = all(xs[0].dtype == bucket.dtype for xs in bucket.arrays.values())
+    size = bucket.params[run.start].numel()
+    return bucket.on_host and is_wide and size > _MOST_CHUNKS_AT_ONCE * bucket.chunk_size
 
 
 def gradients(bucket: Bucket, arrays: Arrays, clip: Clip) -> Gradients:
@@ -154,12 +175,19 @@ def _adam_directions(
 ) -> tuple[Tensors, float]:
     """Update the moments. Returns temporaries and a number whose product is `m̂/(√v̂ + eps)`."""
     h = bucket.h
-    first, root = h.bias_correction["b1"], math.sqrt(h.bias_correction["b2"])
     accumulate(arrays["mu"], h.b1, grads, 1 - h.b1)
     _torch._foreach_mul_(arrays["nu"], h.b2)
     _torch._foreach_addcmul_(
         arrays["nu"], grads.tensors, grads.tensors, (1 - h.b2) * grads.scale**2
     )
+    return _from_the_moments(bucket, arrays, grads, eps)
+
+
+def _from_the_moments(
+    bucket: Bucket, arrays: Arrays, grads: Gradients, eps: float
+) -> tuple[Tensors, float]:
+    h = bucket.h
+    first, root = h.bias_correction["b1"], math.sqrt(h.bias_correction["b2"])
     below = _torch._foreach_sqrt(arrays["nu"])
     _torch._foreach_add_(below, eps * root)
     if type(bucket.algorithm) is AlgoPerfNAdamW:
@@ -214,9 +242,30 @@ def _lamb(bucket: Bucket, arrays: Arrays, grads: Gradients, means: Means) -> Non
     directions, scale = _adam_directions(bucket, arrays, grads, bucket.h.eps)
     _add_decay(bucket, params, directions, scale)
     squares = reductions.sums_of_squares([*params, *directions]).view(2, -1)
-    size, length = means(squares).sqrt().unbind()
-    ratios = torch.where(torch.minimum(size, length) == 0, scale, size / length)
+    ratios = _trust_ratios(means(squares), scale)
     _torch._foreach_add_(params, _scaled(directions, ratios), alpha=-bucket.h.lr)
+
+
+def _trust_ratios(mean_squares: torch.Tensor, scale: float) -> torch.Tensor:
+    size, length = mean_squares.sqrt().unbind()
+    return torch.where(torch.minimum(size, length) == 0, scale, size / length)
+
+
+def _lamb_in_pieces(bucket: Bucket, arrays: Arrays, clip: Clip, means: Means) -> None:
+    """Working out the direction twice is quicker than mapping fresh memory for all of it."""
+    whole = {name: x for name, (x,) in arrays.items()}
+    parts = [{name: [x] for name, x in part.items()} for part in pieces(whole, bucket.chunk_size)]
+    squares = []
+    for part in parts:
+        grads = gradients(bucket, part, clip)
+        directions, scale = _adam_directions(bucket, part, grads, bucket.h.eps)
+        _add_decay(bucket, part[PARAMETER], directions, scale)
+        squares.append(reductions.sums_of_squares([*part[PARAMETER], *directions]))
+    ratio = float(_trust_ratios(means(torch.stack(squares).sum(0)[:, None]), scale))
+    for part in parts:
+        directions, _ = _from_the_moments(bucket, part, Gradients((), 1.0), bucket.h.eps)
+        _add_decay(bucket, part[PARAMETER], directions, scale)
+        _torch._foreach_add_(part[PARAMETER], directions, alpha=-bucket.h.lr * ratio)
 
 
 _ELEMENTWISE: dict[type, Callable[..., None]] = {

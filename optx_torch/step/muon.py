@@ -45,7 +45,11 @@ def _batch_size(bucket: Bucket) -> int:
     like = bucket.params[0]
     if bucket.split is not None:
         return owners.batch_size(like)
-    return max(1, (SMALL_BATCH if bucket.on_host else BATCH_ELEMENTS) // max(like.numel(), 1))
+    elements = BATCH_ELEMENTS
+    if bucket.on_host:
+        # bfloat16 products are quick enough for the cost of each call to show.
+        elements = SMALL_BATCH * (4 if orthogonal.has_bfloat16(bucket.device) else 1)
+    return max(1, elements // max(like.numel(), 1))
 
 
 def _update_batch(matrices: Sequence[Matrix], clip: Clip, turn: int) -> None:

@@ -9,7 +9,7 @@ import torch
 from optx.spec.algorithms.newton_schulz import NewtonSchulz
 from optx_torch.step.buckets import working_dtype
 
-_SHORTEST_HALVED_SIDE = 256
+_SHORTEST_HALVED_SIDE, _SHORTEST_HALVED_BFLOAT16_SIDE = 256, 640
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,9 @@ def iterate(
 
     `may_write` allows products that work in place, which `vmap` cannot batch.
     """
-    halves = may_write and batch.is_cpu and batch.shape[1] >= _SHORTEST_HALVED_SIDE
+    is_narrow = batch.dtype == torch.bfloat16
+    shortest = _SHORTEST_HALVED_BFLOAT16_SIDE if is_narrow else _SHORTEST_HALVED_SIDE
+    halves = may_write and batch.is_cpu and batch.shape[1] >= shortest
     products = (_HalvedProducts if halves else _Products)(batch.dtype)
     x: torch.Tensor = iteration.run(products, batch, gram=batch.dtype == torch.float32)
     return x

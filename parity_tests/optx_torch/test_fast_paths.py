@@ -166,6 +166,7 @@ def test_muon_with_mirrored_products_equals_muon_with_whole_ones(shape, monkeypa
     recipe, gradients = recipe_for(optx.Muon()), twins.gradients(STEPS)
     expected = twins.run_torch(recipe, gradients)
     monkeypatch.setattr(optx_torch.step.orthogonal, "_SHORTEST_HALVED_SIDE", 2)
+    monkeypatch.setattr(optx_torch.step.orthogonal, "_SHORTEST_HALVED_BFLOAT16_SIDE", 2)
     for dtype in "float64", "float32":
         twins.assert_close(twins.run_torch(recipe, gradients, dtype), expected, STEPS, dtype)
 
