@@ -13,7 +13,8 @@ nav:
   - Algorithms: algorithms.md
   - Schedules: schedules.md
   - Write an algorithm: own-algorithms.md
-  - Presets and files: recipes.md
+  - Presets and config files: recipes.md
+  - Recipe files: recipe-files.md
   - Layouts: layouts.md
   - Pair two models: pairing.md
   - The parity contract: contract.md
@@ -24,6 +25,7 @@ nav:
   - Performance: performance.md
   - Architecture: architecture.md
   - API reference: api.md
+exclude_docs: "*.py"
 markdown_extensions:
   - pymdownx.superfences
 plugins:

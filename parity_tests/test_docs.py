@@ -1,12 +1,15 @@
 """The README's and the manual's examples run, and print what they are shown to print."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+from optx import schedules
 from optx.cli.main import app
+from optx.spec.algorithms.registry import ALGORITHMS
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,6 +28,24 @@ def test_the_examples_run(page, tmp_path, monkeypatch, register):
     for code in blocks(page, "python"):
         exec(code, namespace)
     assert "optx" in namespace
+
+
+def test_the_example_commands_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (commands,) = blocks("docs/commands.md", "sh")
+    for command in commands.splitlines():
+        assert CliRunner().invoke(app, command.split()[1:]).exit_code == 0
+    assert (tmp_path / "lr.png").is_file()
+
+
+def test_the_reference_leaves_out_no_algorithm_and_no_schedule():
+    algorithms = (ROOT / "docs/algorithms.md").read_text()
+    ours = [name for name, cls in ALGORITHMS.items() if cls.__module__.startswith("optx.")]
+    assert [name for name in ours if f"| `{name}` |" not in algorithms] == []
+
+    drawn = runpy.run_path(str(ROOT / "docs/images/schedules.py"))["examples"]()
+    assert set(drawn) == set(schedules.__all__) - {"Schedule"}
+    assert all(f"`{name}`" in (ROOT / "docs/schedules.md").read_text() for name in drawn)
 
 
 def test_the_readmes_report_is_real_and_so_is_its_fix(tmp_path):
