@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import optx
 import optx_torch
-from optx_torch.parallel.shards import whole
+from optx_torch.parallel.shards import full_tensor
 from optx_torch.trainer import RecipeTrainer
 from parity_tests.support.language_models import language_model
 from parity_tests.support.processes import run_ranks
@@ -32,7 +32,7 @@ TOKENS = torch.randint(32, (16, 8), generator=torch.Generator().manual_seed(0))
 
 
 def values(model):
-    return {name: whole(p).detach().clone() for name, p in model.named_parameters()}
+    return {name: full_tensor(p).detach().clone() for name, p in model.named_parameters()}
 
 
 def allow_fsdp_on_a_cpu():

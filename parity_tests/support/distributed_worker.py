@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import optx
 import optx_torch
-from optx_torch.parallel.shards import whole
+from optx_torch.parallel.shards import full_tensor
 from parity_tests.support.twins import REGISTERED, recipe_for
 
 STEPS = 4
@@ -81,8 +81,8 @@ def main(rank, folder):
                 second[2].load_state_dict(state["scheduler"])
                 advance(*second, range(2, STEPS), rows)
                 results[engine, name, str(dtype)] = {
-                    "straight": [whole(p).detach() for p in first[0].parameters()],
-                    "resumed": [whole(p).detach() for p in second[0].parameters()],
+                    "straight": [full_tensor(p).detach() for p in first[0].parameters()],
+                    "resumed": [full_tensor(p).detach() for p in second[0].parameters()],
                     "names": [n for g in second[1].param_groups for n in g["param_names"]],
                     "sharded_alike": all(
                         getattr(x, "placements", None) == getattr(p, "placements", None)
