@@ -5,13 +5,16 @@ INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 EXAMPLES := linen nnx_model sharded_jax plain_torch hf_trainer fsdp2 normuon speedrun \
 	lora_torch lora_nnx lightning_module
 
-.PHONY: demo test verdict-test tpu-test lint examples docs bench wheel-test lowest-test
+.PHONY: demo test slow-test verdict-test tpu-test lint examples docs bench wheel-test lowest-test
 
 demo: .venv/.product
 	$(BIN)/optx demo $(ARGS)
 
 test: .venv/.tools
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow" $(ARGS)
+
+slow-test: .venv/.tools
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
 verdict-test: .venv/.tools
 	$(BIN)/pytest --numprocesses 2 -rP parity_tests/parity/checking/test_verdict_property.py --draws 300 $(ARGS)

@@ -297,6 +297,7 @@ print(sys.modules["jax"].config.jax_platforms)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on the size of files")
 def test_a_full_disk_gets_one_message_and_no_accelerator_is_opened():
     Path("model.py").write_text(

@@ -158,6 +158,7 @@ def test_check(tx, status):
     assert "ZeroDivisionError on line 6" in result if status == 2 else result["ok"] == (status == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tinyworlds", "irodori", "echo", "flasht5", "modernbert", "blt"])
 def test_the_demo_trains_with_every_preset(name):
     switch = ["--switch-at", 10] if name == "irodori" else []

@@ -208,6 +208,7 @@ FUNCTIONS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda f: f.__name__)
 def test_inject_hyperparams_needs_no_static_args_for_numbers(function):
     has_momentum = function in (optx.sgd, optx.muon, optx.adafactor)

@@ -88,6 +88,7 @@ def test_muon_on_explicit_axes_outside_a_mesh_context():
         np.testing.assert_allclose(got[name], expected[name], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_ddp_and_fsdp2(tmp_path):
     command = [sys.executable, "-m", "parity_tests.support.distributed_worker"]

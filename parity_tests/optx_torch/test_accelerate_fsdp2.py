@@ -150,6 +150,7 @@ def plain_loop():
     return values(model)
 
 
+@pytest.mark.slow
 def test_sharding_takes_no_more_memory_than_with_adamw_and_resumes_bit_for_bit(tmp_path):
     expected = plain_loop()
     for result in run_ranks(__name__, 2, tmp_path):

@@ -215,6 +215,7 @@ def check_lacking_gradients(result):
         assert_same(result[case], stepped_alone(SHARDED, edit)[0])
 
 
+@pytest.mark.slow
 def test_four_ranks_take_one_processs_step_or_all_refuse(results):
     check_stages(results)
     for result in results:

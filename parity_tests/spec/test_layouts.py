@@ -44,6 +44,7 @@ def test_the_spellings_are_one_model(way):
     np.testing.assert_allclose(logits, model(torch.tensor(TOKENS)).detach(), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", LAYOUTS)
 @pytest.mark.parametrize("case", PRESETS)
 def test_every_preset_on_every_spelling(case, way, x64):
@@ -147,6 +148,7 @@ def flax_tree(model, layout):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_architectures(name, x64):
     torch.manual_seed(0)

@@ -18,6 +18,7 @@ from parity_tests.support.reports import report_on, run
 from parity_tests.support.twins import PRESETS, SMALL, Twins, preset, weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ports.FAULTS)
 def test_a_planted_fault_gets_its_cause_and_no_other(fault):
     report = report_on(fault)

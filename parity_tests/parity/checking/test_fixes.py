@@ -406,11 +406,13 @@ def apply(report, faulty, advice, mend):
     assert again.ok, f"{report}\n\n{again}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", CATALOGUE)
 def test_the_fix_of_a_fault_in_the_catalogue_mends_it(fault):
     apply(report_on(fault), ports.FAULTS[fault], *CATALOGUE[fault])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", OTHERS)
 def test_a_fault_gets_its_cause_and_a_fix_that_mends_it(fault):
     faulty, advice, mend = OTHERS[fault]

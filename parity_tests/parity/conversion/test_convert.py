@@ -57,6 +57,7 @@ def adamw():
     return optax.adamw(RATE, weight_decay=WD, mask=no_bias)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["unrolled", "scanned"])
 @pytest.mark.parametrize("case", [*PRESETS, "stock"])
 def test_20_steps_here_20_there_and_20_here_again(case, way, x64):

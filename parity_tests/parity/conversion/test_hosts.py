@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_arrays_that_span_two_processes(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -118,6 +118,7 @@ def as_steppers(made):
     return [Counting(part) if callable(part) else part for part in as_list(made)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETUPS)
 def test_the_recipe_makes_the_same_run(name):
     model, gradients = SMALL.model(), SMALL.gradients(30, "spiky")
