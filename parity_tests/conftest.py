@@ -1,16 +1,19 @@
+import gc
 import os
 from dataclasses import replace
 from importlib.metadata import version
 
 # Before JAX starts. The tests spend most of their time compiling, so unless XLA_FLAGS is set they
 # skip LLVM's optimisations. XLA's own simplifications, which can change results, still run.
-_QUICK = "--xla_backend_optimization_level=0"
+_QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if version("jaxlib").startswith("0.10."):
     _QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+# The tensors are tiny and the tests run in several processes, whose idle threads would spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import hypothesis
 import jax
@@ -23,7 +26,6 @@ import optx.transforms.tasks
 import optx_torch.step.orthogonal
 from optx.spec.algorithms import registry
 
-# The tensors are tiny, and the tests run in several processes.
 torch.set_num_threads(1)
 hypothesis.settings.register_profile(
     "seeded",
@@ -38,6 +40,11 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=20, help="set-ups in the verdict's property test")
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking through all the imported libraries again."""
+    gc.freeze()
 
 
 @pytest.fixture

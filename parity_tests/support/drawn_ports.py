@@ -304,13 +304,18 @@ def jax_side(port):
 
 def plain_errors(port):
     """Each step's worst error when both sides train on small gradients, and on large ones."""
+    twins, tx = port.twins, jax_side(port)
+
+    @jax.jit
+    def jax_step(params, state, grads):
+        updates, state = tx.update(twins.tree("float64", grads), state, params)
+        return optax.apply_updates(params, updates), state, updates
+
     with jax.enable_x64():
-        tx = jax_side(port)
-        update = jax.jit(tx.update)
-        return np.maximum(*(_plain_run(port, tx, update, norm) for norm in (0.1, 1e7)))
+        return np.maximum(*(_plain_run(port, tx, jax_step, norm) for norm in (0.1, 1e7)))
 
 
-def _plain_run(port, tx, update, norm):
+def _plain_run(port, tx, jax_step, norm):
     twins, rng = port.twins, np.random.default_rng(port.seed)
     model, params = twins.model("float64"), twins.tree("float64")
     make_optimizer, limit = torch_side(port)
@@ -332,8 +337,7 @@ def _plain_run(port, tx, update, norm):
             for _ in range(port.micro_steps)
         ]
         for grads in batches:
-            updates, state = update(twins.tree("float64", grads), state, params)
-            params = optax.apply_updates(params, updates)
+            params, state, updates = jax_step(params, state, grads)
         before = {name: p.detach().clone() for name, p in model.named_parameters()}
         for name, p in model.named_parameters():
             mean = torch.tensor(np.mean([grads[name] for grads in batches], axis=0))
