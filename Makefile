@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 EXAMPLES := linen nnx_model sharded_jax plain_torch hf_trainer fsdp2 normuon speedrun \
 	lora_torch lora_nnx lightning_module
 
-.PHONY: demo test slow-test verdict-test tpu-test lint examples docs bench wheel-test lowest-test
+.PHONY: demo test slow-test verdict-test tpu-test lint examples docs bench bench-test wheel-test lowest-test
 
 demo: .venv/.product
 	$(BIN)/optx demo $(ARGS)
@@ -42,6 +42,9 @@ bench: .venv/.tools
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 	$(BIN)/python -m benchmarks.migration $(filter --quick,$(ARGS))
 	$(BIN)/python -m benchmarks.pairing $(filter --quick,$(ARGS))
+
+bench-test: .venv/.tools
+	$(MAKE) bench ARGS=--quick
 
 wheel-test: .venv/.tools
 	PYTHON=$(PYTHON) bash .ci/wheel-test

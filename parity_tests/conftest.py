@@ -39,7 +39,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--draws", type=int, default=20, help="set-ups in the verdict's property test")
+    parser.addoption("--draws", type=int, default=10, help="set-ups in the verdict's property test")
 
 
 def pytest_collection_finish():

@@ -48,6 +48,7 @@ def test_the_reference_leaves_out_no_algorithm_and_no_schedule():
     assert all(f"`{name}`" in (ROOT / "docs/schedules.md").read_text() for name in drawn)
 
 
+@pytest.mark.slow
 def test_the_readmes_report_is_real_and_so_is_its_fix(tmp_path):
     example = ROOT / "examples/port.py"
     result = CliRunner().invoke(app, ["check", str(example)])

@@ -17,6 +17,7 @@ def rounded(values, dtype):
     return {n: np.asarray(v).astype(jnp.dtype(dtype)).astype("float32") for n, v in values.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(name, "bfloat16") for name in ("adamw", "stable", "scale", "muon")] + [("adamw", "float16")],

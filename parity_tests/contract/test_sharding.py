@@ -55,6 +55,7 @@ def slots_of(state):
     return [tree for tree in trees if tree is not None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
 @pytest.mark.parametrize("name", REGISTERED)
 def test_jax_meshes(name, axes, x64):

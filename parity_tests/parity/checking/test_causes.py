@@ -47,6 +47,7 @@ def test_a_decay_inside_the_trust_ratio_is_named():
     assert found == [("weight_decay", WD, 0.03)]
 
 
+@pytest.mark.slow
 def test_a_users_own_algorithm_gets_causes_for_its_numbers_flags_and_schedules(register):
     @register
     @dataclass(frozen=True)

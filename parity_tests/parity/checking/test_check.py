@@ -28,6 +28,7 @@ def test_a_planted_fault_gets_its_cause_and_no_other(fault):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("port", ports.CORRECT)
 def test_a_correct_port_gets_no_finding(port):
     report = run(**ports.CORRECT[port])

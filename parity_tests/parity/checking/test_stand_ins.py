@@ -86,6 +86,7 @@ class FactoredRms(torch.optim.Optimizer):
             p -= LR * p.grad / moment.sqrt()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(200, 210), (400, 410), (4000, 4100)])
 def test_a_second_moment_that_is_factored_from_a_size_on(shape):
     tx = optax.chain(optax.scale_by_factored_rms(), optax.scale(-LR))
@@ -130,6 +131,7 @@ def test_muon_from_stock_parts_at_any_size():
     assert [finding.cause for finding in report.findings] == ["learning_rate"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "verdict"), [(640, "same"), (16_384, "inconclusive")])
 def test_a_constant_that_fits_the_real_size_alone_is_no_fault(rows, verdict):
     report = run({"w": (rows, rows // 4)}, muon_and_adamw, ports.muon(factor=lambda i, o: 2.0))
@@ -174,6 +176,7 @@ class SlowerWhenLarge(AdamW):
         super().step()
 
 
+@pytest.mark.slow
 def test_a_torch_optimizer_that_looks_at_sizes():
     make = lambda model: SlowerWhenLarge(ports.groups(model))  # noqa: E731
     assert run({"w": (400, 300)}, make, ports.adamw()).verdict == "different"
@@ -181,6 +184,7 @@ def test_a_torch_optimizer_that_looks_at_sizes():
     assert run({"w": (8192, 8192)}, make, ports.adamw()).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_looks_at_sizes_later_on():
     def make(model):
         optimizer = ports.torch_adamw(model)

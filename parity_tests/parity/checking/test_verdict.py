@@ -69,6 +69,7 @@ def muon_momentum(length):
     return ports.muon(optax.inject_hyperparams(average)(at))
 
 
+@pytest.mark.slow
 def test_muons_momentum_warms_up_over_another_length():
     make = with_settings(lambda step: {"momentum": 0.85 + 0.1 * min(step / 300, 1)}, torch_muon())
     assert run(make, muon_momentum(300), total_steps=1000).verdict == "same"
@@ -124,6 +125,7 @@ class ScheduleFreeSgd(torch.optim.Optimizer):
             p.copy_(state["z"].lerp(state["x"], self.beta))
 
 
+@pytest.mark.slow
 def test_state_that_starts_from_the_parameters():
     tx = optax.contrib.schedule_free_sgd(0.1, b1=0.9)
     assert run(lambda m: ScheduleFreeSgd(m.parameters()), tx, total_steps=200).verdict == "same"
@@ -175,6 +177,7 @@ def newton_schulz_in_bfloat16(a):
     return optax.chain(optax.trace(0.95, True), optax.stateless_with_tree_map(one))
 
 
+@pytest.mark.slow
 def test_constants_that_tracing_rounds_to_bfloat16():
     make = torch_muon(nesterov=True)
     assert (
@@ -185,6 +188,7 @@ def test_constants_that_tracing_rounds_to_bfloat16():
     assert run(make, ports.muon(newton_schulz_in_bfloat16(3.42))).verdict == "different"
 
 
+@pytest.mark.slow
 def test_rounding_that_cannot_be_taken_out_gets_no_verdict():
     untraceable = adamw(lambda step: LR if step >= 0 else 0, mu_dtype=jnp.bfloat16)
     report = run(torch_adamw, untraceable)
@@ -209,6 +213,7 @@ def test_a_warm_up_from_next_to_nothing(start, total_steps):
     assert max(report.to_dict()["errors"].values()) <= 1e-6
 
 
+@pytest.mark.slow
 def test_what_is_negligible_hides_no_fault_and_takes_no_blame():
     rate = optax.linear_schedule(0, LR, 1000)
     assert causes(run(warm_up_from(1e-4), adamw(rate), total_steps=1500)) == ["learning_rate"]

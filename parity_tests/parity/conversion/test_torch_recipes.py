@@ -155,6 +155,7 @@ class SecretlyDoubled(AdamW):
         super().step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "message"),
     [
