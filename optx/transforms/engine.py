@@ -65,7 +65,8 @@ def transformation(setup: Setup) -> optax.GradientTransformationExtraArgs:
         slots = _fresh_slots(tasks, _slot_names(recipe, tasks), leaves)
         trees = {name: jax.tree.unflatten(structure, arrays) for name, arrays in slots.items()}
         dtype = "float64" if any(task.dtype == "float64" for task in tasks) else "float32"
-        counters = jnp.zeros((), jnp.int32), jnp.zeros((), dtype), jnp.zeros((), dtype)
+        rate: Any = None if setup.direction_only else jnp.zeros((), dtype)
+        counters = jnp.zeros((), jnp.int32), rate, jnp.zeros((), dtype)
         if _fits_recipe_state(tasks):
             return RecipeState(jnp.asarray(VERSION, jnp.int32), *counters, *map(trees.get, SLOTS))
         return ExtendedRecipeState(jnp.asarray(EXTENDED_VERSION, jnp.int32), *counters, trees)
@@ -113,9 +114,10 @@ def transformation(setup: Setup) -> optax.GradientTransformationExtraArgs:
             for x, *pair in zip(changes, leaves, grads, strict=True)
         ]
         trees = {name: jax.tree.unflatten(structure, slots[name]) for name in names}
+        if not setup.direction_only:
+            state = state._replace(learning_rate=jnp.asarray(rate, state.learning_rate.dtype))
         return jax.tree.unflatten(structure, changes), state._replace(
             count=count,
-            learning_rate=jnp.asarray(rate, state.learning_rate.dtype),
             grad_norm=norm.astype(state.grad_norm.dtype),
             **(trees if isinstance(state, RecipeState) else {"slots": trees}),
         )

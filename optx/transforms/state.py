@@ -22,7 +22,8 @@ class RecipeState(NamedTuple):
     Attributes:
         version: The format of this state.
         count: The number of updates made, so the next one's rate is `schedule(count)`.
-        learning_rate: The rate that the last update applied, before any `lr_scale`.
+        learning_rate: The rate that the last update applied, before any `lr_scale`. It is `None`
+            for `optx.scale_by`, which applies none.
         grad_norm: The last gradients' global norm, before clipping.
         mu: The first moment of Adam's kinds, Lamb and Lion, without bias correction.
         nu: Adam's second moment, without bias correction.
@@ -99,6 +100,8 @@ def _state_types(state: object) -> list[str]:
 def metrics(opt_state: Any, recipe: Recipe | None = None) -> dict[str, jax.Array]:
     """Return the last update's `learning_rate` and `grad_norm`, for logging. It works under `jit`.
 
+    `optx.scale_by` applies no rate, so its state gives only the norm of what it was passed.
+
     Args:
         opt_state: Any state that holds ours: a chain's, a wrapper's or `nnx.Optimizer.opt_state`.
         recipe: With it, each group's rate and scheduled settings are added, under names such as
@@ -118,8 +121,8 @@ def metrics(opt_state: Any, recipe: Recipe | None = None) -> dict[str, jax.Array
             f"metrics needs exactly one optx state, and found {len(states)}: "
             "pass the part of the state that holds the one you mean"
         )
-    names = ("count", "learning_rate", "grad_norm")
-    found = {name: jax.tree.leaves(getattr(states[0], name))[0] for name in names}
+    fields = {name: getattr(states[0], name) for name in ("count", "learning_rate", "grad_norm")}
+    found = {name: leaf for name, field in fields.items() for leaf in jax.tree.leaves(field)}
     step = found.pop("count") - 1
     for index, group in enumerate(() if recipe is None else check_recipe(recipe).groups):
         if recipe is not None and not isinstance(group.algorithm, Frozen):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import serialization
 
 import optx
 from parity_tests.support.twins import ALGORITHMS, SMALL, recipe_for
@@ -122,6 +123,15 @@ def test_trees_without_leaves_and_tree_map_params():
     state = optax.tree_map_params(tx, jnp.ones_like, tx.init(SMALL.tree("float32")))
     assert state.momentum["up"]["kernel"].all()
     assert state.count == 0
+
+
+@pytest.mark.parametrize("algorithm", [optx.Lion(), optx.Adafactor()], ids=str)
+def test_metrics_tells_no_rate_for_a_direction(algorithm):
+    tx = optax.chain(optx.scale_by(algorithm), optax.scale_by_learning_rate(1e-4))
+    params = jnp.array([3.0, 4.0])
+    _, state = jax.jit(tx.update)(params, tx.init(params), params)
+    assert optx.metrics(state) == {"grad_norm": 5}
+    assert serialization.from_bytes(tx.init(params), serialization.to_bytes(state))[0].count == 1
 
 
 def test_metrics_tells_the_rate_where_inject_hyperparams_has_one_too():

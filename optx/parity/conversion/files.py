@@ -151,7 +151,7 @@ def _warn(text: str, twins: Twins | None = None) -> None:
 
 def _compare_rates(state: Any, recipe: Recipe) -> None:
     """Of the settings, our state records the last rate alone, and none before it has stepped."""
-    if isinstance(state, State) and (saved := float(state.learning_rate)):
+    if isinstance(state, State) and (saved := float(state.learning_rate or 0)):
         ours = recipe.schedule(int(state.count) - 1)
         if not math.isclose(saved, ours, rel_tol=_FLOAT32_ROUNDING):
             _warn(
