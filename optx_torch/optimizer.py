@@ -179,7 +179,7 @@ class RecipeOptimizer(GroupedByRecipe):
     def _check_the_pace(self) -> None:
         if len(self._groups) >= len(self._pace.rates):  # DeepSpeed steps one group at a time.
             curves = [self._origin(group).rate or self.recipe.schedule for group in self._groups]
-            self._pace.note_update([group["lr"] for group in self._groups], curves)
+            self._pace.note_update([group["lr"] for group in self._groups], curves, self._updates)
 
     def _go_to(self, updates: int) -> None:
         """Note how many updates have been made, and prepare the next."""

@@ -300,6 +300,30 @@ def test_a_scheduler_out_of_step_is_warned_of_once(calls, message):
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("settings_from", ["checkpoint", "recipe"])
+@pytest.mark.parametrize("saved_at", [1, 30])
+def test_resuming_without_the_scheduler_is_warned_of_once(saved_at, settings_from):
+    recipe, model = adamw(warmup_linear(0.1, total_steps=99, warmup_steps=9)), two_layers()
+    before, scheduler = optx_torch.build(recipe, model)
+    advance(model, before, scheduler, steps=saved_at)
+    optimizer, scheduler = optx_torch.build(recipe, model, settings_from=settings_from)
+    optimizer.load_state_dict(before.state_dict())
+    with pytest.warns(UserWarning, match="scheduler began again at step 0") as caught:
+        advance(model, optimizer, scheduler, steps=9)
+    assert len(caught) == 1
+
+
+def test_a_constant_rate_resumes_without_its_scheduler():
+    model = two_layers()
+    before, scheduler = optx_torch.build(adamw(), model)
+    advance(model, before, scheduler, steps=5)
+    optimizer, scheduler = optx_torch.build(adamw(), model)
+    optimizer.load_state_dict(before.state_dict())
+    with warnings.catch_warnings(action="error"):
+        advance(model, optimizer, scheduler, steps=3)
+    assert optimizer.learning_rate == before.learning_rate
+
+
 def test_rates_that_are_constant_or_set_by_hand_need_no_scheduler():
     model = two_layers()
     advance(model, optx_torch.build(adamw(), model)[0], steps=9)
