@@ -9,7 +9,9 @@ from optx.spec.selectors import Key, Name, Selector, selector
 from optx.spec.tensors import Tensor
 
 LAYER = r"(?:^|\.)(?:blocks?|layers?|h)[._](\d+)\."
-EMBEDDINGS = Key("embedding") | Name("embed|cls_token")
+_INPUTS = r"embed|(?:cls|dist|reg)_token|(?:^|[._])(?:emb|pos|wpe|wte|stem)(?:[._]|$)"
+_HEADS = r"unembed|embed_out"
+EMBEDDINGS = (Key("embedding") | Name(_INPUTS)) & ~Name(_HEADS)
 
 
 @checks.checked_keywords
@@ -32,7 +34,8 @@ class LayerDecay:
         if not found or not all((match[1] or "").isdecimal() for match in found.values()):
             raise OptxError(
                 f"layer-wise decay finds no layer numbers with layer={self.layer!r} in names such "
-                f"as {listing((t.name for t in tensors), 3)}. A scanned model needs its layout"
+                f"as {listing((t.name for t in tensors), 3)}. Pass a layer= whose group is the "
+                "number in these names, or, for a scanned model, its layout"
             )
         stacks = dict.fromkeys(name[: match.start(1)] for name, match in found.items())
         if len(stacks) > 1:

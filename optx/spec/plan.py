@@ -10,7 +10,7 @@ from optx.spec.algorithms import Algorithm, Frozen
 from optx.spec.errors import OptxError, listing, suggestion
 from optx.spec.recipe import Recipe, slot_dtype, state_slots
 from optx.spec.schedule import Schedule
-from optx.spec.tensors import Tensor, fold
+from optx.spec.tensors import Tensor, fold, fold_together
 from optx.spec.text import byte_size, table
 
 _ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
@@ -205,7 +205,8 @@ class Plan(Mapping[str, Entry]):
             alike.setdefault(key, []).append(entry)
         rows = [["parameter", "shape", "algorithm", "decay", "rule"]]
         for entry, *more in alike.values():
-            name = f"{fold(entry.name)} ×{len(more) + 1}" if more else entry.name
+            names = [x.name for x in (entry, *more)]
+            name = f"{fold_together(names)} ×{len(names)}" if more else entry.name
             scale = "" if entry.lr_scale == 1 else f" at {entry.lr_scale:g}× rate"
             shape = "×".join(map(str, entry.shape)) or "scalar"
             algorithm = type(entry.algorithm).__name__ + scale

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 ROLES = ("kernel", "embedding", "scale")
@@ -10,6 +10,8 @@ ROLES = ("kernel", "embedding", "scale")
 
 ADAPTER_KEYS = ("lora_a", "lora_b")
 """NNX's LoRA matrices. They are kernels, stored as (in, out), as peft's are `Linear` weights."""
+
+_LAYER_NUMBER = re.compile(r"(?<=[._])\d+(?=\.)|^\d+(?=\.)")
 
 _STANDS_FOR_A_WEIGHT = re.compile(r"lora_[ab]|original\d*|\w+_(g|v|orig)")
 
@@ -74,4 +76,11 @@ def working_dtype(dtype: str) -> str:
 
 def fold(name: str) -> str:
     """A name with its layer numbers replaced, so that repeated layers share it."""
-    return re.sub(r"(?<=[._])\d+(?=\.)|^\d+(?=\.)", "*", name)
+    return _LAYER_NUMBER.sub("*", name)
+
+
+def fold_together(names: Sequence[str]) -> str:
+    """One label for names that fold alike, which keeps the numbers that they all share."""
+    columns = zip(*map(_LAYER_NUMBER.findall, names), strict=True)
+    labels = (numbers[0] if len(set(numbers)) == 1 else "*" for numbers in columns)
+    return _LAYER_NUMBER.sub(lambda _: next(labels), names[0])

@@ -310,6 +310,27 @@ def test_layer_wise_decay_is_one_call():
         optx_torch.build(recipe, SMALL.model())
 
 
+def test_layer_wise_decay_knows_inputs_and_heads_by_their_usual_names():
+    inputs = ["pos", "pos_emb", "wpe", "reg_token", "stem.weight", "patch_embed.weight"]
+    others = ["embed_out.weight", "unembed.weight", "post_norm.weight", "system.weight"]
+    names = [*inputs, "blocks.0.pos", *others]
+    model = Twins.random(dict.fromkeys(names, ("bare", (2,)))).model()
+    plan = optx_torch.explain(recipe_for(optx.AdamW()).with_layer_decay(0.5), model)
+    assert [plan[name].lr_scale for name in names] == [0.25] * 6 + [0.5] + [1] * 4
+
+
+def test_a_folded_row_keeps_the_numbers_that_its_tensors_share():
+    names = [f"Block_{layer}.Norm_{norm}.shift" for layer in range(2) for norm in range(2)]
+    model = Twins.random(dict.fromkeys(names, ("bare", (2,)))).model()
+    recipe = recipe_for(optx.AdamW())
+    assert "Block_*.Norm_*.shift ×4" in str(optx_torch.explain(recipe, model))
+    with pytest.raises(optx.OptxError, match="Pass a layer="):
+        optx_torch.explain(recipe.with_layer_decay(0.5), model)
+    table = str(optx_torch.explain(recipe.with_layer_decay(0.5, layer=r"Block_(\d+)"), model))
+    assert "Block_0.Norm_*.shift ×2" in table
+    assert "Block_1.Norm_*.shift ×2" in table
+
+
 def test_a_recipe_of_the_last_release_is_stored_as_it_was_then():
     recipe, model = recipe_for(optx.Muon()), SMALL.model()
     then = torch.load(Path(__file__).parents[1] / "stored/v1_torch.pt", weights_only=True)[1]
