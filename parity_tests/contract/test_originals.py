@@ -175,6 +175,15 @@ def test_each_equals_its_original(name, kind):
         assert worst <= (FLOAT32_SCALAR if has_float32_scalar else contract.FLOAT64)
 
 
+def test_the_whole_of_optaxs_muon_is_as_the_manual_gives_it():
+    twins = Twins.random({"a.weight": ("linear", (16, 6)), "a.bias": ("linear", (16,))})
+    matrices, gradients = optx.Ndim(min=2, max=2), twins.gradients(STEPS)
+    rest = optx.AdamW(nesterov=True)
+    tx = optx.muon(RATE, weight_decay=WD, form="optax", where=matrices, rest=rest, mask=matrices)
+    got, expected = (twins.run_jax(side, gradients) for side in (tx, stock_muon()))
+    assert max(twins.errors(got, expected, STEPS).values()) <= contract.FLOAT64
+
+
 @pytest.mark.parametrize(("steps", "within"), [(5, 0.15), (8, 1e-4), (10, 1e-9)])
 def test_the_polar_express_converges_to_the_polar_factor(steps, within):
     u, _, vt = np.linalg.svd(np.random.default_rng(0).normal(size=(12, 30)), full_matrices=False)
