@@ -78,6 +78,23 @@ def test_inject_hyperparams_says_what_it_needs():
     assert optx.metrics(state)["learning_rate"] == jnp.float32(0.1)
 
 
+@pytest.mark.parametrize(("dampening", "sums"), [(0.0, (1.0, 1.5)), (0.25, (1.0, 1.25))])
+def test_a_traced_dampening_is_applied_with_nesterov(dampening, sums):
+    @jax.jit
+    def two_steps(dampening):
+        tx = optx.sgd(1.0, momentum=0.5, nesterov=True, dampening=dampening)
+        ones = jnp.ones(())
+        first, state = tx.update(ones, tx.init(ones), ones)
+        return first, tx.update(ones, state, ones)[0]
+
+    assert two_steps(dampening) == tuple(-(1 + 0.5 * total) for total in sums)
+
+
+def test_a_known_dampening_is_refused_with_nesterov():
+    with pytest.raises(optx.OptxError, match=r"no dampening, got 0\.25"):
+        optx.sgd(1.0, momentum=0.5, nesterov=True, dampening=jnp.asarray(0.25))
+
+
 def test_partition_and_masked():
     recipe = recipe_for(optx.Muon(), clip_norm=None)
 

@@ -51,6 +51,7 @@ class SGD(Algorithm):
     ) -> tuple[Array, State]:
         if not state:
             return g, state
-        damped = ops.where(h.t > 1, 1 - h.dampening, 1.0) * g if self.dampening else g
+        may_damp = self.dampening or self.nesterov  # With Nesterov, only by a traced value.
+        damped = ops.where(h.t > 1, 1 - h.dampening, 1.0) * g if may_damp else g
         total = h.momentum * state["momentum_sum"] + damped
         return g + h.momentum * total if self.nesterov else total, {"momentum_sum": total}

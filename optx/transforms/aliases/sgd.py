@@ -45,7 +45,8 @@ def sgd(
         weight_decay: λ, for the leaves that `mask` selects.
         momentum: μ. With 0 there is no state.
         nesterov: Whether the momentum looks a step ahead.
-        dampening: d. It must be 0 with `nesterov`.
+        dampening: d. With `nesterov` it must be 0, as in torch. A traced value cannot be checked,
+            and is applied.
         decay_by: `"gradient"` is L2 decay, as above. `"lr"` decays by ηλ apart from the momentum,
             and `"schedule"` by (η/η₀)λ.
         peak_lr: η₀, for decay by the schedule. It is inferred from a Python number or from one of
@@ -64,10 +65,18 @@ def sgd(
         >>> print(f"{updates['bias']:.3f}")
         -0.190
     """
-    if nesterov and isinstance(dampening, jax.Array):  # `inject_hyperparams` makes one of 0.
-        dampening = 0.0 if isinstance(dampening, jax.core.Tracer) else float(dampening)
+    placeholders = {}
+    if nesterov and isinstance(dampening, jax.core.Tracer):  # `inject_hyperparams` makes one of 0.
+        placeholders["dampening"] = 0.0
+    elif nesterov and isinstance(dampening, jax.Array):
+        dampening = float(dampening)
     algorithm = part(
-        SGD, momentum=momentum, nesterov=nesterov, dampening=dampening, decay_by=decay_by
+        SGD,
+        placeholders,
+        momentum=momentum,
+        nesterov=nesterov,
+        dampening=dampening,
+        decay_by=decay_by,
     )
     options = Options(mask, cautious_decay, layout, kahan, state_dtype, peak_lr)
     return build([algorithm], learning_rate, weight_decay, options)
