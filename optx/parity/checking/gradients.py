@@ -17,6 +17,8 @@ _SPREAD = 30.0
 """The largest gradient norm of a run over its smallest."""
 _FAINTEST = 1e-10
 """The scale of a tensor's faintest elements, on which a wrong ε shows."""
+_FEWEST_FAINT = 5
+"""A small change in ε shows only on gradients near it, so the scales must not be far apart."""
 _UNCLIPPED_NORM = 0.05
 """Below the limits that people clip at, also those that set in later in the run."""
 _LARGE_VALUES = 30.0
@@ -62,18 +64,19 @@ def opening(kind: str, size: int, steps: int, scales: Scales) -> tuple[Array, Ar
 
 
 def whole_run(
-    kind: str, tensors: Representatives, steps: int, chunk: int, scales: Scales
+    kind: str, tensors: Representatives, steps: int, chunk: int, scales: Scales, repeat: int
 ) -> tuple[Array, Iterator[Array]]:
     """Starting values, and new gradients for every step, `chunk` steps at a time.
 
     A step is either clipped or not, and each hides what the other shows. So there are two runs,
     in each of which a setting shows at the very step at which it changes.
     """
-    rng = np.random.default_rng([6, WHOLE_RUN_KINDS.index(kind)])
+    rng = np.random.default_rng([6, WHOLE_RUN_KINDS.index(kind), repeat])
     values, element_scales = starting_values(rng, tensors.size), np.ones(tensors.size)
     for name, where in tensors.slices.items():
         if name not in scales.orthogonalized:  # There, faint elements would only add noise.
-            faint = rng.permutation(np.arange(where.start, where.stop))[::4]
+            elements = rng.permutation(np.arange(where.start, where.stop))
+            faint = elements[: max(len(elements) // 4, min(_FEWEST_FAINT, len(elements) - 1))]
             element_scales[faint] = np.geomspace(1e-3, _FAINTEST, len(faint))
     smallest = min(scales.unclipped, _UNCLIPPED_NORM) / _SPREAD
     if kind == "clipped":

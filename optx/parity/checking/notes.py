@@ -80,6 +80,12 @@ def _coverage(trial: Trial) -> Iterator[str]:
         )
     if frozen := trial.frozen_on_both_sides():
         yield f"Frozen on both sides: {listing(frozen, 4)}."
+    too_small = [name for name in trial.repeats.too_small if name not in frozen]
+    if too_small and not trial.first_steps():
+        yield (
+            "The rule takes signs or maxima of single elements, where a fault shows only by "
+            f"chance. One that lasts just a few steps could be missed on {listing(too_small, 3)}."
+        )
     if (step := trial.comparisons["clipped"].not_finite) is not None:
         yield f"On very large gradients both sides give NaN or infinity from step {step:,} on."
     if trial.total_steps is None:

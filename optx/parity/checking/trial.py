@@ -11,6 +11,7 @@ from optx.parity.arrays import Array
 from optx.parity.checking import gradients, probes, tolerances
 from optx.parity.checking.comparison import Comparison, Sides, Snapshot, compare
 from optx.parity.checking.gradients import OPENING_KINDS, OPENING_STEPS, WHOLE_RUN_KINDS, Scales
+from optx.parity.checking.repeats import plan_repeats
 from optx.parity.checking.report import RateCurves
 from optx.parity.checking.runners.rehearsal import Rehearsal, rehearse, warm_up_ahead
 from optx.parity.checking.space import Representatives
@@ -45,7 +46,8 @@ class Trial:
         moving: For each side, the tensors that move in the first steps.
         clipping: For each side, how it clips.
         orthogonalized: For each side, the matrices that it orthogonalises.
-        outcomes: For each kind of gradient, each tensor's outcome.
+        outcomes: For each kind of gradient, each tensor's outcome. Of repeated runs, it is that
+            with the earliest difference.
     """
 
     def __init__(
@@ -67,6 +69,8 @@ class Trial:
         self._probe()
         self.comparisons = self._compare()
         self.outcomes = {kind: self.judge(run, kind) for kind, run in self.comparisons.items()}
+        self.repeats = plan_repeats(sides[1], self.representatives, self.steps)
+        self._repeat()
 
     def stage(self, name: str) -> Callable[[float], None]:
         return functools.partial(self.progress, name)
@@ -110,18 +114,35 @@ class Trial:
             (found[kind],) = compare(
                 self.sides, everyone, [(values, [grads])], len(grads), self.scales
             )
+        return found | self._whole_runs(0)
+
+    def _whole_runs(self, repeat: int) -> dict[str, Comparison]:
+        found: dict[str, Comparison] = {}
         tensors, stock = self.representatives, self.rehearsal.stock
+        again = f", repeat {repeat} of {self.repeats.count}" if repeat else ""
         apart = [(kind,) for kind in WHOLE_RUN_KINDS]
         for kinds in [WHOLE_RUN_KINDS] if self.rehearsal.independent else apart:
             runs = [
-                gradients.whole_run(k, tensors, self.steps, self.chunk, self.scales) for k in kinds
+                gradients.whole_run(kind, tensors, self.steps, self.chunk, self.scales, repeat)
+                for kind in kinds
             ]
-            stage = self.stage(f"comparing {self.steps:,} steps, {' and '.join(kinds)}")
+            stage = self.stage(f"comparing {self.steps:,} steps, {' and '.join(kinds)}{again}")
             made = compare(
                 self.sides, tensors, runs, self.steps, self.scales, stock=stock, progress=stage
             )
             found |= dict(zip(kinds, made, strict=True))
         return found
+
+    def _repeat(self) -> None:
+        if 0 in self.first_steps().values():  # Nothing could show sooner.
+            return
+        for repeat in range(1, self.repeats.count + 1):
+            for kind, run in self._whole_runs(repeat).items():
+                known = self.outcomes[kind]
+                for name, outcome in self.judge(run, kind).items():
+                    step, so_far = outcome.first_step, known[name].first_step
+                    if step is not None and (so_far is None or step < so_far):
+                        known[name] = outcome
 
     @property
     def representatives(self) -> Representatives:
