@@ -103,7 +103,17 @@ def _sentences(problems: Mapping[str, Sequence[str]]) -> str:
 
 def _settings(saved: ParamGroup, group: ParamGroup) -> ParamGroup:
     defaults = {key: value for key, value in omitted_defaults(group).items() if key in group}
-    return defaults | {key: value for key, value in saved.items() if key not in _NOT_RESTORED}
+    current = omitted_defaults(group) | group
+    return defaults | {
+        key: _as_tuples(value) if isinstance(current.get(key), tuple) else value
+        for key, value in saved.items()
+        if key not in _NOT_RESTORED
+    }
+
+
+def _as_tuples(value: Any) -> Any:
+    """A state that torch has broadcast from rank 0 arrives with lists in place of tuples."""
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 def _other_algorithm(group: ParamGroup, old: ParamGroup) -> str:

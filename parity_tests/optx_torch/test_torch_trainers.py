@@ -1,6 +1,7 @@
 """The torch optimizer in real trainers, stopped and resumed."""
 
 import copy
+import json
 import pickle
 
 import accelerate
@@ -140,6 +141,17 @@ def test_saved_settings_that_differ_from_the_recipe_are_announced():
     optimizer, _ = optx_torch.build(recipe_for(optx.Muon(), weight_decay=0.2), SMALL.model())
     with pytest.warns(UserWarning, match=r"weight_decay=0.1 \(was 0.2\)"):
         optimizer.load_state_dict(other_state())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("algorithm", [optx.AdamW(), optx.Muon(ns_coefficients=[(3, -4, 2)] * 2)])
+def test_settings_that_arrive_as_lists_are_no_change(algorithm):
+    optimizer, _ = optx_torch.build(recipe_for(algorithm), SMALL.model())
+    state = copy.deepcopy(optimizer.state_dict())
+    optimizer.load_state_dict(
+        state | {"param_groups": json.loads(json.dumps(state["param_groups"]))}
+    )
+    assert optimizer.state_dict()["param_groups"] == state["param_groups"]
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
