@@ -18,14 +18,15 @@ def run_ranks(module, count, folder):
     shared = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "WORLD_SIZE": str(count)}
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-m", __name__, module, folder],
+            [sys.executable, "-X", "faulthandler", "-m", __name__, module, folder],
             env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
             cwd=Path(__file__).parents[2],
         )
         for rank in range(count)
     ]
     try:
-        assert [rank.wait(300) for rank in ranks] == [0] * count
+        codes = [rank.wait(300) for rank in ranks]
+        assert not any(codes), f"the ranks ended with {codes}, where a negative number is a signal"
     finally:
         for rank in ranks:
             rank.kill()
