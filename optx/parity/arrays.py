@@ -16,6 +16,9 @@ from optx_torch.parallel import shards
 
 Array = NDArray[Any]
 
+_WORTH_COMPILING = 1 << 16
+"""From this many elements on, XLA transposes an array, several times faster than `device_put`."""
+
 
 def to_numpy(x: Any) -> Array:
     """A torch tensor or a JAX array, as a view where that is possible, so only for reading.
@@ -73,7 +76,15 @@ def placed_like(array: Array, like: Any) -> jax.Array:
     On a CPU, JAX shares the memory of a contiguous array, whatever `may_alias` says.
     """
     sharding = _placement(like)
-    if sharding is None or len(sharding.device_set) == 1:
+    in_memory_order = np.argsort(array.strides)[::-1]
+    if (
+        array.size >= _WORTH_COMPILING
+        and not array.flags.c_contiguous
+        and (stored := array.transpose(in_memory_order)).flags.c_contiguous
+        and (sharding is None or isinstance(sharding, jax.sharding.SingleDeviceSharding))
+    ):
+        placed = jax.device_put(stored, sharding).transpose(np.argsort(in_memory_order).tolist())
+    elif sharding is None or len(sharding.device_set) == 1:
         placed = jax.device_put(array, sharding)
         placed = jnp.copy(placed) if array.flags.c_contiguous else placed
     else:
