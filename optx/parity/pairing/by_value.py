@@ -14,10 +14,14 @@ from optx.spec.layout.blocks import Leaf, View
 from optx.spec.tensors import Tensor
 
 _MOST_PARTS = 64
+_TILE = 256
 
 
 def same(a: Array, b: Array) -> bool:
-    return a.shape == b.shape and np.array_equal(_single(a), _single(b))
+    """Matrices are compared in tiles that fit the cache, since one is usually transposed."""
+    cuts = ([slice(i, i + _TILE) for i in range(0, n, _TILE)] for n in a.shape)
+    tiles = itertools.product(*cuts) if a.ndim == 2 else [()]
+    return a.shape == b.shape and all(np.array_equal(_single(a[t]), _single(b[t])) for t in tiles)
 
 
 def _single(x: Array) -> Array:

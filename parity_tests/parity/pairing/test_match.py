@@ -12,6 +12,7 @@ from torch import nn
 import optx
 from optx import Layout, parity
 from optx.demo.models import TorchModel
+from optx.parity.pairing.by_value import same
 from optx.spec.layout.blocks import resolve
 from optx.transforms import trees
 from parity_tests.support import transformer
@@ -38,6 +39,17 @@ def test_renames_stacks_heads_and_fusion_are_found(way, fresh):
     for block in model.blocks if fresh else ():
         nn.init.zeros_(block.attn.qkv.bias)
     assert len(repr(assert_found(model, transformer.twin(way, model))).splitlines()) < 20
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (256, 512), (257, 600), (2, 3, 4)])
+def test_values_are_the_same_only_if_every_element_is(shape):
+    a = np.random.default_rng(0).normal(size=shape)
+    assert same(a, np.array(a, order="F"))
+    assert not same(a, np.zeros((*shape, 2)))
+    for position in (0, a.size // 2, a.size - 1):
+        b = np.array(a, order="F")
+        b.flat[position] += 1
+        assert not same(a, b)
 
 
 def test_swapped_names_and_a_square_kernel_that_was_not_transposed():
