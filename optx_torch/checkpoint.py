@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from optx.spec.algorithms.base import with_tuples
 from optx.spec.errors import OptxError, listing
 from optx_torch.groups import (
     UPDATES_KEY,
@@ -102,18 +103,14 @@ def _sentences(problems: Mapping[str, Sequence[str]]) -> str:
 
 
 def _settings(saved: ParamGroup, group: ParamGroup) -> ParamGroup:
-    defaults = {key: value for key, value in omitted_defaults(group).items() if key in group}
-    current = omitted_defaults(group) | group
-    return defaults | {
-        key: _as_tuples(value) if isinstance(current.get(key), tuple) else value
+    """A state that torch has broadcast from rank 0 arrives with lists in place of tuples."""
+    omitted = omitted_defaults(group)
+    current = omitted | group
+    return {key: value for key, value in omitted.items() if key in group} | {
+        key: with_tuples(value) if isinstance(current.get(key), tuple) else value
         for key, value in saved.items()
         if key not in _NOT_RESTORED
     }
-
-
-def _as_tuples(value: Any) -> Any:
-    """A state that torch has broadcast from rank 0 arrives with lists in place of tuples."""
-    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 def _other_algorithm(group: ParamGroup, old: ParamGroup) -> str:

@@ -161,7 +161,7 @@ class Algorithm:
             value = getattr(self, field.name)
             if "within" in field.metadata and not (value is None and field.metadata["optional"]):
                 value = check_hyper(field.name, value, field.metadata["within"])
-            object.__setattr__(self, field.name, _with_tuples(value))
+            object.__setattr__(self, field.name, with_tuples(value))
 
     def state(self, shape: Shape) -> Mapping[str, Slot]:
         """Declare the state of a tensor of this shape, by name. By default there is none."""
@@ -208,9 +208,9 @@ class Algorithm:
         return type(self).__name__ + (f"({', '.join(changed)})" if changed else "")
 
 
-def _with_tuples(value: Any) -> Any:
+def with_tuples(value: Any) -> Any:
     """Files give lists, and an algorithm must be hashable."""
-    return tuple(map(_with_tuples, value)) if isinstance(value, list | tuple) else value
+    return tuple(map(with_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 @dataclass(frozen=True)
