@@ -1,5 +1,7 @@
 """Keep track of a model that may change after its optimizer is built."""
 
+import itertools
+import operator
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -91,7 +93,8 @@ class ModelWatch:
         return True
 
     def _identities(self) -> list[int]:
-        return [id(x) for contents in self._contents for x in contents.values()]
+        values = map(operator.methodcaller("values"), self._contents)
+        return list(map(id, itertools.chain.from_iterable(values)))
 
     def compare(
         self, recipe: Recipe, held: Mapping[str, torch.Tensor], ever_held: Collection[str]

@@ -5,15 +5,17 @@ import torch
 from optx.spec.algorithms import AdamWScale
 from optx_torch.parallel import shards
 from optx_torch.step import compiled, reductions
-from optx_torch.step.buckets import GRADIENT, PARAMETER, Bucket, Clip, pieces, runs, stacked
-
-_STACKED = 1 << 13
-"""Tensors up to this size cost calls rather than memory traffic."""
+from optx_torch.step.buckets import GRADIENT, PARAMETER, TINY, Bucket, Clip, pieces, runs, stacked
 
 
 def means(bucket: Bucket, clip: Clip, norm: torch.Tensor) -> torch.Tensor:
     """For each parameter, the mean of the algorithm's statistic, over all of its shards."""
-    if type(bucket.algorithm) is AdamWScale and bucket.params[0].dtype == torch.float32:
+    is_large = bucket.arrays[PARAMETER][0].numel() > TINY
+    if (
+        type(bucket.algorithm) is AdamWScale
+        and is_large
+        and bucket.params[0].dtype == torch.float32
+    ):
         sums = reductions.sums_of_squares(bucket.arrays[PARAMETER])
     else:
         sums = _sums(bucket, clip, may_overflow=not norm.isfinite())
@@ -35,7 +37,7 @@ def _sums(bucket: Bucket, clip: Clip, may_overflow: bool) -> torch.Tensor:
         return torch.div(g, x.clamp_min_(floor), out=x).mul_(g)
 
     outside = 1.0 if is_plain else square / h.b2
-    if size <= _STACKED:
+    if size <= TINY:
         stacks = (terms(stacked(bucket, names, run)) for run in runs(bucket, bucket.chunk_size))
         return outside * torch.cat([x.reshape(len(x), size).sum(1) for x in stacks])
     lists = (bucket.arrays[name] for name in names)

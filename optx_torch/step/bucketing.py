@@ -4,10 +4,12 @@ This runs at every step, so it works on whole lists at a time and leaves the loo
 """
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from optx.spec.algorithms import AdamWScale, Algorithm, StableAdamW, reach
@@ -19,8 +21,10 @@ from optx_torch.step.buckets import GRADIENT, PARAMETER, Bucket, is_host
 
 SlotsOf = Callable[[torch.Tensor], Mapping[str, Stored]]
 
-_SHAPE, _KIND = operator.attrgetter("shape"), operator.attrgetter("dtype", "device")
-_LAYOUT, _STEP = operator.attrgetter("layout"), operator.itemgetter("step")
+_SHAPE, _DTYPE, _LAYOUT, _DEVICE, _IS_CPU = map(
+    operator.attrgetter, ("shape", "dtype", "layout", "device", "is_cpu")
+)
+_STEP = operator.itemgetter("step")
 
 
 class Members(NamedTuple):
@@ -32,17 +36,17 @@ class Members(NamedTuple):
     states: list[ParameterState]
     shapes: list[torch.Size]
 
-    def split_by(self, keys: Iterable[Hashable]) -> list["Members"]:
-        keys = list(keys)
-        if keys.count(keys[0]) == len(keys):
+    def split_by(self, *columns: Iterable[Hashable]) -> list["Members"]:
+        varied = [keys for keys in map(list, columns) if keys.count(keys[0]) != len(keys)]
+        if not varied:
             return [self]
-        alike: dict[Hashable, list[int]] = {}
-        for index, key in enumerate(keys):
-            alike.setdefault(key, []).append(index)
+        alike: dict[Hashable, list[int]] = defaultdict(list)
+        for index, key in enumerate(zip(*varied, strict=True) if varied[1:] else varied[0]):
+            alike[key].append(index)
         return list(map(self.take, alike.values()))
 
     def take(self, indices: Sequence[int]) -> "Members":
-        columns: Any = ([column[index] for index in indices] for column in self)
+        columns: Any = (list(map(column.__getitem__, indices)) for column in self)
         return Members(*columns)
 
 
@@ -72,13 +76,15 @@ def _sort(members: Members, algorithm: Algorithm) -> Iterator[Members]:
     _, params, grads, states, shapes = members
     if not params:
         return
-    if list(map(_SHAPE, grads)) != shapes or set(map(_LAYOUT, grads)) != {torch.strided}:
+    if not _have_shapes(grads, shapes) or set(map(_LAYOUT, grads)) != {torch.strided}:
         _refuse_gradients(members)
-    columns = [map(_KIND, params), map(_KIND, grads), map(_STEP, states), map(len, states)]
+    columns = [map(_DTYPE, params), map(_DTYPE, grads), map(_STEP, states), map(len, states)]
+    if not _are_on([*params, *grads], params[0].device):
+        columns += [map(_DEVICE, params), map(_DEVICE, grads)]
     if any(issubclass(kind, shards.DTensor) for kind in set(map(type, params))):
         columns.append(map(shards.split_of, params))
     kind = reach(algorithm)
-    for alike in members.split_by(zip(*columns, strict=True)):
+    for alike in members.split_by(*columns):
         device = alike.params[0].device
         if alike.grads[0].is_complex() or alike.grads[0].device != device:
             _refuse_gradients(alike)
@@ -91,6 +97,15 @@ def _sort(members: Members, algorithm: Algorithm) -> Iterator[Members]:
             yield alike
         else:  # Equal shapes become neighbours, so that they stack.
             yield alike.take(sorted(range(len(alike.shapes)), key=alike.shapes.__getitem__))
+
+
+def _have_shapes(xs: Iterable[torch.Tensor], shapes: Iterable[Sequence[int]]) -> bool:
+    return all(map(operator.eq, map(_SHAPE, xs), shapes))
+
+
+def _are_on(xs: Iterable[torch.Tensor], device: torch.device) -> bool:
+    """`is_cpu` takes half the time of `device`, which makes an object."""
+    return all(map(_IS_CPU, xs)) if device.type == "cpu" else set(map(_DEVICE, xs)) == {device}
 
 
 def _refuse_gradients(members: Members) -> None:
@@ -116,9 +131,9 @@ def _state_fits(alike: Members, slots: Mapping[str, Stored]) -> bool:
         except KeyError:
             return False
         shapes = alike.shapes if slot.shape is None else [slot.shape] * len(arrays)
-        kinds = list(map(_KIND, arrays))
-        wanted = dtype if dtype == torch.float64 else arrays[0].dtype, p.device
-        if list(map(_SHAPE, arrays)) != shapes or kinds.count(wanted) != len(kinds):
+        if not (_have_shapes(arrays, shapes) and _are_on(arrays, p.device)):
+            return False
+        if set(map(_DTYPE, arrays)) != {dtype if dtype == torch.float64 else arrays[0].dtype}:
             return False
         if slot.shape is None and shards.split_of(arrays[0]) != shards.split_of(p):
             return False
@@ -128,11 +143,11 @@ def _state_fits(alike: Members, slots: Mapping[str, Stored]) -> bool:
 def _share_memory(params: Sequence[torch.Tensor]) -> bool:
     if len(params) == 1 or params[0].is_meta or shards.split_of(params[0]) is not None:
         return False
-    starts = list(map(torch.Tensor.data_ptr, params))
+    starts = np.fromiter(map(torch.Tensor.data_ptr, params), np.uint64)
     is_dense = all(map(torch.Tensor.is_contiguous, params))
     sizes = map(operator.attrgetter("nbytes") if is_dense else _extent, params)
-    ends = sorted(map(operator.add, starts, sizes))
-    return any(map(operator.gt, ends, sorted(starts)[1:]))
+    ends = starts + np.fromiter(sizes, np.uint64)
+    return bool((np.sort(ends)[:-1] > np.sort(starts)[1:]).any())
 
 
 def _extent(p: torch.Tensor) -> int:

@@ -15,6 +15,9 @@ _CPU_CHUNK = 1 << 18
 _ACCELERATOR_CHUNK = 1 << 25
 _HOST = "cpu"
 
+TINY = 1 << 13
+"""On a CPU, tensors up to this size cost calls rather than memory traffic."""
+
 PARAMETER, GRADIENT = "the parameter", "the gradient"
 """Their keys among the slots, whose names are identifiers."""
 
@@ -97,8 +100,8 @@ def runs(bucket: Bucket, size: int) -> Iterator[slice]:
         for dim, placement in enumerate(placements):
             size *= 1 if placement.is_replicate() else mesh.size(dim)
     first = total = 0
-    for index, p in enumerate(bucket.params):
-        if total + (count := p.numel()) > size and index > first:
+    for index, count in enumerate(map(torch.Tensor.numel, bucket.params)):
+        if total + count > size and index > first:
             yield slice(first, index)
             first, total = index, 0
         total += count

@@ -81,10 +81,9 @@ def update(bucket: Bucket, clip: Clip) -> None:
 
 
 def _outgrows_the_cache(bucket: Bucket, run: slice) -> bool:
-    """Whether the run is one large tensor on a CPU, whose state is stored without rounding."""
-    is_wide = all(xs[0].dtype == bucket.dtype for xs in bucket.arrays.values())
+    """Whether the run is one large tensor on a CPU."""
     size = bucket.params[run.start].numel()
-    return bucket.on_host and is_wide and size > _MOST_CHUNKS_AT_ONCE * bucket.chunk_size
+    return bucket.on_host and size > _MOST_CHUNKS_AT_ONCE * bucket.chunk_size
 
 
 def gradients(bucket: Bucket, arrays: Arrays, clip: Clip) -> Gradients:
@@ -99,12 +98,20 @@ def gradients(bucket: Bucket, arrays: Arrays, clip: Clip) -> Gradients:
     return Gradients(grads, scale)
 
 
+def multiply(xs: Tensors, factor: float) -> None:
+    """In place. Given a number, a CPU would make a tensor of it for each of them."""
+    is_many = len(xs) > 1 and is_host(xs[0].device)
+    _torch._foreach_mul_(
+        xs, torch.scalar_tensor(factor, dtype=xs[0].dtype, device="cpu") if is_many else factor
+    )
+
+
 def accumulate(sums: Tensors, beta: float, grads: Gradients, weight: float) -> None:
     """`s ← βs + weight·g`."""
     if grads.scale == 1 and weight == 1 - beta:
         _torch._foreach_lerp_(sums, grads.tensors, weight)
     else:
-        _torch._foreach_mul_(sums, beta)
+        multiply(sums, beta)
         _torch._foreach_add_(sums, grads.tensors, alpha=weight * grads.scale)
 
 
@@ -176,7 +183,7 @@ def _adam_directions(
     """Update the moments. Returns temporaries and a number whose product is `m̂/(√v̂ + eps)`."""
     h = bucket.h
     accumulate(arrays["mu"], h.b1, grads, 1 - h.b1)
-    _torch._foreach_mul_(arrays["nu"], h.b2)
+    multiply(arrays["nu"], h.b2)
     _torch._foreach_addcmul_(
         arrays["nu"], grads.tensors, grads.tensors, (1 - h.b2) * grads.scale**2
     )
@@ -255,17 +262,25 @@ def _lamb_in_pieces(bucket: Bucket, arrays: Arrays, clip: Clip, means: Means) ->
     """Working out the direction twice is quicker than mapping fresh memory for all of it."""
     whole = {name: x for name, (x,) in arrays.items()}
     parts = [{name: [x] for name, x in part.items()} for part in pieces(whole, bucket.chunk_size)]
+    # The step comes from the moments before they are rounded, so 16-bit ones advance twice.
+    is_rounded, eps = any(whole[name].dtype != bucket.dtype for name in ("mu", "nu")), bucket.h.eps
     squares = []
     for part in parts:
-        grads = gradients(bucket, part, clip)
-        directions, scale = _adam_directions(bucket, part, grads, bucket.h.eps)
-        _add_decay(bucket, part[PARAMETER], directions, scale)
-        squares.append(reductions.sums_of_squares([*part[PARAMETER], *directions]))
+        wide = {name: [x.to(bucket.dtype, copy=is_rounded)] for name, (x,) in part.items()}
+        if running.RESIDUE in wide:
+            wide[PARAMETER] = [wide[PARAMETER][0] + wide[running.RESIDUE][0]]
+        directions, scale = _adam_directions(bucket, wide, gradients(bucket, wide, clip), eps)
+        _add_decay(bucket, wide[PARAMETER], directions, scale)
+        squares.append(reductions.sums_of_squares([*wide[PARAMETER], *directions]))
     ratio = float(_trust_ratios(means(torch.stack(squares).sum(0)[:, None]), scale))
     for part in parts:
-        directions, _ = _from_the_moments(bucket, part, Gradients((), 1.0), bucket.h.eps)
-        _add_decay(bucket, part[PARAMETER], directions, scale)
-        _torch._foreach_add_(part[PARAMETER], directions, alpha=-bucket.h.lr * ratio)
+        with in_dtype(part, bucket.dtype) as wide:
+            if is_rounded:
+                directions, _ = _adam_directions(bucket, wide, gradients(bucket, wide, clip), eps)
+            else:
+                directions, _ = _from_the_moments(bucket, wide, Gradients((), 1.0), eps)
+            _add_decay(bucket, wide[PARAMETER], directions, scale)
+            _torch._foreach_add_(wide[PARAMETER], directions, alpha=-bucket.h.lr * ratio)
 
 
 _ELEMENTWISE: dict[type, Callable[..., None]] = {

@@ -1,16 +1,18 @@
 """torch's fused kernels: AdamW's for the Adam kinds, with the `Factors` of each, and SGD's."""
 
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from optx.spec.algorithms import SGD, Adam, AdamW, AdamWScale, StableAdamW, reach, running
 from optx_torch.step import adam_means
-from optx_torch.step.buckets import GRADIENT, PARAMETER, Arrays, Bucket, Clip, chunks, pieces
+from optx_torch.step.buckets import GRADIENT, PARAMETER, Bucket, Clip, chunks, pieces
 from optx_torch.step.ops import TorchOps
 from optx_torch.step.widening import in_dtype
 
-_NAMES = (PARAMETER, GRADIENT, "mu", "nu")
+_IN_ORDER = operator.itemgetter(PARAMETER, GRADIENT, "mu", "nu")
 
 
 def applies(bucket: Bucket) -> bool:
@@ -52,31 +54,35 @@ def update(bucket: Bucket, clip: Clip, norm: torch.Tensor) -> None:
     options: dict[str, Any] = {"beta1": h.b1, "beta2": h.b2, "eps": eps, "grad_scale": grad_scale}
     options |= {"amsgrad": False, "maximize": False}
 
-    def run(arrays: Arrays, rate: float, shrink: float) -> None:
-        lists = [arrays[name] for name in _NAMES]
+    def run(lists: Sequence[list[torch.Tensor]], rate: float, shrink: float) -> None:
         if shrink and not rate:
             torch._foreach_mul_(lists[0], 1 - shrink)
         options["weight_decay"] = shrink / rate if rate else 0.0
         torch._fused_adamw_(*lists, [], [count] * len(lists[0]), lr=rate, **options)  # type: ignore[call-overload]
 
     if means is None and is_direct:
-        run(bucket.arrays, rates, shrinks)
+        run(_IN_ORDER(bucket.arrays), rates, shrinks)
     elif means is None:
         for chunk in chunks(bucket):
             with in_dtype(chunk, torch.float32) as arrays:
-                run(arrays, rates, shrinks)
+                run(_IN_ORDER(arrays), rates, shrinks)
     else:
-        each = (torch.as_tensor(x, dtype=means.dtype).expand_as(means) for x in (rates, shrinks))
-        for row, rate, shrink in zip(bucket.rows(), *(x.tolist() for x in each), strict=True):
-            if is_direct:
-                run({name: [x] for name, x in row.items()}, rate, shrink)
-                continue
+        each = [
+            torch.as_tensor(x, dtype=means.dtype).expand_as(means).tolist()
+            for x in (rates, shrinks)
+        ]
+        if is_direct:
+            for p, g, mu, nu, rate, shrink in zip(*_IN_ORDER(bucket.arrays), *each, strict=True):
+                run(([p], [g], [mu], [nu]), rate, shrink)
+            return
+        for row, rate, shrink in zip(bucket.rows(), *each, strict=True):
             for piece in pieces(row, bucket.chunk_size):
                 with in_dtype({name: [x] for name, x in piece.items()}, torch.float32) as arrays:
-                    run(arrays, rate, shrink)
+                    run(_IN_ORDER(arrays), rate, shrink)
 
 
 def _update_sgd(bucket: Bucket, grad_scale: torch.Tensor | None) -> None:
+    """In float32, since on a CPU the kernel leaves most of a 16-bit parameter as it was."""
     is_wide = all(xs[0].dtype == torch.float32 for xs in bucket.arrays.values())
     h = bucket.h
     for chunk in [bucket.arrays] if is_wide else chunks(bucket):

@@ -11,8 +11,8 @@ from optx.spec.algorithms import Muon
 from optx.spec.algorithms.newton_schulz import BATCH_ELEMENTS, SMALL_BATCH, matrix_shape
 from optx_torch.parallel import owners
 from optx_torch.step import foreach, orthogonal
-from optx_torch.step.buckets import PARAMETER, Arrays, Bucket, Clip
-from optx_torch.step.widening import in_dtype
+from optx_torch.step.buckets import PARAMETER, TINY, Arrays, Bucket, Clip
+from optx_torch.step.widening import as_one_stack, in_dtype
 
 Matrix = tuple[Bucket, int]
 """A parameter, by its place in a bucket."""
@@ -65,6 +65,14 @@ def _update_batch(matrices: Sequence[Matrix], clip: Clip, turn: int) -> None:
         x = (x.mT if rows > cols else x).to(batch.dtype, memory_format=torch.contiguous_format)
         return x.reshape(batch.shape).contiguous()
 
+    is_tiny = first.on_host and first.split is None and like.numel() <= TINY
+    if is_tiny and len(matrices) > 1 and matrices[-1][0] is first:
+        own = first.part(slice(matrices[0][1], matrices[-1][1] + 1))
+        with as_one_stack(own, first.dtype) as arrays:
+            (u,) = _advance(first, arrays, clip)
+            factor = _muon(first).factor(rows, cols or 1)
+            foreach.descend(first, arrays[PARAMETER], [orthogonalize(u)], factor)
+        return
     with contextlib.ExitStack() as write_back:
         parts, us = [], list[torch.Tensor]()
         for _, run in itertools.groupby(matrices, key=lambda matrix: id(matrix[0])):
@@ -98,5 +106,5 @@ def _advance(bucket: Bucket, arrays: Arrays, clip: Clip) -> foreach.Tensors:
         ahead, scale = foreach.look_ahead(momenta, beta, grads, correction)
     else:
         ahead, scale = foreach.mix(momenta, beta, grads, weight)
-    _torch._foreach_mul_(ahead, scale)  # The guard on the norm makes the size matter.
+    foreach.multiply(ahead, scale)  # The guard on the norm makes the size matter.
     return ahead

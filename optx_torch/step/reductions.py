@@ -32,12 +32,19 @@ def squared_norm(buckets: Sequence[Bucket]) -> torch.Tensor:
 
 
 def _total_of_squares(xs: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-    short, parts = [], []
-    for x in xs:
-        if x.numel() <= _LONGEST_ROW or not is_host(x.device):
-            short.append(x)
-        else:
-            parts += _norms_of_rows(x, dtype)
+    short, vectors, parts = [], [], []
+    if is_host(xs[0].device):
+        for x, size in zip(xs, map(torch.Tensor.numel, xs), strict=True):
+            if size > _LONGEST_ROW:
+                parts += _norms_of_rows(x, dtype)
+            elif size <= _ROW and x.ndim == 1:
+                vectors.append(x)
+            else:
+                short.append(x)
+    else:
+        short = list(xs)
+    if vectors:  # Copying one costs less than a call of its own.
+        parts += _norms_of_rows(torch.cat(vectors).to(dtype), dtype)
     if short:
         parts.append(torch.stack(torch._foreach_norm(short, 2, dtype=dtype)))
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).square_().sum()
@@ -46,7 +53,7 @@ def _total_of_squares(xs: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.T
 def norms(xs: Sequence[torch.Tensor]) -> torch.Tensor:
     """One for each tensor, in float32 or better."""
     dtype = working_dtype(xs[0])
-    if is_host(xs[0].device) and any(x.numel() > _LONGEST_ROW for x in xs):
+    if is_host(xs[0].device) and max(map(torch.Tensor.numel, xs)) > _LONGEST_ROW:
         return norms(
             [torch.cat(_norms_of_rows(x, dtype)) if x.numel() > _LONGEST_ROW else x for x in xs]
         )

@@ -33,6 +33,16 @@ def in_dtype(arrays: Arrays, dtype: torch.dtype) -> Iterator[Arrays]:
     copies.write_back()
 
 
+@contextlib.contextmanager
+def as_one_stack(arrays: Arrays, dtype: torch.dtype) -> Iterator[Arrays]:
+    """`in_dtype` for tensors of one shape, with each list lent as a single tensor."""
+    stacks = {name: [torch.stack(xs)] for name, xs in arrays.items()}
+    with in_dtype(stacks, dtype) as wide:
+        yield wide
+    for name in arrays.keys() - {GRADIENT}:
+        torch._foreach_copy_(arrays[name], stacks[name][0].unbind())
+
+
 class _Copies:
     """One cast for each tensor, which is the quickest on a CPU."""
 

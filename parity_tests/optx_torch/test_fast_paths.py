@@ -1,5 +1,6 @@
 """Every fast path against the plain one, and the GPU's promises where there is a GPU."""
 
+import copy
 import shutil
 from dataclasses import replace
 
@@ -97,6 +98,28 @@ def test_widened_chunks_equal_the_plain_path(algorithm, state_dtype, path, monke
     take_the_plain_path(monkeypatch)
     start = Twins({}, weights(MIXED.model("bfloat16")))
     assert max(start.errors(quick, exact_weights(), STEPS, None).values()) < contract.BFLOAT16
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("algorithm", [optx.SGD(0.9), optx.Lamb(), optx.Muon()], ids=str)
+def test_a_bfloat16_step_is_the_float32_step_rounded_once(algorithm, state_dtype, path):
+    group = optx.Group(algorithm, weight_decay=0.1)
+    matrices = Twins.random(
+        {f"same.{i}.weight": ("linear", (5, 12)) for i in range(3)}
+        | {"long.weight": ("linear", (129, 70))}
+    )
+    recipe = optx.Recipe(
+        [group], optx.schedules.constant(0.25), kahan=False, state_dtype=state_dtype
+    )
+    narrow = matrices.model("bfloat16")
+    wide = copy.deepcopy(narrow).float()
+    for model in narrow, wide:
+        for p in model.parameters():
+            p.grad = torch.sin(torch.arange(p.numel()) ** 2.0).bfloat16().to(p.dtype).view_as(p)
+        optimizer, _ = optx_torch.build(recipe, model)
+        optimizer.step()
+    for got, expected in zip(narrow.parameters(), wide.parameters(), strict=True):
+        torch.testing.assert_close(got.float(), expected, rtol=2**-8, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
