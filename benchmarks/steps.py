@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import jax
 import torch
 
-from benchmarks import jax_steps, shapes, torch_steps
+from benchmarks import jax_steps, profiles, shapes, torch_steps
 from benchmarks.recipes import ALGORITHMS
 from benchmarks.shapes import Shapes
 from benchmarks.timing import Contender, race
@@ -17,6 +17,7 @@ SIDES = {
     "torch": torch_steps.contenders,
     "JAX": jax_steps.contenders,
 }
+PROFILERS = {"torch": profiles.of_torch, "JAX": profiles.of_jax}
 
 
 def row(*cells: object) -> None:
@@ -52,6 +53,12 @@ def measure(contenders: Sequence[Contender], budget: float) -> tuple[Contender, 
     ):
         contender.seconds = seconds
     return contenders[0], min(contenders[1:], key=lambda contender: contender.median)
+
+
+def profile_rows(side: str, contenders: Sequence[Contender]) -> None:
+    for contender in contenders:
+        profile = PROFILERS[side](contender.step, min(len(contender.seconds), 5))
+        row("", "", "", f"{contender.name}, ms: {profiles.summary(profile)}")
 
 
 def step_table(options: argparse.Namespace) -> None:
@@ -107,6 +114,8 @@ def step_table(options: argparse.Namespace) -> None:
                         if side == "JAX"
                         else "",
                     )
+                    if options.profile:
+                        profile_rows(side, [ours, peer])
                     del ours, peer
                     gc.collect()
     header("step", "peer", *next(iter(ratios.values()), ()))
@@ -165,6 +174,7 @@ def main() -> None:
     parser.add_argument("--model", action="append", help="a part of the model's name")
     parser.add_argument("--tensors", type=int, help="how many the model of small tensors has")
     parser.add_argument("--seconds", type=float, default=3, help="of timing, for each row")
+    parser.add_argument("--profile", action="store_true", help="each row's slowest operations")
     parser.add_argument("--compiles", type=int, default=1, help="rounds of the compile table")
     options = parser.parse_args()
     print(

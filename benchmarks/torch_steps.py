@@ -69,7 +69,7 @@ class _Float32Muon(torch.optim.Muon):
 Peer = Callable[[list[torch.Tensor]], list[Any]]
 
 
-def _peers(algorithm: str, shapes: Shapes) -> dict[str, Peer]:
+def _peers(algorithm: str, shapes: Shapes, dtype: str) -> dict[str, Peer]:
     def one(make: Any, **options: Any) -> Peer:
         return lambda params: [make(params, lr=RATE, weight_decay=DECAY, **options)]
 
@@ -95,6 +95,8 @@ def _peers(algorithm: str, shapes: Shapes) -> dict[str, Peer]:
             for mode in ("foreach", "triton" if DEVICE == "cuda" else "loop")
         }
 
+    # On a CPU, fused SGD leaves most of a 16-bit parameter as it was.
+    sgd = "foreach" if (DEVICE, dtype) == ("cpu", "bfloat16") else "fused"
     nadam = {"decoupled_weight_decay": True, "foreach": DEVICE == "cuda"}
     peers: dict[str, dict[str, Peer]] = {
         "Muon": {"torch.optim.Muon" + ("" if is_native else " in float32"): muon},
@@ -102,7 +104,7 @@ def _peers(algorithm: str, shapes: Shapes) -> dict[str, Peer]:
         # torch has no Lamb. This peer also takes a mean over each tensor, though only one.
         "Lamb": from_optimi("StableAdamW"),
         "Lion": from_optimi("Lion"),
-        "SGD": {"fused SGD": one(torch.optim.SGD, momentum=MOMENTUM, fused=True)},
+        "SGD": {f"{sgd} SGD": one(torch.optim.SGD, momentum=MOMENTUM, **{sgd: True})},
         "NAdamW": {"torch.optim.NAdam": one(torch.optim.NAdam, **nadam)},
         "Adafactor": {"transformers": one(transformers.Adafactor, relative_step=False)},
     }
@@ -114,7 +116,7 @@ def contenders(algorithm: str, shapes: Shapes, dtype: str, peers: bool = True) -
     model = _model(shapes, dtype)
     ours, _ = optx_torch.build(recipe(algorithm, dtype, in_torch=True), model)
     found = [_contender("optx", [ours], list(model.parameters()), None)]
-    for name, make in _peers(algorithm, shapes).items() if peers else ():
+    for name, make in _peers(algorithm, shapes, dtype).items() if peers else ():
         params: list[torch.Tensor] = list(_model(shapes, dtype).parameters())
         with warnings.catch_warnings(action="ignore"):
             found.append(_contender(name, make(params), params, clip_norm(algorithm)))
