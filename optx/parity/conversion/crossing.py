@@ -14,7 +14,7 @@ from optx.parity.adapters.torch_state import Member, in_other_form
 from optx.parity.arrays import Array, device_of, from_leaves, to_leaves, to_numpy, to_tensor
 from optx.parity.conversion import verification
 from optx.parity.conversion.installing import Incoming
-from optx.parity.conversion.jax_probe import jax_probe
+from optx.parity.conversion.jax_probe import JaxProbe
 from optx.parity.conversion.places import Place, Placement
 from optx.parity.conversion.verification import ProbeResult, sampled
 from optx.parity.pairing.matching import Pairing
@@ -146,9 +146,15 @@ class Crossing:
                 samples[name] = update, before
         return TorchStep(gradients, samples)
 
-    def compare(self, tx: Any, placement: Placement, theirs: TorchStep) -> ProbeResult:
-        """Take the same step in JAX, from the survey's leaves as they are now."""
-        blocks, (gradients, expected) = self.pairing.blocks, theirs
+    def compare(
+        self, tx: Any, placement: Placement, theirs: TorchStep, *, fill: bool = False
+    ) -> ProbeResult:
+        """Take the same step in JAX, from the survey's leaves. They can be filled first."""
+        gradients, expected = theirs
+        probe = JaxProbe(tx, self.survey, self.params, self.pairing.blocks, set(placement.idle))
+        if fill:
+            with probe.compiling(gradients):
+                self.fill(placement)
         narrow = any(
             self.survey.leaves[view.index].dtype.itemsize == 2
             for places in placement.places
@@ -156,7 +162,7 @@ class Crossing:
             for view in place.block.views
         )
         accelerated, comparisons = device_of(self.params).platform != "cpu", []
-        for got in jax_probe(tx, self.survey, self.params, blocks, gradients, set(placement.idle)):
+        for got in probe.samples(gradients):
             comparison = ProbeResult(narrow_state=narrow, narrow_products=accelerated)
             for name, (update, samples) in expected.items():
                 comparison.add(name, self.trained.get(name), got[name], update, samples)

@@ -1,8 +1,10 @@
 """One step of an Optax chain, of which only a few elements of each tensor are computed."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -27,19 +29,66 @@ def sample_positions(size: int) -> Array:
     return np.random.default_rng(0).integers(size, size=_SAMPLES)
 
 
-def jax_probe(
-    tx: Any,
-    survey: Survey,
-    params: Any,
-    blocks: Sequence[Block],
-    gradients: Sequence[float],
-    idle: Collection[int],
-) -> Iterator[dict[str, Array]]:
+class JaxProbe:
     """Samples of each logical tensor's update, from a constant gradient for each leaf.
 
-    The `idle` leaves of the state are disturbed. A `MultiSteps` may average its micro-batches or
-    sum them, so for it there is a second answer, in which each of them is a share of the gradient.
+    The `idle` leaves of the state are disturbed.
     """
+
+    def __init__(
+        self, tx: Any, survey: Survey, params: Any, blocks: Sequence[Block], idle: Collection[int]
+    ) -> None:
+        self._survey, self._params, self._blocks = survey, params, blocks
+        self._located = [_locate(block) for block in blocks]
+        self._places = [[at for at, _ in views] for views in self._located]
+        self._step = _sampled_step(tx, survey, blocks, idle)
+
+    @contextlib.contextmanager
+    def compiling(self, gradients: Sequence[float]) -> Iterator[None]:
+        """Let XLA compile the step while the block runs. The state's leaves need no values yet."""
+        with _in_the_users_chain():
+            lowered = self._step.lower(*self._arguments(self._survey.leaves, np.array(gradients)))
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(lowered.compile)  # It only fills JAX's cache. The call reports any error.
+            yield
+
+    def samples(self, gradients: Sequence[float]) -> Iterator[dict[str, Array]]:
+        """From the survey's leaves as they are now.
+
+        A `MultiSteps` may average its micro-batches or sum them, so for it there is a second
+        answer, in which each of them is a share of the gradient.
+        """
+        samples, calls = self._update(np.array(gradients))
+        yield samples
+        if calls > 1:
+            yield self._update(np.array(gradients) / calls)[0]
+
+    def _arguments(self, leaves: Sequence[Any], sizes: Array) -> tuple[Any, ...]:
+        return leaves, self._params, list(sizes), self._places
+
+    def _update(self, sizes: Array) -> tuple[dict[str, Array], int]:
+        leaves = self._survey.leaves
+        for calls in range(1, MOST_MICRO_STEPS + 1):
+            with _in_the_users_chain():
+                picks, new = self._step(*self._arguments(leaves, sizes))
+            if not any(to_numpy(new[i]) for i in self._survey.micro_steps):
+                return _by_name(self._blocks, self._located, picks), calls
+            leaves = [new.get(i, x) for i, x in enumerate(leaves)]
+        raise OptxError(f"MultiSteps made no update in {MOST_MICRO_STEPS:,} calls")
+
+
+@contextlib.contextmanager
+def _in_the_users_chain() -> Iterator[None]:
+    try:
+        with jax.default_matmul_precision("highest"):
+            yield
+    except OptxError:
+        raise
+    except Exception as error:
+        raise failure("the Optax chain in JAX", "in the probe step", error) from error
+
+
+def _sampled_step(tx: Any, survey: Survey, blocks: Sequence[Block], idle: Collection[int]) -> Any:
     carried = survey.micro_steps + survey.accumulators
 
     def wide(x: Any) -> Any:
@@ -47,7 +96,7 @@ def jax_probe(
 
     # Sizes and places are arguments of their own, so that XLA compiles like layers only once.
     @jax.jit
-    def call(leaves: Any, params: Any, sizes: Any, places: Any) -> tuple[Any, Any]:
+    def step(leaves: Any, params: Any, sizes: Any, places: Any) -> tuple[Any, Any]:
         params = jax.tree.map(wide, params)
         flat, structure = jax.tree.flatten(params)
         grads = [jnp.full_like(p, size) for p, size in zip(flat, sizes, strict=True)]
@@ -61,28 +110,7 @@ def jax_probe(
         ]
         return picks, {i: new[i] for i in carried}
 
-    located = [_locate(block) for block in blocks]
-    places = [[at for at, _ in views] for views in located]
-
-    def update(sizes: Array) -> tuple[dict[str, Array], int]:
-        leaves = survey.leaves
-        for calls in range(1, MOST_MICRO_STEPS + 1):
-            try:
-                with jax.default_matmul_precision("highest"):
-                    picks, new = call(leaves, params, list(sizes), places)
-            except OptxError:
-                raise
-            except Exception as error:
-                raise failure("the Optax chain in JAX", "in the probe step", error) from error
-            if not any(to_numpy(new[i]) for i in survey.micro_steps):
-                return _by_name(blocks, located, picks), calls
-            leaves = [new.get(i, x) for i, x in enumerate(leaves)]
-        raise OptxError(f"MultiSteps made no update in {MOST_MICRO_STEPS:,} calls")
-
-    samples, calls = update(np.array(gradients))
-    yield samples
-    if calls > 1:
-        yield update(np.array(gradients) / calls)[0]
+    return step
 
 
 def _by_name(blocks: Sequence[Block], located: Any, picks: Any) -> dict[str, Array]:
@@ -96,6 +124,7 @@ def _by_name(blocks: Sequence[Block], located: Any, picks: Any) -> dict[str, Arr
     return samples
 
 
+@jax.jit
 def _pick(leaf: jax.Array, at: tuple[Any, ...]) -> jax.Array:
     if not leaf.ndim:
         return leaf.reshape(1, 1)

@@ -99,8 +99,7 @@ def to_optax(
             counts.set_counts(survey, behaviour, count)
 
             def attempt(placement: Placement) -> ProbeResult:
-                crossing.fill(placement)
-                return crossing.compare(tx, placement, theirs)
+                return crossing.compare(tx, placement, theirs, fill=True)
 
             if (right := _verified_placement(candidates, attempt)) is not candidates[-1]:
                 crossing.fill(right)
