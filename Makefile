@@ -43,7 +43,9 @@ bench: .venv/.tools
 	$(BIN)/python -m benchmarks.migration $(filter --quick,$(ARGS))
 	$(BIN)/python -m benchmarks.pairing $(filter --quick,$(ARGS))
 
+# Its times mean nothing, so XLA may skip LLVM's optimisations, as in the tests.
 bench-test: .venv/.tools
+	XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false" \
 	$(MAKE) bench ARGS=--quick
 
 wheel-test: .venv/.tools

@@ -13,6 +13,8 @@ _CASTS = {
     torch.Tensor.float: torch.float32,
 }
 _CONVERSIONS = {torch.Tensor.to, torch.Tensor.type}
+REQUESTS = {*_CASTS, *_CONVERSIONS, torch.Tensor.cuda}
+"""All that can ask for a dtype or a device without a keyword."""
 
 
 class AtLeast(TorchFunctionMode):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from optx.parity.adapters.torch_precision import AtLeast
+from optx.parity.adapters.torch_precision import REQUESTS, AtLeast
 
 SIZE_READS = {
     torch.Tensor.shape.__get__,  # type: ignore[attr-defined]
@@ -16,6 +16,7 @@ SIZE_READS = {
     torch.Tensor.__len__,
     torch.numel,
 }
+_WATCHED = SIZE_READS | REQUESTS
 TRACED_STEPS = 2
 """How many of an optimizer's steps are compared between real sizes and stand-ins."""
 
@@ -40,6 +41,8 @@ class Widening(AtLeast):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if not kwargs and func not in _WATCHED:  # Nearly all of a long run's millions of calls.
+            return func(*args)
         if func in SIZE_READS:
             caller = sys._getframe(1)
             self.size_reads.setdefault((caller.f_code, caller.f_lasti), self.step)
