@@ -14,7 +14,10 @@ Profile = dict[str, float]
 
 
 def of_torch(step: Callable[[], object], steps: int) -> Profile:
-    """The host's time in each operator. The profiler itself adds a microsecond or two to each."""
+    """The host's time in each operator, to which the profiler adds a microsecond or two.
+
+    "Python" is the rest of the step, which includes compiled kernels.
+    """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         for _ in range(steps):
             step()
