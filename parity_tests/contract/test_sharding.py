@@ -1,10 +1,5 @@
 """Sharded equals unsharded: 8 simulated JAX devices, and 2 torch processes over loopback."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import jax
 import numpy as np
 import optax
@@ -16,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 import optx
 from parity_tests.support import contract
 from parity_tests.support import distributed_worker as worker
+from parity_tests.support.processes import run_ranks
 from parity_tests.support.twins import REGISTERED, recipe_for
 
 LEAVES = {
@@ -90,18 +86,8 @@ def test_muon_on_explicit_axes_outside_a_mesh_context():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_ddp_and_fsdp2(tmp_path):
-    command = [sys.executable, "-m", "parity_tests.support.distributed_worker"]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    root = Path(__file__).parents[2]
-    ranks = [subprocess.Popen([*command, str(r), tmp_path], env=env, cwd=root) for r in (0, 1)]
-    try:
-        assert [rank.wait(240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    results = [item for r in (0, 1) for item in torch.load(tmp_path / f"{r}.pt").items()]
+    results = [item for rank in run_ranks(worker.__name__, 2, tmp_path) for item in rank.items()]
     assert len(results) == 2 * 2 * 2 * len(REGISTERED)
     for (engine, name, dtype), result in results:
         assert result["sharded_alike"]

@@ -1,11 +1,8 @@
 """One of two processes for test_sharding: every algorithm under DDP and FSDP2, with a restart."""
 
 import itertools
-import sys
-from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -55,9 +52,7 @@ def state_of(model, optimizer, scheduler):
     return dict(zip(("model", "optimizer", "scheduler"), parts, strict=True))
 
 
-def main(rank, folder):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+def work(rank, folder):
     mesh, rows, results = init_device_mesh("cpu", (2,)), slice(2 * rank, 2 * rank + 2), {}
     wrappers = {
         "ddp": nn.parallel.DistributedDataParallel,
@@ -91,10 +86,4 @@ def main(rank, folder):
                         if torch.is_tensor(x) and key in like_the_parameter(name, p)
                     ),
                 }
-    torch.save(results, folder / f"{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    return results
