@@ -1,5 +1,7 @@
 """Muon under FSDP2, in two CPU processes. Build the optimizer after sharding the model."""
 
+import os
+import sys
 import tempfile
 
 import torch
@@ -31,6 +33,9 @@ def train(rank: int, folder: str) -> None:
             print(f"loss {loss:.4f}, norm over all shards {optimizer.grad_norm:.3f}")
     dist.barrier()
     dist.destroy_process_group()
+    # Skip Python's shutdown: gloo's threads still run, and abort if they free a tensor during it.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,9 @@ def main(module, folder):
     torch.save(importlib.import_module(module).work(rank, folder), folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
+    # Skip Python's shutdown: gloo's threads still run, and abort if they free a tensor during it.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":
