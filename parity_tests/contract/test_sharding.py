@@ -87,7 +87,8 @@ def test_muon_on_explicit_axes_outside_a_mesh_context():
 
 @pytest.mark.slow
 def test_ddp_and_fsdp2(tmp_path):
-    results = [item for rank in run_ranks(worker.__name__, 2, tmp_path) for item in rank.items()]
+    ranks = run_ranks(worker.__name__, 2, tmp_path, timeout=240)
+    results = [item for rank in ranks for item in rank.items()]
     assert len(results) == 2 * 2 * 2 * len(REGISTERED)
     for (engine, name, dtype), result in results:
         assert result["sharded_alike"]

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 
-def run_ranks(module, count, folder):
+def run_ranks(module, count, folder, timeout=300):
     """Return what each rank's `work` returned."""
     if sys.platform != "linux":
         pytest.skip("names Linux's loopback interface")
@@ -25,7 +25,7 @@ def run_ranks(module, count, folder):
         for rank in range(count)
     ]
     try:
-        codes = [rank.wait(300) for rank in ranks]
+        codes = [rank.wait(timeout) for rank in ranks]
         assert not any(codes), f"the ranks ended with {codes}, where a negative number is a signal"
     finally:
         for rank in ranks:
