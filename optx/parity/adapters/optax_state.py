@@ -15,9 +15,8 @@ import numpy as np
 
 from optx.parity.arrays import to_numpy
 from optx.spec.errors import OptxError
+from optx.transforms.saved_trees import Path, plain
 from optx.transforms.state import SLOTS, ExtendedRecipeState, RecipeState, check_version
-
-Path = tuple[str, ...]
 
 
 class Role(Enum):
@@ -108,12 +107,6 @@ class Survey:
 
     def number(self, position: int) -> int:
         return int(to_numpy(self.leaves[position]))
-
-
-def plain(path: Any) -> Path:
-    """A path as a checkpoint spells it, without the last step into a Flax box."""
-    boxed = path and isinstance(path[-1], jax.tree_util.GetAttrKey) and path[-1].name == "value"
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path[: -1 if boxed else None])
 
 
 def survey(state: Any, params: Any, *, trust_look_alikes: bool = False) -> Survey:

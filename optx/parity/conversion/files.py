@@ -12,9 +12,7 @@ import jax
 import torch
 
 import optx_torch
-from optx.parity.adapters import saved_trees
 from optx.parity.adapters.optax_init import fresh_shapes
-from optx.parity.adapters.optax_state import Path as TreePath
 from optx.parity.conversion import orbax_files, torch_files
 from optx.parity.conversion.source_checkpoints import load_checkpoint
 from optx.parity.conversion.state import to_optax, to_torch
@@ -23,7 +21,9 @@ from optx.parity.conversion.weights import LeftBehindWarning, weights_to_flax, w
 from optx.progress import Progress
 from optx.spec.errors import OptxError, listing
 from optx.spec.recipe import Recipe
+from optx.transforms import saved_trees
 from optx.transforms.recipes import build
+from optx.transforms.saved_trees import Path as TreePath
 from optx.transforms.state import State
 
 _FLOAT32_ROUNDING = 1e-6

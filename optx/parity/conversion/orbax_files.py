@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from optx.parity.adapters import saved_trees
-from optx.parity.adapters.optax_state import Path as TreePath
-from optx.parity.adapters.optax_state import plain
 from optx.spec.errors import OptxError, first_line
+from optx.transforms import saved_trees
+from optx.transforms.saved_trees import Path as TreePath
+from optx.transforms.saved_trees import plain
 
 _POLLING_SECONDS = 0.5
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import torch
 
-from optx.parity.adapters import optax_state, saved_trees
+from optx.parity.adapters import optax_state
 from optx.parity.adapters.optax_behaviour import Behaviour
 from optx.parity.adapters.optax_init import fresh_leaves, fresh_shapes
 from optx.parity.adapters.optax_state import Survey
@@ -23,6 +23,7 @@ from optx.parity.pairing.matching import pair
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
+from optx.transforms import saved_trees
 
 
 @checks.checked_keywords

@@ -5,9 +5,15 @@ from typing import Any
 
 import jax
 
-from optx.parity.adapters.optax_state import Path, plain
+Path = tuple[str, ...]
 
 _BOX = ("value",)
+
+
+def plain(path: Any) -> Path:
+    """A path as a checkpoint spells it, without the last step into a Flax box."""
+    boxed = path and isinstance(path[-1], jax.tree_util.GetAttrKey) and path[-1].name == "value"
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path[: -1 if boxed else None])
 
 
 def by_path(tree: Any) -> dict[Path, Any]:
