@@ -7,7 +7,9 @@ import typer
 
 from optx.cli.output import AsJson, show, show_json
 from optx.cli.user_code import arguments_in, blaming
+from optx.cli.writing import Force, guarding
 from optx.progress import progress_bar
+from optx.spec.io.files import plot_format
 
 _REQUIRED = ("model", "make_optimizer", "params", "tx")
 _OPTIONAL = ("layout", "total_steps", "torch_clip_norm")
@@ -26,15 +28,19 @@ def command(
         Path | None, typer.Option(metavar="FILE", help="Write a .png or .svg picture.")
     ] = None,
     as_json: AsJson = False,
+    force: Force = False,
 ) -> None:
     """Compare a torch optimizer with an Optax chain, and name the cause of a difference.
 
     It exits with 0 if they are the same, 1 if they differ, and 3 if that could not be settled.
     """
-    with progress_bar() as progress:
+    if plot:
+        plot_format(plot)
+    with guarding([plot], [file], force) as check_outputs, progress_bar() as progress:
         from optx import parity
 
         arguments = arguments_in(file, _REQUIRED, _OPTIONAL)
+        check_outputs()
         with blaming(str(file)):
             report = parity.check(**arguments, progress=progress)
     if as_json:
@@ -42,5 +48,6 @@ def command(
     else:
         show(str(report))
     if plot:
+        check_outputs()
         report.plot(plot)
     raise typer.Exit(_EXIT_STATUS[report.verdict])

@@ -12,7 +12,8 @@ import typer
 
 from optx.cli.output import show
 from optx.cli.recipes import Configs, Preset, RecipeFile, Settings, read_recipe
-from optx.cli.user_code import LayoutOption, named, read_layout
+from optx.cli.user_code import LayoutOption, file_of, named, read_layout
+from optx.cli.writing import Force, guarding
 from optx.progress import progress_bar
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
@@ -43,9 +44,7 @@ def command(
     configs: Configs = None,
     settings: Settings = None,
     layout: LayoutOption = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Replace the target if it exists.")
-    ] = False,
+    force: Force = False,
     tx: Annotated[str | None, typer.Option("--tx", metavar="TX", help=_TX_HELP)] = None,
     step: Annotated[
         int | None,
@@ -56,9 +55,16 @@ def command(
 ) -> None:
     """Carry weights and optimizer state from torch to Orbax, or back."""
     recipe = read_recipe(file, preset, configs, settings)
-    _check_paths(source, target, force)
-    require("optx convert", "torch", "orbax", extra="all")
-    with _collecting_warnings() as caught, progress_bar() as progress:
+    if not source.exists():
+        raise OptxError(f"{source}: no such file or folder")
+    inputs = [source, file, *(configs or ()), *map(file_of, (model, layout, tx))]
+    with (
+        guarding([target], inputs, force, folders=True) as check_outputs,
+        _collecting_warnings() as caught,
+        progress_bar() as progress,
+    ):
+        _refuse_other_folders(target)
+        require("optx convert", "torch", "orbax", extra="all")
         from optx.parity.conversion import files
         from optx.parity.conversion.twins import twins
 
@@ -66,10 +72,12 @@ def command(
         if tx is not None:
             checks.transformation("--tx", chain)
         job = files.Job(recipe, twins(named(model), read_layout(layout), model), chain, step)
+        check_outputs()
         convert = files.orbax_to_torch if source.is_dir() else files.torch_to_orbax
         with replacing(target, folders=True) as draft:
             count, left = convert(source, draft, job, progress)
-            _check_paths(source, target, force)
+            check_outputs()
+            _refuse_other_folders(target)
     show(f"wrote {target} at step {count:,}")
     if left:
         show(f"note: these stay in {source} only: {listing(left)}")
@@ -89,14 +97,7 @@ def _collecting_warnings() -> Iterator[list[warnings.WarningMessage]]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _check_paths(source: Path, target: Path, force: bool) -> None:
-    if not source.exists():
-        raise OptxError(f"{source}: no such file or folder")
-    if source.resolve().is_relative_to(target.resolve()) or target.resolve().is_relative_to(
-        source.resolve()
-    ):
-        raise OptxError(f"{target} and {source} must lie apart, so that the source stays whole")
-    if (target.exists() or target.is_symlink()) and not force:
-        raise OptxError(f"{target} exists: pass --force to replace it")
-    if target.is_dir() and any(target.iterdir()) and not (target / "_METADATA").exists():
+def _refuse_other_folders(target: Path) -> None:
+    folder = target.resolve()
+    if folder.is_dir() and any(folder.iterdir()) and not (folder / "_METADATA").exists():
         raise OptxError(f"{target} is a folder but no checkpoint, so not even --force replaces it")

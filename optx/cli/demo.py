@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from optx.cli.output import show, show_table
+from optx.cli.writing import Force, guarding
 from optx.demo.setup import demo_recipe, read_tokens
 from optx.progress import progress_bar
 from optx.spec import checks, contract
@@ -35,6 +36,7 @@ def command(
             help="Also move the torch run to Flax at this step, with and without its state.",
         ),
     ] = None,
+    force: Force = False,
 ) -> None:
     """Train one small language model in Flax and in torch from one recipe, and compare."""
     recipe = demo_recipe(preset, checks.integer("--steps", steps, least=1))
@@ -47,7 +49,8 @@ def command(
     except OSError as error:
         raise OptxError(f"cannot make the folder {out}: {error.strerror}") from None
 
-    with progress_bar() as progress:
+    picture = out / "demo.png"
+    with guarding([picture], [text], force) as check_outputs, progress_bar() as progress:
         from optx.demo.picture import draw
         from optx.demo.training import train
 
@@ -55,7 +58,8 @@ def command(
         result = train(
             recipe, tokens, steps, switch_at, lambda: progress("training", next(done) / steps)
         )
-    draw(result, f"One {preset} recipe in Flax and in torch", out / "demo.png")
+    check_outputs()
+    draw(result, f"One {preset} recipe in Flax and in torch", picture)
 
     rows = [["run", "first loss", "last loss", "largest gap to torch"]]
     for name in sorted(result.losses, key=len):
@@ -72,7 +76,7 @@ def command(
         f"largest update error, same gradients in float64: {max(result.errors):.1e} (contract: "
         f"{contract.FLOAT64:g})"
     )
-    show(f"wrote {out / 'demo.png'}")
+    show(f"wrote {picture}")
     show(
         "the contract holds" if result.ok else "the contract is broken",
         style="green" if result.ok else "red",

@@ -9,6 +9,7 @@ import typer
 from optx.cli.output import show, show_json
 from optx.cli.recipes import Configs, Preset, Settings, read_recipe
 from optx.cli.user_code import arguments_in, blaming, run_file
+from optx.cli.writing import Force, guarding
 from optx.spec import checks
 from optx.spec.errors import OptxError
 from optx.spec.recipe import Recipe
@@ -43,19 +44,24 @@ def command(
             "--from", metavar="torch|optax", help="The side to read, if FILE.py defines both."
         ),
     ] = None,
+    force: Force = False,
 ) -> None:
     """Write a recipe file: from a preset, from another one, or from a torch or Optax set-up."""
-    if file is not None and file.suffix == ".py":
-        if preset or configs or settings:
-            raise OptxError(f"--preset, --config and --set do not go with {file}: export it first")
-        recipe = _read_set_up(file, side)
-    elif side is not None:
-        raise OptxError("--from needs a Python file that defines the set-up")
-    else:
-        recipe = read_recipe(file, preset, configs, settings)
+    with guarding([out], [file, *(configs or ())], force) as check_outputs:
+        if file is not None and file.suffix == ".py":
+            if preset or configs or settings:
+                raise OptxError(
+                    f"--preset, --config and --set do not go with {file}: export it first"
+                )
+            recipe = _read_set_up(file, side)
+        elif side is not None:
+            raise OptxError("--from needs a Python file that defines the set-up")
+        else:
+            recipe = read_recipe(file, preset, configs, settings)
     if out is None:
         show_json(recipe.to_dict())
         return
+    check_outputs()
     recipe.save(out)
     show(f"wrote {out}")
     for note in recipe.notes:

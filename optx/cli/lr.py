@@ -9,6 +9,7 @@ import typer
 from optx.cli.curves import MARKS, text_chart, write_csv, write_plot
 from optx.cli.output import AsJson, show, show_json, show_table
 from optx.cli.recipes import Configs, Preset, Settings, read_recipes
+from optx.cli.writing import Force, guarding
 from optx.spec import checks
 from optx.spec.algorithms import Frozen
 from optx.spec.recipe import Recipe, scheduled_settings
@@ -36,9 +37,11 @@ def command(
         Path | None, typer.Option("--csv", metavar="FILE", help="Write every step's rate.")
     ] = None,
     as_json: AsJson = False,
+    force: Force = False,
 ) -> None:
     """Show the learning-rate curve, each group's own curves, and their phases."""
-    recipes = read_recipes(files or (), preset, configs, settings)
+    with guarding([plot, table], [*(files or ()), *(configs or ())], force) as check_outputs:
+        recipes = read_recipes(files or (), preset, configs, settings)
     shown = [(label, recipe, _group_curves(recipe)) for label, recipe in recipes]
     schedules = [r.schedule for _, r in recipes] + [c.schedule for *_, own in shown for c in own]
     longest = max(schedule.total_steps or 0 for schedule in schedules) or _STEPS_OF_A_CONSTANT
@@ -50,6 +53,7 @@ def command(
         for curve in own:
             column = f"{label}: {curve.title}", curve.values(total)
             (rates if curve.setting == "learning_rate" else others).append(column)
+    check_outputs()
     if plot:
         write_plot(rates, others, plot)
     if table:

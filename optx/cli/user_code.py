@@ -99,10 +99,22 @@ def named(spec: str, *, shapes_only: bool = False) -> Any:
         return _without_weights(value) if shapes_only else value()
 
 
+def _is_document(spec: str) -> bool:
+    return Path(spec).suffix.lower() in (".json", ".yaml", ".yml")
+
+
+def file_of(spec: str | None) -> Path | None:
+    """The file in `file.py:name`, or a layout's file. A module's is known once it is imported."""
+    if spec is None:
+        return None
+    source = spec.rpartition(":")[0]
+    return Path(spec) if _is_document(spec) else Path(source) if source.endswith(".py") else None
+
+
 def read_layout(spec: str | None) -> Layout | None:
     if spec is None:
         return None
-    if Path(spec).suffix.lower() not in (".json", ".yaml", ".yml"):
+    if not _is_document(spec):
         return check_layout(named(spec))
     data = documents.read(spec)
     try:
