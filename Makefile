@@ -8,7 +8,7 @@ EXAMPLES := linen nnx_model sharded_jax plain_torch hf_trainer fsdp2 normuon spe
 .PHONY: demo test slow-test verdict-test tpu-test lint examples docs bench bench-test wheel-test lowest-test
 
 demo: .venv/.product
-	$(BIN)/optx demo $(ARGS)
+	$(BIN)/optx demo --force $(ARGS)
 
 test: .venv/.tools
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow" $(ARGS)
