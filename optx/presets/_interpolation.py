@@ -62,6 +62,11 @@ def resolve(config: dict[Any, Any], place: Place) -> Any:
     return _Resolution(config, place).result()
 
 
+def keys(config: dict[Any, Any], place: Place) -> list[str]:
+    """The keys of the section at `place`. References to it are followed, and none inside it."""
+    return _Resolution(config, place).keys()
+
+
 def _entries(value: Any) -> dict[str, Any]:
     if isinstance(value, list | tuple):
         value = dict(enumerate(value))
@@ -107,13 +112,19 @@ class _Resolution:
         """For each interpolation, its value and where that lies."""
 
     def result(self) -> Any:
+        return self._expand(*self._reach(), 0, itertools.count(1))
+
+    def keys(self) -> list[str]:
+        return list(_entries(self._follow(*self._reach())[1]))
+
+    def _reach(self) -> tuple[Place, Any]:
         here: Place = ()
         value = self._values[here]
         for key in self._place:
             if is_interpolation(value):
                 here, value = self._follow(here, value)
             here, value = (*here, key), _entries(value).get(key, MISSING)
-        return self._expand(here, value, 0, itertools.count(1))
+        return here, value
 
     def _expand(self, place: Place, value: Any, depth: int, counter: Iterator[int]) -> Any:
         if depth > MAX_DEPTH or next(counter) > MAX_NODES:

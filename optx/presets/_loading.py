@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from difflib import get_close_matches
 from typing import Any
 
 from optx.presets import _layers
-from optx.presets._interpolation import MISSING, find, is_interpolation, resolve
+from optx.presets._interpolation import MISSING, Place, find, is_interpolation, keys, resolve
 from optx.presets._layers import Config, Layer, merge
 from optx.presets._sources import SOURCES, Source
+from optx.presets._spelling import refuse_misspelt
 from optx.spec import checks, hydra
 from optx.spec.errors import OptxError
 from optx.spec.io import documents
@@ -25,7 +25,8 @@ def load(
     """Return the recipe that a source's own configs describe.
 
     `${...}` references resolve, and follow the overrides. What does not concern the optimizer is
-    passed over, and nothing in a file is ever executed.
+    passed over, and nothing in a file is ever executed. A key that is nearly one which the preset
+    reads, such as `learning_rte`, is an error if that config lacks the right one.
 
     Args:
         name: The preset.
@@ -47,14 +48,20 @@ def load(
     overridden = {part for key in overrides for part in key.split(".")}
     layers = [_layers.read(given, overridden) for given in (*config_files, *more)]
     try:
-        merged = _merged(source, layers)
-        if layers:
-            _refuse_foreign(name, merged)
+        merged = configs = _merged(source, layers)
+        if configs.get("format") == FORMAT:
+            raise OptxError(
+                "this is a recipe file, not a trainer's config: read it with Recipe.load"
+            )
+        changes: dict[Any, Any] = {}
         for key, value in overrides.items():
             keyword, *inner = key.split(".")
             for part in reversed((*source.place(keyword), *inner)):
                 value = {part: value}
-            merged = _override(merged, value)
+            merged, changes = _override(merged, value), merge(changes, value)
+        _check_spelling(source, [layer.settings for layer in layers], changes, merged)
+        if layers:
+            _refuse_foreign(name, configs)
         settings = _settings(source, merged)
         recipe = source.preset(**settings)
     except OptxError as error:
@@ -96,6 +103,30 @@ def _override(config: dict[Any, Any], change: dict[Any, Any]) -> dict[Any, Any]:
     return dict(merge(config, change))
 
 
+def _check_spelling(
+    source: Source,
+    configs: Sequence[dict[Any, Any]],
+    changes: dict[Any, Any],
+    merged: dict[Any, Any],
+) -> None:
+    """Each config is judged alone, since a misspelt key also fails to replace an earlier value."""
+    wanted: dict[Place, dict[str, bool]] = {}
+    for place in map(source.place_read, source.keywords):
+        change = find(changes, place)[1]
+        is_open = change is MISSING or isinstance(change, dict)
+        for depth, key in enumerate(place):
+            names = wanted.setdefault(place[:depth], {})
+            names[key] = names.get(key, False) or is_open
+    for config in (*configs, changes):
+        for place, names in wanted.items():
+            section = find(config, place)[1]
+            given = keys(merged, place) if is_interpolation(section) else section
+            if isinstance(given, dict | list):
+                # What an override sets counts as given, since no config can change it.
+                overridden = [name for name, is_open in names.items() if not is_open]
+                refuse_misspelt("".join(f"{key}." for key in place), [*given, *overridden], names)
+
+
 def _present(source: Source, config: dict[Any, Any]) -> list[str]:
     return [key for key in source.keywords if find(config, source.place(key))[1] is not MISSING]
 
@@ -104,8 +135,6 @@ def _refuse_foreign(name: str, config: dict[Any, Any]) -> None:
     """A file of the wrong kind must not pass for one that leaves everything at its default."""
     source = SOURCES[name]
     present = set(_present(source, config)) - set(source.top_level)
-    if config.get("format") == FORMAT:
-        raise OptxError("this is a recipe file, not a trainer's config: read it with Recipe.load")
     scores = {other: len(_present(SOURCES[other], config)) for other in SOURCES}
     likeliest = max(scores, key=scores.__getitem__)
     foreign = scores[likeliest] > max(scores[name], 1) and not source.section and len(present) < 2
@@ -125,10 +154,10 @@ def _settings(source: Source, config: dict[Any, Any]) -> dict[str, Any]:
         checks.keywords(str(source.section), section if isinstance(section, dict) else (), known)
     settings = {}
     for keyword in source.keywords:
-        inner = (source.only[keyword],) if keyword in source.only else ()
-        value = resolve(config, (*source.place(keyword), *inner))
+        value = resolve(config, source.place_read(keyword))
         if value is not MISSING:
-            settings[keyword] = _unquoted({inner[0]: value} if inner else value)
+            inner = source.only.get(keyword)
+            settings[keyword] = _unquoted({inner: value} if inner else value)
     return settings
 
 
@@ -145,11 +174,3 @@ def _remarks(source: Source, config: dict[Any, Any]) -> Iterator[str]:
         reached, value = find(config, place)
         if reached == place and value is not MISSING and value is not None:
             yield f"{'.'.join(place)} {remark}"
-    # A shared section may hold anything, so a near miss there can only be pointed out.
-    section = config.get(source.section) if source.section else config
-    if isinstance(section, dict):
-        other_keys = [str(key) for key in section if key not in source.keywords]
-        for keyword in source.keywords:
-            if keyword not in section:
-                for near in get_close_matches(keyword, other_keys, n=1, cutoff=0.9):
-                    yield f"{near!r} was passed over: did you mean {keyword!r}?"

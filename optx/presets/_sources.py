@@ -41,6 +41,10 @@ class Source:
         inside = self.section is not None and keyword not in self.top_level
         return (str(self.section), keyword) if inside else (keyword,)
 
+    def place_read(self, keyword: str) -> tuple[str, ...]:
+        """Its place, down to the one key that is read if the others are passed over."""
+        return self.place(keyword) + ((self.only[keyword],) if keyword in self.only else ())
+
 
 SOURCES = {
     "tinyworlds": Source(

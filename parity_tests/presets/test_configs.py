@@ -97,9 +97,6 @@ def test_merge_keys_and_sections_that_are_references(load):
 def test_what_has_no_effect_is_noted(load):
     assert "lr_scheduler_type has no effect" in " ".join(load("flasht5", clean("flasht5")).notes)
     assert "approximates" in " ".join(load("modernbert", clean("modernbert")).notes)
-    assert "did you mean 'warmup_steps'" in " ".join(
-        load("irodori", clean("irodori").replace("warmup_steps", "warmup_step")).notes
-    )
 
 
 def test_a_scheduler_that_no_config_names_is_noted_as_assumed(load):
