@@ -15,7 +15,7 @@ model = nnx.Sequential(
     nnx.Linear(32, 16, param_dtype=jnp.bfloat16, rngs=rngs),
 )
 rate = optx.schedules.warmup_cosine(0.02, total_steps=50, warmup_steps=5)
-tx = optx.stable_adamw(rate, weight_decay=0.1, mask=optx.wd_mask, kahan=True)
+tx = optx.stable_adamw(rate, weight_decay=0.1, mask=optx.wd_mask)
 optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 x = jax.random.normal(jax.random.key(0), (32, 16))
 

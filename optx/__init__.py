@@ -37,9 +37,11 @@ if TYPE_CHECKING:
     from optx.transforms.aliases.muon import muon
     from optx.transforms.aliases.sgd import sgd
     from optx.transforms.clipping import clip_grad_norm
+    from optx.transforms.compensation import kahan
     from optx.transforms.masks import wd_mask
+    from optx.transforms.migration import migrate_state
     from optx.transforms.recipes import build, explain
-    from optx.transforms.state import ExtendedRecipeState, RecipeState, metrics
+    from optx.transforms.state import ExtendedRecipeState, KahanState, RecipeState, metrics
 
 __version__ = "0.1.0"
 
@@ -55,6 +57,7 @@ __all__ = [
     "ExtendedRecipeState",
     "Frozen",
     "Group",
+    "KahanState",
     "Key",
     "Lamb",
     "Layout",
@@ -79,9 +82,11 @@ __all__ = [
     "clip_grad_norm",
     "explain",
     "hyper",
+    "kahan",
     "lamb",
     "lion",
     "metrics",
+    "migrate_state",
     "muon",
     "nadamw",
     "presets",
@@ -102,9 +107,11 @@ _JAX_MODULES = {
     "aliases.muon": ("muon",),
     "aliases.sgd": ("sgd",),
     "clipping": ("clip_grad_norm",),
+    "compensation": ("kahan",),
     "masks": ("wd_mask",),
+    "migration": ("migrate_state",),
     "recipes": ("build", "explain"),
-    "state": ("ExtendedRecipeState", "RecipeState", "metrics"),
+    "state": ("ExtendedRecipeState", "KahanState", "RecipeState", "metrics"),
 }
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.

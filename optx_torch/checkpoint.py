@@ -1,30 +1,89 @@
-"""Fit saved state to an optimizer by parameter name. Nothing here changes the optimizer."""
+"""What the optimizer saves, and how that fits an optimizer again, by parameter name.
+
+Nothing here changes the optimizer.
+"""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from optx.spec.algorithms.base import with_tuples
 from optx.spec.errors import OptxError, listing
+from optx.spec.schedule import Schedule
 from optx_torch.groups import (
-    UPDATES_KEY,
     VERSION,
     VERSION_KEY,
+    Origin,
     ParamGroup,
     names_of,
     omitted_defaults,
+    settings_of,
+    write_settings,
 )
-from optx_torch.state import RESIDUE_KEY, ParameterState, Stored
+from optx_torch.membership import Membership
+from optx_torch.state import RESIDUE_KEY, RESTARTED, ParameterState, Stored
 
-# The peak belongs to the recipe's schedule, which is not saved.
-_NOT_RESTORED = ("params", "param_names", "peak_lr", VERSION_KEY)
-
+SettingsFrom = Literal["checkpoint", "recipe"] | None
 Saved = dict[str, tuple[ParamGroup, Mapping[str, Any]]]
 """Each saved parameter's group and state."""
 Wanted = Callable[[ParamGroup, torch.Tensor], Mapping[str, Stored]]
 """Gives the state that a parameter of a group needs."""
+
+UPDATES_KEY = "updates_done"
+"""Format 2 has the count under this key, but only in groups with a `start_step` or schedules."""
+
+
+class Record(NamedTuple):
+    """What format 3 adds to a saved group.
+
+    It is saved as a plain tuple under `peak_lr`. torch.distributed.checkpoint asks a checkpoint
+    for every key that the optimizer has, so a key of its own would shut out the older formats.
+    """
+
+    peak_lr: float
+    updates: int
+    parameters: int
+    """How many all the groups have, since a distributed checkpoint may be read in part."""
+    from_recipe: Sequence[tuple[str, Any]]
+    """The group's settings without any edit by hand."""
+    optional: Sequence[tuple[str, Any]]
+    """Those of its settings that other groups may leave out, and so would not ask for."""
+
+
+def saved_group(group: ParamGroup, origin: Origin, updates: int, parameters: int) -> ParamGroup:
+    """A group as it is saved, apart from its `params`."""
+    optional = tuple((key, group[key]) for key in omitted_defaults(group) if key in group)
+    record = Record(group["peak_lr"], updates, parameters, (*origin.settings.items(),), optional)
+    return group | {"param_names": list(names_of(group)), "peak_lr": tuple(record)}
+
+
+def _record(saved: Mapping[str, Any]) -> Record | None:
+    packed = saved.get("peak_lr")
+    return Record(*packed) if isinstance(packed, tuple | list) else None
+
+
+def unpacked(saved: Mapping[str, Any]) -> ParamGroup:
+    """A saved group with the keys and values of a live one, and any count under `UPDATES_KEY`."""
+    if record := _record(saved):
+        own = {"peak_lr": record.peak_lr, UPDATES_KEY: record.updates}
+        return {**dict(record.optional), **saved, **own}
+    return dict(saved)
+
+
+def recorded_updates(saved: Saved) -> int | None:
+    """The count of updates. The older formats left it to the scheduler."""
+    return next((r.updates for group, _ in saved.values() if (r := _record(group))), None)
+
+
+def updates_in_state(saved: Saved) -> int:
+    """The count of updates, as far as the parameters' state tells it."""
+    counts = [group.get(UPDATES_KEY, 0) for group, _ in saved.values()]
+    for group, state in saved.values():
+        if steps := int(state.get("step", 0)):
+            counts.append(steps + group.get("start_step", 0))
+    return int(max(counts, default=0))
 
 
 def check_version(saved: Mapping[str, Any], what: str, known: int = VERSION) -> None:
@@ -59,58 +118,130 @@ def by_name(state_dict: Mapping[str, Any], known: Sequence[str] = ()) -> Saved:
     return saved
 
 
-def fit(
-    groups: Sequence[ParamGroup], saved: Saved, wanted: Wanted, *, keep_settings: bool, kahan: bool
-) -> tuple[list[ParamGroup], dict[torch.Tensor, ParameterState]]:
-    """The settings to restore in each group and the state of each parameter, or an error.
+def refuse_partial_read(saved: Saved, waiting: Sequence[str]) -> None:
+    groups = {id(group): group for group, _ in saved.values()}.values()
+    listed = {name for group in groups for name in group.get("param_names", ())}
+    lost = [name for name in waiting if name in listed and name not in saved]
+    total = max((record.parameters for record in map(_record, groups) if record), default=0)
+    if lost or total > len(saved):
+        what = listing(lost) if lost else f"{total - len(saved)} more parameters"
+        raise OptxError(
+            f"the checkpoint trains {what}, but their state was not read: a distributed "
+            "checkpoint reads only what requires gradients, so unfreeze them first"
+        )
 
-    With `keep_settings` none are restored, and the recipe may train other parameters than before.
-    """
-    names = [name for group in groups for name in names_of(group)]
+
+def fit(
+    members: Membership, saved: Saved, updates: int, wanted: Wanted, settings_from: SettingsFrom
+) -> tuple[list[dict[str, Any]], dict[torch.Tensor, ParameterState]]:
+    """Each group's settings that are not the recipe's, and each parameter's state, or an error."""
+    held, by_recipe = members.held(), settings_from == "recipe"
+    # A parameter that joined this run starts afresh when the run goes back to before that.
     unshared = {
-        "missing from the state": [name for name in names if name not in saved],
-        "not trained here": sorted(set(saved) - set(names)),
+        "missing from the state": [n for n in held if n not in saved and n not in members.joined],
+        "not trained here": sorted(saved.keys() - held.keys()),
     }
-    is_edit = keep_settings and not saved.keys().isdisjoint(names)
-    problems = {} if is_edit else dict(unshared)
-    settings, states = [], {}
-    for group in groups:
-        pairs = zip(names_of(group), group["params"], strict=True)
-        members = [(name, p) for name, p in pairs if name in saved]
-        first = members[0][0] if members and not keep_settings else None
-        settings.append(_settings(saved[first][0], group) if first else {})
-        for name, p in members:
-            old, state = saved[name]
-            problem = _other_algorithm(group, old)
-            if not problem:
-                slots = wanted(group | settings[-1], p)
-                problem = _misfit(p, state, slots, may_have_residue=kahan or keep_settings)
-            if not problem and first and _settings(old, group) != settings[-1]:
-                problem = f"saved with other settings than {first}, which shares its group"
+    problems = {} if by_recipe and not saved.keys().isdisjoint(held) else dict(unshared)
+    may_have_residue = by_recipe or members.recipe.kahan is not False
+    all_edits, states, doubts = [], {}, []
+    for group in members.groups:
+        origin = members.origin(group)
+        rate, names = origin.rate or members.recipe.schedule, names_of(group)
+        olds = {id(saved[name][0]): saved[name][0] for name in names if name in saved}
+        edits_by_group = {
+            key: {} if by_recipe else _edits(old, origin, rate, settings_from)
+            for key, old in olds.items()
+        }
+        edits = next(iter(edits_by_group.values()), {})
+        all_edits.append(edits)
+        if settings_from is None and not all(map(_record, olds.values())):
+            doubts += _doubts(edits, group, origin)
+        new = dict(group) if by_recipe else group | _defaults(group)
+        write_settings(new, {} if by_recipe else origin.settings | edits)
+        for name in filter(saved.__contains__, names):
+            (old, state), p = saved[name], held[name]
+            if not (problem := _other_algorithm(new, old)):
+                slots = wanted(new, p)
+                problem = _misfit(p, state, slots, may_have_residue)
+            if not problem and edits_by_group[id(old)] != edits:
+                problem = f"saved with other settings than {names[0]}, which shares its group"
             if problem:
                 problems.setdefault(problem, []).append(name)
-            elif int(state["step"]):
-                states[p] = _placed(p, state, slots, own_dtype=not keep_settings)
+            elif steps := _steps(state, unpacked(old), new, updates):
+                states[p] = {"step": steps, **_placed(p, state, slots, not by_recipe)}
     if found := _sentences(problems):
         raise OptxError(f"the optimizer state does not fit this model; {found}")
     if found := _sentences(unshared):
         warnings.warn(f"the recipe trains other parameters than before; {found}", stacklevel=3)
-    return settings, states
+    if doubts:
+        warnings.warn(
+            f"the saved state sets {listing(dict.fromkeys(doubts))}. Its format does not tell an "
+            "edit by hand from another recipe, so its values hold: build with "
+            "settings_from='recipe' to keep the recipe's",
+            stacklevel=3,
+        )
+    return all_edits, states
 
 
 def _sentences(problems: Mapping[str, Sequence[str]]) -> str:
     return "; ".join(f"{what}: {listing(names)}" for what, names in problems.items() if names)
 
 
-def _settings(saved: ParamGroup, group: ParamGroup) -> ParamGroup:
+def _defaults(group: ParamGroup) -> dict[str, Any]:
+    return {key: value for key, value in omitted_defaults(group).items() if key in group}
+
+
+def restore_settings(group: ParamGroup, origin: Origin, edits: Mapping[str, Any]) -> None:
+    """Replace a group's edits with those that `fit` found."""
+    write_settings(group, _defaults(group) | origin.settings | dict(edits))
+
+
+def _edits(
+    old: ParamGroup, origin: Origin, rate: Schedule, settings_from: SettingsFrom
+) -> dict[str, Any]:
+    """The saved settings that hold in place of the recipe's."""
+    defaults, record = omitted_defaults(old), _record(old)
+    values = _comparable(defaults | settings_of(unpacked(old)))
+    values.pop(UPDATES_KEY, None)
+    ours = _comparable(defaults | origin.settings)
+    if record is None:
+        values.pop("as_stored", None)  # The older formats had no such choice.
+        # A curve's value says nothing of an edit, unless the curve is flat.
+        is_edited = rate.is_constant and values["lr"] != values["peak_lr"]
+        base = ours | {key: values[key] for key in _on_curves(origin) if key in values}
+        base |= {"lr": None} if is_edited else {}
+    else:
+        base = _comparable(defaults | dict(record.from_recipe))
+        if settings_from == "checkpoint":
+            base |= {key: x for key, x in ours.items() if key not in _on_curves(origin)}
+    return {key: x for key, x in values.items() if key not in base or x != base[key]}
+
+
+def _on_curves(origin: Origin) -> Collection[str]:
+    return "lr", "initial_lr", "peak_lr", *origin.curves
+
+
+def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A state that torch has broadcast from rank 0 arrives with lists in place of tuples."""
-    omitted = omitted_defaults(group)
-    current = omitted | group
-    return {key: value for key, value in omitted.items() if key in group} | {
-        key: with_tuples(value) if isinstance(current.get(key), tuple) else value
-        for key, value in saved.items()
-        if key not in _NOT_RESTORED
-    }
+    return {k: with_tuples(x) if isinstance(x, list | tuple) else x for k, x in settings.items()}
+
+
+def _doubts(edits: Mapping[str, Any], group: ParamGroup, origin: Origin) -> list[str]:
+    ours = omitted_defaults(group) | origin.settings
+    by_schedulers = ("lr", "b1", "momentum") if "max_momentum" in edits else ("lr",)
+    return [
+        f"{key}={value!r} (was {ours[key]!r})"
+        for key, value in edits.items()
+        if key in ours and key not in by_schedulers
+    ]
+
+
+def _steps(state: Mapping[str, Any], old: ParamGroup, new: ParamGroup, updates: int) -> int:
+    """A parameter's own count. As in JAX, it runs from the `start_step` that holds now."""
+    saved = int(state.get("step", 0))
+    before, now = (max(updates - group.get("start_step", 0), 0) for group in (old, new))
+    steps = max(saved, 0) + now - before
+    return steps if steps > 0 else RESTARTED if saved else 0
 
 
 def _other_algorithm(group: ParamGroup, old: ParamGroup) -> str:
@@ -124,8 +255,8 @@ def _other_algorithm(group: ParamGroup, old: ParamGroup) -> str:
 def _misfit(
     p: torch.Tensor, state: Mapping[str, Any], slots: Mapping[str, Stored], may_have_residue: bool
 ) -> str:
-    if "step" not in state:
-        return "saved without a step count"
+    if "step" not in state:  # FSDP1 hands a process no state for a parameter that it has none of.
+        return "saved without a step count" if p.numel() else ""
     needed = {stored.key: stored.shape(p) for stored in slots.values()}
     held = {key: x for key, x in state.items() if key in needed or key == RESIDUE_KEY}
     if any(getattr(x, "shape", None) != needed.get(key, p.shape) for key, x in held.items()):
@@ -141,29 +272,12 @@ def _misfit(
 def _placed(
     p: torch.Tensor, state: Mapping[str, Any], slots: Mapping[str, Stored], own_dtype: bool
 ) -> ParameterState:
-    placed: ParameterState = {"step": int(state["step"])}
+    placed: ParameterState = {}
+    if not int(state.get("step", 0)):
+        return placed
     for stored in slots.values():
         if (x := state.get(stored.key)) is not None:
             placed[stored.key] = stored.placed(x, p).to(x.dtype if own_dtype else stored.dtype)
     if RESIDUE_KEY in state:
         placed.setdefault(RESIDUE_KEY, state[RESIDUE_KEY])
     return placed
-
-
-def warn_of_changes(group: ParamGroup, restored: ParamGroup, scheduled: set[str]) -> None:
-    """`scheduled` are the keys that follow a schedule, and so are expected to differ."""
-    cycled = {"betas", "momentum"} if "max_momentum" in restored else set()
-    current = omitted_defaults(group) | group
-    changed = [
-        f"{key}={value!r} (was {current[key]!r})"
-        for key, value in restored.items()
-        if key in current
-        and key not in ("lr", "initial_lr", UPDATES_KEY, *cycled, *scheduled)
-        and value != current[key]
-    ]
-    if changed:
-        warnings.warn(
-            f"the saved state sets {', '.join(changed)} for {listing(group['param_names'], 3)}; "
-            "build with settings_from='recipe' to keep the recipe's",
-            stacklevel=3,
-        )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +18,9 @@ ParamGroup = dict[str, Any]
 
 # Every group carries the version, because torch.distributed.checkpoint drops top-level keys.
 VERSION_KEY = "optx_format"
-VERSION = 2
-"""A group that needs nothing newer still says 1, and is saved exactly as version 1 was."""
-_VERSION_1_ALGORITHMS = ("AdamW", "StableAdamW", "AdamWScale", "Muon")
+VERSION = 3
 
-UPDATES_KEY = "updates_done"
-"""Only a group that has a `start_step` or scheduled settings counts the optimizer's steps."""
-
+_NOT_SETTINGS = ("params", "param_names", VERSION_KEY)
 _OTHER_OPTIMIZERS_KEYS = {
     "maximize": "negate the loss",
     "amsgrad": "register an algorithm that keeps the maximum",
@@ -39,16 +35,19 @@ _OTHER_OPTIMIZERS_KEYS = {
 
 
 class Origin(NamedTuple):
-    """What a parameter group has from the recipe, and does not save."""
+    """What a parameter group has from the recipe."""
 
     position: int
-    """That of its group in the recipe, or -1."""
+    """That of its group in the recipe."""
     algorithm: Algorithm
     rate: Schedule | None
+    """Its own curve, if it does not follow the recipe's."""
     curves: Mapping[str, Schedule]
     """Its other settings that follow a schedule."""
     kind: tuple[object, ...] | None = None
     """Equal for the parameters that share a group. `None` where the user gave settings."""
+    settings: Any = None
+    """A dict of what the recipe last wrote into the group. Whatever differs was edited by hand."""
 
 
 def sort_into_groups(
@@ -57,7 +56,7 @@ def sort_into_groups(
     overrides: Mapping[str, Any],
     updates: int,
 ) -> list[tuple[ParamGroup, Origin]]:
-    """The groups of the trained parameters, ready for update number `updates`, at peak rate."""
+    """The groups of the trained parameters, ready for update number `updates`."""
     groups: dict[tuple[Any, ...], tuple[ParamGroup, Origin]] = {}
     for p, entry in entries:
         if entry.is_trained:
@@ -84,39 +83,61 @@ def _new_group(
         fixed.add("weight_decay")
     curves = scheduled_settings(recipe.groups[entry.group])
     curves = {name: curve for name, curve in curves.items() if name not in fixed}
-    newer = {"start_step": entry.start_step, "cautious_decay": entry.cautious_decay}
+    optional = {"start_step": entry.start_step, "cautious_decay": entry.cautious_decay}
+    decay = entry.weight_decay
     group = {
         "params": [],
         **to_settings(entry.algorithm),
-        "weight_decay": entry.weight_decay,
-        **{key: value for key, value in newer.items() if value},
-        **overrides,
-        "lr": peak * scale,
-        "initial_lr": peak * scale,
-        "peak_lr": peak * scale,
-        "lr_scale": checks.non_negative("lr_scale", scale),
+        "weight_decay": decay(0) if isinstance(decay, Schedule) else decay,
+        **{key: value for key, value in optional.items() if value},
+        "initial_lr": peak * checks.non_negative("lr_scale", scale),
+        "lr_scale": entry.lr_scale,
     }
-    if curves or entry.schedule or group.get("start_step"):
-        group[UPDATES_KEY] = updates
-    follow(group, curves, updates)
+    origin = Origin(entry.group, entry.algorithm, entry.schedule, curves, None, settings_of(group))
+    group |= {**overrides, "lr_scale": scale, VERSION_KEY: VERSION, "param_names": []}
+    follow_curves(group, origin, recipe, lambda curve: curve(updates))
     checks.non_negative("weight_decay", group["weight_decay"])
     refuse_ignored_settings(group, from_settings(group))
-    group |= {VERSION_KEY: version_of(group), "param_names": []}
-    return group, Origin(entry.group, entry.algorithm, entry.schedule, curves)
+    return group, origin
 
 
-def version_of(group: Mapping[str, Any]) -> int:
-    is_newer = (
-        group["algorithm"] not in _VERSION_1_ALGORITHMS
-        or not group.keys().isdisjoint((UPDATES_KEY, *omitted_defaults(group)))
-        or group.get("decay_by") == "gradient"
-        or group.get("form") == "optax"
-    )
-    return VERSION if is_newer else 1
+def follow_curves(
+    group: ParamGroup, origin: Origin, recipe: Recipe, value_of: Callable[[Schedule], float]
+) -> None:
+    """Set a group's rate and scheduled settings.
+
+    Each is written only when its curve's value changes. Until then an edit by hand holds, and so
+    a stock scheduler works on a constant recipe.
+    """
+    rate, scale = origin.rate or recipe.schedule, group["lr_scale"]
+    due = {name: value_of(curve) for name, curve in origin.curves.items()}
+    due |= {"lr": value_of(rate) * scale, "peak_lr": rate.peak * scale}
+    if changed := {key: x for key, x in due.items() if origin.settings.get(key) != x}:
+        origin.settings.update(changed)
+        write_settings(group, changed)
+
+
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's values, with the two `betas` apart as `b1` and `b2`."""
+    settings = {key: x for key, x in group.items() if key not in (*_NOT_SETTINGS, "betas")}
+    return settings | dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))
+
+
+def write_settings(group: ParamGroup, settings: Mapping[str, Any]) -> None:
+    """The inverse of `settings_of`."""
+    others = dict(settings)
+    if "betas" in group:
+        b1, b2 = group["betas"]
+        group["betas"] = (others.pop("b1", b1), others.pop("b2", b2))
+    group.update(others)
 
 
 def omitted_defaults(group: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that version 1 lacks, which a group leaves out while they have these values."""
+    """The settings that a group leaves out while they have these values.
+
+    torch.distributed.checkpoint asks a checkpoint for every key that a group has, and older
+    checkpoints lack these.
+    """
     fields = dataclasses.fields(registry.named(group["algorithm"]))
     own = {field.name: field.default for field in fields if field.metadata.get("newer")}
     return {"start_step": 0, "cautious_decay": False, **own}
@@ -165,16 +186,6 @@ def refuse_ignored_settings(group: Mapping[str, Any], algorithm: Algorithm) -> N
             raise OptxError(f"a group sets {key}={group[key]!r}, but {name} reads 'betas'")
 
 
-def follow(group: ParamGroup, curves: Mapping[str, Schedule], step: int) -> None:
-    """Set a group's scheduled settings to their values at a step."""
-    for name, curve in curves.items():
-        if name in ("b1", "b2") and name not in group:
-            b1, b2 = group["betas"]
-            group["betas"] = (curve(step), b2) if name == "b1" else (b1, curve(step))
-        else:
-            group[name] = curve(step)
-
-
 def settings_in_force(group: Mapping[str, Any], algorithm: Algorithm, t: int) -> Settings:
     rate = checks.non_negative("lr", float(group["lr"]))
     decay = group["weight_decay"]
@@ -185,18 +196,22 @@ def settings_in_force(group: Mapping[str, Any], algorithm: Algorithm, t: int) ->
 
 
 def is_flattened(group: Mapping[str, Any]) -> bool:
-    """Whether a wrapper such as DeepSpeed has put one flat tensor in the parameters' place."""
-    return len(group["params"]) == 1 < len(group["param_names"]) and group["params"][0].ndim == 1
+    """Whether DeepSpeed has put flat tensors of its own in the place of the parameters."""
+    params = group["params"]
+    return len(params) != len(group["param_names"]) and not any(
+        p.ndim != 1 or isinstance(p, torch.nn.Parameter) for p in params
+    )
 
 
 def names_of(group: Mapping[str, Any]) -> list[str]:
     """One name for each of a group's tensors."""
     names: list[str] = group["param_names"]
-    if is_flattened(group):
-        return [f"the flattened group of {names[0]}"]
-    if group["params"] and len(names) != len(group["params"]):
+    if len(names) == len(group["params"]):
+        return names
+    if not is_flattened(group):
         raise OptxError(
             f"the group of {listing(names, 3)} has {len(group['params'])} params but {len(names)} "
             "param_names: add parameters with add_param_group, and freeze them with requires_grad_"
         )
-    return names[: len(group["params"])]
+    whole = f"the flattened group of {names[0]}"
+    return [f"piece {i} of {whole}" if i else whole for i in range(len(group["params"]))]

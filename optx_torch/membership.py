@@ -1,252 +1,250 @@
-"""The half of `RecipeOptimizer` that decides which parameters it has, and in which groups."""
+"""Which parameters an optimizer has, and in which groups, while its model changes."""
 
 import contextlib
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from optx.spec import review
-from optx.spec.algorithms import SGD
 from optx.spec.errors import OptxError, listing
 from optx.spec.plan import Entry, assign, decide
-from optx.spec.recipe import Recipe, try_out
-from optx.spec.tensors import Tensor
+from optx.spec.recipe import Recipe
+from optx.spec.tensors import Form, Tensor
 from optx_torch.groups import (
-    UPDATES_KEY,
-    VERSION_KEY,
     Origin,
     ParamGroup,
-    follow,
-    from_settings,
     is_flattened,
     names_of,
     sort_into_groups,
 )
-from optx_torch.model import Roles, bare
-from optx_torch.parallel import flattened, ranks
+from optx_torch.model import bare
+from optx_torch.parallel import flattened
 from optx_torch.watch import ModelWatch
 
 Decisions = list[tuple[torch.Tensor, Entry]]
 
 
-class GroupedByRecipe(torch.optim.Optimizer):
-    """Sorts a model's parameters into groups, and keeps that true while the model changes."""
+@dataclass
+class Membership:
+    """Sorts a model's parameters into groups as a recipe says, and keeps that true."""
 
-    def __init__(
-        self, recipe: Recipe, model: nn.Module, roles: Roles | None, norm_group: Any
-    ) -> None:
-        self.recipe = try_out(recipe)
-        self._norm_group = ranks.process_group(norm_group)
-        self._watch = ModelWatch(model, roles)
-        self._origins: dict[str, Origin] = {}
-        """By the name of each parameter that has ever been in a group."""
-        self._unfrozen: set[str] = set()
-        self._updates = 0
-        described = self._tensors
-        self._has_flat_pieces = flattened.check_fsdp1(recipe, model, described, roles)
-        if self._has_flat_pieces and self._norm_group is None:
-            flattened.refuse_clipping("FSDP1", recipe)
-        self._other_stages: list[Tensor] = []
-        if recipe.layer_decay and self._norm_group is not None:
-            self._other_stages = ranks.other_stages(list(described.values()), self._norm_group)
-        entries = assign(recipe, list(described.values()), self._other_stages)
-        review.warn_of_float16_state(recipe)
-        review.warn_of_surprises(recipe, entries)
-        groups = self._sort(list(zip(described, entries, strict=True)), {})
-        if not groups:
-            raise OptxError("the model has no parameter that the recipe trains")
-        defaults: dict[str, Any] = {"lr": recipe.schedule.peak}
-        # Schedulers that cycle momentum look here.
-        if all("betas" in group for group in groups):
-            defaults["betas"] = groups[0]["betas"]
-        elif all(isinstance(from_settings(group), SGD) for group in groups):
-            defaults["momentum"] = groups[0]["momentum"]
-        super().__init__(groups, defaults)
-        self._watch.waiting = [entry.name for entry in entries if entry.group is None]
+    recipe: Recipe
+    watch: ModelWatch
+    groups: list[ParamGroup] = field(default_factory=list)
+    origins: dict[str, Origin] = field(default_factory=dict)
+    """By the name of each parameter that is in a group."""
+    waiting: list[str] = field(default_factory=list)
+    """The parameters that do not require gradients, and that may yet."""
+    frozen: list[str] = field(default_factory=list)
+    """Those that the recipe freezes."""
+    joined: set[str] = field(default_factory=set)
+    """Those that came after the optimizer was built, and were given no settings of their own."""
+    other_stages: Sequence[Tensor] = ()
+    """The parameters of the other pipeline stages, for layer-wise decay to count."""
 
-    @property
-    def param_groups(self) -> list[ParamGroup]:
-        """A parameter that is unfrozen is here by the time `GradScaler` looks for its gradient."""
-        waiting = self._watch.parameters(self._watch.waiting).values()
-        if any(p.requires_grad and p.grad is not None for p in waiting):
-            self._admit_the_unfrozen()
-        return self._groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[ParamGroup]) -> None:
-        self._groups = groups
-
-    @property
-    def _tensors(self) -> dict[torch.Tensor, Tensor]:
-        """The model's parameters, as rules saw them when the optimizer was built."""
-        tensors = self._watch.tensors
-        return {p: tensors[name] for name, p in self._watch.parameters(tensors).items()}
-
-    def _held(self) -> dict[str, torch.Tensor]:
-        pairs = (zip(names_of(group), group["params"], strict=True) for group in self._groups)
+    def held(self) -> dict[str, torch.Tensor]:
+        pairs = (zip(names_of(group), group["params"], strict=True) for group in self.groups)
         return {name: p for members in pairs for name, p in members}
 
-    def _origin(self, group: Mapping[str, Any]) -> Origin:
-        known = self._origins.get(group["param_names"][0]) if group["param_names"] else None
-        return known or Origin(-1, from_settings(group), None, {})
+    def origin(self, group: Mapping[str, Any]) -> Origin:
+        names = group.get("param_names")
+        if not names or names[0] not in self.origins:
+            raise OptxError(
+                "param_groups has a group that the recipe did not make: use add_param_group"
+            )
+        return self.origins[names[0]]
 
-    def _shared_rate(self) -> float:
-        """The recipe's own curve, as the groups that follow it have it."""
-        for group in self._groups:
-            if group["lr_scale"] and not self._origin(group).rate:
-                return float(group["lr"]) / float(group["lr_scale"])
-        return self.recipe.schedule(self._updates)
+    def form(self, name: str) -> Form:
+        return self.watch.tensors[name].form if name in self.watch.tensors else "outputs first"
 
-    def _follow(self, step: int) -> None:
-        """Set the scheduled settings, other than the rates, for update number `step`."""
-        for group in self._groups:
-            if UPDATES_KEY in group:
-                follow(group, self._origin(group).curves, step)
+    def start(self, described: Mapping[torch.Tensor, Tensor]) -> None:
+        """Sort a whole model."""
+        tensors = list(described.values())
+        entries = assign(self.recipe, tensors, self.other_stages)
+        review.refuse_misses(self.recipe, [*tensors, *self.other_stages])
+        self.watch.settle(described)
+        self._join(list(zip(described, entries, strict=True)), {}, 0)
+        if not self.groups:
+            raise OptxError("the model has no parameter that the recipe trains")
 
-    def _sort(self, decisions: Decisions, overrides: Mapping[str, Any]) -> list[ParamGroup]:
-        groups = sort_into_groups(self.recipe, decisions, overrides, self._updates)
-        for group, origin in groups:
-            self._origins |= dict.fromkeys(group["param_names"], origin)
-        for p, entry in decisions:
-            self._watch.keep(entry.name, p)
-            if entry.group is not None and not entry.is_trained:
-                self._watch.frozen.append(entry.name)
-        return [group for group, _ in groups]
+    def is_behind(self) -> bool:
+        """Whether parameters were unfrozen, added or replaced since the model was last followed."""
+        waiting = self.watch.parameters(self.waiting).values()
+        return self.watch.has_changed() or any(p.requires_grad for p in waiting)
 
-    def _decide(self, tensors: Mapping[torch.Tensor, Tensor]) -> Decisions:
-        """For parameters that join later."""
-        groups = [replace(group, required=False) for group in self.recipe.groups]
-        trainable = [replace(tensor, trainable=True) for tensor in tensors.values()]
-        others = [*self._watch.tensors.values(), *self._other_stages]
-        entries = assign(replace(self.recipe, groups=groups), trainable, others)
-        return list(zip(tensors, entries, strict=True))
+    def lacks_a_gradient(self) -> bool:
+        """Whether the model has a gradient for a parameter that would join."""
+        if not self.is_behind():
+            return False
+        known = {p for group in self.groups for p in group["params"]}
+        known.update(self.watch.parameters(self.frozen).values())
+        others = (p for p in self.watch.describe() if p not in known and p.is_leaf)
+        return any(p.requires_grad and p.grad is not None for p in others)
 
-    def _join(self, decisions: Decisions, overrides: Mapping[str, Any], *, merge: bool) -> None:
-        """With `merge` they join the groups of their like, so that stock schedulers go on."""
-        groups = self._sort(decisions, overrides)
-        joined = {entry.name for _, entry in decisions}
-        self._watch.waiting = [name for name in self._watch.waiting if name not in joined]
-        self._watch.look_again()
-        by_kind = {self._origin(group).kind: group for group in reversed(self._groups)}
-        for group in groups:
-            origin = self._origin(group)
-            if merge and (like := by_kind.get(origin.kind)):
-                like["params"] += group["params"]
-                like["param_names"] = like["param_names"] + group["param_names"]
-                continue
-            rate = origin.rate(self._updates) if origin.rate else self._shared_rate()
-            super().add_param_group(group | {"lr": rate * group["lr_scale"]})
+    def follow(self, updates: int, also: Collection[str] = ()) -> set[str]:
+        """Bring the groups into line with the model. If that is refused, nothing changes.
 
-    def _admit(self, names: Iterable[str]) -> None:
-        """Train parameters that did not require gradients when the optimizer was built."""
-        found = self._watch.parameters(names)
-        if found:
-            decisions = self._decide({p: self._watch.tensors[name] for name, p in found.items()})
-            self._unfrozen.update(found)
-            self._join(decisions, {}, merge=True)
+        Args:
+            updates: The number of the next update.
+            also: Parameters to take in even though they do not require gradients.
+
+        Returns:
+            The names that no longer stand for the parameter that they stood for.
+        """
+        watch, held = self.watch, self.held()
+        if not (also or self.is_behind()) or watch.is_in_a_pass(held):
+            return set()
+        now = watch.describe()
+        if watch.model is not None:
+            flattened.check_fsdp1(self.recipe, watch.model, now, watch.roles)
+        by_name = {tensor.name: p for p, tensor in now.items()}
+        members = set(held.values())
+        stale = {
+            name: p
+            for name, p in held.items()
+            if by_name.get(name) is not p and (p in now or watch.was_in_the_model(p))
+        }
+        # Casting, sharding and loading with assign=True leave a new tensor in the old one's place.
+        successors = {
+            name: p
+            for name in stale
+            if (p := by_name.get(name)) is watch.parameter(name)
+            and p is not None
+            and p not in members
+            and now[p].shape == watch.tensors[name].shape
+        }
+        left = stale.keys() - successors.keys()
+        # DeepSpeed shows only one of its groups at a time, so this goes by more than the groups.
+        staying = self.origins.keys() - left
+        newcomers = {
+            p: replace(tensor, trainable=tensor.trainable or tensor.name in also or p in members)
+            for p, tensor in now.items()
+            if tensor.name not in staying
+        }
+        decisions = self._decide(newcomers, staying)
+        self._refuse_to_join_a_wrapper(decisions)
+
+        watch.settle(now)
+        for group in self.groups if successors else ():
+            group["params"][:] = [successors.get(name, held[name]) for name in names_of(group)]
+        self.waiting, self.frozen = [], []
+        self.joined |= {entry.name for _, entry in decisions if entry.is_trained}
+        self._join(decisions, {}, updates, leaving=left)
+        return left
+
+    def add(self, params: Any, overrides: Mapping[str, Any], updates: int) -> None:
+        """Carry out `add_param_group`, after `follow`."""
+        held, now, members = self.held(), self.watch.describe(), self._settled()
+        tensors: dict[torch.Tensor, Tensor] = {}
+        for index, item in enumerate([params] if isinstance(params, torch.Tensor) else params):
+            name, p = item if isinstance(item, tuple) else (f"added.{len(held) + index}", item)
+            tensors.setdefault(p, replace(now.get(p) or bare(name, p), trainable=True))
+        if again := [
+            tensor.name
+            for p, tensor in tensors.items()
+            if p in members or held.get(tensor.name, p) is not p
+        ]:
+            raise OptxError(f"the optimizer already has {listing(again)}")
+        names = {tensor.name for tensor in tensors.values()}
+        decisions = self._decide(tensors, self.watch.tensors.keys() - names)
+        if frozen := [entry.name for _, entry in decisions if not entry.is_trained]:
+            raise OptxError(
+                f"the recipe puts {listing(frozen)} in a Frozen group, so they are not trained: "
+                "change the recipe, or give their group a start_step"
+            )
+        self._refuse_to_join_a_wrapper(decisions)
+        self._join(decisions, overrides, updates, leaving=names & held.keys(), apart=True)
+        self.joined -= names
+        self.waiting = [name for name in self.waiting if name not in names]
 
     @contextlib.contextmanager
-    def _admitting(self, names: Sequence[str]) -> Iterator[None]:
-        """`_admit`, undone if the block fails."""
-        waiting = self._watch.waiting
-        self._admit(names)
+    def undone_on_error(self) -> Iterator[None]:
+        """Take out again the frozen parameters that `follow` takes in, if the block fails."""
+        waiting = set(self.waiting)
         try:
             yield
         except OptxError:
-            self._remove(set(names))
-            self._watch.waiting = waiting
+            found = self.watch.parameters(self.held().keys() & waiting)
+            admitted = [name for name, p in found.items() if not p.requires_grad]
+            self._join([], {}, 0, leaving=admitted)
+            self.joined -= set(admitted)
+            self.waiting += admitted
             raise
 
-    def _admit_the_unfrozen(self) -> None:
-        waiting = self._watch.parameters(self._watch.waiting)
-        self._admit(name for name, p in waiting.items() if p.requires_grad)
+    def _settled(self) -> set[torch.Tensor]:
+        """The parameters whose group the user chose, or the optimizer was built with."""
+        return {p for name, p in self.held().items() if name not in self.joined}
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters from outside the model, or give unfrozen ones settings of their own.
+    def _decide(self, tensors: Mapping[torch.Tensor, Tensor], rest: Collection[str]) -> Decisions:
+        others = [*(self.watch.tensors[name] for name in rest), *self.other_stages]
+        entries = assign(self.recipe, list(tensors.values()), others)
+        return list(zip(tensors, entries, strict=True))
 
-        The recipe decides their algorithm and decay, so they may become several groups. The
-        group's own settings win; its `lr` is its peak. Give parameters from outside the model as
-        `(name, parameter)` pairs, so that rules can read their names.
-        """
-        if VERSION_KEY in param_group:
-            super().add_param_group(param_group)
-            return
-        overrides = {key: value for key, value in param_group.items() if key != "params"}
-        decisions = self._decide_on_added(param_group["params"])
-        frozen = [entry.name for _, entry in decisions if not entry.is_trained]
-        reason = (
-            f"the recipe puts {listing(frozen)} in a Frozen group, so they are not trained: "
-            "change the recipe, or give their group a start_step"
-        )
-        if frozen and len(frozen) == len(decisions):
-            raise OptxError(reason)
-        sort_into_groups(self.recipe, decisions, overrides, self._updates)  # Fail before changing.
-        if frozen:
-            warnings.warn(reason, stacklevel=2)
-        self._remove({entry.name for _, entry in decisions} & self._unfrozen)
-        self._join(decisions, overrides, merge=False)
+    def _refuse_to_join_a_wrapper(self, decisions: Decisions) -> None:
+        names = [entry.name for _, entry in decisions if entry.is_trained]
+        if names and any(map(is_flattened, self.groups)):
+            raise OptxError(
+                f"{listing(names)} cannot join the optimizer, since DeepSpeed has flattened its "
+                "groups: unfreeze or add them before DeepSpeed starts"
+            )
 
-    def _decide_on_added(self, params: Any) -> Decisions:
-        built, now = self._tensors, self._watch.described_now()
-        held = {name: p for name, p in self._held().items() if name not in self._unfrozen}
-        tensors, names, members = {}, [], set(held.values())
-        for index, item in enumerate([params] if isinstance(params, torch.Tensor) else params):
-            name, p = item if isinstance(item, tuple) else (f"added.{len(held) + index}", item)
-            if p not in tensors:
-                known = built.get(p)
-                is_new = known is None or held.get(known.name, p) is not p
-                names.append(name if known is None or is_new else known.name)
-                tensors[p] = (now.get(p) if is_new else known) or bare(name, p)
-        pairs = zip(tensors, names, strict=True)
-        if again := [tensors[p].name for p, name in pairs if p in members or name in held]:
-            raise OptxError(f"the optimizer already has {listing(again)}")
-        decisions = zip(self._decide(tensors), names, strict=True)
-        return [(p, replace(entry, name=name)) for (p, entry), name in decisions]
-
-    def _remove(self, names: set[str]) -> None:
-        self._unfrozen -= names
-        for group in self._groups if names else ():
-            kept = [index for index, name in enumerate(names_of(group)) if name not in names]
+    def _join(
+        self,
+        decisions: Decisions,
+        overrides: Mapping[str, Any],
+        updates: int,
+        *,
+        leaving: Collection[str] = (),
+        apart: bool = False,
+    ) -> None:
+        """Unless `apart`, they join the groups of their like, so that stock schedulers go on."""
+        made = sort_into_groups(self.recipe, decisions, overrides, updates)
+        alike = {(o := self.origin(group)).kind: (group, o) for group in reversed(self.groups)}
+        factor = self._factor_by_hand()
+        for group in self.groups if leaving else ():
+            kept = [index for index, name in enumerate(names_of(group)) if name not in leaving]
             for key in ("params", "param_names"):
                 group[key] = [group[key][index] for index in kept]
-        self._groups[:] = [group for group in self._groups if group["param_names"]]
+        self.origins = {name: own for name, own in self.origins.items() if name not in leaving}
+        for group, origin in made:
+            names = group["param_names"]
+            if not apart and origin.kind in alike:
+                like, origin = alike[origin.kind]
+                like["params"] += group["params"]
+                like["param_names"] = like["param_names"] + names
+            else:
+                group["lr"] *= 1.0 if origin.rate else factor
+                self.groups.append(group)
+            self.origins |= dict.fromkeys(names, origin)
+        self.groups[:] = [group for group in self.groups if group["param_names"]]
+        for p, entry in decisions:
+            self.watch.keep(p, entry.tensor)
+            if not entry.is_trained:
+                (self.waiting if entry.group is None else self.frozen).append(entry.name)
 
-    def _check_the_model(self) -> None:
-        """Before a step: take in what was unfrozen, and object to what would go wrong."""
-        self._admit_the_unfrozen()
-        if self._watch.has_changed():
-            self._watch.compare(self.recipe, self._held(), self._origins)
-            for group in self._groups:
-                self._check_shapes(group, range(len(group["params"])))
-        self._watch.report_newcomers()
+    def _factor_by_hand(self) -> float:
+        """By how much a stock scheduler or an edit has changed the rate of the recipe's curve."""
+        for group in self.groups:
+            origin = self.origin(group)
+            if origin.rate is None and origin.settings["lr"]:
+                return float(group["lr"]) / float(origin.settings["lr"])
+        return 1.0
 
-    def _check_shapes(self, group: ParamGroup, indices: Sequence[int]) -> None:
-        """The recipe's decisions must still hold for these of a group's parameters."""
-        names, watch = names_of(group), self._watch
-        for name, p in ((names[index], group["params"][index]) for index in indices):
-            wrapper = flattened.wrapper_of(p, watch.shapes.get(name), watch.parameter(name) is p)
-            if wrapper or is_flattened(group):
-                self._check_flat_pieces(group, wrapper or "a wrapper such as DeepSpeed")
-            elif p.ndim != len(watch.shapes.get(name, p.shape)):
-                old = replace(watch.tensors[name], trainable=True)
+    def wrapper_of(self, group: ParamGroup, indices: Sequence[int]) -> str | None:
+        """Who has flattened some of a group's tensors. Other changes of rank must be harmless."""
+        if is_flattened(group):
+            return flattened.DEEPSPEED
+        for name, p in ((group["param_names"][i], group["params"][i]) for i in indices):
+            old = replace(self.watch.tensors[name], trainable=True)
+            if wrapper := flattened.wrapper_of(p, old.shape, self.watch.parameter(name) is p):
+                return wrapper
+            if p.ndim != len(old.shape) and old.role != "scale":
                 entries = [decide(self.recipe, replace(old, shape=s)) for s in (old.shape, p.shape)]
                 if len({entry and entry.treatment for entry in entries}) > 1:
                     raise OptxError(
                         f"{name} had shape {old.shape} when the optimizer was built, and the "
                         f"recipe decides otherwise for {tuple(p.shape)}: build it again"
                     )
-
-    def _check_flat_pieces(self, group: ParamGroup, wrapper: str) -> None:
-        flattened.refuse_whole_tensor_algorithm(wrapper, from_settings(group), group["param_names"])
-        if self._norm_group is None or wrapper != "FSDP1":
-            flattened.refuse_clipping(wrapper, self.recipe)
-        if wrapper != "FSDP1" and UPDATES_KEY in group:
-            raise OptxError(
-                f"{wrapper} steps flat groups one at a time, so the optimizer cannot count the "
-                f"updates for the schedules or start_step of {listing(group['param_names'], 3)}"
-            )
-        self._has_flat_pieces = True
+        return None

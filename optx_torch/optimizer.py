@@ -1,50 +1,61 @@
-"""One real `Optimizer` with an algorithm per parameter group."""
+"""One real `Optimizer` that carries out a recipe."""
 
 import functools
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from optx.spec import checks
-from optx.spec.algorithms import Algorithm
-from optx.spec.errors import OptxError, listing
-from optx.spec.recipe import Recipe
-from optx_torch import checkpoint
+from optx.spec.algorithms import SGD, Algorithm
+from optx.spec.errors import OptxError
+from optx.spec.recipe import Recipe, try_out
+from optx.spec.schedule import Schedule
+from optx_torch import callers, checkpoint, old_pickles
+from optx_torch.checkpoint import SettingsFrom
+from optx_torch.clock import Clock
 from optx_torch.groups import (
-    UPDATES_KEY,
-    VERSION_KEY,
-    Origin,
     ParamGroup,
+    follow_curves,
     from_settings,
+    is_flattened,
     names_of,
     refuse_ignored_settings,
-    version_of,
+    settings_of,
+    write_settings,
 )
-from optx_torch.membership import GroupedByRecipe
+from optx_torch.membership import Membership
 from optx_torch.model import Roles
-from optx_torch.pace import Pace
-from optx_torch.parallel import ranks
-from optx_torch.state import ParameterState, States, Stored, conform, stored_slots
+from optx_torch.parallel import flattened, ranks
+from optx_torch.state import RESTARTED, ParameterState, States, Stored, conform, stored_slots
 from optx_torch.step.bucketing import Members, make_buckets
 from optx_torch.step.buckets import Bucket
 from optx_torch.step.stepping import take_step
 from optx_torch.watch import ModelWatch
 
-SettingsFrom = Literal["checkpoint", "recipe"]
+MissingGradients = Literal["zero", "skip"]
+
+_PICKLED = (
+    *("defaults", "state", "recipe", "learning_rate", "_members", "_clock", "_keys", "_applied"),
+    *("_grad_norm", "_settings_from", "_missing_gradients", "_norm_group", "_wrapper"),
+)
 
 
-class RecipeOptimizer(GroupedByRecipe):
+class RecipeOptimizer(torch.optim.Optimizer):
     """Carries out a recipe, clipping included. `optx_torch.build` makes it, and has the arguments.
 
-    It reads its rates and settings from `param_groups`, so stock schedulers work on it.
+    It counts its updates, and that count decides the rate and every scheduled setting.
+    `param_groups` shows the values for the next update, and an edit there takes effect.
 
     Attributes:
         recipe: The recipe it was built from.
         learning_rate: The rate that the last step applied, before any `lr_scale`.
     """
+
+    state: States
+    _is_checked = False
+    """Whether the trainer and the other processes have been found to fit the recipe."""
 
     def __init__(
         self,
@@ -52,53 +63,124 @@ class RecipeOptimizer(GroupedByRecipe):
         model: nn.Module,
         *,
         roles: Roles | None = None,
-        settings_from: SettingsFrom = "checkpoint",
+        settings_from: SettingsFrom = None,
         norm_group: Any = None,
+        missing_gradients: MissingGradients = "zero",
     ) -> None:
-        checks.choice("settings_from", settings_from, ("checkpoint", "recipe"))
-        super().__init__(recipe, model, roles, norm_group)
-        self.state = States(self._template_of)
+        self.recipe = try_out(recipe)
         self.learning_rate = 0.0
+        checks.optional(checks.one_of("checkpoint", "recipe"))("settings_from", settings_from)
+        checks.choice("missing_gradients", missing_gradients, ("zero", "skip"))
+        self._settings_from, self._missing_gradients = settings_from, missing_gradients
+        self._norm_group = ranks.process_group(norm_group)
+        self._clock = Clock()
         self._grad_norm = torch.zeros(())
-        self._settings_from = settings_from
-        self._applied: list[tuple[Origin, float, dict[str, float]]] = []
+        self._applied: dict[int, tuple[float, dict[str, float]]] = {}
+        """By the position of a group in the recipe, its last rate and scheduled settings."""
         self._keys: dict[str, torch.Tensor] = {}
         """By name, the tensor under which `state` has a parameter. Sharding replaces tensors."""
-        self._pace = Pace(rates=[group["lr"] for group in self._groups])
-        self._on_load: Callable[[], None] | None = None
-        """Set by a scheduler that was loaded first, whose rates must not be overwritten."""
+        self._wrapper: str | None = None
+        """Who hands the optimizer flat pieces of tensors, if anyone."""
+
+        self._members = Membership(recipe, ModelWatch(model, roles))
+        described = self._members.watch.describe()
+        if recipe.layer_decay and self._norm_group is not None:
+            tensors = list(described.values())
+            self._members.other_stages = ranks.other_stages(tensors, self._norm_group)
+        if flattened.check_fsdp1(recipe, model, described, roles):
+            self._note_wrapper(flattened.FSDP1)
+        self._members.start(described)
+
+        groups = self._members.groups
+        defaults: dict[str, Any] = {"lr": recipe.schedule.peak}
+        # Schedulers that cycle momentum look here.
+        if all("betas" in group for group in groups):
+            defaults["betas"] = groups[0]["betas"]
+        elif all(isinstance(from_settings(group), SGD) for group in groups):
+            defaults["momentum"] = groups[0]["momentum"]
+        # The base class empties the groups and then adds each, and ours are made already.
+        super().__init__([{"params": []}], defaults)
+        self._members.groups, self.state = groups, States(self._template_of)
+
+    # The groups
 
     @property
-    def grad_norm(self) -> torch.Tensor:
-        """The last gradients' global norm before clipping, as a tensor on their device."""
-        if self._has_flat_pieces and self._norm_group is None:
-            warnings.warn("grad_norm covers only this process's flat pieces", stacklevel=2)
-        return self._grad_norm
+    def param_groups(self) -> list[ParamGroup]:
+        """A parameter that has joined the model is here once it has a gradient.
 
-    @grad_norm.setter
-    def grad_norm(self, norm: torch.Tensor) -> None:
-        self._grad_norm = norm
+        `GradScaler` looks here for the gradients to unscale, before the step.
+        """
+        if self._members.groups and self._members.lacks_a_gradient():
+            self._follow_the_model()
+        self._has_begun()
+        return self._members.groups
 
-    def metrics(self) -> dict[str, Any]:
-        """The last step's figures for logging, under the names that `optx.metrics` gives them."""
-        found: dict[str, Any] = {"learning_rate": self.learning_rate, "grad_norm": self.grad_norm}
-        for origin, rate, values in self._applied:
-            prefix = f"group{origin.position}/"
-            found[prefix + "learning_rate"] = rate * self.recipe.groups[origin.position].lr_scale
-            found |= {prefix + name: value for name, value in values.items()}
-        return found
+    @param_groups.setter
+    def param_groups(self, groups: list[ParamGroup]) -> None:
+        self._members.groups = groups
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters from outside the model, or give new ones settings of their own.
+
+        The recipe decides their algorithm and decay, so they may become several groups. The
+        group's own settings win; its `lr` is its peak. Give parameters from outside the model as
+        `(name, parameter)` pairs, so that rules can read their names.
+        """
+        if not self._members.groups:  # The base class is being built.
+            return
+        self._follow_the_model()
+        overrides = {key: value for key, value in param_group.items() if key != "params"}
+        self._members.add(param_group["params"], overrides, self._clock.updates)
+
+    def _follow_the_model(self, also: Collection[str] = ()) -> None:
+        if left := self._members.follow(self._clock.updates, also):
+            held = self._members.held()
+            self._keys = {name: p for name, p in self._keys.items() if name not in left}
+            self._keys |= {name: p for name, p in held.items() if p in self.state}
+            for p in self.state.keys() - {*held.values(), *self._keys.values()}:
+                del self.state[p]
+
+    # The count of updates
+
+    def _follow_curves(self, update: int, groups: Sequence[ParamGroup]) -> None:
+        values: dict[int, float] = {}
+
+        def value_of(curve: Schedule) -> float:
+            if id(curve) not in values:
+                values[id(curve)] = curve(update)
+            return values[id(curve)]
+
+        for group in groups:
+            follow_curves(group, self._members.origin(group), self.recipe, value_of)
+
+    def _go_to(self, updates: int) -> None:
+        self._clock.go_to(updates)
+        self._follow_curves(updates, self._members.groups)
+
+    def _begin_at(self, step: int) -> None:
+        """Take a scheduler's word for the step, if the optimizer has no count of its own."""
+        self._clock.offer(step)
+        self._follow_curves(self._clock.updates, self._members.groups)
+
+    def _has_begun(self) -> bool:
+        if not self._clock.has_begun:
+            params = (p for group in self._members.groups for p in group["params"])
+            self._clock.has_begun = any(p.grad is not None for p in params)
+        return self._clock.has_begun
+
+    # The step
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also clears the gradients of `Frozen` parameters, which would otherwise pile up."""
         super().zero_grad(set_to_none)
-        for p in self._watch.parameters(self._watch.frozen).values():
+        for p in self._members.watch.parameters(self._members.frozen).values():
             p.grad = None
 
     # A step is a few fused calls already, and its Python step counts would recompile every time.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Clip the gradients and update the parameters that have one."""
+        """Clip the gradients, update the parameters, and count one update."""
         if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
             raise OptxError(
                 "optimizer.step() cannot be captured in a CUDA graph, since each replay would "
@@ -108,91 +190,177 @@ class RecipeOptimizer(GroupedByRecipe):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
-            self._check_the_model()
-            if isinstance(self.state, States):
-                self.state.stop_borrowing()
-            buckets = list(self._buckets())
-            self._check_the_pace()
-            norm = None
-            if self._norm_group is not None:
-                like = self._groups[0]["params"][0]
-                norm = self._grad_norm = ranks.norm_over_stages(buckets, like, self._norm_group)
-            if buckets:
-                recipe = self.recipe
-                self._grad_norm = take_step(buckets, recipe.clip_norm, recipe.clip_eps, norm)
-                self.learning_rate = self._shared_rate()
+        if self._is_checked or not callers.is_allocating_state():
+            with torch.no_grad():
+                self._update()
+        return loss
+
+    def _update(self) -> None:
+        self._follow_the_model()
+        groups = [group for group in self._members.groups if group["params"]]
+        self._check(groups)
+        is_in_pieces = self._wrapper == flattened.DEEPSPEED
+        pieces = [id(p) for group in groups for p in group["params"]] if is_in_pieces else []
+        update = self._clock.number_of_update(pieces)
+        self._follow_curves(update, groups)
+
+        self.state.stop_borrowing()
+        buckets = list(self._buckets(groups, update))
+        norm = None
+        if self._norm_group is not None and not is_in_pieces:
+            like = groups[0]["params"][0]
+            norm = self._grad_norm = ranks.norm_over_stages(buckets, like, self._norm_group)
+        if buckets:
+            limit = None if is_in_pieces else self.recipe.clip_norm  # DeepSpeed has clipped.
+            self._grad_norm = take_step(buckets, limit, self.recipe.clip_eps, norm)
         for bucket in buckets:
             for state in bucket.states:
                 state["step"] = bucket.h.t
-        self._on_load = None
-        self._go_to(self._updates + 1)
-        return loss
 
-    def _buckets(self) -> Iterator[Bucket]:
-        self._applied = []
-        started = [g for g in self._groups if self._updates >= g.get("start_step", 0)]
+        self._note_applied(groups, update)
+        self._clock.note_update(update, pieces)
+        self._follow_curves(update + 1, groups)
+
+    def _buckets(self, groups: Sequence[ParamGroup], update: int) -> Iterator[Bucket]:
+        started = [group for group in groups if update >= group.get("start_step", 0)]
         zeros = ranks.gradients_from_elsewhere(
             pair for group in started for pair in zip(names_of(group), group["params"], strict=True)
         )
-        for group in self._groups:
-            algorithm, origin = from_settings(group), self._origin(group)
+        for group in groups:
+            algorithm = from_settings(group)
             refuse_ignored_settings(group, algorithm)
-            has_started = self._updates >= group.get("start_step", 0)
-            if origin.position >= 0 and group["lr_scale"]:
-                rate = float(group["lr"]) / group["lr_scale"] if has_started else 0.0
-                values = {
-                    n: group[n] if n in group else getattr(algorithm, n) for n in origin.curves
-                }
-                self._applied.append((origin, rate, values))
-            if has_started:
+            if update >= group.get("start_step", 0):
                 slots_of = functools.partial(self._stored, group, algorithm=algorithm)
-                yield from make_buckets(group, algorithm, self._members(group, zeros), slots_of)
+                members = self._stepping(group, zeros)
+                yield from make_buckets(group, algorithm, members, slots_of, self._members.form)
 
-    def _members(self, group: ParamGroup, zeros: Mapping[torch.Tensor, torch.Tensor]) -> Members:
+    def _stepping(self, group: ParamGroup, zeros: Mapping[torch.Tensor, torch.Tensor]) -> Members:
+        """Those of a group's parameters that take this step, with their gradients and state."""
         names, params = names_of(group), group["params"]
         grads = [zeros.get(p, p.grad) for p in params] if zeros else [p.grad for p in params]
+        if self._missing_gradients == "zero":
+            grads = [
+                torch.zeros_like(p) if g is None and p.requires_grad else g
+                for p, g in zip(params, grads, strict=True)
+            ]
         states: list[Any] = list(map(self.state.get, params))
         indices = [index for index, g in enumerate(grads) if g is not None]
         # Only now, in case the model was moved, cast or sharded since.
-        if fresh := [i for i in indices if not states[i] or not states[i].get("step")]:
-            self._check_shapes(group, fresh)
+        if fresh := [i for i in indices if not states[i] or states[i].get("step", 0) <= 0]:
+            self._check_pieces(group, fresh)
         for index in fresh:
             name, p = names[index], params[index]
-            states[index] = self.state[p] = self._stepped_state(name, p) or {"step": 0}
-            self._keys[name] = p
+            state = self._state_of(name, p) or {"step": 0}
+            if self._wrapper != flattened.DEEPSPEED:  # Its pieces share their names.
+                self.state.pop(self._keys.get(name, p), None)
+                self._keys[name] = p
+            state["step"] = 0 if state["step"] == RESTARTED else state["step"]
+            states[index] = self.state[p] = state
         members = Members(names, params, grads, states, [p.shape for p in params])
         return members if len(indices) == len(params) else members.take(indices)
 
-    def _stepped_state(self, name: str, p: torch.Tensor) -> ParameterState | None:
+    # What is refused before a step
+
+    def _check(self, groups: Sequence[ParamGroup]) -> None:
+        has_stock_scheduler = callers.has_stock_scheduler(self)
+        if not self._is_checked:
+            for group in groups:
+                self._check_pieces(group, range(len(group["params"])))
+            self._check_clipping()
+            has_stock_scheduler |= callers.accelerate_has_stock_scheduler()
+        if has_stock_scheduler and not all(
+            (origin.rate or self.recipe.schedule).is_constant
+            for origin in map(self._members.origin, groups)
+        ):
+            raise OptxError(
+                "a stock scheduler is attached, but the recipe has a learning-rate curve of its "
+                "own: give the recipe optx.schedules.constant, or leave the scheduler out"
+            )
+        self._is_checked = True
+
+    def _check_pieces(self, group: ParamGroup, indices: Sequence[int]) -> None:
+        if wrapper := self._members.wrapper_of(group, indices):
+            self._note_wrapper(wrapper)
+            # DeepSpeed steps one group at a time, and none may move if another is refused.
+            for name, origin in self._members.origins.items() if is_flattened(group) else ():
+                flattened.refuse_whole_tensor_algorithm(wrapper, origin.algorithm, [name])
+            algorithm = from_settings(group)
+            flattened.refuse_whole_tensor_algorithm(wrapper, algorithm, group["param_names"])
+
+    def _note_wrapper(self, wrapper: str) -> None:
+        model = self._members.watch.model
+        if wrapper == flattened.FSDP1 and self._norm_group is None:
+            self._norm_group = None if model is None else flattened.fsdp1_group(model)
+            if self._norm_group is None:
+                flattened.refuse_clipping(wrapper, self.recipe)
+        self._wrapper = wrapper
+
+    def _check_clipping(self) -> None:
+        recipe, is_in_pieces = self.recipe, self._wrapper == flattened.DEEPSPEED
+        if theirs := callers.clipping():
+            # DeepSpeed's pieces hold only what the optimizer has, and so nothing that is Frozen.
+            is_idle = any(group.start_step for group in recipe.groups)
+            is_idle |= bool(self._members.frozen) and not is_in_pieces
+            callers.refuse_other_clipping(
+                theirs, recipe, must_clip=is_in_pieces, has_idle_gradients=is_idle
+            )
+        elif is_in_pieces:
+            flattened.refuse_clipping("a wrapper", recipe)
+        if self._norm_group is None and self._wrapper is None:
+            if recipe.clip_norm is not None:
+                ranks.refuse_other_parts(self._members.held(), f"clip_norm={recipe.clip_norm}")
+            elif recipe.layer_decay:
+                ranks.refuse_other_parts(self._members.held(), "layer-wise decay")
+
+    # Figures for logging
+
+    @property
+    def grad_norm(self) -> torch.Tensor:
+        """The last gradients' global norm before clipping, as a tensor on their device."""
+        if not self._sees_all_gradients():
+            raise OptxError(
+                f"{self._wrapper} shows the optimizer only flat pieces of the gradients: ask it "
+                "for their norm"
+            )
+        return self._grad_norm
+
+    def _sees_all_gradients(self) -> bool:
+        is_summed = self._wrapper == flattened.FSDP1 and self._norm_group is not None
+        return self._wrapper is None or is_summed
+
+    def metrics(self) -> dict[str, Any]:
+        """The last step's figures for logging, under the names that `optx.metrics` gives them."""
+        found: dict[str, Any] = {"learning_rate": self.learning_rate}
+        if self._sees_all_gradients():
+            found["grad_norm"] = self._grad_norm
+        for position, (rate, values) in self._applied.items():
+            found[f"group{position}/learning_rate"] = rate * self.recipe.groups[position].lr_scale
+            found |= {f"group{position}/{name}": value for name, value in values.items()}
+        return found
+
+    def _note_applied(self, groups: Sequence[ParamGroup], update: int) -> None:
+        shared = None
+        for group in (group for group in groups if group["lr_scale"]):
+            origin, rate = self._members.origin(group), float(group["lr"]) / group["lr_scale"]
+            values = {name: settings_of(group)[name] for name in origin.curves}
+            has_started = update >= group.get("start_step", 0)
+            if origin.position >= 0:  # The first release's pickles do not tell it.
+                self._applied[origin.position] = rate if has_started else 0.0, values
+            shared = rate if shared is None and origin.rate is None else shared
+        self.learning_rate = self.recipe.schedule(update) if shared is None else shared
+
+    # State
+
+    def _state_of(self, name: str, p: torch.Tensor) -> ParameterState | None:
         """A parameter's state if it has taken a step, also under a tensor that `p` replaced."""
-        if (old := self._keys.pop(name, p)) is not p and old in self.state:
-            orphan = self.state.pop(old)
-            if not self.state.get(p, {}).get("step"):
-                self.state[p] = orphan
-        if not self.state.get(p, {}).get("step"):
-            return None
-        self._keys[name] = p
-        state: ParameterState = self.state[p]
-        return state
-
-    def _check_the_pace(self) -> None:
-        if len(self._groups) >= len(self._pace.rates):  # DeepSpeed steps one group at a time.
-            curves = [self._origin(group).rate or self.recipe.schedule for group in self._groups]
-            self._pace.note_update([group["lr"] for group in self._groups], curves, self._updates)
-
-    def _go_to(self, updates: int) -> None:
-        """Note how many updates have been made, and prepare the next."""
-        self._updates = updates
-        for group in self._groups:
-            if UPDATES_KEY in group:
-                group[UPDATES_KEY] = updates
-        self._follow(updates)
+        keys = [p] if self._wrapper == flattened.DEEPSPEED else [p, self._keys.get(name, p)]
+        states = (self.state.get(key, {}) for key in keys)
+        return next((state for state in states if state.get("step")), None)
 
     def _stored(
         self, group: Mapping[str, Any], p: torch.Tensor, algorithm: Algorithm | None = None
     ) -> dict[str, Stored]:
-        origin = self._origin(group)
+        origin = self._members.origin(group)
         # A scheduled momentum needs its state even at a step where it is 0.
         if origin.curves.keys() - {"weight_decay"}:
             algorithm = origin.algorithm
@@ -202,7 +370,7 @@ class RecipeOptimizer(GroupedByRecipe):
         return {"step": 0, **{x.key: x.template(p) for x in self._stored(group, p).values()}}
 
     def _template_of(self, p: torch.Tensor) -> ParameterState:
-        owners = (group for group in self._groups if any(p is other for other in group["params"]))
+        owners = (g for g in self._members.groups if any(p is other for other in g["params"]))
         return self._template(group, p) if (group := next(owners, None)) else {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -211,112 +379,70 @@ class RecipeOptimizer(GroupedByRecipe):
         Every parameter has state, so that a distributed checkpoint can be read into it. Before a
         parameter's first step that state takes no memory, unless it is sharded or used.
         """
-        self._admit_the_unfrozen()
-        stepped, templates, names = {}, {}, []
-        for group in self._groups:
-            group[VERSION_KEY] = version_of(group)
-            names.append(group["param_names"])
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        self._follow_the_model()
+        members, states, groups = self._members, dict[int, ParameterState](), []
+        for group in members.groups:
+            first = len(states)
             for name, p in zip(names_of(group), group["params"], strict=True):
-                if state := self._stepped_state(name, p):
+                if state := dict(self._state_of(name, p) or {}):
                     conform(name, p, state, self._stored(group, p))
-                    stepped[p] = state
-                else:
-                    templates[p] = self._template(group, p)
-            group["param_names"] = list(names_of(group))
-        self.state.clear()
-        self.state.update({p: stepped.get(p) or templates[p] for p in self._held_in_order()})
-        try:
-            return super().state_dict()
-        finally:
-            for p in templates:
-                self.state.pop(p, None)
-            for group, own in zip(self._groups, names, strict=False):
-                group["param_names"] = own
-
-    def _held_in_order(self) -> list[torch.Tensor]:
-        return [p for group in self._groups for p in group["params"]]
+                states[len(states)] = state or self._template(group, p)
+            groups.append((group, list(range(first, len(states)))))
+        updates, total = self._clock.updates, len(states)
+        saved: dict[str, Any] = {"state": states}
+        saved["param_groups"] = [
+            checkpoint.saved_group(group, members.origin(group), updates, total) | {"params": keys}
+            for group, keys in groups
+        ]
+        for after in self._optimizer_state_dict_post_hooks.values():
+            saved = after(self, saved) or saved
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load state by parameter name. `settings_from` decides whose settings then hold.
+        """Load state by parameter name, with the count of updates and any edits by hand.
 
         State that does not fit is refused, and the optimizer stays as it was.
         """
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
-        saved = checkpoint.by_name(state_dict, list(self._held()))
-        keep_settings = self._settings_from == "recipe"
-        with self._admitting(self._unfrozen_in(saved)):
-            settings, states = checkpoint.fit(
-                self._groups,
-                saved,
-                self._stored,
-                keep_settings=keep_settings,
-                kahan=self.recipe.kahan,
+        self._follow_the_model()
+        members = self._members
+        saved = checkpoint.by_name(state_dict, list(members.held()))
+        if members.waiting or self._settings_from != "recipe":
+            checkpoint.refuse_partial_read(saved, members.waiting)
+        recorded = checkpoint.recorded_updates(saved)
+        updates = checkpoint.updates_in_state(saved) if recorded is None else recorded
+        with members.undone_on_error():
+            self._follow_the_model(also=saved.keys() & members.waiting)
+            edits, states = checkpoint.fit(
+                members, saved, updates, self._stored, self._settings_from
             )
-        for group, restored in zip(self._groups, settings, strict=True):
-            origin = self._origin(group)
-            scheduled = {name if name in group else "betas" for name in origin.curves}
-            checkpoint.warn_of_changes(group, restored, scheduled)
-            if restored.get("lr_scale", group["lr_scale"]) != group["lr_scale"]:
-                group["peak_lr"] = (origin.rate or self.recipe.schedule).peak * restored["lr_scale"]
-            group.update(restored)
+
         if not isinstance(self.state, States):
             self.state = States(self._template_of)
         self.state.load(states)
-        self._keys = {name: p for name, p in self._held().items() if p in states}
-        counts = [group[UPDATES_KEY] for group, _ in saved.values() if UPDATES_KEY in group]
-        updates = max(counts or [int(state["step"]) for _, state in saved.values() if state])
-        if keep_settings and updates != self._updates:
-            for group in self._groups:
-                curve = self._origin(group).rate or self.recipe.schedule
-                group["lr"] = curve(updates) * group["lr_scale"]
-        self._go_to(updates)
-        if self._on_load:
-            self._on_load()
+        self._keys = {name: p for name, p in members.held().items() if p in states}
+        # accelerate has a new optimizer load its own state, which says nothing about the step.
+        if recorded is None or not (states or updates or self._clock.is_known):
+            self._clock.guess(updates)
+        elif states or updates != self._clock.updates:
+            self._clock.go_to(updates)
+        for group, own in zip(members.groups, edits, strict=True):
+            if self._settings_from != "recipe":
+                checkpoint.restore_settings(group, members.origin(group), own)
+            self._follow_curves(self._clock.updates, [group])
+            write_settings(group, own)  # An edit to a value on a curve holds until that changes.
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
-    def _unfrozen_in(self, saved: checkpoint.Saved) -> list[str]:
-        """The parameters that the saved run had unfrozen, and that this one has not yet."""
-        waiting = self._watch.parameters(self._watch.waiting)
-        groups = {id(group): group for group, _ in saved.values()}.values()
-        listed = {name for group in groups for name in group.get("param_names", ())}
-        if lost := [name for name in waiting if name in listed and name not in saved]:
-            raise OptxError(
-                f"the checkpoint trains {listing(lost)}, but their state was not read: a "
-                "distributed checkpoint reads only what requires gradients, so unfreeze them first"
-            )
-        return [name for name in waiting if name in saved]
-
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: vars(self)[name] for name in ("recipe", "learning_rate", *_private_state())}
-        return {"defaults": self.defaults, "state": self.state, "_groups": self._groups, **own}
+        return {name: vars(self)[name] for name in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if "_tensors" in state:
-            state["_watch"] = ModelWatch.of_version_1(state.pop("_tensors"), state.pop("_frozen"))
-            state["_groups"] = state.pop("param_groups")
-            state["_grad_norm"] = state.pop("grad_norm")
-        super().__setstate__(_private_state() | state)
-        self.state = States(self._template_of)
-        self.state.update(state["state"])
-
-
-def _private_state() -> dict[str, Any]:
-    """What a pickle holds besides torch's own fields, with the values for one that lacks it."""
-    return {
-        "_watch": None,
-        "_grad_norm": None,
-        "_origins": {},
-        "_unfrozen": set(),
-        "_updates": 0,
-        "_applied": [],
-        "_keys": {},
-        "_settings_from": "checkpoint",
-        "_norm_group": None,
-        "_other_stages": [],
-        "_has_flat_pieces": False,
-        "_pace": Pace(),
-        "_on_load": None,
-    }
+        if "_members" not in state and "recipe" in state:
+            state = old_pickles.upgraded(state)
+        super().__setstate__(state)
+        loaded, self.state = self.state, States(self._template_of)
+        self.state.update(loaded)

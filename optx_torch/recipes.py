@@ -1,6 +1,5 @@
 """A recipe as a torch optimizer and scheduler."""
 
-import warnings
 from typing import Any
 
 from torch import nn
@@ -9,8 +8,9 @@ from optx.spec import checks
 from optx.spec.plan import Plan
 from optx.spec.recipe import Recipe, check_recipe
 from optx.spec.review import make_plan
-from optx_torch.model import Roles, describe_for_rules
-from optx_torch.optimizer import RecipeOptimizer, SettingsFrom
+from optx_torch.checkpoint import SettingsFrom
+from optx_torch.model import Roles
+from optx_torch.optimizer import MissingGradients, RecipeOptimizer
 from optx_torch.parallel import flattened
 from optx_torch.scheduler import RecipeScheduler
 
@@ -21,23 +21,28 @@ def build(
     model: nn.Module,
     *,
     roles: Roles | None = None,
-    settings_from: SettingsFrom = "checkpoint",
+    settings_from: SettingsFrom = None,
     norm_group: Any = None,
+    missing_gradients: MissingGradients = "zero",
 ) -> tuple[RecipeOptimizer, RecipeScheduler]:
     """Return one optimizer for all of the recipe's groups, and its scheduler.
 
-    Call `optimizer.step()`, which also clips, and then `scheduler.step()`. A parameter whose
-    gradient is `None` is skipped; JAX has only zeros, which still move it.
+    `optimizer.step()` clips, updates and counts, and that count decides the rate. The scheduler
+    only shows it, for trainers that want one.
 
     Args:
         recipe: The recipe.
         model: The model. DDP and `torch.compile` wrappers are looked through.
         roles: The Flax key (`"kernel"`, `"embedding"` or `"scale"`) of the `weight` of module
-            classes whose type and name do not tell it.
-        settings_from: Whose decay, `lr_scale` and algorithm settings hold after `load_state_dict`:
-            the `"checkpoint"`'s, as in any torch optimizer, or the `"recipe"`'s, as in JAX.
+            classes whose type and name do not tell it. `"convolution"` is a kernel that Muon
+            takes as one matrix.
+        settings_from: Whose decay, `lr_scale` and algorithm settings hold after `load_state_dict`.
+            By default the recipe's do, as in JAX, except those that the saved run edited by hand.
+            `"recipe"` drops the edits, and `"checkpoint"` restores every saved setting.
         norm_group: A process group or one-dimensional mesh whose other ranks hold other
             parameters, as pipeline stages do. Clipping then uses the norm over all of them.
+        missing_gradients: What a gradient of `None` means: `"zero"`, as in JAX, so that momentum
+            and decay go on, or `"skip"`, as in torch's own optimizers.
 
     Examples:
         >>> import optx
@@ -46,7 +51,12 @@ def build(
         ['Muon', 'AdamW']
     """
     optimizer = RecipeOptimizer(
-        check_recipe(recipe), model, roles=roles, settings_from=settings_from, norm_group=norm_group
+        check_recipe(recipe),
+        model,
+        roles=roles,
+        settings_from=settings_from,
+        norm_group=norm_group,
+        missing_gradients=missing_gradients,
     )
     return optimizer, RecipeScheduler(optimizer, recipe.schedule)
 
@@ -54,7 +64,7 @@ def build(
 def configure_optimizers(recipe: Recipe, module: nn.Module, **options: Any) -> Any:
     """Build what a `LightningModule.configure_optimizers` returns.
 
-    The scheduler is stepped after every update, where Lightning's default is once an epoch.
+    The scheduler's interval is the step, so that `LearningRateMonitor` logs every update's rate.
 
     Args:
         recipe: The recipe.
@@ -68,13 +78,6 @@ def configure_optimizers(recipe: Recipe, module: nn.Module, **options: Any) -> A
         'step'
     """
     optimizer, scheduler = build(recipe, module, **options)
-    # Lightning's public `trainer` raises where there is none.
-    if limit := getattr(getattr(module, "_trainer", None), "gradient_clip_val", None):
-        warnings.warn(
-            f"Lightning clips to gradient_clip_val={limit} before the recipe's step, which the "
-            f"same recipe would not do in JAX: leave clipping to clip_norm={recipe.clip_norm}",
-            stacklevel=2,
-        )
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
@@ -92,6 +95,6 @@ def explain(recipe: Recipe, model: nn.Module, *, roles: Roles | None = None) -> 
         >>> explain(optx.presets.irodori(), nn.Sequential(nn.Linear(4, 4)))["0.bias"].weight_decay
         0.0
     """
-    described = describe_for_rules(model, roles)
+    described = flattened.describe_unflattened(model, roles)
     flattened.check_fsdp1(check_recipe(recipe), model, described, roles)
     return make_plan(recipe, list(described.values()))

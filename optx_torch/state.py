@@ -15,6 +15,8 @@ from optx_torch.parallel import shards
 from optx_torch.unallocated import Unallocated
 
 RESIDUE_KEY = "kahan_comp"
+RESTARTED = -1
+"""The `step` of a parameter that has moments, and whose count begins again at its next update."""
 
 ParameterState = dict[str, Any]
 

@@ -1,19 +1,19 @@
 """Keep track of a model that may change after its optimizer is built."""
 
+import io
 import itertools
 import operator
-import warnings
-from collections.abc import Collection, Iterable, Mapping
+import pickle
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from optx.spec.errors import OptxError, listing
-from optx.spec.plan import decide
-from optx.spec.recipe import Recipe
 from optx.spec.tensors import Tensor
-from optx_torch.model import Roles, describe_for_rules, modules
+from optx_torch.model import Roles, modules
+from optx_torch.parallel import flattened, shards
 
 Place = tuple[Mapping[str, Any], str]
 """A module's dict of parameters, and a key in it. Sharding replaces what is found there."""
@@ -23,121 +23,97 @@ class ModelWatch:
     """Finds parameters by where they are, so that it keeps no replaced one alive.
 
     Attributes:
-        tensors: What rules saw when the optimizer was built, by name.
-        waiting: The names of those that did not require gradients, and that may yet.
-        frozen: The names of those that the recipe freezes.
+        model: The model, or `None` in a copy that could not take it along.
+        tensors: What rules saw of each parameter, by name.
     """
 
-    def __init__(self, model: nn.Module | None = None, roles: Roles | None = None) -> None:
-        self._model, self._roles = model, roles
-        described = {} if model is None else describe_for_rules(model, roles)
-        self.tensors = {tensor.name: tensor for tensor in described.values()}
-        self.shapes = {tensor.name: p.shape for p, tensor in described.items()}
-        self.waiting: list[str] = []
-        self.frozen: list[str] = []
-        self._places: dict[str, Place] = {}
+    def __init__(self, model: nn.Module | None, roles: Roles | None) -> None:
+        self.model, self.roles = model, roles
+        self.tensors: dict[str, Tensor] = {}
+        self.places: dict[str, Place] = {}
         self._contents: list[Mapping[str, Any]] = []
         self._seen: list[int] | None = None
-        self._once_in_the_model = set(map(id, described))
-        self._replaced: list[str] = []
-        self._newcomers: list[str] = []
-        self._announced: set[str] = set()
-        self._find_places()
-
-    @classmethod
-    def of_version_1(
-        cls, tensors: Mapping[torch.Tensor, Tensor], frozen: Iterable[torch.Tensor]
-    ) -> "ModelWatch":
-        """From what a pickled optimizer of the first release knew."""
-        watch = cls()
-        for p, tensor in tensors.items():
-            watch.tensors[tensor.name], watch.shapes[tensor.name] = tensor, p.shape
-            watch.keep(tensor.name, p)
-        for tensor in filter(None, map(tensors.get, frozen)):
-            (watch.frozen if tensor.trainable else watch.waiting).append(tensor.name)
-        return watch
+        self._own: set[int] = set()
+        self._sharded_modules = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        # Not the model, which may not pickle. A copy still shares places with the model's copy.
-        return vars(self) | {"_model": None, "_roles": None, "_contents": [], "_seen": None}
+        state = vars(self) | {"_seen": None, "_own": list(self.parameters(self.places).values())}
+        if _can_pickle((self.model, self.roles)):
+            return state
+        return state | {"model": None, "roles": None, "_contents": []}
 
-    def _find_places(self) -> None:
-        self._contents = []
-        for prefix, module in () if self._model is None else modules(self._model):
-            self._contents += [module._modules, module._parameters]
-            self._places |= {prefix + key: (module._parameters, key) for key in module._parameters}
-
-    def keep(self, name: str, p: torch.Tensor) -> None:
-        """Know a parameter from outside the model."""
-        self._places.setdefault(name, ({name: p}, name))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _own=set(map(id, state.get("_own", ()))))
 
     def parameter(self, name: str) -> torch.Tensor | None:
-        holder, key = self._places.get(name, ({}, ""))
+        holder, key = self.places.get(name, ({}, ""))
         return holder.get(key)
 
     def parameters(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
         return {name: p for name in names if (p := self.parameter(name)) is not None}
 
-    def described_now(self) -> dict[torch.Tensor, Tensor]:
-        return {} if self._model is None else describe_for_rules(self._model, self._roles)
+    def keep(self, p: torch.Tensor, tensor: Tensor) -> None:
+        """Know a parameter, which may be from outside the model."""
+        self.tensors[tensor.name] = tensor
+        self.places.setdefault(tensor.name, ({tensor.name: p}, tensor.name))
 
-    def look_again(self) -> None:
-        self._seen = None
+    def describe(self) -> dict[torch.Tensor, Tensor]:
+        """The model's parameters as they are now."""
+        if self.model is not None:
+            return flattened.describe_unflattened(self.model, self.roles)
+        found = self.parameters(self.tensors).items()
+        return {p: replace(self.tensors[name], trainable=p.requires_grad) for name, p in found}
 
     def has_changed(self) -> bool:
-        """Whether any module or parameter is another object than at the last call."""
-        if self._identities() == self._seen:
-            return False
-        self._find_places()
-        self._seen = self._identities()
-        return True
+        """Whether any module or parameter is another object than at the last `settle`."""
+        return self._identities() != self._seen
+
+    def settle(self, described: Mapping[torch.Tensor, Tensor]) -> None:
+        """Take the model as it is now for the one to compare with."""
+        self._contents = []
+        for prefix, module in self._modules():
+            self._contents += [module._modules, module._parameters]
+            self.places |= {prefix + key: (module._parameters, key) for key in module._parameters}
+        self._seen, self._own = self._identities(), set(map(id, described))
+        self._sharded_modules = self._count_sharded_modules()
+
+    def was_in_the_model(self, p: torch.Tensor) -> bool:
+        """Any other tensor in a group was added from outside, or is a wrapper's master copy."""
+        return id(p) in self._own
+
+    def is_in_a_pass(self, held: Mapping[str, torch.Tensor]) -> bool:
+        """Whether the model holds gathered copies or views, as FSDP has it do for a while."""
+        is_sharded_as_before = 0 < self._count_sharded_modules() == self._sharded_modules
+        return any(
+            now is not held[name]
+            and self.was_in_the_model(held[name])
+            and (
+                not isinstance(now, nn.Parameter)
+                or (is_sharded_as_before and shards.split_of(now) != shards.split_of(held[name]))
+            )
+            for name, now in self.parameters(held).items()
+        )
+
+    def _modules(self) -> Iterable[tuple[str, nn.Module]]:
+        return () if self.model is None else modules(self.model)
+
+    def _count_sharded_modules(self) -> int:
+        return sum(hasattr(type(module), "unshard") for _, module in self._modules())
 
     def _identities(self) -> list[int]:
         values = map(operator.methodcaller("values"), self._contents)
         return list(map(id, itertools.chain.from_iterable(values)))
 
-    def compare(
-        self, recipe: Recipe, held: Mapping[str, torch.Tensor], ever_held: Collection[str]
-    ) -> None:
-        """Note the parameters that only the model has, and those that only the optimizer has."""
-        if self._model is None:
-            return
-        now = self.described_now()
-        present = set(map(id, now))
-        # A tensor that was never in the model is a wrapper's master copy, and stands for its name.
-        self._replaced = [
-            name
-            for name, p in held.items()
-            if id(p) in self._once_in_the_model and id(p) not in present
-        ]
-        self._once_in_the_model = present | {id(held[name]) for name in self._replaced}
-        known = {*held.values(), *self.parameters(self.waiting + self.frozen).values()}
-        self._newcomers = [
-            tensor.name
-            for p, tensor in now.items()
-            if p not in known
-            and (tensor.name not in ever_held or tensor.name in self._replaced)
-            and not _is_frozen(recipe, tensor)
-        ]
 
-    def report_newcomers(self) -> None:
-        """Say so if a parameter gets gradients and the optimizer does not have it."""
-        names = [name for name, p in self.parameters(self._newcomers).items() if p.grad is not None]
-        if names and self._replaced:
-            raise OptxError(
-                f"{listing(self._replaced)} left the model after the optimizer was built, and "
-                f"the new {listing(names)} would never be updated: build the optimizer after "
-                "changing the model, or pass the new parameters to add_param_group"
-            )
-        if not self._announced.issuperset(names):
-            self._announced.update(names)
-            warnings.warn(
-                f"{listing(names)} joined the model after the optimizer was built, so it does not "
-                "train them: pass them to add_param_group",
-                stacklevel=2,
-            )
+class _PicklerWithoutTensors(pickle.Pickler):
+    def persistent_id(self, value: object) -> int | None:
+        return 0 if isinstance(value, torch.Tensor | torch.optim.Optimizer) else None
 
 
-def _is_frozen(recipe: Recipe, tensor: Tensor) -> bool:
-    entry = decide(recipe, tensor)
-    return tensor.trainable and entry is not None and not entry.is_trained
+def _can_pickle(value: object) -> bool:
+    """A model with a lambda or a local class does not, and its optimizer still must."""
+    try:
+        _PicklerWithoutTensors(io.BytesIO()).dump(value)
+    except Exception:
+        return False
+    return True

@@ -25,7 +25,7 @@ def flasht5(
     warmup_ratio: float = 0.0,
     max_grad_norm: float | None = 1.0,
     scheduler: str = "cosine",
-    kahan_sum: bool = False,
+    kahan_sum: bool | None = None,
     use_state_dtype: Any = None,
     foreach: bool = False,
 ) -> Recipe:
@@ -42,7 +42,7 @@ def flasht5(
         warmup_ratio: Its share of the run, if `warmup_steps` is 0.
         max_grad_norm: The limit of the gradients' norm. 0 or `None` switches clipping off.
         scheduler: `"cosine"` or `"wsd"`. The source's training script picks it, and no config file.
-        kahan_sum: Whether 16-bit parameters get Kahan summation.
+        kahan_sum: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
         use_state_dtype: The dtype of the moments.
         foreach: It changes the source's speed, and not its mathematics.
 
@@ -88,7 +88,7 @@ def flasht5(
             start_ratio=0.5,
             end_ratio=0.5,
         )
-    if checks.flag("kahan_sum", kahan_sum):
+    if checks.optional(checks.flag)("kahan_sum", kahan_sum):
         notes.append("flashT5's Kahan summation loses the decay of 16-bit weights; ours keeps it")
     return Recipe(
         [Group(algorithm, weight_decay=weight_decay)],

@@ -68,7 +68,7 @@ def irodori(
         groups.insert(0, Group(muon, where=_MATRICES, weight_decay=weight_decay, required=True))
         notes.append(
             "irodori fails on a Muon parameter of three or more dimensions; "
-            "here it counts as (rows, everything else)"
+            "here a convolution's is one matrix, and any other a stack of matrices"
         )
 
     kind = checks.choice("lr_scheduler", lr_scheduler, ("none", "cosine", "wsd"))

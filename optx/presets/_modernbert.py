@@ -6,6 +6,7 @@ from typing import Any
 
 from optx.presets._composer_schedulers import SCHEDULERS
 from optx.presets._composer_time import Clock
+from optx.presets._spelling import refuse_misspelt
 from optx.spec import checks
 from optx.spec.algorithms import Adam, AdamW, StableAdamW
 from optx.spec.errors import OptxError
@@ -79,7 +80,7 @@ def modernbert(
         Phased(checks.non_negative("optimizer.lr", optimizer["lr"]), tuple(phases)),
         decay=~(Ndim(max=1) | Name(r"\.bias$")) if filtered else EVERYTHING,
         clip_norm=clip_norm,
-        kahan=stable,  # optimi turns it on by itself for 16-bit parameters.
+        kahan=stable or None,  # As in optimi. Stored JAX states of this preset have the field.
         notes=notes,
     )
 
@@ -106,7 +107,9 @@ def _algorithm(optimizer: Mapping[str, Any]) -> Adam:
 
 def _clip_norm(algorithms: object) -> float | None:
     name, keys = "algorithms.gradient_clipping", ("clipping_type", "clipping_threshold")
-    clipping = _section("algorithms", algorithms or {}).get("gradient_clipping")
+    section = _section("algorithms", algorithms or {})
+    refuse_misspelt("algorithms.", section, ["gradient_clipping"])
+    clipping = section.get("gradient_clipping")
     if clipping is None:
         return None
     checks.keywords(name, _section(name, clipping), keys, required=keys)

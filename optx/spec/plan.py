@@ -97,14 +97,36 @@ def assign(recipe: Recipe, tensors: Sequence[Tensor], others: Sequence[Tensor] =
             f"{type(algorithm).__name__} needs {least} or more dimensions, "
             f"but got {names}: narrow its group with where=Ndim(min={algorithm.min_ndim})"
         )
-    taken = {entry.group for entry in entries}
-    for index, group in enumerate(recipe.groups):
-        if group.required and tensors and index not in taken:
-            raise OptxError(
-                f"the required group {index} ({group.algorithm}, where={group.where!r}) "
-                "takes no parameter"
-            )
+    _refuse_disagreements(recipe, entries)
     return entries
+
+
+def _refuse_disagreements(recipe: Recipe, entries: Sequence[Entry]) -> None:
+    """Refuse rules whose outcome rests on an accident of naming."""
+
+    def treatment(tensor: Tensor) -> object:
+        entry = decide(recipe, tensor)
+        return entry and entry.treatment
+
+    frozen_adapters = []
+    for entry in entries:
+        tensor = entry.tensor
+        # A head that is tied to an embedding follows it, as it must in Flax, which has only that.
+        for alias in () if tensor.has_embedding_name else tensor.aliases:
+            if treatment(dataclasses.replace(tensor, name=alias)) != treatment(tensor):
+                raise OptxError(
+                    f"{tensor.name} is tied to {alias}, and the recipe's rules decide otherwise "
+                    "for each name: use a rule that takes both names or neither"
+                )
+        if "lora_" in tensor.name and tensor.role == "kernel" and not entry.is_trained:
+            unnamed = decide(recipe, dataclasses.replace(tensor, role=None))
+            frozen_adapters += [fold(tensor.name)] if unnamed and unnamed.is_trained else []
+    if frozen_adapters:
+        raise OptxError(
+            "LoRA's matrices are kernels, so Key('kernel') would freeze them too: "
+            f"{listing(dict.fromkeys(frozen_adapters))}. Add `& ~Name('lora_')` to train them, "
+            "or freeze them by Name"
+        )
 
 
 class Plan(Mapping[str, Entry]):

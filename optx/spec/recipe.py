@@ -13,7 +13,7 @@ from optx.spec.algorithms.registry import check_registered
 from optx.spec.errors import OptxError
 from optx.spec.layer_decay import EMBEDDINGS, LAYER, LayerDecay
 from optx.spec.schedule import Schedule
-from optx.spec.selectors import EVERYTHING, Selector, selector
+from optx.spec.selectors import EVERYTHING, Selector, selector, wanted_names
 from optx.spec.tensors import is_half, working_dtype
 
 STATE_DTYPES = ("float64", "float32", "bfloat16", "float16")
@@ -29,7 +29,8 @@ class Group:
         where: The parameters to take.
         weight_decay: λ or a schedule of it, for those of them that the recipe's `decay` selects.
         lr_scale: Multiplies its schedule, and so that schedule's peak too.
-        required: Whether it is an error if the group takes no parameter.
+        required: Whether it is an error if the group takes no parameter. With `None` it is one
+            if `where` picks by `Name`, since that is how a misspelt name shows.
         schedule: Its own learning-rate curve, in place of the recipe's.
         start_step: It is frozen until this step. Its bias correction counts from there, while its
             schedules count from step 0.
@@ -46,7 +47,7 @@ class Group:
     where: Selector = EVERYTHING
     weight_decay: Hyper = 0.0
     lr_scale: float = 1.0
-    required: bool = False
+    required: bool | None = field(default=None, compare=False)
     schedule: Schedule | None = None
     start_step: int = 0
     cautious_decay: bool = False
@@ -58,7 +59,7 @@ class Group:
             where=selector,
             weight_decay=functools.partial(check_hyper, within="non_negative"),
             lr_scale=checks.non_negative,
-            required=checks.flag,
+            required=checks.optional(checks.flag),
             schedule=checks.optional(_check_schedule),
             start_step=checks.integer,
             cautious_decay=checks.flag,
@@ -68,6 +69,11 @@ class Group:
                 f"cautious_decay compares the decay with the step, but {self.algorithm} adds it to "
                 "the gradient: pass decay_by='lr'"
             )
+
+
+def is_required(group: Group) -> bool:
+    """Whether it must take a parameter."""
+    return bool(wanted_names(group.where)) if group.required is None else group.required
 
 
 def _check_schedule(name: str, value: object) -> Schedule:
@@ -84,6 +90,12 @@ def scheduled_settings(group: Group) -> dict[str, Schedule]:
     """The group's settings that follow a schedule, apart from the learning rate."""
     decay = {"weight_decay": group.weight_decay} if isinstance(group.weight_decay, Schedule) else {}
     return running.scheduled(group.algorithm) | decay
+
+
+def curves_of(recipe: "Recipe") -> list[Schedule]:
+    """Every schedule that it follows."""
+    rates = [group.schedule or recipe.schedule for group in recipe.groups]
+    return rates + [x for group in recipe.groups for x in scheduled_settings(group).values()]
 
 
 def dtype_name(name: str, value: Any) -> str:
@@ -104,9 +116,10 @@ class Recipe:
         clip_norm: The limit of the gradients' global norm `n`, or `None` for no clipping.
         clip_eps: Gradients are scaled by `min(1, clip_norm / (n + clip_eps))`.
             torch has 1e-6 and Optax has 0.
-        kahan: Whether 16-bit parameters keep what rounding takes from each update.
-        state_dtype: The dtype of moments and Kahan residues. `None` means float32, or float64
-            for float64 parameters.
+        kahan: Whether 16-bit parameters get Kahan summation, which adds what rounding takes from
+            one update to the next. It is on unless this is `False`.
+        state_dtype: The dtype of the moments and of the Kahan compensation. `None` means float32,
+            or float64 for float64 parameters. `"bfloat16"` is rounded without bias.
         notes: Oddities that a user of the recipe should know.
         layer_decay: What `with_layer_decay` set.
 
@@ -124,7 +137,7 @@ class Recipe:
     decay: Selector = EVERYTHING
     clip_norm: float | None = None
     clip_eps: float = 1e-6
-    kahan: bool = False
+    kahan: bool | None = None
     state_dtype: str | None = None
     notes: Sequence[str] = field(default=(), compare=False)
     layer_decay: LayerDecay | None = None
@@ -144,7 +157,7 @@ class Recipe:
             decay=selector,
             clip_norm=checks.optional(checks.positive),
             clip_eps=checks.non_negative,
-            kahan=checks.flag,
+            kahan=checks.optional(checks.flag),
             state_dtype=checks.optional(dtype_name),
         )
         for group in self.groups:
@@ -212,7 +225,7 @@ def state_slots(
 ) -> dict[str, Slot]:
     """Each array of state for a parameter of this shape and dtype, Kahan compensation included."""
     slots = dict(running.slots_of(algorithm, shape))
-    if recipe.kahan and is_half(dtype) and not isinstance(algorithm, Frozen):
+    if recipe.kahan is not False and is_half(dtype) and not isinstance(algorithm, Frozen):
         slots[running.RESIDUE] = Slot(torch_key="kahan_comp")
     return slots
 
@@ -223,8 +236,14 @@ def slot_dtype(recipe: Recipe, dtype: str) -> str:
 
 
 def try_out(recipe: Recipe) -> Recipe:
-    """Check what its own algorithms return, before an optimizer is built from it."""
-    for algorithm in dict.fromkeys(group.algorithm for group in check_recipe(recipe).groups):
+    """Refuse a recipe that cannot train, before an optimizer is built from it."""
+    # Not in `Recipe` itself, so that a stored one still opens and can be changed.
+    if check_recipe(recipe).state_dtype == "float16":
+        raise OptxError(
+            "state_dtype='float16' stores values under 3e-8 as 0, and the squares of ordinary "
+            "gradients are that small: use 'bfloat16', which takes the same memory"
+        )
+    for algorithm in dict.fromkeys(group.algorithm for group in recipe.groups):
         if reach(algorithm) == "anything":
             running.try_out(algorithm)
     return recipe

@@ -1,25 +1,22 @@
-"""Turn a recipe's decisions into a `Plan`, with warnings about the ones that look like mistakes."""
+"""Review a recipe's decisions: refuse rules that miss, and note in a `Plan` what looks odd."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from difflib import SequenceMatcher
 
 from optx.spec.algorithms import Frozen, Muon
-from optx.spec.errors import listing
+from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
 from optx.spec.layout.ambiguity import refuse_ambiguous
 from optx.spec.layout.blocks import Leaf, resolve, unused
 from optx.spec.plan import Entry, Plan, assign, decide
-from optx.spec.recipe import Recipe
-from optx.spec.selectors import Key, Selector
-from optx.spec.tensors import ADAPTER_KEYS, ROLES, Tensor, fold, is_half
+from optx.spec.recipe import Group, Recipe, is_required
+from optx.spec.selectors import Key, Selector, wanted_names
+from optx.spec.tensors import ROLES, Tensor, fold, is_half
 
+_LONGEST_COMPARED = 100
 _HEAD = re.compile(r"(^|\.)((\w+_)?head|classifier|score|logits(_dense)?|unembed\w*|embed_out)\.")
-_FLOAT16_STATE = (
-    "state_dtype='float16' stores values under 3e-8 as 0. Adam's second moment is that small for "
-    "gradients under 5e-3, and the steps then blow up: use 'bfloat16'"
-)
 
 
 def make_plan(
@@ -29,26 +26,46 @@ def make_plan(
     stacks: Iterable[Sequence[str]] = (),
 ) -> Plan:
     entries = assign(recipe, tensors)
+    refuse_misses(recipe, tensors)
     found = [*caveats, *_idle_selectors(recipe, entries), *_suspects(recipe, entries)]
-    found += [_FLOAT16_STATE] if recipe.state_dtype == "float16" else []
-    return Plan(recipe, entries, [*found, *_surprises(recipe, entries), *recipe.notes], stacks)
+    return Plan(recipe, entries, [*found, *recipe.notes], stacks)
 
 
-def warn_of_float16_state(recipe: Recipe) -> None:
-    if recipe.state_dtype == "float16":
-        warnings.warn(_FLOAT16_STATE, stacklevel=3)
+def refuse_misses(recipe: Recipe, tensors: Sequence[Tensor]) -> None:
+    """Refuse a group that must take some of a whole model's tensors, and takes none."""
+    for index, group in enumerate(recipe.groups if tensors else ()):
+        if not is_required(group):
+            continue
+        # A name is no less right because the model freezes that parameter for now.
+        seen = (t if group.required else replace(t, trainable=True) for t in tensors)
+        entries = (decide(recipe, tensor) for tensor in seen)
+        if not any(entry and entry.group == index for entry in entries):
+            raise OptxError(
+                f"the required group {index} ({group.algorithm}, where={group.where!r}) takes no "
+                f"parameter{_cause_of_miss(group, tensors)}. If that is meant, set required=False"
+            )
 
 
-def warn_of_surprises(recipe: Recipe, entries: Sequence[Entry]) -> None:
-    """Say what nobody would think of looking for in `explain`."""
-    for message in _surprises(recipe, entries):
-        warnings.warn(message, stacklevel=3)
+def _cause_of_miss(group: Group, tensors: Sequence[Tensor]) -> str:
+    if any(map(group.where.matches, tensors)):
+        return ", since all that it matches are frozen or go to earlier groups"
+    for rule in wanted_names(group.where):
+        if not any(map(rule.matches, tensors)):
+            text = re.sub(r"\\d\W?|[^\w.]", "", rule.regex)[:_LONGEST_COMPARED]
+
+            def shared(name: str, text: str = text) -> int:
+                blocks = SequenceMatcher(None, text, name).get_matching_blocks()
+                return sum(block.size**2 for block in blocks)
+
+            nearest = sorted((tensor.name for tensor in tensors), key=shared, reverse=True)[:3]
+            return f". The nearest names to {rule!r} are {listing(nearest)}"
+    return ""
 
 
 def plan_leaves(recipe: Recipe, leaves: Sequence[Leaf], layout: Layout) -> Plan:
     """The plan for a Flax tree."""
     blocks = resolve(leaves, layout)
-    refuse_ambiguous(recipe, blocks, layout)
+    refuse_ambiguous(recipe, blocks)
     idle = [f"the layout's {entry} matches nothing" for entry in unused(blocks, layout)]
     stacks = [[tensor.name for tensor in block.tensors] for block in blocks]
     return make_plan(recipe, [tensor for block in blocks for tensor in block.tensors], idle, stacks)
@@ -105,47 +122,14 @@ def _heads(entries: Sequence[Entry]) -> Iterator[Entry]:
                 yield entry
 
 
-def _surprises(recipe: Recipe, entries: Sequence[Entry]) -> Iterator[str]:
-    def treatment(tensor: Tensor) -> object:
-        entry = decide(recipe, tensor)
-        return entry and entry.treatment
-
-    frozen_adapters = []
-    for entry in entries:
-        tensor = entry.tensor
-        # A tied head follows its embedding: that is the convention, and all that Flax has.
-        aliases = zip(tensor.aliases, tensor.alias_roles, strict=False)
-        for alias, role in aliases if tensor.role != "embedding" else ():
-            if treatment(replace(tensor, name=alias, role=role)) != treatment(tensor):
-                yield (
-                    f"{tensor.name} is tied to {alias}, and the recipe's rules depend on which "
-                    f"name is read. They read the first, so it gets {entry.algorithm} with decay "
-                    f"{entry.weight_decay}: use a rule that takes both names or neither"
-                )
-                break
-        if tensor.path and tensor.path[-1] in ADAPTER_KEYS and not entry.is_trained:
-            unnamed = decide(recipe, replace(tensor, role=None))
-            frozen_adapters += [fold(tensor.name)] if unnamed and unnamed.is_trained else []
-    if frozen_adapters:
-        yield (
-            "LoRA's matrices are kernels, as they are in peft, so Key('kernel') freezes them too: "
-            f"{listing(dict.fromkeys(frozen_adapters))}. Freeze ~Name('lora_') to train them"
-        )
-
-
 def _concerns(recipe: Recipe, keys: Sequence[Key], entry: Entry) -> Iterator[str]:
     tensor, algorithm = entry.tensor, entry.algorithm
-    if tensor.role == "scale" and entry.weight_decay:
+    if tensor.key[-1] == "scale" and entry.weight_decay:
         yield "norm weights decay"
-    if isinstance(algorithm, Muon):
-        if tensor.role in ("embedding", "scale"):
-            yield f"Muon takes {'embeddings' if tensor.role == 'embedding' else 'norm weights'}"
-        if tensor.fan_in_first and (
-            algorithm.factor(*tensor.shape) != algorithm.factor(*tensor.shape[::-1])
-        ):
-            yield "stored with fan-in first, which changes Muon's factor"
-    if entry.is_trained and is_half(tensor.dtype) and not recipe.kahan:
-        yield "16-bit parameters lose small updates and decay without kahan=True"
+    if isinstance(algorithm, Muon) and tensor.role in ("embedding", "scale"):
+        yield f"Muon takes {'embeddings' if tensor.role == 'embedding' else 'norm weights'}"
+    if entry.is_trained and is_half(tensor.dtype) and recipe.kahan is False:
+        yield "16-bit parameters lose small updates and decay with kahan=False"
     if tensor.path is not None and any(
         key.matches(tensor) != any(part in key.keys for part in tensor.path) for key in keys
     ):

@@ -102,6 +102,11 @@ class Schedule(ABC):
     def total_steps(self) -> int | None:
         """The length of the run, or `None` for a constant rate that has none."""
 
+    @functools.cached_property
+    def is_constant(self) -> bool:
+        """Whether every step has the same rate."""
+        return bool(np.ptp(self.curve((self.total_steps or 0) + 1)) == 0)
+
     @abstractmethod
     def _rates(self, steps: NDArray[np.int64]) -> Floats:
         """The rates at ascending steps from 0 to `total_steps`."""

@@ -203,6 +203,15 @@ class AllOf(_Combination):
         return f"({' & '.join(map(repr, self.parts))})"
 
 
+def wanted_names(rule: Selector, *, negated: bool = False) -> list[Name]:
+    """The `Name`s by which a selector picks parameters, as opposed to leaving them out."""
+    if isinstance(rule, Not):
+        return wanted_names(rule.inner, negated=not negated)
+    if isinstance(rule, _Combination):
+        return [name for part in rule.parts for name in wanted_names(part, negated=negated)]
+    return [rule] if isinstance(rule, Name) and not negated else []
+
+
 def literal(text: str) -> str:
     """Python source for a string, raw where that spares backslashes."""
     if '"' in text or text.endswith("\\") or not text.isprintable():

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 ROLES = ("kernel", "embedding", "scale")
 """The Flax keys that torch spells `weight`."""
@@ -18,8 +19,16 @@ _STANDS_FOR_A_WEIGHT = re.compile(r"lora_[ab]|original\d*|\w+_(g|v|orig)")
 _ROLE_BY_CLASS_NAME = {
     "scale": re.compile(r"(RMS|Rms|Layer|Group|Batch)Norm|Norm(\d[dD])?$"),
     "embedding": re.compile(r"Embed(dings?)?(Bag)?$"),
-    "kernel": re.compile(r"(Linear|Dense|Conv(Transpose)?(\d[dD])?)$"),
+    "kernel": re.compile(r"(Linear|Dense|Router|Conv(olution|Transpose)?(\d[dD])?)$"),
 }
+_CONVOLUTION = re.compile(r"Conv(olution|Transpose|\d|$)")
+
+Form = Literal["outputs first", "inputs first", "convolution"]
+"""How a tensor is made of matrices.
+
+A convolution's is one matrix, of its first axis and all the others. Any other tensor has a matrix
+in its last two axes, for each place in the axes before them.
+"""
 
 
 @dataclass(frozen=True)
@@ -38,13 +47,22 @@ class Tensor:
     """The raw path of the Flax leaf it came from."""
     aliases: tuple[str, ...] = ()
     """The other names of a tied weight."""
-    alias_roles: tuple[str | None, ...] = ()
-    """The role that it has under each of them."""
+    is_convolution: bool = False
+    has_embedding_name: bool = False
+    """Whether it is a tied weight whose own name is that of an embedding."""
+
+    @property
+    def form(self) -> Form:
+        if self.is_convolution:
+            return "convolution"
+        return "inputs first" if self.fan_in_first else "outputs first"
 
     @property
     def key(self) -> tuple[str, ...]:
         """The Flax spelling of the name."""
         *modules, last = self.name.split(".")
+        if not self.role and last == "weight" and len(self.shape) == 1:
+            return (*modules, last, "scale")  # Whatever its class is called, it is a norm's gain.
         if not self.role or not _STANDS_FOR_A_WEIGHT.fullmatch(last):
             return (*modules, self.role or last)
         if modules[-2:-1] == ["parametrizations"]:
@@ -63,6 +81,11 @@ def role_by_class_name(classes: Iterable[type]) -> str | None:
             if pattern.search(cls.__name__):
                 return role
     return None
+
+
+def names_a_convolution(classes: Iterable[type]) -> bool:
+    """Whether the name of one of a module's classes says that it is a convolution."""
+    return any(_CONVOLUTION.search(cls.__name__) for cls in classes)
 
 
 def is_half(dtype: str) -> bool:

@@ -13,8 +13,9 @@ from optx.spec.algorithms import reach, running
 from optx.spec.algorithms.ops import Array
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
+from optx.spec.layout.blocks import resolve
 from optx.spec.recipe import Recipe, scheduled_settings, try_out
-from optx.spec.review import warn_of_float16_state
+from optx.spec.review import refuse_misses
 from optx.transforms import manual_axes
 from optx.transforms.sharding import zeros_like
 from optx.transforms.state import (
@@ -50,7 +51,6 @@ class Setup:
 
 def transformation(setup: Setup) -> optax.GradientTransformationExtraArgs:
     recipe = try_out(setup.recipe)
-    warn_of_float16_state(recipe)
     # Without its schedule, so that recipes that differ in nothing else share a compiled step.
     rules = replace(recipe, schedule=constant(1.0))
     warn = manual_axes.warn_once()
@@ -61,7 +61,11 @@ def transformation(setup: Setup) -> optax.GradientTransformationExtraArgs:
 
     def init(params: Any) -> State:
         leaves, structure = jax.tree.flatten(params)
-        tasks = make_tasks(rules, describe(params), setup.layout)
+        described = describe(params)
+        tasks = make_tasks(rules, described, setup.layout)
+        refuse_misses(
+            rules, [t for block in resolve(described, setup.layout) for t in block.tensors]
+        )
         slots = _fresh_slots(tasks, _slot_names(recipe, tasks), leaves)
         trees = {name: jax.tree.unflatten(structure, arrays) for name, arrays in slots.items()}
         dtype = "float64" if any(task.dtype == "float64" for task in tasks) else "float32"
@@ -82,11 +86,16 @@ def transformation(setup: Setup) -> optax.GradientTransformationExtraArgs:
         split: tuple[manual_axes.MeshAxes, ...] = ()
         if manual_axes.in_shard_map():
             split = manual_axes.check_step(rules, tasks, leaves, state.count, warn)
-            manual_axes.check_stacks(rules, described, setup.layout, split, warn)
+            manual_axes.check_stacks(rules, described, setup.layout, split)
         grads = _flatten_like(structure, updates, "gradients")
         trees = state._asdict() if isinstance(state, RecipeState) else state.slots
         names = _slot_names(recipe, tasks)
-        slots = {name: _flatten_like(structure, trees.get(name), "state") for name in names}
+        if missing := [name for name in names if trees.get(name) is None]:
+            raise OptxError(
+                f"the optimizer state has no {listing(missing)}, as when it was stored without "
+                "Kahan summation: carry it over with optx.migrate_state(opt_state, tx, params)"
+            )
+        slots = {name: _flatten_like(structure, trees[name], "state") for name in names}
         _check_fit(tasks, grads, slots)
 
         rate, count = setup.rate(state.count), optax.safe_increment(state.count)

@@ -18,9 +18,6 @@ from optx.transforms.tasks import Task
 
 
 class _JaxOps(Ops):
-    def __init__(self) -> None:
-        super().__init__(jnp)
-
     def matmul(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision="highest")
 
@@ -94,4 +91,4 @@ def _per_layer(task: Task, x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _update_layers(rule: Rule, stack: LeafInputs) -> tuple[jax.Array, dict[str, Any]]:
-    return jax.vmap(lambda layer: leaf_inputs.run(rule, _JaxOps(), layer))(stack)
+    return jax.vmap(lambda layer: leaf_inputs.run(rule, _JaxOps(jnp, rule.form), layer))(stack)

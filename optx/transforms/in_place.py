@@ -10,9 +10,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from optx.spec.algorithms import reach
-from optx.spec.algorithms.newton_schulz import NewtonSchulz
-from optx.spec.algorithms.ops import Array, Axes, Factor, Ops
+from optx.spec.algorithms import Muon, reach
+from optx.spec.algorithms.ops import Array, Axes, Ops
 from optx.transforms import leaf_inputs, muon
 from optx.transforms.leaf_inputs import LeafInputs, Rule
 from optx.transforms.tasks import Task, layer_sums, spread
@@ -37,8 +36,8 @@ class _TwoPassOps(Ops):
         # The same factor in another spelling: XLA would store a product that two kernels share.
         return self._inputs.g.astype(g.dtype) * jnp.minimum(self._inputs.clip, 2).astype(g.dtype)
 
-    def _orthogonalize(self, x: Array, iteration: NewtonSchulz, factor: Factor) -> Array:
-        return self.mean(x)
+    def _muon_direction(self, u: Array, muon: Muon) -> Array:
+        return self.mean(u)
 
 
 def step(
@@ -54,13 +53,15 @@ def step(
         answers.append(_means(task, operands) if reach(task.algorithm) == "means" else operands)
     jobs = {
         i: muon.Job(
-            task,
+            task.algorithm,
+            task.dtype,
+            task.block,
             [u for (u,) in answers[i]],
             [leaf.g if leaf.p is None else leaf.p for leaf in inputs[i]],
             inputs[i][0].settings.get("ns_steps"),
         )
         for i, task in enumerate(tasks)
-        if reach(task.algorithm) == "matrix"
+        if reach(task.algorithm) == "matrix" and isinstance(task.algorithm, Muon)
     }
     for i, arrays in zip(jobs, muon.orthogonalize(list(jobs.values())), strict=True):
         answers[i] = [[x] for x in arrays]

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from optx.spec.algorithms import Algorithm, Settings, running
 from optx.spec.algorithms.ops import Array, Ops
 from optx.spec.errors import OptxError
-from optx.transforms.rounding import compensate
+from optx.spec.tensors import Form
+from optx.transforms.rounding import compensate, round_state
 
 
 class Rule(NamedTuple):
@@ -18,6 +19,7 @@ class Rule(NamedTuple):
     dtype: str
     cautious: bool
     direction_only: bool
+    form: Form
 
 
 class LeafInputs(NamedTuple):
@@ -73,4 +75,10 @@ def finish(
         )
         delta, residue = compensate(p, delta, residue, stored=inputs.p.dtype, sent=sent)
         new = new | {running.RESIDUE: residue}
-    return delta.astype(sent), {name: x.astype(inputs.state[name].dtype) for name, x in new.items()}
+    t = inputs.settings["t"]
+    stored = {
+        # A slot with a shape of its own has its layers first, unlike a `t` for each layer.
+        name: round_state(x, inputs.state[name].dtype, t if x.shape == delta.shape else jnp.max(t))
+        for name, x in new.items()
+    }
+    return delta.astype(sent), stored

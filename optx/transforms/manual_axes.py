@@ -92,9 +92,9 @@ def check_clipping(params: Any, warn: Warn) -> None:
 
 
 def check_stacks(
-    recipe: Recipe, leaves: Sequence[Leaf], layout: Layout, split: Sequence[MeshAxes], warn: Warn
+    recipe: Recipe, leaves: Sequence[Leaf], layout: Layout, split: Sequence[MeshAxes]
 ) -> None:
-    """Warn if it would matter that a stack is split by layers, which each device numbers from 0."""
+    """Refuse rules that tell layers apart, where each device may number its own from 0."""
     views = [view for block in resolve(leaves, layout) for view in block.views]
     stacks = {view.index: view for view in views if view.stack_axes}
     pieces = _pieces(frozenset().union(*(split[index] for index in stacks)))
@@ -116,9 +116,9 @@ def check_stacks(
         and any(map(np.ndim, (task.layers, task.weight_decay, task.lr_scale, task.start_step)))
     ]
     if uneven:
-        warn(
+        raise OptxError(
             f"the recipe tells apart the layers of {listing(dict.fromkeys(uneven))}, and inside "
-            f"shard_map each device numbers its own from 0. If the layers are split, {_OUTSIDE}"
+            f"shard_map a device may hold only some of them: {_OUTSIDE}"
         )
 
 

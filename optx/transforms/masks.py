@@ -1,6 +1,5 @@
 """Decay masks with Flax's `wd_mask` semantics."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,8 +27,9 @@ def wd_mask(
     """Return a tree like `params` that is `True` where a leaf decays, for `mask=optx.wd_mask`.
 
     A leaf is spared if any whole component of its path, at any depth, is in `no_decay`. Keys
-    read the raw path, exactly as in Flax, unless there is a `layout`. A selector that has more
-    than keys reads the logical tensors.
+    read the raw path, exactly as in Flax, unless there is a `layout`. The `weight` of an Equinox
+    layer is read as Flax's `kernel`, `embedding` or `scale`. A selector that has more than keys
+    reads the logical tensors.
 
     Args:
         params: The parameters.
@@ -45,15 +45,16 @@ def wd_mask(
         if not keys:
             return jax.tree.map(lambda _: True, params)
         no_decay = Key(*keys)
+    leaves = list(walk(params))
     if layout is None and isinstance(no_decay, Key):
-        decays = [not any(key in no_decay.keys for key in leaf.path) for leaf in walk(params)]
+        paths = ((*leaf.path[:-1], leaf.module_role or leaf.key) for leaf in leaves)
+        decays = [not any(key in no_decay.keys for key in path) for path in paths]
     else:
         decays = _logical_mask(params, no_decay, check_layout(layout))
-    if decays and not any(decays):
-        warnings.warn(
-            f"wd_mask decays nothing: every leaf matches {no_decay!r}. Where matrices are called "
-            "'weight', as in Equinox, pass no_decay=optx.Ndim(max=1)",
-            stacklevel=3,
+    if not any(decays) and any(leaf.key == "weight" and len(leaf.shape) > 1 for leaf in leaves):
+        raise OptxError(
+            f"wd_mask would decay nothing: every leaf matches {no_decay!r}. Where matrices are "
+            "called 'weight', pass no_decay=optx.Ndim(max=1)"
         )
     return jax.tree.unflatten(jax.tree.structure(params), decays)
 
@@ -61,9 +62,7 @@ def wd_mask(
 def _logical_mask(params: Any, no_decay: Selector, layout: Layout) -> list[bool]:
     leaves = describe(params)
     blocks = resolve(leaves, layout)
-    refuse_ambiguous(
-        Recipe([Group(AdamW(), weight_decay=1)], constant(1), decay=~no_decay), blocks, layout
-    )
+    refuse_ambiguous(Recipe([Group(AdamW(), weight_decay=1)], constant(1), decay=~no_decay), blocks)
     decays = [False] * len(leaves)
     for block in blocks:
         verdicts = {not no_decay.matches(tensor) for tensor in block.tensors}

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx.spec.algorithms import Muon
-from optx.spec.layout.blocks import Leaf, View
+from optx.spec.layout.blocks import Block, Leaf, View
 from optx.transforms import owners, platforms, sharding
 from optx.transforms.manual_axes import varying
 from optx.transforms.owners import Kind, Parts
 from optx.transforms.propagation import one_way
-from optx.transforms.tasks import Task
 
 _MOST_CHUNKS = 16
 """A chunk's buffers are freed before the next is filled, but each chunk is compiled anew."""
@@ -30,7 +29,9 @@ _FEWEST_ROUNDS = 8
 class Job(NamedTuple):
     """One task's matrices."""
 
-    task: Task
+    algorithm: Muon
+    dtype: str
+    block: Block
     directions: Parts
     likes: Parts
     """The arrays whose sharding the results get."""
@@ -40,15 +41,50 @@ class Job(NamedTuple):
 
 def orthogonalize(jobs: Sequence[Job]) -> list[Parts]:
     """For each job, `k·NS(u)` of its logical tensors, as one array per leaf."""
-    results: list[Parts] = platforms.tuned(lambda tuning: _in_chunks(tuning, jobs)) if jobs else []
-    return results
+    if not jobs:
+        return []
+    split = [_of_single_matrices(job) for job in jobs]
+    flat = [part for parts in split for part in parts]
+    done = iter(platforms.tuned(lambda tuning: _in_chunks(tuning, flat)))
+    return [[x for _ in parts for x in next(done)] for parts in split]
+
+
+def _of_single_matrices(job: Job) -> list[Job]:
+    """The same work, with a tensor's own stack of matrices shared out as layers are."""
+    tensor = job.block.tensors[0]
+    if len(tensor.shape) < 3 or job.algorithm._reading(tensor.form) == "convolution":
+        return [job]
+    views = list(map(_with_matrices_stacked, job.block.views))
+    if job.block.views[0].output_axis >= len(tensor.shape) - 2:
+        matrix = replace(tensor, shape=tensor.shape[-2:])
+        return [job._replace(block=Block(tuple(views), (matrix,) * len(views[0].names)))]
+    # The parts of this fused tensor join along the stack, so each has whole matrices.
+    return [
+        job._replace(
+            block=Block((view,), (replace(tensor, shape=view.shape),) * len(view.names)),
+            directions=[u],
+            likes=[like],
+        )
+        for view, u, like in zip(views, job.directions, job.likes, strict=True)
+    ]
+
+
+def _with_matrices_stacked(view: View) -> View:
+    outer = [axis for group in view.merges[:-2] for axis in group]
+    inner = [axis for axis in range(len(view.tensor_axes)) if axis not in outer]
+    return replace(
+        view,
+        stack_axes=(*view.stack_axes, *(view.tensor_axes[axis] for axis in outer)),
+        merges=tuple(tuple(map(inner.index, group)) for group in view.merges[-2:]),
+        names=view.names * math.prod(view.shape[:-2]),
+    )
 
 
 def _in_chunks(tuning: platforms.Tuning, jobs: Sequence[Job]) -> list[Parts]:
     total = sum(u.size for job in jobs for u in job.directions)
     kinds: dict[tuple[Kind, object], list[int]] = defaultdict(list)
     for index, job in enumerate(jobs):
-        if job.task.block.tensors[0].size:
+        if job.directions[0].size:
             kinds[_kind(tuning, job, total), varying(job.directions[0])].append(index)
 
     results = [job.directions for job in jobs]
@@ -68,8 +104,7 @@ def _in_chunks(tuning: platforms.Tuning, jobs: Sequence[Job]) -> list[Parts]:
 
 
 def _kind(tuning: platforms.Tuning, job: Job, total: int) -> Kind:
-    task, block = job.task, job.task.block
-    assert isinstance(task.algorithm, Muon)
+    block = job.block
     size, mesh = block.tensors[0].size, sharding.mesh_of(*job.likes, *job.directions)
     spec = sharding.explicit_axes(job.likes[0])
     view = block.views[0]
@@ -81,8 +116,9 @@ def _kind(tuning: platforms.Tuning, job: Job, total: int) -> Kind:
     )
     share = total // math.prod(mesh.shape[axis] for axis in axes)
     return Kind(
-        task.algorithm,
-        task.dtype,
+        job.algorithm,
+        job.dtype,
+        job.algorithm._factor_for(block.shape, block.tensors[0].form),
         tuple(map(_one_layer, block.views)),
         block.shape,
         len(block.tensors),
@@ -96,7 +132,7 @@ def _one_layer(view: View) -> View:
     """A stack of one layer, with nothing left that tells it from leaves of the same form."""
     shape = (1, *(view.leaf.shape[axis] for axis in view.tensor_axes))
     leaf = Leaf(("kernel" if view.leaf.is_kernel else "weight",), shape, "")
-    return replace(view, index=0, leaf=leaf, stack_axes=(0,), names=("",), declared=False)
+    return replace(view, index=0, leaf=leaf, stack_axes=(0,), names=("",), pattern=None)
 
 
 def _stack_order(view: View, like: jax.Array) -> list[int]:
@@ -107,7 +143,7 @@ def _stack_order(view: View, like: jax.Array) -> list[int]:
 
 def _layers_first(job: Job) -> list[tuple[int, ...]]:
     """For each leaf, the transposition that puts its layers first, in the same order in each."""
-    views = job.task.block.views
+    views = job.block.views
     order = [views[0].stack_axes.index(axis) for axis in _stack_order(views[0], job.likes[0])]
     return [(*(view.stack_axes[depth] for depth in order), *view.tensor_axes) for view in views]
 

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optx.spec.algorithms import Muon
-from optx.spec.algorithms.newton_schulz import matrix_shape
+from optx.spec.algorithms.newton_schulz import matrices
 from optx.spec.layout.blocks import Block, View
 from optx.transforms import orthogonal
 from optx.transforms.platforms import Tuning
@@ -37,6 +37,7 @@ class Kind:
 
     algorithm: Muon
     dtype: str
+    factor: float
     views: tuple[View, ...]
     """Of one layer, with the stacked axis first."""
     shape: tuple[int, ...]
@@ -46,6 +47,11 @@ class Kind:
     """The mesh axes along which the matrices are shared out. The last moves first."""
     per_round: int
     """The most matrices that a device takes at once."""
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """Rows and columns. Each tensor is one matrix here, since stacks have been split."""
+        return matrices(self.shape, "convolution")[1:]
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -98,9 +104,8 @@ def orthogonalize(
     `turn` is 1, but XLA cannot tell before the last chunk is done. Left to itself it would start
     all chunks at once and hold all their buffers, and on a CPU it ignores optimisation barriers.
     """
-    rows, cols = matrix_shape(kind.shape)
     iteration = kind.algorithm._iteration()
-    dtype = orthogonal.product_dtype(tuning, kind.dtype, iteration, min(rows, cols))
+    dtype = orthogonal.product_dtype(tuning, kind.dtype, iteration, min(kind.sides))
     batches = [
         _deal(kind, [(u * turn.astype(u.dtype)).astype(dtype) for u in arrays], view)
         for view, *arrays in zip(kind.views, *blocks, strict=True)
@@ -110,10 +115,10 @@ def orthogonalize(
     turn = jnp.maximum(turn, jnp.isnan(batches[0][(0,) * batches[0].ndim]))
     batches = [_from_owners(kind, batch) for batch in batches]
 
-    factor = kind.algorithm.factor(rows, cols)
     collected = (_collect(kind, batch, like) for batch, *like in zip(batches, *blocks, strict=True))
     done = [
-        [x.astype(kind.dtype) * factor for x in parts] for parts in zip(*collected, strict=True)
+        [x.astype(kind.dtype) * kind.factor for x in parts]
+        for parts in zip(*collected, strict=True)
     ]
     return done, turn
 
@@ -146,7 +151,7 @@ def _in_rounds(tuning: Tuning, kind: Kind, batches: Parts, steps: jax.Array | No
     axis = len(kind.axes)
     each = batches[0].shape[axis]
     size = max(n for n in range(1, min(kind.per_round, each) + 1) if each % n == 0)
-    count, (rows, cols) = kind.owners * size, matrix_shape(kind.shape)
+    count, (rows, cols) = kind.owners * size, kind.sides
     views = (
         replace(v, leaf=replace(v.leaf, shape=(count, *v.leaf.shape[1:])), names=v.names * count)
         for v in kind.views

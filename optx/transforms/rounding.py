@@ -1,9 +1,11 @@
-"""Kahan summation that survives `optax.apply_updates` and XLA."""
+"""Rounding to 16 bits that loses nothing over time, and survives `apply_updates` and XLA."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from optx.spec.algorithms.running import rounding_offset
 
 
 def round_to(x: jax.Array, dtype: Any) -> jax.Array:
@@ -29,3 +31,15 @@ def compensate(
     owed = residue + delta
     update = round_to(round_to(p + owed, stored) - p, sent)
     return update, owed - (round_to(p + update, stored) - p)
+
+
+def round_state(x: jax.Array, dtype: Any, t: jax.Array) -> jax.Array:
+    """`x` as state of `dtype` after update number `t`. bfloat16 is rounded without bias."""
+    if dtype != jnp.bfloat16:
+        return x.astype(dtype)
+    # The two bfloat16 values around `x`. The factor makes it between 0.6 and 1.25 of their gap.
+    nearest = round_to(x, dtype)
+    other = round_to(nearest + jnp.sign(x - nearest) * jnp.abs(nearest) * (1.25 / 256), dtype)
+    shift = rounding_offset(t.astype(jnp.uint32)).astype(x.dtype) / 65536 - 0.5
+    shifted = x + jnp.sign(x) * shift * jnp.abs(other - nearest)
+    return jnp.where(jnp.isfinite(shifted), shifted, x).astype(dtype)

@@ -9,7 +9,7 @@ from optx.spec.algorithms import Frozen
 from optx.spec.errors import OptxError, listing
 from optx.spec.recipe import Recipe, check_recipe, scheduled_settings
 
-VERSION, EXTENDED_VERSION = 1, 2
+VERSION, EXTENDED_VERSION, KAHAN_VERSION = 1, 2, 1
 SLOTS = ("mu", "nu", "momentum", "momentum_sum", "residue")
 
 
@@ -29,7 +29,7 @@ class RecipeState(NamedTuple):
         nu: Adam's second moment, without bias correction.
         momentum: Torch-form Muon's averaged momentum.
         momentum_sum: The summed momentum of SGD and of sum-form Muon.
-        residue: What rounding took from 16-bit parameters, with `kahan=True`.
+        residue: What rounding took from 16-bit parameters, for Kahan summation to add back.
     """
 
     version: jax.Array
@@ -64,7 +64,20 @@ class ExtendedRecipeState(NamedTuple):
     slots: dict[str, Any]
 
 
+class KahanState(NamedTuple):
+    """The state of `optx.kahan`.
+
+    Attributes:
+        version: The format of this state.
+        residue: What rounding took from each 16-bit parameter, and `optax.MaskedNode` for others.
+    """
+
+    version: jax.Array
+    residue: Any
+
+
 State = RecipeState | ExtendedRecipeState
+_VERSIONS = {RecipeState: VERSION, ExtendedRecipeState: EXTENDED_VERSION, KahanState: KAHAN_VERSION}
 
 
 def check_state(state: object) -> None:
@@ -80,9 +93,9 @@ def check_state(state: object) -> None:
     check_version(state)
 
 
-def check_version(state: State) -> None:
+def check_version(state: State | KahanState) -> None:
     """Refuse state from a later release. Under `jit` there is no value to look at."""
-    known = VERSION if isinstance(state, RecipeState) else EXTENDED_VERSION
+    known = _VERSIONS[type(state)]
     if not isinstance(state.version, jax.core.Tracer) and int(state.version) > known:
         raise OptxError(
             f"the optimizer state has format version {int(state.version)}, "

@@ -74,7 +74,8 @@ def _step(
             settings = shared[key] = shared.get(key) or _settings(task, inputs)
         leaves.append([_leaf(task, view, inputs, clip, settings) for view in task.block.views])
     rules = [
-        Rule(task.algorithm, task.dtype, task.cautious, options.direction_only) for task in tasks
+        Rule(task.algorithm, task.dtype, task.cautious, options.direction_only, task.form)
+        for task in tasks
     ]
 
     fast = [i for i, task in enumerate(tasks) if reach(task.algorithm) != "anything"]

@@ -15,9 +15,8 @@ from optx.spec.layout.ambiguity import refuse_ambiguous
 from optx.spec.layout.blocks import Block, Leaf, View, resolve
 from optx.spec.plan import Entry, assign
 from optx.spec.recipe import Recipe, slot_dtype, state_slots
-from optx.spec.review import warn_of_surprises
 from optx.spec.schedule import Schedule
-from optx.spec.tensors import working_dtype
+from optx.spec.tensors import Form, working_dtype
 from optx.transforms.sharding import replicated
 
 PerLayer = Any
@@ -46,6 +45,10 @@ class Task:
     def dtype(self) -> str:
         return working_dtype(self.block.tensors[0].dtype)
 
+    @property
+    def form(self) -> Form:
+        return self.block.tensors[0].form
+
     def places(self, name: str) -> dict[int, tuple[int, ...]]:
         """The leaves at which a slot is kept, and its shape at each.
 
@@ -61,10 +64,9 @@ class Task:
 def make_tasks(recipe: Recipe, leaves: tuple[Leaf, ...], layout: Layout) -> tuple[Task, ...]:
     """Frozen tensors get no task."""
     blocks = resolve(leaves, layout)
-    refuse_ambiguous(recipe, blocks, layout)
+    refuse_ambiguous(recipe, blocks)
     tensors = [tensor for block in blocks for tensor in block.tensors]
     entries = {entry.name: entry for entry in assign(recipe, tensors)}
-    warn_of_surprises(recipe, list(entries.values()))
     kinds = [
         (
             g.algorithm,

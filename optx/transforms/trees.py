@@ -1,14 +1,14 @@
 """Read any parameter container: dicts, `FrozenDict`, boxes, NNX state, Equinox modules."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from optx.spec.layout.blocks import Leaf
-from optx.spec.tensors import role_by_class_name
+from optx.spec.tensors import names_a_convolution, role_by_class_name
 
 _WEIGHT_KEYS = ("weight", "kernel", "embedding", "scale")
 _NNX_STATE = ("BatchStat", "RngState", "Cache", "Intermediate", "Perturbation")
@@ -49,18 +49,19 @@ def _collection(leaf: Leaf) -> str | None:
 
 
 def walk(
-    node: Any, path: tuple[str, ...] = (), role: str | None = None, keeps_key: bool = False
+    node: Any, path: tuple[str, ...] = (), module: Sequence[type] = (), keeps_key: bool = False
 ) -> Iterator[Leaf]:
-    """The tree's leaves, with their raw paths."""
+    """The tree's leaves, with their raw paths. `module` has the classes of a `weight`'s owner."""
     children, _ = jax.tree_util.tree_flatten_with_path(
         node, is_leaf=lambda child: child is not node
     )
     if children and not children[0][0]:  # Only a leaf is its own child, with an empty path.
         dtype = node.dtype if hasattr(node, "dtype") else jax.numpy.result_type(node)
-        yield Leaf(path, tuple(np.shape(node)), str(dtype), role, keeps_key)
+        shape, role = tuple(np.shape(node)), role_by_class_name(module)
+        yield Leaf(path, shape, str(dtype), role, keeps_key, True, names_a_convolution(module))
     elif is_box(node):
         for _, child in children:
-            yield from walk(child, path, role, keeps_key)
+            yield from walk(child, path, module, keeps_key)
     else:
         keys = [_components(entry) for (entry,), _ in children]
         siblings = set(keys)
@@ -69,7 +70,7 @@ def walk(
             yield from walk(
                 child,
                 (*path, *key),
-                role_by_class_name(type(node).__mro__) if is_weight else None,
+                type(node).__mro__ if is_weight else (),
                 keeps_key=_yields_its_name(key, siblings),
             )
 

@@ -12,8 +12,9 @@ from optx.spec.errors import OptxError, listing
 from optx.spec.plan import assign, decide
 from optx.spec.recipe import Recipe
 from optx.spec.tensors import Tensor
-from optx_torch.model import Roles, modules, role_of
+from optx_torch.model import Roles, describe_for_rules, in_module, modules
 
+FSDP1, DEEPSPEED = "FSDP1", "DeepSpeed"
 _WAY_OUT = "FSDP2 (torch.distributed.fsdp.fully_shard) has no such limit"
 
 
@@ -29,66 +30,97 @@ def refuse_clipping(wrapper: str, recipe: Recipe) -> None:
     if recipe.clip_norm is not None:
         raise OptxError(
             f"under {wrapper} each process has flat pieces of the gradients, so clip_norm="
-            f"{recipe.clip_norm} would clip each piece by its own norm: take it out of the recipe "
-            f"and use the wrapper's clipping. {_WAY_OUT}"
+            f"{recipe.clip_norm} would clip each piece by its own norm: pass the processes that "
+            f"shard the model as norm_group. {_WAY_OUT}"
         )
 
 
-def wrapper_of(p: torch.Tensor, built_with: torch.Size | None, in_model: bool) -> str | None:
-    """Who has flattened a parameter since the optimizer was built, if anyone."""
-    if built_with is None or p.ndim != 1 or p.shape == built_with:
+def wrapper_of(p: torch.Tensor, shape: tuple[int, ...], in_model: bool) -> str | None:
+    """Who has made `p` a flat piece of the tensor of this shape that it stands for, if anyone."""
+    if p.ndim != 1 or p.shape == shape:
         return None
     if getattr(p, "_fsdp_flattened", False):
-        return "FSDP1"
-    return None if in_model and len(built_with) == 1 else "a wrapper such as DeepSpeed"
+        return FSDP1
+    return None if in_model else DEEPSPEED
+
+
+def _handles(model: nn.Module) -> list[Any]:
+    found = (vars(module).get("_handle") for _, module in modules(model))
+    return [handle for handle in found if hasattr(handle, "flat_param")]
+
+
+def _sharding_handles(model: nn.Module) -> list[Any]:
+    return [handle for handle in _handles(model) if handle.uses_sharded_strategy]
+
+
+def describe_unflattened(model: nn.Module, roles: Roles | None) -> dict[torch.Tensor, Tensor]:
+    """What rules see of a model, with the shapes that its parameters had before FSDP1."""
+    tensors = describe_for_rules(model, roles)
+    for flat in (handle.flat_param for handle in _handles(model)):
+        for p, info, shape in zip(
+            flat._params or (), flat._param_infos, flat._shapes, strict=False
+        ):
+            if p in tensors and tensors[p].shape != shape:
+                whole = replace(tensors[p], shape=tuple(shape))
+                own = in_module(whole, info.module, info.param_name, roles or {})
+                tensors[p] = replace(own, role=whole.role or own.role)
+    return tensors
+
+
+def fsdp1_group(model: nn.Module) -> Any:
+    """The processes over which FSDP1 shards all that the model trains, or `None`."""
+    handles = _sharding_handles(model)
+    flats = [handle.flat_param for handle in handles]
+    sharded = {p for flat in flats for p in flat._params or [flat]}
+    groups = {handle.process_group for handle in handles}
+    is_whole = all(p in sharded for p in model.parameters() if p.requires_grad)
+    return groups.pop() if len(groups) == 1 and is_whole else None
 
 
 def check_fsdp1(
     recipe: Recipe, model: nn.Module, described: Mapping[torch.Tensor, Tensor], roles: Roles | None
 ) -> bool:
-    """Refuse a recipe that would decide otherwise on the tensors that FSDP1 has flattened.
+    """Refuse a recipe that cannot train the tensors that FSDP1 has flattened.
 
     Returns:
         Whether the model has any that are sharded.
     """
-    found: list[Any] = [vars(module).get("_handle") for _, module in modules(model)]
-    handles = [handle for handle in found if hasattr(handle, "flat_param")]
-    pairs = [pair for h in handles for pair in _originals(h.flat_param, described, roles)]
-    pairs = [(flat, original) for flat, original in pairs if flat != original]
-    if pairs:
-        flattened = {flat.name for flat, _ in pairs}
-        rest = [tensor for tensor in described.values() if tensor.name not in flattened]
-        entries = assign(recipe, [original for _, original in pairs] + rest)[: len(pairs)]
-        for algorithm in dict.fromkeys(entry.algorithm for entry in entries):
-            names = [entry.name for entry in entries if entry.algorithm == algorithm]
-            refuse_whole_tensor_algorithm("FSDP1", algorithm, names)
-        scales = recipe.layer_decay.scales(list(described.values())) if recipe.layer_decay else {}
-        changed = []
-        for (flat, _), meant in zip(pairs, entries, strict=True):
-            entry = decide(recipe, flat)
-            if entry and entry.is_trained:
-                entry = replace(entry, lr_scale=entry.lr_scale * scales.get(flat.name, 1))
-            if entry is None or entry.treatment != meant.treatment:
-                changed.append(meant.name)
-        if changed:
-            raise OptxError(
-                f"FSDP1 flattens {listing(changed, 3)}, and the recipe's rules then decide "
-                "otherwise: Ndim sees one dimension, and names need use_orig_params=True. "
-                + _WAY_OUT
-            )
-    return any(handle.uses_sharded_strategy for handle in handles)
+    pairs = [pair for handle in _handles(model) for pair in _pieces(handle, described, roles)]
+    if not pairs:
+        return False
+    flattened = {seen.name for seen, _ in pairs}
+    rest = [tensor for tensor in described.values() if tensor.name not in flattened]
+    entries = assign(recipe, [original for _, original in pairs] + rest)[: len(pairs)]
+    trained = [entry for entry in entries if entry.is_trained]
+    for algorithm in dict.fromkeys(entry.algorithm for entry in trained):
+        names = [entry.name for entry in trained if entry.algorithm == algorithm]
+        refuse_whole_tensor_algorithm(FSDP1, algorithm, names)
+    scales = recipe.layer_decay.scales(list(described.values())) if recipe.layer_decay else {}
+    changed = []
+    for (seen, _), meant in zip(pairs, entries, strict=True):
+        entry = decide(recipe, seen)
+        if entry and entry.is_trained:
+            entry = replace(entry, lr_scale=entry.lr_scale * scales.get(seen.name, 1))
+        if entry is None or entry.treatment != meant.treatment:
+            changed.append(meant.name)
+    if changed:
+        raise OptxError(
+            f"FSDP1 flattens {listing(changed, 3)} into one parameter with others, and the "
+            f"recipe's rules then decide otherwise: pass use_orig_params=True. {_WAY_OUT}"
+        )
+    return bool(_sharding_handles(model))
 
 
-def _originals(
-    flat: Any, described: Mapping[torch.Tensor, Tensor], roles: Roles | None
+def _pieces(
+    handle: Any, described: Mapping[torch.Tensor, Tensor], roles: Roles | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """What rules see of each tensor in a `FlatParameter`, and what they would see without it."""
-    for index, (info, shape) in enumerate(zip(flat._param_infos, flat._shapes, strict=True)):
-        if flat._params is not None:
-            seen = described[flat._params[index]]
-            yield seen, replace(seen, shape=tuple(shape))
-        else:
-            seen = described[flat]
-            name = seen.name.removesuffix("_flat_param") + flat._fqns[index]
-            role = role_of(info.module, info.param_name, roles or {})
-            yield seen, replace(seen, name=name, shape=tuple(shape), role=role)
+    """What rules see of each tensor that a handle has flattened, and would see without it."""
+    flat = handle.flat_param
+    if flat._params is not None:
+        if handle.uses_sharded_strategy:
+            yield from ((described[p], described[p]) for p in flat._params if p in described)
+    elif seen := described.get(flat):
+        for name, info, shape in zip(flat._fqns, flat._param_infos, flat._shapes, strict=True):
+            whole = replace(seen, name=seen.name.removesuffix("_flat_param") + name)
+            whole = replace(whole, shape=tuple(shape))
+            yield seen, in_module(whole, info.module, info.param_name, roles or {})

@@ -1,6 +1,8 @@
 """What the optimizers of several processes must agree on."""
 
-from collections.abc import Iterable, Sequence
+import hashlib
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,9 @@ from optx.spec.tensors import Tensor
 from optx_torch.parallel import shards
 from optx_torch.step import reductions
 from optx_torch.step.buckets import Bucket
+
+_PATIENCE = 5.0
+"""The seconds to wait for a process that may have no optimizer at all."""
 
 
 def process_group(norm_group: Any) -> Any:
@@ -32,6 +37,48 @@ def other_stages(tensors: Sequence[Tensor], group: Any) -> list[Tensor]:
     dist.all_gather_object(stages, list(tensors), group)
     del stages[dist.get_rank(group)]
     return [tensor for stage in stages for tensor in stage]
+
+
+def refuse_other_parts(held: Mapping[str, torch.Tensor], setting: str) -> None:
+    """Refuse a setting that covers the whole model, if other processes train other parameters.
+
+    Replicas have the same weights at their first step, and pipeline stages do not. They compare
+    them through the store, since a collective would hang where only some have an optimizer.
+    """
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_backend() == "fake":
+        return
+    rank, count = dist.get_rank(), dist.get_world_size()
+    if not (peers := {0, (rank - 1) % count, (rank + 1) % count, count - 1} - {rank}):
+        return
+    store: Any = dist.distributed_c10d._get_default_store()
+    digest = _digest(held)
+
+    def digests_of(peer: int) -> set[str]:
+        key = f"optx/{peer}"
+        return set(store.get(key).decode().split()) if store.check([key]) else set()
+
+    store.append(f"optx/{rank}", f"{digest} ")
+    deadline = time.monotonic() + _PATIENCE
+    while peers := {peer for peer in peers if digest not in digests_of(peer)}:
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.01)
+    if others := sorted(peer for peer in peers if digests_of(peer) - digests_of(rank)):
+        raise OptxError(
+            f"rank {others[0]} trains other parameters than rank {rank}, so {setting} would "
+            "cover only a part of the model. Pass the pipeline stages' process group as "
+            "norm_group. For separate runs, pass each process a group of its own"
+        )
+
+
+def _digest(held: Mapping[str, torch.Tensor]) -> str:
+    """Of the names and shapes, and of a few values of each tensor that is not sharded."""
+    digest = hashlib.sha256()
+    for name, p in held.items():
+        is_whole = shards.split_of(p) is None and not p.is_meta
+        sample = p.detach().flatten()[:8].tolist() if is_whole else None
+        digest.update(repr((name, tuple(p.shape), sample)).encode())
+    return digest.hexdigest()[:16]
 
 
 def norm_over_stages(buckets: Sequence[Bucket], like: torch.Tensor, group: Any) -> torch.Tensor:

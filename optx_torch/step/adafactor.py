@@ -9,7 +9,7 @@ from optx.spec.algorithms import Adafactor
 from optx_torch.step import reductions
 from optx_torch.step.buckets import GRADIENT, PARAMETER, Arrays, Bucket, Clip, runs
 from optx_torch.step.ops import TorchOps
-from optx_torch.step.widening import in_dtype
+from optx_torch.step.widening import in_working_dtype, round_state_
 
 _torch: Any = torch
 
@@ -36,7 +36,7 @@ def update(bucket: Bucket, clip: Clip) -> None:
         moments = {name: arrays.pop(name) for name in list(arrays) if name.startswith("nu")}
         _divide_by_the_root(algorithm, bucket, u, moments)
         directions, root = u.unbind(), math.sqrt(size)
-        with in_dtype(arrays, torch.float32) as wide:
+        with in_working_dtype(bucket, arrays) as wide:
             params = wide[PARAMETER]
             # Roots of sums stand for roots of means, so the rate has their ratio.
             rate, scales = h.lr * algorithm._relative_step(TorchOps(), h), None
@@ -83,7 +83,10 @@ def _divide_by_the_root(
     _torch._foreach_mul_(averages, 1 - fresh)
     _torch._foreach_addcmul_(averages, roots, roots, weights)
     _torch._foreach_add_(averages, fresh * h.eps)
-    rounded = (x.to(xs[0].dtype).unbind() for x, xs in zip(averages, stored, strict=True))
+    dtype, kept = stored[0][0].dtype, averages
+    if dtype == torch.bfloat16:  # The step comes from the averages before they are rounded.
+        kept = [round_state_(x.clone(), dtype, h.t) for x in averages]
+    rounded = (x.to(dtype).unbind() for x in kept)
     _torch._foreach_copy_([x for xs in stored for x in xs], [x for xs in rounded for x in xs])
     if axes:
         rows = averages[list(moments).index("nu_rows")]

@@ -14,12 +14,14 @@ import torch
 
 from optx.spec.algorithms import AdamWScale, Algorithm, StableAdamW, reach
 from optx.spec.errors import OptxError
+from optx.spec.tensors import Form
 from optx_torch.groups import ParamGroup, settings_in_force
 from optx_torch.parallel import shards
 from optx_torch.state import RESIDUE_KEY, ParameterState, Stored, conform, settle_residue
 from optx_torch.step.buckets import GRADIENT, PARAMETER, Bucket, is_host
 
 SlotsOf = Callable[[torch.Tensor], Mapping[str, Stored]]
+FormOf = Callable[[str], Form]
 
 _SHAPE, _DTYPE, _LAYOUT, _DEVICE, _IS_CPU = map(
     operator.attrgetter, ("shape", "dtype", "layout", "device", "is_cpu")
@@ -51,10 +53,10 @@ class Members(NamedTuple):
 
 
 def make_buckets(
-    group: ParamGroup, algorithm: Algorithm, members: Members, slots_of: SlotsOf
+    group: ParamGroup, algorithm: Algorithm, members: Members, slots_of: SlotsOf, form_of: FormOf
 ) -> Iterator[Bucket]:
-    for alike in _sort(members, algorithm):
-        slots = slots_of(alike.params[0])
+    for alike in _sort(members, algorithm, form_of):
+        slots, form = slots_of(alike.params[0]), form_of(alike.names[0])
         runs = [alike]
         if not _state_fits(alike, slots):
             for name, p, _, state, _ in zip(*alike, strict=True):
@@ -65,14 +67,14 @@ def make_buckets(
             )
         for run in runs:
             if not _share_memory(run.params):
-                yield _bucket(group, algorithm, run, slots)
+                yield _bucket(group, algorithm, run, slots, form)
                 continue
             # Updates in a batch are read together and written together, so the last would win.
             for alone in run.split_by(run.names):
-                yield replace(_bucket(group, algorithm, alone, slots), overlaps=True)
+                yield replace(_bucket(group, algorithm, alone, slots, form), overlaps=True)
 
 
-def _sort(members: Members, algorithm: Algorithm) -> Iterator[Members]:
+def _sort(members: Members, algorithm: Algorithm, form_of: FormOf) -> Iterator[Members]:
     _, params, grads, states, shapes = members
     if not params:
         return
@@ -84,6 +86,8 @@ def _sort(members: Members, algorithm: Algorithm) -> Iterator[Members]:
     if any(issubclass(kind, shards.DTensor) for kind in set(map(type, params))):
         columns.append(map(shards.split_of, params))
     kind = reach(algorithm)
+    if kind in ("matrix", "anything"):
+        columns.append(map(form_of, members.names))
     for alike in members.split_by(*columns):
         device = alike.params[0].device
         if alike.grads[0].is_complex() or alike.grads[0].device != device:
@@ -157,7 +161,11 @@ def _extent(p: torch.Tensor) -> int:
 
 
 def _bucket(
-    group: ParamGroup, algorithm: Algorithm, members: Members, slots: Mapping[str, Stored]
+    group: ParamGroup,
+    algorithm: Algorithm,
+    members: Members,
+    slots: Mapping[str, Stored],
+    form: Form,
 ) -> Bucket:
     params, split = members.params, shards.split_of(members.params[0])
     arrays = {PARAMETER: params, GRADIENT: members.grads}
@@ -166,4 +174,4 @@ def _bucket(
     if split is not None and reach(algorithm) != "anything":
         arrays = {name: list(map(shards.local, xs, params)) for name, xs in arrays.items()}
     h = settings_in_force(group, algorithm, members.states[0]["step"] + 1)
-    return Bucket(algorithm, h, split, params, arrays, members.states)
+    return Bucket(algorithm, h, split, params, arrays, members.states, form)

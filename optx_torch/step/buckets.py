@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from optx.spec.algorithms import Algorithm, Settings, running
+from optx.spec.tensors import Form
 from optx_torch.parallel.shards import Split
 
 # On a CPU, a chunk's temporaries should stay in cache. Elsewhere they only need a bound, and
@@ -50,6 +51,8 @@ class Bucket:
     arrays: Arrays
     """The fast paths get local shards."""
     states: list[dict[str, Any]]
+    form: Form = "outputs first"
+    """How each tensor is made of matrices."""
     overlaps: bool = False
     """Whether its one parameter shares memory with another."""
 

@@ -34,7 +34,7 @@ from optx_torch.step.buckets import (
     runs,
 )
 from optx_torch.step.ops import TorchOps
-from optx_torch.step.widening import in_dtype, shape_runs
+from optx_torch.step.widening import in_working_dtype, shape_runs
 
 Tensors = Sequence[torch.Tensor]
 Means = Callable[[torch.Tensor], torch.Tensor]
@@ -64,7 +64,7 @@ def update(bucket: Bucket, clip: Clip) -> None:
     kind = type(bucket.algorithm)
     if reach(bucket.algorithm) == "elements":
         for chunk in chunks(bucket):
-            with in_dtype(chunk, bucket.dtype) as arrays:
+            with in_working_dtype(bucket, chunk) as arrays:
                 _ELEMENTWISE[kind](bucket, arrays, gradients(bucket, arrays, clip))
         return
     for run in runs(bucket, bucket.chunk_size):
@@ -76,7 +76,7 @@ def update(bucket: Bucket, clip: Clip) -> None:
         if kind is Lamb and _outgrows_the_cache(bucket, run):
             _lamb_in_pieces(bucket, bucket.part(run), clip, means)
             continue
-        with in_dtype(bucket.part(run), bucket.dtype) as arrays:
+        with in_working_dtype(bucket, bucket.part(run)) as arrays:
             _WITH_MEANS[kind](bucket, arrays, gradients(bucket, arrays, clip), means)
 
 
@@ -172,7 +172,10 @@ def _sgd(bucket: Bucket, arrays: Arrays, grads: Gradients) -> None:
 def _lion(bucket: Bucket, arrays: Arrays, grads: Gradients) -> None:
     h = bucket.h
     directions, _ = mix(arrays["mu"], h.b1, grads, 1 - h.b1)
+    # torch's sign of a NaN is 0. These are NaN where the directions are, and elsewhere under -1.
+    floors = _torch._foreach_clamp_max(directions, -1.0)
     _torch._foreach_sign_(directions)
+    _torch._foreach_maximum_(directions, floors)
     accumulate(arrays["mu"], h.b2, grads, 1 - h.b2)
     descend(bucket, arrays[PARAMETER], directions)
 
@@ -274,7 +277,7 @@ def _lamb_in_pieces(bucket: Bucket, arrays: Arrays, clip: Clip, means: Means) ->
         squares.append(reductions.sums_of_squares([*wide[PARAMETER], *directions]))
     ratio = float(_trust_ratios(means(torch.stack(squares).sum(0)[:, None]), scale))
     for part in parts:
-        with in_dtype(part, bucket.dtype) as wide:
+        with in_working_dtype(bucket, part) as wide:
             if is_rounded:
                 directions, _ = _adam_directions(bucket, wide, gradients(bucket, wide, clip), eps)
             else:

@@ -10,7 +10,7 @@ from optx.spec.algorithms import SGD, Adam, AdamW, AdamWScale, StableAdamW, reac
 from optx_torch.step import adam_means
 from optx_torch.step.buckets import GRADIENT, PARAMETER, Bucket, Clip, chunks, pieces
 from optx_torch.step.ops import TorchOps
-from optx_torch.step.widening import in_dtype
+from optx_torch.step.widening import in_working_dtype
 
 _IN_ORDER = operator.itemgetter(PARAMETER, GRADIENT, "mu", "nu")
 
@@ -38,10 +38,10 @@ def applies(bucket: Bucket) -> bool:
 def update(bucket: Bucket, clip: Clip, norm: torch.Tensor) -> None:
     # A kernel divides by this, and leaves the gradients clipped, as clip_grad_norm_ does.
     grad_scale = None if clip is None else (1 / clip).float()
-    is_direct = len({xs[0].dtype for xs in bucket.arrays.values()}) == 1
-    is_direct = is_direct and running.RESIDUE not in bucket.arrays
+    # On 16 bits a kernel would round to the nearest, and SGD's on a CPU skips most elements.
+    is_direct = all(xs[0].dtype == torch.float32 for xs in bucket.arrays.values())
     if type(bucket.algorithm) is SGD:
-        _update_sgd(bucket, grad_scale)
+        _update_sgd(bucket, grad_scale, is_direct)
         return
     algorithm, h = bucket.algorithm, bucket.h
     assert isinstance(algorithm, Adam)
@@ -64,7 +64,7 @@ def update(bucket: Bucket, clip: Clip, norm: torch.Tensor) -> None:
         run(_IN_ORDER(bucket.arrays), rates, shrinks)
     elif means is None:
         for chunk in chunks(bucket):
-            with in_dtype(chunk, torch.float32) as arrays:
+            with in_working_dtype(bucket, chunk) as arrays:
                 run(_IN_ORDER(arrays), rates, shrinks)
     else:
         each = [
@@ -77,16 +77,14 @@ def update(bucket: Bucket, clip: Clip, norm: torch.Tensor) -> None:
             return
         for row, rate, shrink in zip(bucket.rows(), *each, strict=True):
             for piece in pieces(row, bucket.chunk_size):
-                with in_dtype({name: [x] for name, x in piece.items()}, torch.float32) as arrays:
+                with in_working_dtype(bucket, {name: [x] for name, x in piece.items()}) as arrays:
                     run(_IN_ORDER(arrays), rate, shrink)
 
 
-def _update_sgd(bucket: Bucket, grad_scale: torch.Tensor | None) -> None:
-    """In float32, since on a CPU the kernel leaves most of a 16-bit parameter as it was."""
-    is_wide = all(xs[0].dtype == torch.float32 for xs in bucket.arrays.values())
+def _update_sgd(bucket: Bucket, grad_scale: torch.Tensor | None, is_direct: bool) -> None:
     h = bucket.h
-    for chunk in [bucket.arrays] if is_wide else chunks(bucket):
-        with in_dtype(chunk, torch.float32) as arrays:
+    for chunk in [bucket.arrays] if is_direct else chunks(bucket):
+        with in_working_dtype(bucket, chunk) as arrays:
             torch._fused_sgd_(
                 arrays[PARAMETER],
                 arrays[GRADIENT],

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from optx.spec.algorithms import Muon
-from optx.spec.algorithms.newton_schulz import BATCH_ELEMENTS, SMALL_BATCH, matrix_shape
+from optx.spec.algorithms import Muon, newton_schulz
+from optx.spec.algorithms.newton_schulz import BATCH_ELEMENTS, SMALL_BATCH
+from optx.spec.tensors import Form
 from optx_torch.parallel import owners
 from optx_torch.step import foreach, orthogonal
 from optx_torch.step.buckets import PARAMETER, TINY, Arrays, Bucket, Clip
-from optx_torch.step.widening import as_one_stack, in_dtype
+from optx_torch.step.widening import as_one_stack, in_working_dtype
 
 Matrix = tuple[Bucket, int]
 """A parameter, by its place in a bucket."""
@@ -26,7 +27,8 @@ def update(buckets: Iterable[Bucket], clip: Clip) -> None:
     for bucket in buckets:
         like, iteration = bucket.params[0], _muon(bucket)._iteration()
         alone = id(bucket) if bucket.overlaps else None
-        kind = like.shape, bucket.dtype, bucket.device, bucket.split, iteration, alone
+        layout = like.shape, _form(bucket), bucket.split
+        kind = layout, bucket.dtype, bucket.device, iteration, alone
         alike.setdefault(kind, []).extend((bucket, i) for i in range(len(bucket.params)))
     turn = 0
     for matrices in alike.values():
@@ -41,9 +43,26 @@ def _muon(bucket: Bucket) -> Muon:
     return bucket.algorithm
 
 
+def _form(bucket: Bucket) -> Form:
+    return _muon(bucket)._reading(bucket.form)
+
+
+def _factor(bucket: Bucket) -> float:
+    return _muon(bucket)._factor_for(bucket.params[0].shape, bucket.form)
+
+
+def _needs_owners(bucket: Bucket) -> bool:
+    """Whether shards cut through matrices. A stack that is split between its matrices is not."""
+    if bucket.split is None:
+        return False
+    stack_axes = 0 if _form(bucket) == "convolution" else bucket.params[0].ndim - 2
+    axes = [placement.dim for placement in bucket.split[1] if not placement.is_replicate()]
+    return not axes or max(axes) >= stack_axes
+
+
 def _batch_size(bucket: Bucket) -> int:
     like = bucket.params[0]
-    if bucket.split is not None:
+    if _needs_owners(bucket):
         return owners.batch_size(like)
     elements = BATCH_ELEMENTS
     if bucket.on_host:
@@ -55,12 +74,14 @@ def _batch_size(bucket: Bucket) -> int:
 def _update_batch(matrices: Sequence[Matrix], clip: Clip, turn: int) -> None:
     first = matrices[0][0]
     like, iteration = first.params[0], _muon(first)._iteration()
-    rows, cols = matrix_shape(tuple(like.shape))
+    _, rows, cols = newton_schulz.matrices(like.shape, _form(first))
     products = orthogonal.product_dtype(first.dtype, first.device, iteration, min(rows, cols))
     clip = None if clip is None else clip.to(first.device, first.dtype)
 
     def orthogonalize(batch: torch.Tensor) -> torch.Tensor:
-        u = batch.flatten(2).to(products)
+        # Shards are padded, so the sizes are the batch's own.
+        count, *sides = newton_schulz.matrices(batch.shape[1:], _form(first))
+        u = batch.reshape(len(batch) * count, *sides).to(products)
         x = orthogonal.iterate(u.mT if rows > cols else u, iteration, may_write=True)
         x = (x.mT if rows > cols else x).to(batch.dtype, memory_format=torch.contiguous_format)
         return x.reshape(batch.shape).contiguous()
@@ -68,20 +89,19 @@ def _update_batch(matrices: Sequence[Matrix], clip: Clip, turn: int) -> None:
     is_tiny = first.on_host and first.split is None and like.numel() <= TINY
     if is_tiny and len(matrices) > 1 and matrices[-1][0] is first:
         own = first.part(slice(matrices[0][1], matrices[-1][1] + 1))
-        with as_one_stack(own, first.dtype) as arrays:
+        with as_one_stack(first, own) as arrays:
             (u,) = _advance(first, arrays, clip)
-            factor = _muon(first).factor(rows, cols or 1)
-            foreach.descend(first, arrays[PARAMETER], [orthogonalize(u)], factor)
+            foreach.descend(first, arrays[PARAMETER], [orthogonalize(u)], _factor(first))
         return
     with contextlib.ExitStack() as write_back:
         parts, us = [], list[torch.Tensor]()
         for _, run in itertools.groupby(matrices, key=lambda matrix: id(matrix[0])):
             (bucket, start), *more = run
             own = bucket.part(slice(start, start + 1 + len(more)))
-            arrays = write_back.enter_context(in_dtype(own, bucket.dtype))
+            arrays = write_back.enter_context(in_working_dtype(bucket, own))
             parts.append((bucket, arrays[PARAMETER]))
             us += _advance(bucket, arrays, clip)
-        if first.split is None:
+        if not _needs_owners(first):
             batch = torch.stack(us) if len(us) > 1 else us[0][None]
             del us
             results = iter(orthogonalize(batch).unbind())
@@ -90,7 +110,7 @@ def _update_batch(matrices: Sequence[Matrix], clip: Clip, turn: int) -> None:
             results = iter(owners.on_owners(orthogonalize, us, like, turn, products))
         for bucket, params in parts:
             directions = list(itertools.islice(results, len(params)))
-            foreach.descend(bucket, params, directions, _muon(bucket).factor(rows, cols or 1))
+            foreach.descend(bucket, params, directions, _factor(bucket))
 
 
 def _advance(bucket: Bucket, arrays: Arrays, clip: Clip) -> foreach.Tensors:

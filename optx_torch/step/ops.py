@@ -4,13 +4,18 @@ import torch
 
 from optx.spec.algorithms.newton_schulz import NewtonSchulz
 from optx.spec.algorithms.ops import Array, Axes, Ops
+from optx.spec.tensors import Form
 from optx_torch.parallel import shards
 from optx_torch.step import orthogonal
 
 
 class TorchOps(Ops):
-    def __init__(self) -> None:
-        super().__init__(torch)
+    def __init__(self, form: Form = "outputs first") -> None:
+        super().__init__(torch, form)
+
+    def sign(self, x: Array) -> Array:
+        # torch's own gives 0 for a NaN, which would stop a parameter for good and in silence.
+        return torch.where(x.isnan(), x, x.sign()) if torch.is_tensor(x) else super().sign(x)
 
     def matmul(self, a: Array, b: Array) -> Array:
         dtype = orthogonal.full_dtype(a.dtype, a.device)

@@ -16,6 +16,7 @@ from optx_torch.step.buckets import (
     widened,
 )
 from optx_torch.step.ops import ShardOps, TorchOps
+from optx_torch.step.widening import round_state_
 
 
 def update(bucket: Bucket, clip: Clip) -> None:
@@ -29,7 +30,7 @@ def update(bucket: Bucket, clip: Clip) -> None:
         # It may look at any element, so every process works on the whole tensor.
         for arrays in bucket.rows():
             gathered = {name: shards.full_tensor(x).clone() for name, x in arrays.items()}
-            _update(bucket, TorchOps(), gathered, clip)
+            _update(bucket, TorchOps(bucket.form), gathered, clip)
             for name in arrays.keys() - {GRADIENT}:
                 arrays[name].copy_(shards.copy_like(gathered[name], arrays[name]))
     else:
@@ -43,10 +44,10 @@ def _update_run(bucket: Bucket, run: slice, clip: Clip) -> None:
     # Under a few tensors, a CPU spends more on stacking than it saves on calls.
     if len(arrays[PARAMETER]) < (4 if bucket.on_host else 2):
         for row in zip(*arrays.values(), strict=True):
-            _update(bucket, TorchOps(), dict(zip(arrays, row, strict=True)), clip)
+            _update(bucket, TorchOps(bucket.form), dict(zip(arrays, row, strict=True)), clip)
         return
     stacks = stacked(bucket, arrays, run)
-    _update(bucket, TorchOps(), stacks, clip, is_stack=True)
+    _update(bucket, TorchOps(bucket.form), stacks, clip, is_stack=True)
     for name in arrays.keys() - {GRADIENT}:
         torch._foreach_copy_(arrays[name], stacks[name].unbind())
 
@@ -72,11 +73,13 @@ def _update(
         return x.clone() if x.untyped_storage() in old else x
 
     delta, new = own(delta), {name: own(x) for name, x in new.items()}
-    for name, x in new.items():
-        arrays[name].copy_(x)
     if running.RESIDUE in arrays:
         owed = wide[running.RESIDUE] + delta
         arrays[PARAMETER].copy_(wide[PARAMETER] + owed)
-        arrays[running.RESIDUE].copy_(owed - (arrays[PARAMETER] - wide[PARAMETER]))
+        new[running.RESIDUE] = owed - (arrays[PARAMETER] - wide[PARAMETER])
     else:
         arrays[PARAMETER].add_(delta)
+    for name, x in new.items():
+        if arrays[name].dtype == torch.bfloat16:  # A result may be a broadcast, or fill two slots.
+            x = round_state_(x.clone(), torch.bfloat16, bucket.h.t)
+        arrays[name].copy_(x)

@@ -48,7 +48,7 @@ def fresh_accelerator():
     plugin = FullyShardedDataParallelPlugin(
         fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
     )
-    return accelerate.Accelerator(fsdp_plugin=plugin, step_scheduler_with_optimizer=False)
+    return accelerate.Accelerator(fsdp_plugin=plugin)
 
 
 class Allocations(TorchDispatchMode):

@@ -4,7 +4,6 @@ import copy
 
 import hypothesis
 import hypothesis.strategies as st
-import pytest
 import torch
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch import nn
@@ -12,8 +11,6 @@ from torch import nn
 import optx
 import optx_torch
 from parity_tests.support.twins import stored
-
-pytestmark = pytest.mark.filterwarnings("ignore:the saved state sets")
 
 SHAPES = {"a": (3, 2), "b": (2, 2), "c": (3,), "d": ()}
 NAMES = st.sets(st.sampled_from(sorted(SHAPES)))
@@ -46,7 +43,7 @@ class BothOptimizers(RuleBasedStateMachine):
         self.model = nn.ParameterDict(values)
         self.twin = copy.deepcopy(self.model)
         self.freeze(frozen)
-        self.ours, _ = optx_torch.build(RECIPE, self.model)
+        self.ours, _ = optx_torch.build(RECIPE, self.model, missing_gradients="skip")
         groups = [{"params": p, "weight_decay": 0.1 * (p.ndim > 1)} for p in self.twin.values()]
         self.stock = torch.optim.AdamW(groups, lr=0.01)
         self.checkpoint, self.frozen_at_first = None, frozen
@@ -112,7 +109,7 @@ class BothOptimizers(RuleBasedStateMachine):
         (weights, ours, stock), saved_names = self.checkpoint
         optimizer = self.ours
         if rebuild and any(p.requires_grad for p in self.model.values()):
-            optimizer, _ = optx_torch.build(RECIPE, self.model)
+            optimizer, _ = optx_torch.build(RECIPE, self.model, missing_gradients="skip")
         trains_more = any(
             name not in saved_names
             for group in optimizer.param_groups

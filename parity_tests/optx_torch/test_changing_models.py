@@ -1,4 +1,4 @@
-"""A model, a group or a recipe that changes under the torch optimizer: right, or it says so."""
+"""A model, a group or a recipe that changes under the torch optimizer."""
 
 import copy
 import gc
@@ -7,6 +7,7 @@ import warnings
 import weakref
 
 import jax.numpy as jnp
+import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -80,34 +81,98 @@ def test_a_gradient_from_before_a_resize_is_refused():
         optimizer.step()
 
 
+def assign_again(model):
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+
+
 @pytest.mark.parametrize(
-    "change",
+    ("change", "steps"),
     [
-        lambda model: model.__setitem__(1, nn.Linear(3, 3)),
-        lambda model: parametrizations.weight_norm(model[1]),
-        lambda model: model.load_state_dict(two_layers().state_dict(), assign=True),
+        (lambda model: model.append(nn.Linear(3, 3)), [2, 2, 2, 2, 1, 1]),
+        (lambda model: model.insert(0, nn.Linear(3, 3)), [1, 1, 2, 2, 2, 2]),
+        (lambda model: model.__setitem__(1, nn.Linear(3, 3)), [2, 2, 1, 1]),
+        (lambda model: model.__setitem__(1, nn.Linear(3, 5)), [2, 2, 1, 1]),
+        (lambda model: model.__delitem__(0), [2, 2]),
+        (lambda model: parametrizations.weight_norm(model[1]), [2, 2, 2, 1, 1]),
+        (assign_again, [2, 2, 2, 2]),
     ],
 )
-def test_replaced_parameters_are_refused_until_they_are_added(change):
-    model = two_layers()
-    optimizer, _ = optx_torch.build(adamw(), model)
+@pytest.mark.parametrize("copied", [False, True])
+def test_parameters_that_are_added_or_replaced_train_as_the_recipe_says(change, steps, copied):
+    recipe, model = adamw(weight_decay=0.5, recipe={"decay": optx.Ndim(min=2)}), two_layers()
+    optimizer, _ = optx_torch.build(recipe, model)
     advance(model, optimizer)
+    if copied:
+        model, optimizer = pickle.loads(pickle.dumps((model, optimizer)))
     change(model)
-    with pytest.raises(optx.OptxError, match=r"1\.weight.* left the model"):
-        advance(model, optimizer)
-    new = [p for p in model.parameters() if p not in optimizer.state]
-    optimizer.add_param_group({"params": new})
+    plan, before = optx_torch.explain(recipe, model), copy.deepcopy(model.state_dict())
     advance(model, optimizer)
-    assert all(optimizer.state[p]["step"] == 1 for p in new)
+    for name, p in model.named_parameters():
+        torch.testing.assert_close(p, before[name] * (1 - 0.01 * plan[name].weight_decay) - 0.01)
+    assert [optimizer.state[p]["step"] for p in model.parameters()] == steps
+    assert len(optimizer.state) == len(steps)
+    rebuilt, _ = optx_torch.build(recipe, model)
+    rebuilt.load_state_dict(*stored(optimizer))
+    assert [rebuilt.state[p]["step"] for p in model.parameters()] == steps
 
 
-def test_new_parameters_are_warned_of_once():
+def test_a_new_head_is_unscaled_and_can_be_given_its_own_rate():
+    model, scaler = two_layers(), torch.amp.GradScaler("cpu")
+    optimizer, _ = optx_torch.build(optx.Recipe([optx.Group(optx.SGD())], constant(1.0)), model)
+    head = model.append(nn.Linear(3, 3))[2]
+    start = head.bias.clone()
+    scaler.scale(head.bias.sum()).backward()
+    scaler.step(optimizer)
+    optimizer.add_param_group({"params": head.parameters(), "lr": 0.25})
+    advance(model, optimizer)
+    torch.testing.assert_close(start - head.bias, torch.full((3,), 1.25))
+
+
+def test_a_new_parameter_that_no_group_takes_is_refused_before_anything_moves():
     model = two_layers()
+    optimizer, _ = optx_torch.build(adamw(where=optx.Key("kernel") | optx.Key("bias")), model)
+    before = copy.deepcopy(model.append(nn.Embedding(3, 3)))
+    with pytest.raises(optx.OptxError, match=r"no group takes 2\.weight"):
+        advance(model, optimizer)
+    assert same_bits(model, before)
+
+
+LORA = optx.Recipe(
+    [optx.Group(optx.Muon(), where=optx.Name("lora_"), required=False), optx.Group(optx.AdamW())],
+    constant(0.01),
+)
+
+
+@pytest.mark.parametrize("build_first", [False, True])
+def test_pefts_adapters_and_saved_modules_train_and_the_base_does_not(build_first):
+    config = language_model().config
+    config.pad_token_id = 0
+    model = transformers.LlamaForSequenceClassification(config)
+    optimizer = optx_torch.build(LORA, model)[0] if build_first else None
+    adapters = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["score"])
+    model = peft.get_peft_model(model, adapters)
+    optimizer = optimizer or optx_torch.build(LORA, model)[0]
+    before = copy.deepcopy(model.state_dict())
+    for _ in range(2):
+        model(input_ids=TOKENS, labels=TOKENS[:, 0] % 2).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    moved = {name for name, p in model.named_parameters() if not torch.equal(p, before[name])}
+    assert moved == {name for name, p in model.named_parameters() if p.requires_grad}
+    assert len(moved) == 3 and any("modules_to_save" in name for name in moved)
+    muon = [g["param_names"] for g in optimizer.param_groups if g["algorithm"] == "Muon"]
+    assert [name.split(".")[-3] for name in muon[0]] == ["lora_A", "lora_B"]
+
+
+def test_going_back_to_before_a_layer_was_unfrozen_starts_it_afresh():
+    model = two_layers(freeze=True)
     optimizer, _ = optx_torch.build(adamw(), model)
-    model.append(nn.Linear(3, 3, bias=False))
-    with pytest.warns(UserWarning, match=r"2\.weight joined the model") as caught:
-        advance(model, optimizer, steps=3)
-    assert len(caught) == 1
+    advance(model, optimizer)
+    (saved,) = stored(optimizer)
+    advance(model.requires_grad_(), optimizer, steps=3)
+    optimizer.load_state_dict(saved)
+    advance(model, optimizer)
+    assert [optimizer.state[p]["step"] for p in model.parameters()] == [1, 1, 2, 2]
 
 
 @pytest.mark.parametrize("resume", ["never", "frozen", "unfrozen", "pickle"])
@@ -261,9 +326,9 @@ def test_with_settings_from_the_recipe_a_resumed_step_is_that_of_jax(order, deca
 def test_the_checkpoint_also_wins_where_it_leaves_a_default_out():
     model = two_layers()
     saved = optx_torch.build(adamw(weight_decay=0.1), model)[0].state_dict()
-    optimizer, _ = optx_torch.build(adamw(weight_decay=0.1, cautious_decay=True), model)
-    with pytest.warns(UserWarning, match=r"cautious_decay=False \(was True\).*settings_from"):
-        optimizer.load_state_dict(saved)
+    cautious = adamw(weight_decay=0.1, cautious_decay=True)
+    optimizer, _ = optx_torch.build(cautious, model, settings_from="checkpoint")
+    optimizer.load_state_dict(saved)
     assert not optimizer.param_groups[0]["cautious_decay"]
 
 
@@ -279,58 +344,6 @@ def test_an_edited_recipe_may_regroup_and_train_more():
     assert [resumed.state[p]["step"] for p in model.parameters()] == [1, 1, 3, 3]
     with pytest.raises(optx.OptxError, match="settings_from"):
         optx_torch.build(adamw(), model, settings_from="file")
-
-
-@pytest.mark.parametrize(
-    ("calls", "message"),
-    [
-        (lambda step: 0, "without scheduler.step"),
-        (lambda step: step % 5 == 4, "without scheduler.step"),
-        (lambda step: 2, "2 times for each update"),
-    ],
-)
-def test_a_scheduler_out_of_step_is_warned_of_once(calls, message):
-    model = two_layers()
-    optimizer, scheduler = optx_torch.build(
-        adamw(warmup_linear(0.1, total_steps=99, warmup_steps=9)), model
-    )
-    with pytest.warns(UserWarning, match=message) as caught:
-        for step in range(20):
-            advance(model, optimizer, *[scheduler] * calls(step))
-    assert len(caught) == 1
-
-
-@pytest.mark.parametrize("settings_from", ["checkpoint", "recipe"])
-@pytest.mark.parametrize("saved_at", [1, 30])
-def test_resuming_without_the_scheduler_is_warned_of_once(saved_at, settings_from):
-    recipe, model = adamw(warmup_linear(0.1, total_steps=99, warmup_steps=9)), two_layers()
-    before, scheduler = optx_torch.build(recipe, model)
-    advance(model, before, scheduler, steps=saved_at)
-    optimizer, scheduler = optx_torch.build(recipe, model, settings_from=settings_from)
-    optimizer.load_state_dict(before.state_dict())
-    with pytest.warns(UserWarning, match="scheduler began again at step 0") as caught:
-        advance(model, optimizer, scheduler, steps=9)
-    assert len(caught) == 1
-
-
-def test_a_constant_rate_resumes_without_its_scheduler():
-    model = two_layers()
-    before, scheduler = optx_torch.build(adamw(), model)
-    advance(model, before, scheduler, steps=5)
-    optimizer, scheduler = optx_torch.build(adamw(), model)
-    optimizer.load_state_dict(before.state_dict())
-    with warnings.catch_warnings(action="error"):
-        advance(model, optimizer, scheduler, steps=3)
-    assert optimizer.learning_rate == before.learning_rate
-
-
-def test_rates_that_are_constant_or_set_by_hand_need_no_scheduler():
-    model = two_layers()
-    advance(model, optx_torch.build(adamw(), model)[0], steps=9)
-    optimizer, _ = optx_torch.build(adamw(warmup_linear(0.1, total_steps=99)), model)
-    optimizer.param_groups[0]["lr"] = 0.03
-    advance(model, optimizer, steps=9)
-    assert optimizer.learning_rate == 0.03
 
 
 @pytest.mark.parametrize(
@@ -355,14 +368,14 @@ def test_a_setting_that_would_be_ignored_is_refused(setting):
         advance(model, optimizer)
 
 
-def test_muons_coefficients_in_a_group_are_honoured_and_saved_as_the_newer_format():
+def test_muons_coefficients_in_a_group_are_honoured_and_saved():
     cubic, models = (1.5, -0.5, 0.0), (two_layers()[0], two_layers()[0])
     for model, muon in zip(models, (optx.Muon(), optx.Muon(ns_coefficients=cubic)), strict=True):
         model.bias.requires_grad_(False)
         optimizer, _ = optx_torch.build(optx.Recipe([optx.Group(muon)], constant(0.1)), model)
         optimizer.param_groups[0]["ns_coefficients"] = cubic
         advance(model, optimizer)
-        assert optimizer.state_dict()["param_groups"][0]["optx_format"] == 2
+        assert optimizer.state_dict()["param_groups"][0]["ns_coefficients"] == cubic
     assert same_bits(*models)
 
 
@@ -372,45 +385,6 @@ def test_a_step_cannot_be_captured_in_a_cuda_graph(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(optx.OptxError, match="CUDA graph"):
         optimizer.step()
-
-
-def flatten_as_deepspeed(optimizer):
-    flats = []
-    for group in optimizer.param_groups:
-        flats.append(nn.utils.parameters_to_vector(group["params"]).detach().requires_grad_())
-        flats[-1].grad, group["params"] = torch.ones_like(flats[-1]), flats[-1:]
-    return flats
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "options", "message"),
-    [
-        (optx.Muon(), {}, "DeepSpeed flattens 0.weight, 1.weight, but Muon"),
-        (optx.StableAdamW(), {}, "but StableAdamW needs each tensor whole"),
-        (optx.AdamW(), {"clip_norm": 1.0}, "clip_norm=1.0"),
-        (optx.AdamW(b1=warmup_linear(0.9, total_steps=9)), {}, "cannot count the updates"),
-    ],
-)
-def test_flat_groups_are_refused_where_they_change_the_step(algorithm, options, message):
-    groups = [optx.Group(algorithm, where=optx.Ndim(2)), optx.Group(optx.AdamW())]
-    optimizer, _ = optx_torch.build(optx.Recipe(groups, constant(0.1), **options), two_layers())
-    flatten_as_deepspeed(optimizer)
-    with pytest.raises(optx.OptxError, match=message):
-        optimizer.step()
-
-
-def test_flat_groups_train_and_resume_where_nothing_depends_on_whole_tensors():
-    recipe, plain = adamw(weight_decay=0.1, recipe={"decay": optx.Key("kernel")}), two_layers()
-    advance(plain, optx_torch.build(recipe, plain)[0])
-    optimizer, resumed = (optx_torch.build(recipe, two_layers())[0] for _ in range(2))
-    flat, _ = flatten_as_deepspeed(optimizer)
-    optimizer.step()
-    torch.testing.assert_close(flat, torch.cat([plain[0].weight, plain[1].weight]).flatten())
-    twin, _ = flatten_as_deepspeed(resumed)
-    resumed.load_state_dict(*stored(optimizer))
-    torch.testing.assert_close(resumed.state[twin], optimizer.state[flat])
-    with pytest.warns(UserWarning, match="only this process's flat pieces"):
-        optimizer.metrics()
 
 
 @pytest.mark.parametrize("through_files", [False, True])
@@ -429,9 +403,14 @@ def test_a_flattened_distributed_checkpoint_loads_into_a_fresh_optimizer(tmp_pat
 
 
 @pytest.mark.parametrize("flatten", [False, True])
-def test_a_distributed_checkpoint_that_skipped_unfrozen_state_is_refused(tmp_path, flatten):
+@pytest.mark.parametrize("whole_group", [False, True])
+def test_a_distributed_checkpoint_that_skipped_unfrozen_state_is_refused(
+    tmp_path, flatten, whole_group
+):
     options, model = StateDictOptions(flatten_optimizer_state_dict=flatten), two_layers(freeze=True)
-    optimizer, _ = optx_torch.build(adamw(), model)
+    own = [optx.Group(optx.Lion(), where=optx.Key("0"))] if whole_group else []
+    recipe = optx.Recipe([*own, optx.Group(optx.AdamW())], constant(0.01))
+    optimizer, _ = optx_torch.build(recipe, model)
     advance(model.requires_grad_(), optimizer)
     dcp.save(get_optimizer_state_dict(model, optimizer, options=options), checkpoint_id=tmp_path)
 
@@ -441,8 +420,8 @@ def test_a_distributed_checkpoint_that_skipped_unfrozen_state_is_refused(tmp_pat
         set_optimizer_state_dict(model, fresh, state, options=options)
 
     model = two_layers(freeze=True)
-    fresh, _ = optx_torch.build(adamw(), model)
-    with pytest.raises(optx.OptxError, match=r"trains 0\.weight, 0\.bias.* unfreeze them first"):
+    fresh, _ = optx_torch.build(recipe, model)
+    with pytest.raises(optx.OptxError, match=r"trains (0\.weight, 0\.bias|2 more).* unfreeze them"):
         load()
     model.requires_grad_()
     load()

@@ -51,13 +51,18 @@ def test_lightning_with_a_layer_that_is_unfrozen_after_an_epoch(tmp_path, stop):
     torch.testing.assert_close(resumed.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
-def test_lightnings_own_clipping_and_default_interval_are_warned_of():
-    with pytest.warns(UserWarning, match="gradient_clip_val=0.5"):
-        fit(Regressor(), 1, gradient_clip_val=0.5)
+def test_lightnings_own_clipping_is_refused_where_it_changes_the_run():
+    with pytest.raises(optx.OptxError, match=r"gradient_clip_val=0\.05"):
+        fit(Regressor(), 1, gradient_clip_val=0.05)
 
+
+def test_lightnings_default_of_one_scheduler_step_an_epoch_changes_nothing():
     class ByEpoch(Regressor):
         def configure_optimizers(self):
-            return [[part] for part in optx_torch.build(RECIPE, self)]
+            optimizer, scheduler = optx_torch.build(RECIPE, self)
+            return [optimizer], [scheduler]
 
-    with pytest.warns(UserWarning, match='interval="step"'):
-        fit(ByEpoch(), 1)
+    by_epoch, by_step = ByEpoch(), Regressor()
+    assert fit(by_epoch, 2).optimizers[0].learning_rate == RECIPE.schedule(5)
+    fit(by_step, 2)
+    torch.testing.assert_close(by_epoch.state_dict(), by_step.state_dict(), rtol=0, atol=0)

@@ -87,6 +87,8 @@ def test_a_step_on_gpt2_small_is_few_operations(algorithm, dtype, state_dtype):
     census = second_step(recipe_of(algorithm, kahan=True, state_dtype=state_dtype), tensors)
     # Adafactor works shape by shape, and with casts that is over its kind's 300.
     limit = 400 if (algorithm, dtype) == (optx.Adafactor(), torch.bfloat16) else LIMITS[algorithm]
+    # Rounding without bias takes 12 operations for each of the 11 runs of equal shapes.
+    limit += 12 * 11 * (state_dtype == "bfloat16")
     assert census.calls.total() <= limit, census.calls
 
 

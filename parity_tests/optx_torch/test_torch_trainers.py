@@ -1,6 +1,7 @@
 """The torch optimizer in real trainers, stopped and resumed."""
 
 import copy
+import dataclasses
 import json
 import pickle
 
@@ -14,6 +15,7 @@ from torch.optim import lr_scheduler
 
 import optx
 import optx_torch
+from optx_torch.trainer import RecipeTrainer
 from parity_tests.support.language_models import TOKENS, language_model, loss
 from parity_tests.support.twins import (
     ALGORITHMS,
@@ -110,7 +112,7 @@ def other_state(recipe=RECIPE, **changes):
 
 def newer_state():
     state = other_state()
-    state["param_groups"][0]["optx_format"] = 3
+    state["param_groups"][0]["optx_format"] = 4
     return state
 
 
@@ -123,7 +125,7 @@ def newer_state():
         (lambda: other_state(recipe_for(optx.AdamW())), "under AdamW, now under Muon: up.weight"),
         (lambda: other_state(recipe_for(optx.Muon(form="sum"))), "another form of Muon"),
         (lambda: torch.optim.AdamW(SMALL.model().parameters()).state_dict(), "load_checkpoint"),
-        (newer_state, "format version 3"),
+        (newer_state, "format version 4"),
     ],
 )
 def test_state_that_does_not_fit_is_refused_and_nothing_changes(state, message):
@@ -135,12 +137,6 @@ def test_state_that_does_not_fit_is_refused_and_nothing_changes(state, message):
         optimizer.load_state_dict(state())
     assert optimizer.state_dict()["param_groups"] == before["param_groups"]
     torch.testing.assert_close(optimizer.state_dict()["state"], before["state"], rtol=0, atol=0)
-
-
-def test_saved_settings_that_differ_from_the_recipe_are_announced():
-    optimizer, _ = optx_torch.build(recipe_for(optx.Muon(), weight_decay=0.2), SMALL.model())
-    with pytest.warns(UserWarning, match=r"weight_decay=0.1 \(was 0.2\)"):
-        optimizer.load_state_dict(other_state())
 
 
 @pytest.mark.filterwarnings("error")
@@ -238,7 +234,7 @@ def test_add_param_group_follows_the_recipe_and_resumes():
     assert same_bits(model, rebuilt)
 
     optimizer.add_param_group({"params": [torch.ones(1, requires_grad=True)], "lr": 0.005})
-    scheduler.step()
+    optimizer.step()
     assert optimizer.param_groups[-1]["lr"] == RECIPE.schedule(7) / 2
 
 
@@ -348,3 +344,65 @@ def test_hugging_face_trainer_with_accumulation(tmp_path):
     straight = run()
     assert same_bits(straight, run(str(tmp_path / "checkpoint-3")))
     assert_like_a_plain_loop(straight)
+
+
+def trainer_for(kind, folder, recipe=RECIPE, **options):
+    arguments = transformers.TrainingArguments(
+        folder, use_cpu=True, disable_tqdm=True, save_strategy="no", **{"max_steps": 3} | options
+    )
+    model, data = language_model(layers=2), [{"input_ids": row, "labels": row} for row in TOKENS]
+    if kind is RecipeTrainer:
+        return kind(model, arguments, train_dataset=data, recipe=recipe)
+    return kind(model, arguments, train_dataset=data, optimizers=optx_torch.build(recipe, model))
+
+
+@pytest.mark.parametrize("clip_norm", [None, 2.0])
+def test_a_plain_trainers_default_clipping_is_refused_before_anything_moves(tmp_path, clip_norm):
+    trainer = trainer_for(
+        transformers.Trainer, tmp_path, recipe_for(optx.SGD(), clip_norm=clip_norm)
+    )
+    with pytest.raises(optx.OptxError, match=r"max_grad_norm=1\.0 .* set it to 0"):
+        trainer.train()
+    assert same_bits(trainer.model, language_model(layers=2))
+
+
+def test_a_plain_trainer_may_clip_where_the_recipe_clips_as_much(tmp_path):
+    recipe = recipe_for(optx.SGD(), clip_norm=0.1)
+    trainers = [
+        trainer_for(kind, tmp_path, recipe) for kind in (transformers.Trainer, RecipeTrainer)
+    ]
+    for trainer in trainers:
+        trainer.train()
+    torch.testing.assert_close(*(trainer.model.state_dict() for trainer in trainers))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"learning_rate": 3e-4},
+        {"max_grad_norm": 0.3},
+        {"weight_decay": 0.3},
+        {"warmup_steps": 5},
+        {"lr_scheduler_type": "cosine"},
+        {"adam_beta2": 0.95},
+        {"optim": "adafactor"},
+    ],
+)
+def test_the_recipe_trainer_refuses_a_setting_that_it_would_ignore(tmp_path, setting):
+    with pytest.raises(optx.OptxError, match=f"sets {next(iter(setting))}=.* would ignore"):
+        trainer_for(RecipeTrainer, tmp_path, **setting)
+
+
+def test_the_recipe_trainer_refuses_to_go_on_at_a_rate_of_0(tmp_path):
+    ending = dataclasses.replace(RECIPE, schedule=optx.schedules.warmup_linear(0.1, total_steps=20))
+    trainer = trainer_for(RecipeTrainer, tmp_path, ending, max_steps=240)
+    with pytest.raises(optx.OptxError, match=r"240 steps.* ends at 0 after 20"):
+        trainer.train()
+    assert same_bits(trainer.model, language_model(layers=2))
+
+
+def test_the_recipe_trainer_logs_the_recipes_rate_under_layer_wise_decay(tmp_path):
+    trainer = trainer_for(RecipeTrainer, tmp_path, RECIPE.with_layer_decay(0.5), logging_steps=1)
+    trainer.train()
+    logged = [row["learning_rate"] for row in trainer.state.log_history if "learning_rate" in row]
+    assert logged == pytest.approx(RECIPE.schedule.curve(3).tolist(), rel=1e-12)

@@ -196,9 +196,9 @@ def test_equinox_modules(x64):
     parity.weights_to_torch(params, model)
     for recipe in (preset("echo"), recipe_for(optx.Muon())):
         assert_twins(recipe, model, params, Layout())
-    with pytest.warns(UserWarning, match="decays nothing"):
-        optx.wd_mask(params)
-    flags = optx.wd_mask(params["mlp"], no_decay=optx.Ndim(max=1))
+    decays = optx.wd_mask(params)
+    assert not decays["norm"].weight
+    flags = optx.wd_mask(params["mlp"])
     tx = optx.adamw(1.0, weight_decay=0.5, mask=flags)
     zeros = jax.tree.map(jnp.zeros_like, params["mlp"])
     layer = tx.update(zeros, tx.init(params["mlp"]), params["mlp"])[0].layers[0]
@@ -253,15 +253,14 @@ def test_roles_come_from_the_module():
 
 
 @pytest.mark.parametrize("case", ["irodori_muon", "flasht5_cosine", "modernbert_decoupled_adamw"])
-def test_an_ambiguous_leaf_gets_a_layout_to_paste(case):
+def test_an_ambiguous_leaf_gets_its_alternatives_and_no_guess(case):
     params = transformer.abstract("scanned")[1]
     with pytest.raises(optx.OptxError, match="blocks/") as error:
         optx.build(preset(case)).init(params)
-    pasted = eval(str(error.value)[str(error.value).index("optx.Layout") :])
-    expected = optx.explain(
-        preset(case), params, layout=Layout({"blocks": 0}, axes=LAYOUTS["scanned"].axes)
-    )
-    assert optx.explain(preset(case), params, layout=pasted) == expected
+    offered = re.findall(r"^  [\w ]+: ((?:stacked|axes)=.*)$", str(error.value), re.M)
+    layouts = [eval(f"optx.Layout({entry})") for entry in offered]
+    assert len(layouts) > 1
+    assert Layout({"blocks": 0}) in layouts
 
 
 def test_nothing_is_asked_where_the_answer_changes_nothing():

@@ -105,8 +105,8 @@ def test_a_file_that_is_cut_anywhere_is_the_same_recipe_or_an_error(suffix, tmp_
 
 
 def test_a_newer_version_is_refused():
-    with pytest.raises(optx.OptxError, match=r"version 3.*upgrade"):
-        Recipe.from_dict(RECIPES[0].to_dict() | {"version": 3, "new": 1})
+    with pytest.raises(optx.OptxError, match=r"version 4.*upgrade"):
+        Recipe.from_dict(RECIPES[0].to_dict() | {"version": 4, "new": 1})
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

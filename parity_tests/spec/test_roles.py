@@ -1,12 +1,9 @@
 """What rules read from models that are parametrized, tied, adapted or hold more than parameters."""
 
-import warnings
-
 import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import peft
 import pytest
 import torch
@@ -63,15 +60,57 @@ def tied(*order):
     return nn.ModuleDict({name: modules[name] for name in order})
 
 
-def test_a_rule_that_depends_on_which_tied_name_is_read_is_warned_of():
-    recipe = muon_on(optx.Ndim(min=2) & ~optx.Key("embedding"))
-    message = r"head.weight is tied to embed.weight, .* depend on which name is read"
-    with pytest.warns(UserWarning, match=message):
+@pytest.mark.parametrize("order", [("head", "embed"), ("embed", "head")])
+def test_a_tied_weight_is_an_embedding_whichever_name_comes_first(order):
+    groups = [optx.Group(optx.AdamW(), weight_decay=0.1)]
+    recipe = optx.Recipe(groups, RATE, decay=~optx.Key("embedding"))
+    assert optx_torch.build(recipe, tied(*order))[0].param_groups[0]["weight_decay"] == 0
+    plan = optx_torch.explain(muon_on(optx.Key("kernel")), tied(*order))
+    assert algorithms(plan) == {f"{order[0]}.weight": "AdamW"}
+
+
+def test_a_name_rule_that_depends_on_which_tied_name_is_read_is_refused():
+    recipe = muon_on(optx.Ndim(min=2) & ~optx.Name("embed"))
+    with pytest.raises(optx.OptxError, match=r"head\.weight is tied to embed\.weight"):
         optx_torch.build(recipe, tied("head", "embed"))
-    assert any("tied" in w for w in optx_torch.explain(recipe, tied("head", "embed")).warnings)
-    with warnings.catch_warnings(action="error"):
-        optx_torch.build(recipe, tied("embed", "head"))
-        optx_torch.build(muon_on(optx.Ndim(min=2)), tied("head", "embed"))
+    assert optx_torch.build(recipe, tied("embed", "head"))[0].param_groups[0]["betas"]
+
+
+def test_a_norm_and_a_projection_get_their_roles_whatever_their_classes_are_called():
+    class LN(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4))
+
+    class Projection(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.in_features, self.weight = 4, nn.Parameter(torch.ones(4, 4))
+
+    groups = [optx.Group(optx.Muon(), where=optx.Key("kernel"), weight_decay=0.1)]
+    groups.append(optx.Group(optx.AdamW(), weight_decay=0.1))
+    recipe = optx.Recipe(groups, RATE, decay=~optx.Key("scale"))
+    optimizer, _ = optx_torch.build(recipe, nn.Sequential(LN(), Projection()))
+    found = [(g["param_names"], g["algorithm"], g["weight_decay"]) for g in optimizer.param_groups]
+    assert found == [(["1.weight"], "Muon", 0.1), (["0.weight"], "AdamW", 0.0)]
+
+
+@pytest.mark.parametrize(
+    ("regex", "nearest"), [(r"blocks\.0\.", r"blocks_0\.weight"), ("encodr", r"encoder\.weight")]
+)
+def test_a_name_rule_that_takes_nothing_is_an_error_with_the_nearest_names(regex, nearest):
+    names = ("head", "blocks_1", "blocks_0", "decoder", "encoder", "stem")
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in names})
+    params = {name: {"kernel": jnp.ones((2, 2))} for name in names}
+
+    def recipe(**options):
+        frozen = optx.Group(optx.Frozen(), where=optx.Name(regex), **options)
+        return optx.Recipe([frozen, optx.Group(optx.AdamW())], RATE)
+
+    for build in (lambda r: optx_torch.build(r, model), lambda r: optx.build(r).init(params)):
+        assert build(recipe(required=False))
+        with pytest.raises(optx.OptxError, match=f"nearest names to .* are {nearest}"):
+            build(recipe())
 
 
 @pytest.mark.parametrize("where", [optx.Key("kernel"), optx.Ndim(min=2)])
@@ -104,10 +143,10 @@ def test_scanned_adapters_need_a_layout():
     assert algorithms(plan)["layers.2.q.lora_a"] == "Muon"
 
 
-def test_adapters_that_are_frozen_as_kernels_are_warned_of():
+def test_adapters_that_are_frozen_as_kernels_are_refused():
     frozen = optx.Group(optx.Frozen(), where=optx.Key("kernel"))
     params = {"kernel": jnp.ones((3, 3)), "lora_a": jnp.ones((3, 1)), "lora_b": jnp.ones((1, 3))}
-    with pytest.warns(UserWarning, match="freezes them too: lora_a.* lora_b"):
+    with pytest.raises(optx.OptxError, match="freeze them too: lora_a.* lora_b"):
         optx.build(optx.Recipe([frozen, optx.Group(optx.AdamW())], RATE)).init(params)
 
 
@@ -153,9 +192,9 @@ def test_explain_warns_of_an_output_head_under_muon(head):
     assert not optx_torch.explain(muon_on(optx.Key("kernel") & ~optx.Key(head)), model).warnings
 
 
-def test_float16_state_is_warned_of_when_either_optimizer_is_built():
+def test_float16_state_is_refused_when_either_optimizer_is_built():
     recipe = optx.Recipe([optx.Group(optx.AdamW())], RATE, state_dtype="float16")
-    with pytest.warns(UserWarning, match="float16.*blow up"):
+    with pytest.raises(optx.OptxError, match="float16.* use 'bfloat16'"):
         optx_torch.build(recipe, nn.Linear(2, 2))
-    with pytest.warns(UserWarning, match="float16.*blow up"):
-        assert isinstance(optx.build(recipe), optax.GradientTransformation)
+    with pytest.raises(optx.OptxError, match="float16.* use 'bfloat16'"):
+        optx.build(recipe)

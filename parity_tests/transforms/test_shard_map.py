@@ -137,7 +137,7 @@ def test_an_ensemble_with_a_state_for_each_device_runs_with_a_warning():
 
 
 @pytest.mark.parametrize("layers", [2, 4])
-def test_rules_for_single_layers_of_a_sharded_stack_get_a_warning(layers):
+def test_rules_for_single_layers_of_a_sharded_stack_are_refused(layers):
     params, layout = {"blocks/bias": jnp.ones((layers, 3))}, optx.Layout({"blocks": 0})
     alike = Recipe([Group(AdamW())], RATE)
     frozen = (Group(optx.Frozen(), where=Name(r"blocks\.0\.")), *alike.groups)
@@ -148,5 +148,5 @@ def test_rules_for_single_layers_of_a_sharded_stack_get_a_warning(layers):
     trace(alike, P("x"))
     for recipe in (alike.with_layer_decay(0.5), dataclasses.replace(alike, groups=frozen)):
         trace(recipe, P())
-        with pytest.warns(UserWarning, match="tells apart the layers of blocks/bias"):
+        with pytest.raises(optx.OptxError, match="tells apart the layers of blocks/bias"):
             trace(recipe, P("x"))

@@ -16,7 +16,7 @@ import numpy as np
 from optx.parity.arrays import to_numpy
 from optx.spec.errors import OptxError
 from optx.transforms.saved_trees import Path, plain
-from optx.transforms.state import SLOTS, ExtendedRecipeState, RecipeState, check_version
+from optx.transforms.state import SLOTS, ExtendedRecipeState, KahanState, RecipeState, check_version
 
 
 class Role(Enum):
@@ -202,7 +202,7 @@ def _precedes_the_rate(chain: Any, place: int) -> bool:
 
 
 def _fields(node: Any, look_alikes: set[str] | None) -> dict[str, Role | str]:
-    if isinstance(node, RecipeState | ExtendedRecipeState):
+    if isinstance(node, RecipeState | ExtendedRecipeState | KahanState):
         if not isinstance(version := jax.tree.leaves(node.version)[0], jax.ShapeDtypeStruct):
             check_version(node._replace(version=jnp.asarray(to_numpy(version))))
         return _OURS | {slot: slot for slot in SLOTS}

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from optx.parity.adapters.user_code import as_list, failure, undisturbed
 from optx.spec.errors import OptxError
-from optx_torch import RecipeScheduler
+from optx_torch import RecipeOptimizer, RecipeScheduler
 
 
 def _is_function(scheduler: Any) -> bool:
@@ -79,6 +79,13 @@ def _unwrapped(schedulers: Any) -> list[Any]:
     ]
 
 
+def with_our_own(schedulers: Any, optimizers: Sequence[Any]) -> list[Any]:
+    """The schedulers, and one for each of our optimizers that has none. It shows its count."""
+    shown = [s._ours for s in _unwrapped(schedulers) if isinstance(s, RecipeScheduler)]
+    ours = (o for o in optimizers if isinstance(o, RecipeOptimizer) and o not in shown)
+    return [*(RecipeScheduler(o, o.recipe.schedule) for o in ours), *as_list(schedulers)]
+
+
 def scheduler_steps(schedulers: Any) -> list[int]:
     """Where each scheduler that counts for itself stands, from itself or its saved state."""
     steps = []
@@ -86,7 +93,9 @@ def scheduler_steps(schedulers: Any) -> list[int]:
         if _is_told_the_step(scheduler):
             continue
         held = scheduler if isinstance(scheduler, Mapping) else vars(scheduler)
-        if "last_epoch" in held or "last_step" in held:
+        if isinstance(scheduler, RecipeScheduler):
+            steps.append(scheduler.last_epoch)
+        elif "last_epoch" in held or "last_step" in held:
             steps.append(int(held.get("last_epoch", held.get("last_step"))))
         elif "_schedulers" in held:
             steps += scheduler_steps(held["_schedulers"])
@@ -117,7 +126,10 @@ def _snapshot_all(schedulers: Any, groups: Sequence[dict[str, Any]]) -> Callable
     nested = [s for s in _unwrapped(schedulers) if not _is_told_the_step(s)]
     for scheduler in nested:
         nested += getattr(scheduler, "_schedulers", [])
-    return _snapshot([*(scheduler.__dict__ for scheduler in nested), *groups])
+    dicts: list[Any] = [*map(vars, nested), *groups]
+    for ours in (s._ours for s in nested if isinstance(s, RecipeScheduler)):
+        dicts += [vars(ours._clock), *(ours._members.origin(g).settings for g in ours.param_groups)]
+    return _snapshot(dicts)
 
 
 @contextmanager
@@ -186,7 +198,9 @@ def _move(scheduler: Any, *steps: int) -> None:
 
 def _count_to(scheduler: Any, count: int) -> None:
     now = scheduler_steps(scheduler)[0]
-    if isinstance(scheduler, LambdaLR | RecipeScheduler):
+    if isinstance(scheduler, RecipeScheduler):
+        scheduler._ours._go_to(count)
+    elif isinstance(scheduler, LambdaLR):
         scheduler.last_epoch, scheduler._step_count = count - 1, count
         scheduler.step()
     elif now > count:

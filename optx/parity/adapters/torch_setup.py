@@ -11,6 +11,7 @@ from optx.parity.adapters import torch_schedulers
 from optx.parity.adapters.user_code import as_list, failure
 from optx.spec import checks
 from optx.spec.errors import OptxError
+from optx.spec.recipe import curves_of
 from optx_torch import RecipeOptimizer
 
 MakeOptimizer = Callable[[Any], Any]
@@ -68,6 +69,10 @@ class Setup:
     def _real_optimizers(self) -> list[torch.optim.Optimizer]:
         return real_optimizers(self.optimizers)
 
+    @property
+    def ours(self) -> list[RecipeOptimizer]:
+        return [o for o in self._real_optimizers if isinstance(o, RecipeOptimizer)]
+
     @functools.cached_property
     def _step_functions(self) -> list[Callable[[int], object]]:
         return torch_schedulers.step_functions(self.schedulers)
@@ -83,6 +88,12 @@ class Setup:
             raise failure(
                 "the torch scheduler", f"at step {step:,}", error, advice if ran_out else ""
             ) from error
+
+    def schedule_without_updates(self, step: int) -> None:
+        """`schedule`, for a run in which no optimizer is stepped. Ours would then not count."""
+        for optimizer in self.ours if step else ():
+            optimizer._go_to(optimizer._clock.updates + 1)
+        self.schedule(step)
 
     def update(self, step: int) -> None:
         """Step the optimizers. `step` is for the message, should one of them raise."""
@@ -125,4 +136,6 @@ def set_up(make_optimizer: MakeOptimizer, model: torch.nn.Module) -> Setup:
     ours = set(model.parameters())
     if not all(p in ours for group in setup.groups for p in group["params"]):
         raise OptxError("make_optimizer must use the parameters of the model that it is given")
-    return setup
+    # Ours follows its curves with or without a scheduler.
+    moving = [o for o in setup.ours if not all(x.is_constant for x in curves_of(o.recipe))]
+    return Setup(setup.optimizers, torch_schedulers.with_our_own(setup.schedulers, moving))

@@ -86,7 +86,7 @@ def members(parameters: Mapping[str, torch.Tensor], optimizer: Any) -> dict[str,
                         f"{names[p]} is in the optimizer twice, so it takes two steps at a time"
                     )
                 if p.requires_grad:
-                    found[names[p]] = Member(names[p], p, dialect_of_group)
+                    found[names[p]] = Member(names[p], p, dialect_of_group.for_tensor(p))
     return found
 
 

@@ -50,6 +50,7 @@ def _observed(
         updates,
         tolerance,
         axis=axis,
+        form=space.form(name),
         cuts=tuple(itertools.accumulate(view.shape[axis] for view in views[:-1])),
     )
 

@@ -14,6 +14,7 @@ import numpy as np
 from optx.parity.arrays import Array
 from optx.parity.pairing.matching import Pairing
 from optx.spec.layout.blocks import Block, Leaf, resolve
+from optx.spec.tensors import Form
 
 
 def consecutive(sizes: Sequence[int]) -> list[slice]:
@@ -51,6 +52,11 @@ class Space:
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.blocks[name].shape
+
+    def form(self, name: str) -> Form:
+        """How a tensor is made of matrices. Its torch module tells that best."""
+        tensors = self.pairing.tensors
+        return (tensors.get(name) or self.blocks[name].tensors[0]).form
 
     def count(self, name: str) -> int:
         """The number of a tensor's elements."""
@@ -92,9 +98,9 @@ class Representatives:
 
     @staticmethod
     def by(space: Space, key: Callable[[str], Hashable]) -> "Representatives":
-        """One for each value of `key` and each shape."""
+        """One for each value of `key` and each shape and form."""
         first: dict[Hashable, str] = {}
-        of = {n: first.setdefault((key(n), space.shape(n)), n) for n in space.slices}
+        of = {n: first.setdefault((key(n), space.shape(n), space.form(n)), n) for n in space.slices}
         return Representatives(space, of)
 
     @staticmethod

@@ -68,7 +68,8 @@ class Crossing:
             for name in moments:
                 if RESIDUE in moments[name] and RESIDUE not in places:
                     raise OptxError(
-                        f"{name} has a Kahan residue that tx would lose: build it with kahan=True"
+                        f"{name} has a Kahan residue that tx would lose: end its chain with "
+                        "optx.kahan(), or leave out kahan=False"
                     )
             for slot, place in places.items():
                 layers = {name: held[slot] for name, held in moments.items() if slot in held}

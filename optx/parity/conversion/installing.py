@@ -8,7 +8,7 @@ import torch
 
 from optx.parity.adapters.dialects import ours
 from optx.parity.adapters.dialects.base import Moments
-from optx.parity.adapters.torch_schedulers import moving
+from optx.parity.adapters.torch_schedulers import moving, with_our_own
 from optx.parity.adapters.torch_state import Member, optimizers_in
 from optx.parity.conversion.verification import (
     ProbeResult,
@@ -19,7 +19,6 @@ from optx.parity.conversion.verification import (
 )
 from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import OptxError
-from optx_torch import RecipeOptimizer
 
 Incoming = Iterable[tuple[Member, Moments]]
 """It is made anew for each pass, so that no third copy of the state is ever held."""
@@ -40,7 +39,8 @@ def at_step(
     made = max((n for n in counts if n is not None), default=None)
     if made is None:
         made = count if any(member.state for member in trained.values()) else 0
-    return moving(scheduler, count, groups_of(optimizer), since=made)
+    schedulers = with_our_own(scheduler, optimizers_in(optimizer))
+    return moving(schedulers, count, groups_of(optimizer), since=made)
 
 
 def verify(incoming: Incoming, count: int) -> None:
@@ -62,7 +62,7 @@ def _probe(member: Member, moments: Moments, count: int, age: int, comparison: P
     start = torch.tensor(_PROBE_VALUE, device="cpu")
     g, reference = (
         probe_gradient(member, moments, member.p.numel()),
-        ours.reference(member.algorithm),
+        ours.reference(member.algorithm, member.dialect.tensor_form),
     )
     p = working_copy(start, member.p)
     values = sampled(p)
@@ -75,10 +75,7 @@ def _probe(member: Member, moments: Moments, count: int, age: int, comparison: P
     comparison.add(member.name, member, got, expected, values)
 
 
-def install(incoming: Incoming, optimizer: Any, count: int) -> None:
-    for real in optimizers_in(optimizer):
-        if isinstance(real, RecipeOptimizer):
-            real._go_to(count)
+def install(incoming: Incoming, count: int) -> None:
     for member, moments in incoming:
         states = member.dialect.optimizer.state
         states.pop(member.p, None)  # First, so that the old arrays are freed.

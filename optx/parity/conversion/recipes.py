@@ -21,10 +21,11 @@ from optx.parity.adapters.torch_setup import (
 from optx.parity.adapters.user_code import undisturbed
 from optx.parity.arrays import Array
 from optx.parity.checking.check import check
+from optx.parity.checking.report import Report
 from optx.parity.conversion.timeline import Timeline, record
 from optx.schedules import constant, from_values
 from optx.spec import checks
-from optx.spec.algorithms import Frozen, running
+from optx.spec.algorithms import Frozen, Muon, running
 from optx.spec.errors import OptxError
 from optx.spec.layout import Layout
 from optx.spec.plan import decide
@@ -34,7 +35,6 @@ from optx.spec.selectors import Name
 from optx.spec.tensors import Tensor, is_half
 from optx.transforms.recipes import build
 from optx_torch import RecipeOptimizer, RecipeScheduler
-from optx_torch.groups import UPDATES_KEY
 from optx_torch.model import describe
 
 Treatments = dict[torch.Tensor, Group]
@@ -51,7 +51,6 @@ def recipe_from_torch(
     *,
     total_steps: int | None = None,
     torch_clip_norm: float | None = None,
-    clip_norm: float | None = None,
 ) -> Recipe:
     """Read the recipe that a torch set-up carries out, with exact groups and exact curves.
 
@@ -66,7 +65,6 @@ def recipe_from_torch(
         make_optimizer: As in `check`.
         total_steps: The run's length. Any scheduler but ours needs it.
         torch_clip_norm: The limit, if the loop calls `clip_grad_norm_`.
-        clip_norm: Another name for `torch_clip_norm`.
 
     Examples:
         >>> def make_optimizer(model):
@@ -75,16 +73,7 @@ def recipe_from_torch(
         SGD(momentum=0.9, nesterov=True)
     """
     total = None if total_steps is None else checks.integer("total_steps", total_steps, least=1)
-    limits = {
-        checks.positive(name, limit)
-        for name, limit in (("torch_clip_norm", torch_clip_norm), ("clip_norm", clip_norm))
-        if limit is not None
-    }
-    if len(limits) > 1:
-        raise OptxError(
-            f"torch_clip_norm={torch_clip_norm} and clip_norm={clip_norm} are one setting: pass one"
-        )
-    clip_norm = next(iter(limits), None)
+    clip_norm = checks.optional(checks.positive)("torch_clip_norm", torch_clip_norm)
     tensors = list(describe(model).values())
     with undisturbed():
         # Real shapes, and no memory: each parameter is one number, expanded.
@@ -93,20 +82,40 @@ def recipe_from_torch(
         )
         recipe = _read(set_up(make_optimizer, twin), twin, total, clip_norm)
     params, layout = _abstract_twin(tensors)
-    report = check(
-        model,
-        make_optimizer,
-        params,
-        build(recipe, layout=layout),
-        layout=layout,
-        total_steps=total,
-        torch_clip_norm=clip_norm,
-    )
+
+    def verified(recipe: Recipe) -> Report:
+        tx = build(recipe, layout=layout)
+        return check(
+            model,
+            make_optimizer,
+            params,
+            tx,
+            layout=layout,
+            total_steps=total,
+            torch_clip_norm=clip_norm,
+        )
+
+    report = verified(recipe)
+    if report.verdict == "different" and (other := _as_stored(recipe, tensors)) != recipe:
+        second = verified(other)
+        recipe, report = (recipe, report) if second.verdict == "different" else (other, second)
     if report.verdict == "inconclusive":
         warnings.warn(f"the recipe was read, but not verified:\n{report}", stacklevel=3)
     elif not report.ok:
         raise OptxError(f"the set-up does something that its settings do not show:\n{report}")
     return recipe
+
+
+def _as_stored(recipe: Recipe, tensors: Sequence[Tensor]) -> Recipe:
+    """The recipe with a Muon that knows no modules, where that would change the update."""
+    odd = [t for t in tensors if t.fan_in_first or (len(t.shape) > 2 and not t.is_convolution)]
+    groups = [
+        replace(group, algorithm=replace(group.algorithm, as_stored=True))
+        if isinstance(group.algorithm, Muon) and any(map(group.where.matches, odd))
+        else group
+        for group in recipe.groups
+    ]
+    return replace(recipe, groups=groups)
 
 
 def _exactly(names: Sequence[str]) -> Name:
@@ -128,8 +137,8 @@ def _read(
         )
     tensors = describe(model)
     own_curve = [s.schedule for s in setup.schedulers if isinstance(s, RecipeScheduler)]
-    if len(ours) == len(own_curve) == len(setup.schedulers) == len(optimizers) == 1:
-        schedule = own_curve[0]
+    if len(ours) == len(optimizers) == 1 and len(own_curve) == len(setup.schedulers):
+        schedule = ours[0].schedule
         treatments = _from_our_recipe(record(setup, 1), ours[0], schedule, tensors)
     elif setup.schedulers and total is None:
         raise OptxError("a scheduler's curve has no end of its own: pass total_steps")
@@ -145,7 +154,7 @@ def _read(
         groups.append(Group(Frozen(), where=_exactly(frozen)))
     half = any(is_half(tensor.dtype) for tensor in tensors.values())
     kahan = half and any(group.get("kahan_sum", False) is not False for group in setup.groups)
-    recipe = Recipe(groups, schedule, clip_norm=clip_norm, kahan=kahan)
+    recipe = Recipe(groups, schedule, clip_norm=clip_norm, kahan=kahan if half else None)
     if ours:
         kept = {key: getattr(ours[0], key) for key in ("clip_eps", "kahan", "state_dtype", "notes")}
         recipe = replace(recipe, clip_norm=clip_norm or ours[0].clip_norm, **kept)
@@ -220,7 +229,7 @@ def _from_our_recipe(
     for timeline in timelines:
         stated = timeline.dialect.group
         for p in timeline.starts:
-            entry = decide(recipe, tensors[p]) if UPDATES_KEY in stated else None
+            entry = decide(recipe, tensors[p])
             own = entry.schedule if entry else None
             group = _group(timeline, (own or schedule).peak * stated["lr_scale"])
             group = replace(group, lr_scale=stated["lr_scale"], schedule=own)
@@ -236,9 +245,15 @@ def _from_our_recipe(
 
 
 def _abstract_twin(tensors: Sequence[Tensor]) -> tuple[Mapping[str, Any], Layout]:
-    """A flat tree with torch's own names and orientation."""
-    floats = [t for t in tensors if t.trainable or "float" in t.dtype]
-    params = {
-        f"{tensor.name}.leaf": jax.ShapeDtypeStruct(tensor.shape, "float32") for tensor in floats
-    }
-    return params, Layout(rename={r"\.leaf$": ""})
+    """A flat tree with torch's own names, whose layout tells Muon what torch's modules do."""
+    params: dict[str, Any] = {}
+    patterns = {}
+    for tensor in (t for t in tensors if t.trainable or "float" in t.dtype):
+        shape, name = tensor.shape, f"^{re.escape(tensor.name)}$"
+        if tensor.is_convolution:
+            shape, patterns[name] = (*shape[2:], shape[1], shape[0]), "conv"
+        elif tensor.fan_in_first:
+            patterns[name] = "i o -> i o"
+        leaf = jax.ShapeDtypeStruct(shape, "float32")
+        params[f"{tensor.name}.leaf"] = {"kernel": leaf} if name in patterns else leaf
+    return params, Layout(rename={r"\.leaf(\.weight)?$": ""}, axes=patterns)

@@ -8,11 +8,11 @@ from typing import Any
 
 from optx.parity.adapters.dialects.base import Dialect
 from optx.parity.adapters.dialects.torch_optim import TorchAdam
-from optx.parity.adapters.torch_schedulers import visiting
+from optx.parity.adapters.torch_schedulers import visiting, with_our_own
 from optx.parity.adapters.torch_state import Member
 from optx.spec.algorithms import Muon, running
 from optx.spec.errors import OptxError, listing
-from optx_torch import RecipeOptimizer, RecipeScheduler
+from optx_torch import RecipeOptimizer
 
 _TOLERANCE = 1e-5
 """A scheduler may compute its rate in float32."""
@@ -29,14 +29,12 @@ def compare_settings(
 
     A checkpoint holds the settings of the coming update or of the last, as its loop ordered things.
     """
-    with visiting([], count, optimizer.param_groups):
-        scheduler = scheduler or RecipeScheduler(optimizer, optimizer.recipe.schedule)
-        readings = []
-        with visiting(scheduler, count, optimizer.param_groups):
-            readings.append({name: _settings(m.dialect) for name, m in trained.items()})
-        # Most schedulers cannot go back.
-        with suppress(OptxError), visiting(scheduler, max(count - 1, 0), optimizer.param_groups):
-            readings.append({name: _settings(m.dialect) for name, m in trained.items()})
+    schedulers, readings = with_our_own(scheduler, [optimizer]), []
+    with visiting(schedulers, count, optimizer.param_groups):
+        readings.append({name: _settings(m.dialect) for name, m in trained.items()})
+    # Most schedulers cannot go back.
+    with suppress(OptxError), visiting(schedulers, max(count - 1, 0), optimizer.param_groups):
+        readings.append({name: _settings(m.dialect) for name, m in trained.items()})
 
     changes: dict[str, list[str]] = {}
     for name, member in trained.items():

@@ -52,7 +52,7 @@ def load_checkpoint(
         state: The source's `optimizer.state_dict()`, or a list of them.
         model: The model, with its parameters in the source's order.
         optimizer: What `optx_torch.build` made from the source's preset.
-        scheduler: Ours. It is moved to the checkpoint's step.
+        scheduler: A stock one, if the recipe runs under that. It is moved to the checkpoint's step.
         scheduler_state: The source's saved scheduler, which must be at the same step.
         step: The number of updates made, if neither of the two saved states counts them.
 
@@ -71,7 +71,7 @@ def load_checkpoint(
     step = checks.optional(checks.integer)("step", step)
     if not isinstance(optimizer, RecipeOptimizer):
         raise checks.refuse("optimizer", optimizer, "one that optx_torch.build made")
-    described = optimizer._tensors
+    described = optimizer._members.watch.describe()
     if set(described) != set(model.parameters()):
         raise OptxError("the optimizer was built for another model")
     tensors = {tensor.name: tensor for tensor in described.values()}
@@ -95,7 +95,7 @@ def load_checkpoint(
     with installing.at_step(optimizer, scheduler, trained, count):
         trained = members(parameters, optimizer)
         installing.verify(incoming(), count)
-    installing.install(incoming(), optimizer, count)
+    installing.install(incoming(), count)
     if changes:
         warnings.warn(f"the run goes on with the recipe's settings: {changes}", stacklevel=3)
 
@@ -122,7 +122,7 @@ def _read(
             f"the checkpoint has state for {listing(lost)}, which the recipe does not train"
         )
 
-    read = {id(group): dialect(dict(group)) for group, _ in saved.values()}
+    read = {id(group): dialect(checkpoint.unpacked(group)) for group, _ in saved.values()}
     dialects = {name: read[id(saved[name][0])] for name in trained}
     for name, member in trained.items():
         _check_algorithm(name, dialects[name].algorithm, member.algorithm)

@@ -11,8 +11,13 @@ from optx.parity.adapters import optax_state
 from optx.parity.adapters.optax_behaviour import Behaviour
 from optx.parity.adapters.optax_init import fresh_leaves, fresh_shapes
 from optx.parity.adapters.optax_state import Survey
-from optx.parity.adapters.torch_schedulers import scheduler_steps, told_the_step, visiting
-from optx.parity.adapters.torch_state import common_count, members, unread_arrays
+from optx.parity.adapters.torch_schedulers import (
+    scheduler_steps,
+    told_the_step,
+    visiting,
+    with_our_own,
+)
+from optx.parity.adapters.torch_state import common_count, members, optimizers_in, unread_arrays
 from optx.parity.arrays import device_of, to_numpy
 from optx.parity.conversion import counts, installing
 from optx.parity.conversion.crossing import Crossing
@@ -71,7 +76,9 @@ def to_optax(
     pairing = pair(model, params, layout)
     trained = members(pairing.parameters, optimizer)
     states = {name: (m.dialect, m.state, m.shape) for name, m in trained.items()}
-    count = common_count(states, scheduler_steps(scheduler), step)
+    count = common_count(
+        states, scheduler_steps(with_our_own(scheduler, optimizers_in(optimizer))), step
+    )
     if unread := unread_arrays(optimizer, trained):
         warnings.warn(
             f"the torch optimizer also keeps {listing(unread)}, which stays behind", stacklevel=3
@@ -130,8 +137,8 @@ def to_torch(
             dicts of a checkpoint, or `nnx.state` of that optimizer.
         model: The torch model.
         optimizer: Ours, a stock or home-made one, a list of them, or a wrapper that holds them.
-        scheduler: The scheduler or schedulers, or a function of the step. Without one, the
-            groups' rates stay as they are.
+        scheduler: The scheduler or schedulers, or a function of the step. Ours needs none.
+            Without one, the rates of any other optimizer stay as they are.
         layout: How the two pair up, where `match` cannot tell.
         tx: The transformation that made the state. With it, the probe step also compares the
             two sides' settings, and state of types that are not Optax's own can be read.
@@ -171,7 +178,7 @@ def to_torch(
                 )
             count = 1
         with installing.at_step(optimizer, scheduler, trained, count):
-            trained = members(pairing.parameters, optimizer) if scheduler else trained
+            trained = members(pairing.parameters, optimizer)
             crossing = Crossing(params, pairing, trained, survey, count)
             candidates = list(placements(pairing.blocks, trained, survey, behaviour))
             _report_left_behind(survey, candidates[0], behaviour)
@@ -184,7 +191,7 @@ def to_torch(
                     ),
                 )
             installing.verify(crossing.from_jax(right), count)
-        installing.install(crossing.from_jax(right), optimizer, count)
+        installing.install(crossing.from_jax(right), count)
 
 
 def _with_types(saved: Any, wanted: Any) -> Any:

@@ -98,7 +98,7 @@ def record(setup: Setup, steps: int) -> list[Timeline]:
     # torch's own schedulers set numbers only, and looking at every parameter takes long.
     may_unfreeze = not all(isinstance(scheduler, LRScheduler) for scheduler in setup.schedulers)
     for step in range(steps):
-        setup.schedule(step)
+        setup.schedule_without_updates(step)
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 if id(group) not in timelines:

@@ -39,7 +39,11 @@ _SWITCHED_ON = {"beta": 0.9, "fraction": 0.1, "positive": 1.0, "non_negative": 1
 _CHOICES: dict[type[Algorithm], dict[str, Sequence[Any]]] = {
     # Those that are left out only rescale the rate or the decay, which are free at every step.
     Algorithm: {"decay_by": ("lr", "gradient")},
-    Muon: {"form": ("optax", "sum"), "ns_coefficients": (COEFFICIENTS, "polar_express")},
+    Muon: {
+        "form": ("optax", "sum"),
+        "ns_coefficients": (COEFFICIENTS, "polar_express"),
+        "as_stored": (),
+    },
     Adafactor: {
         "form": ("transformers",),
         "min_dim_size_to_factor": (2,),
@@ -89,6 +93,8 @@ def candidates(seen: Observed, hints: Sequence[Algorithm]) -> Iterator[Algorithm
     # SGD comes first, since Adam with a huge ε imitates it.
     classes = dict.fromkeys([SGD, AdamW, Muon, *ALGORITHMS.values()])
     found = [*_forms(SGD), *hints, *(x for cls in classes for x in _forms(cls)), *other_rules()]
+    if len(seen.shape) > 2 and seen.form != "convolution":  # Elsewhere it only rescales the rate.
+        found += [dataclasses.replace(x, as_stored=True) for x in found if type(x) is Muon]
     if seen.cuts:
         parts: dict[str, Any] = {"axis": seen.axis, "cuts": seen.cuts}
         found += [dataclasses.replace(x, **parts) for x in _forms(MuonInParts)]

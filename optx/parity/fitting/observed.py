@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from optx.parity.arrays import Array
+from optx.spec.tensors import Form
 
 _ROUNDING = 1e-4
 """torch's update is read from the parameter, so errors are weighed against this share of it."""
@@ -27,6 +28,7 @@ class Observed:
         count: How many updates the algorithm had counted before the first of these.
         axis: The axis along which Flax stores the tensor in parts, if it does.
         cuts: Where those parts meet.
+        form: How the tensor is made of matrices.
     """
 
     grads: Array
@@ -38,6 +40,7 @@ class Observed:
     count: int = 0
     axis: int = 0
     cuts: tuple[int, ...] = ()
+    form: Form = "outputs first"
 
     @property
     def shape(self) -> tuple[int, ...]:

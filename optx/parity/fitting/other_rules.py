@@ -189,7 +189,7 @@ class MuonInParts(Muon):
         u, new = self._momentum(g, state, h)
         factors = [1.0, h.second_factor, *[h.later_factor] * len(self.cuts)]
         parts = [
-            factor * ops._orthogonalize(part, self._iteration(), lambda rows, cols: 1.0)
+            factor * ops._orthogonalize(part, self._iteration(), ops._form)
             for part, factor in zip(np.split(u, self.cuts, self.axis), factors, strict=False)
         ]
         return np.concatenate(parts, self.axis), new

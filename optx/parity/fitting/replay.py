@@ -22,7 +22,6 @@ Values: TypeAlias = Mapping[str, float]
 States: TypeAlias = Sequence[State]
 """One for each run."""
 
-_OPS = Ops()
 _TRIAL_RATE = 1e-3
 _SECANT_STEPS = 4
 
@@ -99,6 +98,7 @@ class Replay:
         self.seen = seen.as_one_vector if self.traits.elementwise else seen
         own = running.hypers(type(algorithm))
         self.domains = own | {DECAY: "decay", GAIN: "factor"}
+        self._ops = Ops(form=seen.form)
         self._unfitted = {name: getattr(algorithm, name) for name in own}
 
     def start(self) -> States:
@@ -117,7 +117,7 @@ class Replay:
             )
             for run, state in enumerate(states):
                 g, p = seen.grads[run, step % seen.grads.shape[1], ...], seen.values[run, ...]
-                update, new = running.run(self.algorithm, _OPS, g * gain, state, p, h)
+                update, new = running.run(self.algorithm, self._ops, g * gain, state, p, h)
                 updates.append(np.ravel(update)[seen.watched])
                 after.append(new)
         except Exception:  # A user's algorithm, at settings that the search made up.

@@ -25,13 +25,28 @@ def write_layout(
         for index, reading in readings.items()
         if tensors[reading.targets[0]].fan_in_first and leaves[index].is_kernel
     }
+    outputs = _unusual_outputs(leaves, tensors, readings)
+    declare |= outputs.keys()
     if _yields(base, leaves, readings, declare):
         return base
     for exact in (False, True):
-        layout = _extend(leaves, readings, base, declare, exact)
+        layout = _extend(leaves, readings, base, declare, outputs, exact)
         if _yields(layout, leaves, readings, declare):
             return layout
     raise OptxError("the parameters pair up in a way that no Layout can say: pass layout=")
+
+
+def _unusual_outputs(
+    leaves: Sequence[Leaf], tensors: Mapping[str, Tensor], readings: Readings
+) -> dict[int, int]:
+    """For each kernel whose outputs the two sides would see on other axes, torch's choice."""
+    found: dict[int, int] = {}
+    for index, reading in readings.items():
+        theirs, ours = tensors[reading.targets[0]], reading.view(leaves[index]).form
+        is_matrix = leaves[index].is_kernel and len(theirs.shape) == 2
+        if is_matrix and theirs.form != ours and (rows := reading.merges[theirs.fan_in_first]):
+            found[index] = rows[-1]
+    return found
 
 
 def _yields(layout: Layout, leaves: Sequence[Leaf], readings: Readings, declare: set[int]) -> bool:
@@ -47,7 +62,12 @@ def _yields(layout: Layout, leaves: Sequence[Leaf], readings: Readings, declare:
 
 
 def _extend(
-    leaves: Sequence[Leaf], readings: Readings, base: Layout, declare: set[int], exact: bool
+    leaves: Sequence[Leaf],
+    readings: Readings,
+    base: Layout,
+    declare: set[int],
+    outputs: Mapping[int, int],
+    exact: bool,
 ) -> Layout:
     stacked = {**base.stacked, **_stacked(leaves, readings, base, exact)}
     hints, plain = Lookup(base), Lookup(Layout(stacked, rename=base.rename))
@@ -67,7 +87,7 @@ def _extend(
                 pairs |= {name: f"unpaired.{name}" for name in names if name in given}
     patterns = {}
     for index, reading in readings.items():
-        pattern = axes.format_pattern(reading.merges)
+        pattern = axes.format_pattern(reading.merges, outputs.get(index))
         is_default = reading.merges == views[index].merges and index not in declare
         for name in wanted[index]:
             hint = hints.axes(name)

@@ -108,7 +108,7 @@ class Matcher:
             theirs = self._model.tensors.get(ours.name)
             if theirs is None or theirs.shape != ours.shape:
                 return False
-            if theirs.fan_in_first and block.views[0].leaf.is_kernel:
+            if (theirs.fan_in_first or ours.fan_in_first) and block.views[0].leaf.is_kernel:
                 return block.views[0].declared
         return True
 

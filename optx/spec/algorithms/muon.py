@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from optx.spec import checks
@@ -14,9 +14,11 @@ from optx.spec.algorithms.newton_schulz import (
     Coefficients,
     NewtonSchulz,
     check_coefficients,
+    matrices,
 )
 from optx.spec.algorithms.ops import Array, Ops
 from optx.spec.algorithms.registry import register
+from optx.spec.tensors import Form
 
 ADJUSTMENTS = ("original", "match_rms_adamw")
 _OPTAX_GUARD = 1e-8
@@ -28,7 +30,8 @@ _OPTAX_GUARD = 1e-8
 class Muon(Algorithm):
     """`p ← p(1 - ηλ) - η·k·NS(u)`: momentum, orthogonalised by a Newton-Schulz iteration.
 
-    A tensor of more than two dimensions counts as `(rows, everything else)`.
+    A convolution's kernel is one matrix, of `(outputs, everything else)`. Any other tensor of more
+    than two dimensions, such as a layer's experts, is a stack of matrices in its last two axes.
 
     It is from Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
 
@@ -37,12 +40,14 @@ class Muon(Algorithm):
         nesterov: Whether `u` looks a step ahead.
         ns_steps: The number of iterations.
         adjust_lr: `k` is `√max(1, rows/cols)` for `"original"`, and `0.2·√max(rows, cols)` for
-            `"match_rms_adamw"`.
+            `"match_rms_adamw"`. Rows are outputs, also in GPT-2's `Conv1D`, which stores them last.
         form: `"torch"` averages the momentum, as `torch.optim.Muon`, and `"sum"` sums it, as
             tinyworlds. `"optax"` corrects its bias and never iterates in bfloat16, as
             `optax.contrib.muon`.
         ns_coefficients: `(a, b, c)` of `X ← aX + (bA + cA²)X` with `A = XXᵀ`, or one such triple
             for each iteration, or `"polar_express"` (Amsel et al., arXiv:2505.16932).
+        as_stored: Whether every tensor is one matrix whose rows are its first axis, whatever its
+            module. `torch.optim.Muon` and many copies of Muon know no modules, and read it so.
 
     Examples:
         >>> import optx
@@ -57,6 +62,7 @@ class Muon(Algorithm):
     adjust_lr: str = "original"
     form: str = "torch"
     ns_coefficients: Coefficients = field(default=COEFFICIENTS, metadata={"newer": True})
+    as_stored: bool = field(default=False, metadata={"newer": True})
 
     min_ndim = 2
 
@@ -65,6 +71,7 @@ class Muon(Algorithm):
         checks.settle(
             self,
             nesterov=checks.flag,
+            as_stored=checks.flag,
             ns_steps=functools.partial(checks.integer, most=MOST_STEPS),
             adjust_lr=checks.one_of(*ADJUSTMENTS),
             form=checks.one_of("torch", "sum", "optax"),
@@ -83,13 +90,22 @@ class Muon(Algorithm):
         self, ops: Ops, g: Array, state: State, p: Array, h: Settings
     ) -> tuple[Array, State]:
         u, new = self._momentum(g, state, h)
-        return ops._orthogonalize(u, self._iteration(), self.factor), new
+        return ops._muon_direction(u, self), new
 
     def factor(self, rows: int, cols: int) -> float:
         """`k` for a matrix of this shape."""
         if self.adjust_lr == "original":
             return math.sqrt(max(1, rows / cols))
         return 0.2 * math.sqrt(max(rows, cols))
+
+    def _reading(self, form: Form) -> Form:
+        """The form in which it takes a tensor that has this one."""
+        return "convolution" if self.as_stored else form
+
+    def _factor_for(self, shape: Sequence[int], form: Form) -> float:
+        _, rows, cols = matrices(shape, self._reading(form))
+        outputs, inputs = (cols, rows) if self._reading(form) == "inputs first" else (rows, cols)
+        return self.factor(outputs, inputs or 1)
 
     def _momentum(self, g: Array, state: State, h: Settings) -> tuple[Array, State]:
         """The matrix to orthogonalise, and the new state."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 import numpy as np
 
 from optx.spec import checks
+from optx.spec.tensors import Form
 
 Batch: TypeAlias = Any
 """Matrices along a first axis, in any framework."""
@@ -170,5 +171,8 @@ def _iterate_on_gram(ops: Products, x: Batch, steps: int) -> Batch:
     return ops.matmul(q, x)
 
 
-def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
-    return shape[0], math.prod(shape[1:])
+def matrices(shape: Sequence[int], form: Form) -> tuple[int, int, int]:
+    """The number of matrices in a tensor, and the rows and columns of each as it is stored."""
+    if form == "convolution" or len(shape) < 2:
+        return 1, shape[0], math.prod(shape[1:])
+    return math.prod(shape[:-2]), shape[-2], shape[-1]

@@ -1,17 +1,20 @@
 """The functions of arrays that an algorithm may use, the same in JAX, torch and NumPy."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from optx.spec.algorithms.newton_schulz import NewtonSchulz, NumpyProducts, matrix_shape
+from optx.spec.algorithms.newton_schulz import NewtonSchulz, NumpyProducts, matrices
+from optx.spec.tensors import Form
+
+if TYPE_CHECKING:
+    from optx.spec.algorithms.muon import Muon
 
 Array: TypeAlias = Any
 """An array of the framework that is running, or a Python number."""
 Axes: TypeAlias = int | Sequence[int] | None
-Factor: TypeAlias = Callable[[int, int], float]
 
 
 class Ops:
@@ -21,8 +24,8 @@ class Ops:
     one over the whole tensor gives a scalar.
     """
 
-    def __init__(self, xp: Any = np) -> None:
-        self._xp = xp
+    def __init__(self, xp: Any = np, form: Form = "outputs first") -> None:
+        self._xp, self._form = xp, form
 
     def sqrt(self, x: Array) -> Array:
         """The square root of each element."""
@@ -96,18 +99,23 @@ class Ops:
         steps: int = 5,
         coefficients: Sequence[float] | Sequence[Sequence[float]] | str | None = None,
     ) -> Array:
-        """Muon's Newton-Schulz iteration, with `x` as a matrix of `(rows, everything else)`.
+        """Muon's Newton-Schulz iteration, on each matrix in the last two axes of `x`.
 
+        Where the parameter is a convolution's, `x` is one matrix of `(rows, everything else)`.
         `steps` and `coefficients` are as `ns_steps` and `ns_coefficients` in `optx.Muon`.
         """
-        return self._orthogonalize(x, NewtonSchulz.of(steps, coefficients), lambda rows, cols: 1.0)
+        return self._orthogonalize(x, NewtonSchulz.of(steps, coefficients), self._form)
 
-    def _orthogonalize(self, x: Array, iteration: NewtonSchulz, factor: Factor) -> Array:
-        """Muon's own form. A fast path passes no logical tensor, so the factor is applied here."""
-        rows, cols = matrix_shape(tuple(x.shape))
-        u = x.reshape(1, rows, cols)
+    def _muon_direction(self, u: Array, muon: "Muon") -> Array:
+        """`k·NS(u)`. A fast path passes no logical tensor, and puts its own result here."""
+        done = self._orthogonalize(u, muon._iteration(), muon._reading(self._form))
+        return done * muon._factor_for(u.shape, self._form)
+
+    def _orthogonalize(self, x: Array, iteration: NewtonSchulz, form: Form) -> Array:
+        count, rows, cols = matrices(x.shape, form)
+        u = x.reshape(count, rows, cols)
         done = self._iterate_on_wide(u.mT if rows > cols else u, iteration)
-        return (done.mT if rows > cols else done).reshape(x.shape) * factor(rows, cols or 1)
+        return (done.mT if rows > cols else done).reshape(x.shape)
 
     def _gradient_again(self, g: Array) -> Array:
         """The clipped gradient, for a second kernel that should compute it and not load it."""

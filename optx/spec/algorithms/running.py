@@ -155,3 +155,14 @@ def fresh_state(algorithm: Algorithm, p: Array) -> dict[str, Array]:
         else np.full(p.shape if slot.shape is None else slot.shape, slot.start)
         for name, slot in slots_of(algorithm, p.shape).items()
     }
+
+
+def rounding_offset(t: Array) -> Array:
+    """What update number `t` adds to bfloat16 state before rounding it toward 0.
+
+    It is in 65,536ths of the gap between two bfloat16 values. Rounding to the nearest would stop
+    a moment whose change in one step is under half that gap. Multiples of the golden ratio cover
+    the gap evenly, so the errors cancel over time, and sooner than with random numbers. They also
+    need no state, and are the same in each framework, shard and replica.
+    """
+    return (t * 40503 + 32768) % 65536

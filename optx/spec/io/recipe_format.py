@@ -17,8 +17,8 @@ from optx.spec.schedule import NAMED, Phase, Phased, Schedule, Tabulated, tabula
 from optx.spec.selectors import AllOf, AnyOf, Everything, Key, Name, Ndim, Not, Selector
 
 FORMAT = "optx-recipe"
-VERSION = 2
-"""Version 2 only adds to version 1, so one reader serves both."""
+VERSION = 3
+"""Each version only adds to the one before it, so one reader serves all."""
 MAX_BYTES = 512 << 20  # Room for `from_values` with the most steps allowed.
 
 # Longer curves are one string of numbers, which parses a hundred times faster than a YAML list.
@@ -33,15 +33,15 @@ _NEWER_GROUP_KEYS = ("schedule", "start_step", "cautious_decay")
 
 def encode(recipe: Recipe) -> dict[str, Any]:
     return {
-        "format": FORMAT,
         "version": VERSION,
         "notes": list(recipe.notes),
         "groups": [_encode_group(group) for group in recipe.groups],
         "schedule": _encode_schedule(recipe.schedule),
         **({"layer_decay": _encode_layer_decay(recipe.layer_decay)} if recipe.layer_decay else {}),
         "decay": _encode_selector(recipe.decay),
-        # A flag comes last: no part of one is valid, so a file that was cut off cannot pass.
         **{key: getattr(recipe, key) for key in ("clip_norm", "clip_eps", "state_dtype", "kahan")},
+        # This comes last: no part of it is valid, so a file that was cut off cannot pass.
+        "format": FORMAT,
     }
 
 
@@ -49,7 +49,7 @@ def decode(data: object) -> Recipe:
     data = hydra.plain("the recipe", data)
     if not isinstance(data, Mapping) or data.get("format") != FORMAT:
         raise OptxError(
-            f"this is not a recipe: it lacks 'format: {FORMAT}'. "
+            f"this is not a recipe, or it is cut off: it lacks 'format: {FORMAT}'. "
             "A trainer's own config is read through its preset."
         )
     version = checks.integer("version", documents.unquote(data.get("version")), least=1)
@@ -60,6 +60,8 @@ def decode(data: object) -> Recipe:
         )
     fields = {key: value for key, value in data.items() if key not in ("format", "version")}
     checks.keywords("a recipe", fields, (*_REQUIRED, *_OPTIONAL), required=_REQUIRED)
+    if version < 3:  # These end with `kahan`, which reads as null where the file was cut off.
+        checks.flag("kahan", fields["kahan"])
     try:
         fields["groups"] = [_decode_group(group) for group in _list("groups", fields["groups"])]
         fields["schedule"] = _decode_schedule(fields["schedule"])

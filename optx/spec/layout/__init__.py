@@ -29,7 +29,7 @@ class Layout:
             torch spelling: `{r"blocks_(\d+)": r"blocks.\1"}`.
         axes: For names that a regular expression finds, how the axes are permuted and merged:
             `"i h d -> (h d) i"`, or `"conv"` for `(*window, in, out) -> (out, in, *window)`.
-            The first match wins.
+            The first match wins. An axis called `o` is a kernel's outputs, by default its last.
         fused: A tensor that torch stores whole, and its Flax parts in order:
             `{"attn.qkv": ("attn.q", "attn.k", "attn.v")}`. They join along their outputs.
         unpaired: What `optx.parity.match` could not pair. It has no effect on the mapping.

@@ -1,22 +1,23 @@
 """Refuse to guess what an undeclared leaf of high rank is, where the answer changes its update."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from optx.spec.algorithms import reach
 from optx.spec.errors import OptxError
-from optx.spec.layout import Layout, axes
+from optx.spec.layout import axes
 from optx.spec.layout.blocks import Block, View
 from optx.spec.plan import decide
 from optx.spec.recipe import Recipe
+from optx.spec.selectors import literal
 from optx.spec.tensors import ADAPTER_KEYS, Tensor
 
 _MOST_LISTED = 12
 _USUAL_RANK = {"kernel": 2, "embedding": 2, "scale": 1, "bias": 1} | dict.fromkeys(ADAPTER_KEYS, 2)
 
 
-def refuse_ambiguous(recipe: Recipe, blocks: Sequence[Block], layout: Layout) -> None:
+def refuse_ambiguous(recipe: Recipe, blocks: Sequence[Block]) -> None:
     views = [view for block in blocks for view in block.views]
     doubtful = [view for view in views if _is_doubtful(view)]
     if not doubtful:
@@ -33,11 +34,12 @@ def refuse_ambiguous(recipe: Recipe, blocks: Sequence[Block], layout: Layout) ->
         if len(rows) > _MOST_LISTED:
             rows[_MOST_LISTED:] = [f"  and {len(rows) - _MOST_LISTED} more"]
         raise OptxError(
-            "these leaves could be stacked layers, multi-head projections or convolutions, and "
+            "these leaves could be stacked layers, experts, heads or convolutions, and "
             "the answer changes their update:\n"
             + "\n".join(rows)
-            + "\nSay which with layout=. Going by shapes and names it may be this; check it:\n"
-            + repr(_proposal(doubtful, stacks, layout))
+            + f"\nSay which with layout=. For {unclear[0].leaf} the alternatives are:\n"
+            + "\n".join(_alternatives(unclear[0], stacks))
+            + "\nThey combine, and optx.parity.match finds the layout from a torch twin."
         )
 
 
@@ -95,30 +97,25 @@ def _matters(recipe: Recipe, tensor: Tensor, view: View, stacks: set[tuple[str, 
     )
 
 
-def _proposal(doubtful: Sequence[View], stacks: set[tuple[str, ...]], layout: Layout) -> Layout:
-    # A lone kernel with a first axis is as likely a convolution or a set of heads as a stack.
-    stacks = {
-        s for s in stacks if not re.search(r"conv|^(q|k|v|o|query|key|value|out)$", s[-1], re.I)
-    }
+def _alternatives(view: View, stacks: set[tuple[str, ...]]) -> Iterator[str]:
+    """What the leaf's extra axes could be, each with the entry of a `Layout` that says so."""
+    modules = view.leaf.path[:-1] or view.leaf.path
+    free_axis = view.tensor_axes[0]
+    for module in dict.fromkeys([_stack_of(view, stacks) or modules, modules]):
+        entry = f"{literal('.'.join(module))}: {free_axis}"
+        yield f"  layers or experts that torch keeps apart: stacked={{{entry}}}"
     patterns = {}
-    for view in doubtful:
-        stack = _stack_of(view, stacks)
-        shape = view.shape[bool(stack) :]
-        if len(shape) > _USUAL_RANK[view.leaf.key]:
-            parts = view.names[0].split(".")
-            if stack and stack[-1] in parts:
-                parts.insert(parts.index(stack[-1]) + 1, "0")
-            name = re.sub(r"\d+", r"\\d+", re.escape(".".join(parts)))
-            patterns[f"^{name}$"] = _likely_pattern(view, shape)
-    stacked = {**layout.stacked, **{".".join(stack): 0 for stack in sorted(stacks)}}
-    return replace(layout, stacked=stacked, axes={**layout.axes, **patterns})
-
-
-def _likely_pattern(view: View, shape: tuple[int, ...]) -> str:
+    if view.leaf.is_kernel and len(view.shape) == 3:
+        patterns = {
+            "experts that torch keeps in one tensor": "e i o -> e o i",
+            "a projection into heads": "i h d -> (h d) i",
+            "a projection out of heads": "h d o -> o (h d)",
+        }
+    if view.leaf.is_kernel and len(view.shape) > 2:
+        patterns["a convolution"] = "conv"
     if view.leaf.key == "bias":
-        return axes.format_pattern((tuple(range(len(shape))),))
-    module = "".join(view.leaf.path[-2:-1]).lower()
-    if len(shape) > 3 or "conv" in module:
-        return "conv"
-    is_output = re.search(r"^w?o(ut|_|$)", module) or shape[2] == shape[0] * shape[1]
-    return "h d o -> o (h d)" if is_output else "i h d -> (h d) i"
+        patterns["one vector"] = axes.format_pattern((tuple(range(len(view.shape))),))
+        patterns["a tensor as it stands"] = axes.format_pattern(axes.unchanged(len(view.shape)))
+    name = literal(re.sub(r"\d+", r"\\d+", re.escape(view.names[0])) + "$")
+    for meaning, pattern in patterns.items():
+        yield f"  {meaning}: axes={{{name}: {literal(pattern)}}}"

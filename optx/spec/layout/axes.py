@@ -33,14 +33,22 @@ def _parse(pattern: str) -> Merges:
     return tuple(tuple(names.index(name) for name in group) for group in groups)
 
 
-def format_pattern(merges: Merges) -> str:
-    """The inverse of `parse_pattern`."""
+def named_output(pattern: str | None) -> int | None:
+    """The axis of the leaf that a pattern calls `o`, for its outputs."""
+    names = (pattern or "").partition("->")[0].split()
+    return names.index("o") if "o" in names else None
+
+
+def format_pattern(merges: Merges, output: int | None = None) -> str:
+    """The inverse of `parse_pattern`. The axis `output` is called `o`."""
     ndim = sum(map(len, merges))
     if ndim > 2 and merges == conv(ndim):
         return "conv"
-    groups = [" ".join(ascii_lowercase[axis] for axis in group) for group in merges]
+    letters = ascii_lowercase.replace("o", "")
+    names = ["o" if axis == output else letters[axis] for axis in range(ndim)]
+    groups = [" ".join(names[axis] for axis in group) for group in merges]
     right = " ".join(group if len(group) == 1 else f"({group})" for group in groups)
-    return f"{' '.join(ascii_lowercase[:ndim])} -> {right}"
+    return f"{' '.join(names)} -> {right}"
 
 
 def unchanged(ndim: int) -> Merges:

@@ -12,7 +12,7 @@ from optx.spec import patterns
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, axes
 from optx.spec.layout.lookup import Lookup
-from optx.spec.tensors import ADAPTER_KEYS, ROLES, Tensor
+from optx.spec.tensors import ADAPTER_KEYS, ROLES, Form, Tensor
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Leaf:
     """Set for a `scale` or `embedding` beside the module's real weight, whose name is taken."""
     is_parameter: bool = True
     """Unset for what a trainer keeps from its optimizer, such as BatchNorm's statistics."""
+    in_convolution: bool = False
+    """Whether its module's class tells that it is a convolution (Equinox)."""
 
     @property
     def key(self) -> str:
@@ -59,7 +61,30 @@ class View:
     """Counted among the axes that are not stacked."""
     names: tuple[str, ...]
     """Before fusion, one for each layer of the stack."""
-    declared: bool = False
+    pattern: str | None = None
+    """What the layout's `axes` says of it."""
+
+    @property
+    def declared(self) -> bool:
+        return self.pattern is not None
+
+    @property
+    def form(self) -> Form:
+        """How the logical tensor is made of matrices, as far as the leaf and its pattern tell."""
+        ndim = len(self.tensor_axes)
+        # Flax keeps a convolution's window before the channels, and torch keeps it after them.
+        has_window = len(self.merges) > 2 and all(
+            axis < ndim - 2 for group in self.merges[2:] for axis in group
+        )
+        if has_window or self.leaf.in_convolution:
+            return "convolution"
+        if len(self.merges) != 2 or not self.leaf.is_kernel:
+            return "outputs first"
+        outputs = axes.named_output(self.pattern)
+        # torch knows which side the outputs are on only for a module's `weight`.
+        if outputs is None and all(name.endswith("weight") for name in self.names):
+            outputs = ndim - 1
+        return "inputs first" if outputs in self.merges[1] else "outputs first"
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
@@ -176,7 +201,7 @@ def view_of(index: int, leaf: Leaf, lookup: Lookup) -> View:
             f"axes pattern {given!r} does not fit {names[0]}: {leaf} has shape {leaf.shape}, "
             f"so {ndim} axes besides the stacked ones"
         )
-    return View(index, leaf, stack_axes, merges, tuple(names), declared=given is not None)
+    return View(index, leaf, stack_axes, merges, tuple(names), given)
 
 
 def _stacks(leaf: Leaf, layout: Layout) -> dict[int, int]:
@@ -215,7 +240,8 @@ def _block(views: Sequence[View], names: Sequence[str]) -> Block:
         leaf.dtype,
         role=leaf.role,
         trainable=leaf.is_parameter and leaf.dtype.startswith(("float", "bfloat", "complex")),
-        fan_in_first=len(shape) == 2 and axis == 1,
+        fan_in_first=first.form == "inputs first",
+        is_convolution=first.form == "convolution",
         path=leaf.path,
     )
     return Block(tuple(views), tuple(replace(tensor, name=name) for name in names))

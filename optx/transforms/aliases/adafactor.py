@@ -38,7 +38,7 @@ def adafactor(
     mask: Any = None,
     cautious_decay: bool = False,
     layout: Layout | None = None,
-    kahan: bool = False,
+    kahan: bool | None = None,
     state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Return Adafactor as an Optax optimizer: `u = g/√v`, with `v` kept by rows and columns.
@@ -67,7 +67,7 @@ def adafactor(
         mask: What decays: a tree of flags, a function that makes one, or a selector.
         cautious_decay: Whether only those elements decay that the step also moves toward 0.
         layout: How the tree maps to logical tensors.
-        kahan: Whether 16-bit parameters keep what rounding takes from each update.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
         state_dtype: The dtype of the state. By default it is float32, or float64 for float64
             parameters.
 

@@ -35,7 +35,7 @@ def adamw(
     mask: Any = None,
     cautious_decay: bool = False,
     layout: Layout | None = None,
-    kahan: bool = False,
+    kahan: bool | None = None,
     state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Return AdamW as an Optax optimizer: `p ← p(1 - ηλ) - η·m̂/(√v̂ + ε)`.
@@ -57,7 +57,7 @@ def adamw(
         mask: What decays: a tree of flags, a function that makes one, or a selector.
         cautious_decay: Whether only those elements decay that the step also moves toward 0.
         layout: How the tree maps to logical tensors.
-        kahan: Whether 16-bit parameters keep what rounding takes from each update.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
         state_dtype: The dtype of the state. By default it is float32, or float64 for float64
             parameters.
 
@@ -84,7 +84,7 @@ def adam(
     mask: Any = None,
     cautious_decay: bool = False,
     layout: Layout | None = None,
-    kahan: bool = False,
+    kahan: bool | None = None,
     state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Return Adam with L2 decay as an Optax optimizer: `p ← p - η·m̂/(√v̂ + ε)`, on `g + λp`.
@@ -101,7 +101,7 @@ def adam(
         mask: What decays: a tree of flags, a function that makes one, or a selector.
         cautious_decay: It must be false, since this decay is part of the gradient.
         layout: How the tree maps to logical tensors.
-        kahan: Whether 16-bit parameters keep what rounding takes from each update.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
         state_dtype: The dtype of the state. By default it is float32, or float64 for float64
             parameters.
 
@@ -128,7 +128,7 @@ def nadamw(
     mask: Any = None,
     cautious_decay: bool = False,
     layout: Layout | None = None,
-    kahan: bool = False,
+    kahan: bool | None = None,
     state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Return AdamW with Nesterov momentum as an Optax optimizer.
@@ -146,7 +146,7 @@ def nadamw(
         mask: What decays: a tree of flags, a function that makes one, or a selector.
         cautious_decay: Whether only those elements decay that the step also moves toward 0.
         layout: How the tree maps to logical tensors.
-        kahan: Whether 16-bit parameters keep what rounding takes from each update.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
         state_dtype: The dtype of the state. By default it is float32, or float64 for float64
             parameters.
 
@@ -175,7 +175,7 @@ def stable_adamw(
     mask: Any = None,
     cautious_decay: bool = False,
     layout: Layout | None = None,
-    kahan: bool = False,
+    kahan: bool | None = None,
     state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Return StableAdamW as an Optax optimizer: AdamW that slows down where gradients spike.
@@ -196,7 +196,7 @@ def stable_adamw(
         mask: What decays: a tree of flags, a function that makes one, or a selector.
         cautious_decay: Whether only those elements decay that the step also moves toward 0.
         layout: How the tree maps to logical tensors.
-        kahan: Whether 16-bit parameters keep what rounding takes from each update.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
         state_dtype: The dtype of the state. By default it is float32, or float64 for float64
             parameters.
 
@@ -224,7 +224,7 @@ def adamw_scale(
     mask: Any = None,
     cautious_decay: bool = False,
     layout: Layout | None = None,
-    kahan: bool = False,
+    kahan: bool | None = None,
     state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Return flashT5's AdamWScale as an Optax optimizer: `p ← (p - a·m/(√v + ε))(1 - ηλ)`.
@@ -242,7 +242,7 @@ def adamw_scale(
         mask: What decays: a tree of flags, a function that makes one, or a selector.
         cautious_decay: Whether only those elements decay that the step also moves toward 0.
         layout: How the tree maps to logical tensors.
-        kahan: Whether 16-bit parameters keep what rounding takes from each update.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
         state_dtype: The dtype of the state. By default it is float32, or float64 for float64
             parameters.
 
@@ -269,7 +269,7 @@ def lamb(
     mask: Any = None,
     cautious_decay: bool = False,
     layout: Layout | None = None,
-    kahan: bool = False,
+    kahan: bool | None = None,
     state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Return Lamb as an Optax optimizer: `p ← p - η·(‖p‖/‖u‖)·u`, with `u = m̂/(√v̂ + ε) + λp`.
@@ -286,7 +286,7 @@ def lamb(
         mask: What decays: a tree of flags, a function that makes one, or a selector.
         cautious_decay: Whether only those elements decay that the step also moves toward 0.
         layout: How the tree maps to logical tensors.
-        kahan: Whether 16-bit parameters keep what rounding takes from each update.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
         state_dtype: The dtype of the state. By default it is float32, or float64 for float64
             parameters.
 

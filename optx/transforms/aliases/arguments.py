@@ -39,7 +39,7 @@ class Options(NamedTuple):
     mask: Any
     cautious_decay: bool
     layout: Layout | None
-    kahan: bool
+    kahan: bool | None
     state_dtype: Any
     peak_lr: Scalar | None = None
 

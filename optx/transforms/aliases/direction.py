@@ -35,7 +35,7 @@ def scale_by(
         ...     optax.scale_by_learning_rate(1e-4),
         ... )
     """
-    recipe = Recipe([Group(algorithm)], constant(1.0))
+    recipe = Recipe([Group(algorithm)], constant(1.0), kahan=False)
     if not algorithm.has_direction:
         raise OptxError(
             f"{algorithm} has no direction apart from its learning rate, so scale_by cannot run "

@@ -27,7 +27,7 @@ def lion(
     mask: Any = None,
     cautious_decay: bool = False,
     layout: Layout | None = None,
-    kahan: bool = False,
+    kahan: bool | None = None,
     state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Return Lion as an Optax optimizer: `p ← p(1 - ηλ) - η·sign(β₁m + (1 - β₁)g)`.
@@ -43,7 +43,7 @@ def lion(
         mask: What decays: a tree of flags, a function that makes one, or a selector.
         cautious_decay: Whether only those elements decay that the step also moves toward 0.
         layout: How the tree maps to logical tensors.
-        kahan: Whether 16-bit parameters keep what rounding takes from each update.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
         state_dtype: The dtype of the state. By default it is float32, or float64 for float64
             parameters.
 

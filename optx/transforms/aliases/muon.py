@@ -47,13 +47,14 @@ def muon(
     ns_coefficients: Coefficients = COEFFICIENTS,
     adjust_lr: str = "original",
     form: str = "torch",
+    as_stored: bool = False,
     where: Selector | None = None,
     rest: Algorithm = _ADAMW,
     peak_lr: Scalar | None = None,
     mask: Any = None,
     cautious_decay: bool = False,
     layout: Layout | None = None,
-    kahan: bool = False,
+    kahan: bool | None = None,
     state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Return an Optax optimizer that gives matrices Muon, and the other tensors `rest`.
@@ -73,6 +74,7 @@ def muon(
         adjust_lr: `k` is `√max(1, rows/cols)` for `"original"`, and `0.2·√max(rows, cols)` for
             `"match_rms_adamw"`.
         form: `"torch"`, `"sum"` or `"optax"`, as in `optx.Muon`.
+        as_stored: Whether every tensor is one matrix whose rows are its first axis in torch.
         where: What Muon takes. By default, whatever has two or more dimensions and is no embedding,
             norm weight or bias.
         rest: The algorithm for everything else.
@@ -81,7 +83,7 @@ def muon(
         mask: What decays: a tree of flags, a function that makes one, or a selector.
         cautious_decay: Whether only those elements decay that the step also moves toward 0.
         layout: How the tree maps to logical tensors.
-        kahan: Whether 16-bit parameters keep what rounding takes from each update.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
         state_dtype: The dtype of the state. By default it is float32, or float64 for float64
             parameters.
 
@@ -101,6 +103,7 @@ def muon(
         ns_coefficients=ns_coefficients,
         adjust_lr=adjust_lr,
         form=form,
+        as_stored=as_stored,
     )
     assert isinstance(algorithm, Muon)
     has_own_length = isinstance(algorithm.ns_coefficients[0], tuple)

@@ -32,7 +32,7 @@ def sgd(
     mask: Any = None,
     cautious_decay: bool = False,
     layout: Layout | None = None,
-    kahan: bool = False,
+    kahan: bool | None = None,
     state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Return SGD as an Optax optimizer: `b ← μb + (1 - d)(g + λp)`, and `p ← p - ηb`.
@@ -54,7 +54,7 @@ def sgd(
         mask: What decays: a tree of flags, a function that makes one, or a selector.
         cautious_decay: Whether only those elements decay that the step also moves toward 0.
         layout: How the tree maps to logical tensors.
-        kahan: Whether 16-bit parameters keep what rounding takes from each update.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
         state_dtype: The dtype of the state. By default it is float32, or float64 for float64
             parameters.
 

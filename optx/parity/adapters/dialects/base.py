@@ -11,6 +11,7 @@ import torch
 
 from optx.spec.algorithms import Algorithm, Slot, running
 from optx.spec.algorithms.base import Shape
+from optx.spec.tensors import Form
 from optx_torch.parallel import shards
 
 Group = dict[str, Any]
@@ -29,9 +30,11 @@ class Dialect(ABC):
         group: The group, live or from a checkpoint.
         optimizer: Its optimizer, or `None` for a checkpoint.
         counts_steps: Whether the optimizer keeps a count.
+        tensor_form: How its Muon reads a tensor. Others' know no modules, and see one matrix.
     """
 
     counts_steps = True
+    tensor_form: Form = "convolution"
 
     def __init__(self, group: Group, optimizer: Any) -> None:
         self.group, self.optimizer = group, optimizer
@@ -43,6 +46,10 @@ class Dialect(ABC):
     @functools.cached_property
     def algorithm(self) -> Algorithm:
         return self.read_algorithm()
+
+    def for_tensor(self, p: torch.Tensor) -> "Dialect":
+        """The dialect for one of the group's parameters."""
+        return self
 
     def rate(self) -> float:
         return float(self.group["lr"])

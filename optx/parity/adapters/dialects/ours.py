@@ -1,5 +1,8 @@
 """`optx_torch`'s optimizer, which runs every registered algorithm."""
 
+import copy
+import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +14,9 @@ from optx.spec.algorithms import Algorithm
 from optx.spec.algorithms.base import Shape
 from optx.spec.recipe import Group as RecipeGroup
 from optx.spec.recipe import Recipe
-from optx_torch.groups import UPDATES_KEY, VERSION_KEY, from_settings, to_settings
+from optx.spec.tensors import Form
+from optx_torch.checkpoint import UPDATES_KEY
+from optx_torch.groups import VERSION_KEY, from_settings, names_of, to_settings
 from optx_torch.state import stored_slots
 
 
@@ -27,7 +32,18 @@ class Ours(Dialect):
 
     def count(self, state: State, shape: Shape) -> int | None:
         start, age = int(self.group.get("start_step", 0)), int(state.get("step", 0))
-        return start + age if age else min(start, int(self.group.get(UPDATES_KEY, 0)))
+        made = self.optimizer._clock.updates if self.optimizer else self.group.get(UPDATES_KEY, 0)
+        return start + age if age > 0 else min(start, int(made))
+
+    def for_tensor(self, p: torch.Tensor) -> Dialect:
+        form = self.optimizer._members.form(self._names[p])
+        own = copy.copy(self)
+        own.tensor_form = form
+        return own
+
+    @functools.cached_property
+    def _names(self) -> dict[torch.Tensor, str]:
+        return dict(zip(self.group["params"], names_of(self.group), strict=True))
 
     def dtypes(self, p: torch.Tensor) -> dict[str, torch.dtype]:
         slots = stored_slots(self.optimizer.recipe, self.algorithm, p)
@@ -48,13 +64,21 @@ class Ours(Dialect):
             optimizer, _ = optx_torch.build(Recipe([rule], schedules.constant(1.0)), holder)
             kept = ("lr", "peak_lr", "weight_decay", "cautious_decay")
             optimizer.param_groups[0].update({key: group[key] for key in kept if key in group})
-            optimizer.state[p] = state
+            optimizer.state[p], optimizer._is_checked = state, True
+            tensors = optimizer._members.watch.tensors
+            tensors["probe"] = replace(
+                tensors["probe"],
+                is_convolution=self.tensor_form == "convolution",
+                fan_in_first=self.tensor_form == "inputs first",
+            )
             optimizer.step()
 
 
-def reference(algorithm: Algorithm) -> Ours:
+def reference(algorithm: Algorithm, form: Form) -> Ours:
     """Our own mathematics for an algorithm, at a rate of 1 and without decay."""
-    return Ours(to_settings(algorithm) | {"lr": 1.0, "peak_lr": 1.0, "weight_decay": 0.0}, None)
+    own = Ours(to_settings(algorithm) | {"lr": 1.0, "peak_lr": 1.0, "weight_decay": 0.0}, None)
+    own.tensor_form = form
+    return own
 
 
 def recognise(group: Group, optimizer: Any) -> Dialect | None:

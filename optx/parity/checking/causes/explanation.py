@@ -26,7 +26,6 @@ from optx.parity.fitting.observed import Observed
 from optx.parity.fitting.other_rules import MuonInParts
 from optx.parity.fitting.replay import DECAY, Fit
 from optx.spec.algorithms import Muon
-from optx.spec.algorithms.newton_schulz import matrix_shape
 
 LeftOut = tuple[bool, bool]
 """Whether Adam lacks the bias correction of the first and of the second moment."""
@@ -82,7 +81,7 @@ def compare_fits(torch: Fit, jax: Fit, seen: Observed, context: Context) -> Expl
     if scale := scale_difference(torch, jax):
         found.differences.append(scale)
         return found
-    rates = [fit.rates * _muons_factor(fit, seen.shape) for fit in (torch, jax)]
+    rates = [fit.rates * _muons_factor(fit, seen) for fit in (torch, jax)]
     if kin == "Adam" and ratio(rates[1], rates[0], tolerance) is None:
         rates, found.left_out = _without_corrections((torch, jax), rates, tolerance)
     corrects_alike = found.left_out[0] == found.left_out[1]
@@ -102,7 +101,7 @@ def compare_fits(torch: Fit, jax: Fit, seen: Observed, context: Context) -> Expl
         unit = ratio(rates[0], declared[: torch.steps], tolerances.FITTED * tolerance) or 1.0
     rates = [own / unit for own in rates]
     if kin == "Muon" and (
-        factor := factor_difference(seen.shape, shares, rates, unit, context.common, tolerance)
+        factor := factor_difference(seen, shares, rates, unit, context.common, tolerance)
     ):
         found.differences.append(factor[0])
         rates[1] = rates[1] / factor[1]
@@ -122,10 +121,10 @@ def compare_fits(torch: Fit, jax: Fit, seen: Observed, context: Context) -> Expl
     return found
 
 
-def _muons_factor(fit: Fit, shape: tuple[int, ...]) -> float:
+def _muons_factor(fit: Fit, seen: Observed) -> float:
     """A fit cannot tell it from the rate, so it counts as part of that until `muon` does."""
     if isinstance(fit.algorithm, Muon) and not isinstance(fit.algorithm, MuonInParts):
-        return fit.algorithm.factor(*matrix_shape(shape))
+        return fit.algorithm._factor_for(seen.shape, seen.form)
     return 1.0
 
 

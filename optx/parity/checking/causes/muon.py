@@ -4,13 +4,14 @@ from optx.parity.arrays import Array
 from optx.parity.checking.causes import tolerances
 from optx.parity.checking.causes.curves import ratio
 from optx.parity.checking.causes.findings import Difference, rounded
+from optx.parity.fitting.observed import Observed
 from optx.spec.algorithms import Muon
 from optx.spec.algorithms.muon import ADJUSTMENTS
-from optx.spec.algorithms.newton_schulz import matrix_shape
+from optx.spec.algorithms.newton_schulz import matrices
 
 
 def factor_difference(
-    shape: tuple[int, ...],
+    seen: Observed,
     shares: list[Array],
     rates: list[Array],
     unit: float,
@@ -28,7 +29,8 @@ def factor_difference(
     if any(rate and abs(overall / rate - 1) <= tolerance for rate in (common, by_decay)):
         return None
     own = overall / (common or 1.0)
-    rows, cols = matrix_shape(shape)
+    _, rows, cols = matrices(seen.shape, seen.form)
+    rows, cols = (cols, rows) if seen.form == "inputs first" else (rows, cols)
     formulas = {
         "√max(1, rows/cols)": Muon().factor(rows, cols),
         "0.2·√max(rows, cols)": Muon(adjust_lr="match_rms_adamw").factor(rows, cols),
@@ -48,4 +50,6 @@ def factor_difference(
     fix = f"Scale Muon's update by {a}."
     if adjust_lr := dict(zip(formulas, ADJUSTMENTS, strict=False)).get(a):
         fix = f"Use optx.muon(adjust_lr={adjust_lr!r}), which sees the tensor as torch stores it."
+    elif a == "√max(1, cols/rows)" and seen.form == "inputs first":
+        fix = "Use optx.muon(as_stored=True), which takes the first axis for the rows."
     return Difference("muon_scale", "", sentence, rounded(unit), rounded(unit * own), fix), own

@@ -113,7 +113,7 @@ def warm_up_ahead(side: TorchSide, steps: int) -> float:
     rates = [0.0]
     with contextlib.suppress(UserCodeError), Widening():  # The schedule may end sooner.
         for step in range(_LOOK_AHEAD if setup.schedulers else 0):
-            setup.schedule(step)
+            setup.schedule_without_updates(step)
             rates.append(max(np.nan_to_num(setup.rates()), default=0.0))
     opening = max(rates[: steps + 1])
     return max(rates) / opening if opening else 1.0

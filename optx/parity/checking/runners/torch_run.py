@@ -110,8 +110,10 @@ class TorchRun:
                     p.grad = views[index][name][row] if p.requires_grad else None
             for name, (p, factor) in self._norm_carriers.items():
                 p.grad = views[0][name][row] * factor if p.requires_grad else None
+            # Ours shows the next rate after a step, and some others state theirs only in it.
+            ahead = self._setup.rates() if self._setup.ours else None
             self._update()
-            rates.append((self._setup.rates() + [math.nan] * width)[:width])
+            rates.append(((ahead or self._setup.rates()) + [math.nan] * width)[:width])
             for index, run in enumerate(self._runs):
                 for name, p in run.items():
                     values = p.detach().numpy()

@@ -20,6 +20,15 @@ class _LayerNorm(nn.Module):
     pass
 
 
+class _Convolution(nn.Module):
+    pass
+
+
+class Conv1D(nn.Module):
+    """GPT-2's name for a linear layer that stores its weight as (in, out)."""
+
+
+_BY_FORM = {"convolution": _Convolution, "inputs first": Conv1D}
 _MODULES = {"kernel": _Linear, "embedding": _Embedding, "scale": _LayerNorm}
 
 
@@ -28,7 +37,9 @@ def torch_twin(tensors: Iterable[Tensor]) -> nn.Module:
 
     def module_at(path: tuple[str, ...]) -> nn.Module:
         weight = by_path.get((*path, "weight"))
-        return _MODULES.get((weight and weight.role) or "", nn.Module)()
+        if weight is None:
+            return nn.Module()
+        return (_BY_FORM.get(weight.form) or _MODULES.get(weight.role or "", nn.Module))()
 
     modules = {(): module_at(())}
     for (*path, key), tensor in by_path.items():

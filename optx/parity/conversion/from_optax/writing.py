@@ -17,7 +17,6 @@ from optx.parity.fitting.replay import DECAY, GAIN, Fit
 from optx.parity.fitting.solving import short
 from optx.schedules import from_values
 from optx.spec.algorithms import Algorithm, Muon
-from optx.spec.algorithms.newton_schulz import matrix_shape
 from optx.spec.errors import OptxError, listing
 from optx.spec.recipe import Group, Recipe
 from optx.spec.schedule import Schedule
@@ -69,8 +68,9 @@ def with_muons_factor(trainings: Trainings, space: Space, adjust_lr: str) -> Tra
         fit = training.fit
         if not isinstance(fit.algorithm, Muon):
             return training
-        shape, other = matrix_shape(space.shape(name)), replace(fit.algorithm, adjust_lr=adjust_lr)
-        ratio = fit.algorithm.factor(*shape) / other.factor(*shape)
+        tensor = space.shape(name), space.form(name)
+        other = replace(fit.algorithm, adjust_lr=adjust_lr)
+        ratio = fit.algorithm._factor_for(*tensor) / other._factor_for(*tensor)
         settings = {**fit.settings, DECAY: fit.settings[DECAY] / ratio}
         fit = replace(fit, algorithm=other, rates=fit.rates * ratio, settings=settings)
         return replace(training, fit=fit)
