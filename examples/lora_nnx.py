@@ -12,7 +12,7 @@ STEPS = 60
 recipe = optx.Recipe(
     [
         optx.Group(optx.Muon(), where=optx.Name("lora_"), weight_decay=0.01),
-        optx.Group(optx.Frozen()),
+        optx.Group(optx.AdamW()),  # For whatever else is trained, such as a new head.
     ],
     optx.schedules.warmup_cosine(0.03, total_steps=STEPS, warmup_steps=5),
     clip_norm=1.0,
@@ -24,7 +24,7 @@ model = nnx.Sequential(
     jax.nn.gelu,
     nnx.LoRALinear(64, 16, lora_rank=4, rngs=rngs),
 )
-print(optx.explain(recipe, model))
+print(optx.explain(recipe, nnx.state(model, nnx.LoRAParam)))
 optimizer = nnx.Optimizer(model, optx.build(recipe), wrt=nnx.LoRAParam)
 x = jax.random.normal(jax.random.key(0), (32, 16))
 

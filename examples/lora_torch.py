@@ -11,7 +11,7 @@ STEPS = 60
 recipe = optx.Recipe(
     [
         optx.Group(optx.Muon(), where=optx.Name("lora_"), weight_decay=0.01),
-        optx.Group(optx.Frozen()),
+        optx.Group(optx.AdamW()),  # For whatever else is trained, such as a new head.
     ],
     optx.schedules.warmup_cosine(0.03, total_steps=STEPS, warmup_steps=5),
     clip_norm=1.0,

@@ -3,6 +3,7 @@
 Nothing here changes the optimizer.
 """
 
+import json
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -23,6 +24,7 @@ from optx_torch.groups import (
     write_settings,
 )
 from optx_torch.membership import Membership
+from optx_torch.parallel import flattened
 from optx_torch.state import RESIDUE_KEY, RESTARTED, ParameterState, Stored
 
 SettingsFrom = Literal["checkpoint", "recipe"] | None
@@ -38,37 +40,39 @@ UPDATES_KEY = "updates_done"
 class Record(NamedTuple):
     """What format 3 adds to a saved group.
 
-    It is saved as a plain tuple under `peak_lr`. torch.distributed.checkpoint asks a checkpoint
-    for every key that the optimizer has, so a key of its own would shut out the older formats.
+    It is saved as JSON under `peak_lr`. torch.distributed.checkpoint takes containers apart, and
+    asks a checkpoint for every key that the optimizer has, so a new key would shut out the older
+    formats.
     """
 
     peak_lr: float
     updates: int
     parameters: int
     """How many all the groups have, since a distributed checkpoint may be read in part."""
-    from_recipe: Sequence[tuple[str, Any]]
+    from_recipe: dict[str, Any]
     """The group's settings without any edit by hand."""
-    optional: Sequence[tuple[str, Any]]
+    optional: dict[str, Any]
     """Those of its settings that other groups may leave out, and so would not ask for."""
 
 
 def saved_group(group: ParamGroup, origin: Origin, updates: int, parameters: int) -> ParamGroup:
     """A group as it is saved, apart from its `params`."""
-    optional = tuple((key, group[key]) for key in omitted_defaults(group) if key in group)
-    record = Record(group["peak_lr"], updates, parameters, (*origin.settings.items(),), optional)
-    return group | {"param_names": list(names_of(group)), "peak_lr": tuple(record)}
+    optional = {key: group[key] for key in omitted_defaults(group) if key in group}
+    record = Record(group["peak_lr"], updates, parameters, origin.settings, optional)
+    packed = json.dumps(record._asdict(), default=repr, sort_keys=True)
+    return group | {"param_names": list(names_of(group)), "peak_lr": packed}
 
 
 def _record(saved: Mapping[str, Any]) -> Record | None:
     packed = saved.get("peak_lr")
-    return Record(*packed) if isinstance(packed, tuple | list) else None
+    return Record(**json.loads(packed)) if isinstance(packed, str) else None
 
 
 def unpacked(saved: Mapping[str, Any]) -> ParamGroup:
     """A saved group with the keys and values of a live one, and any count under `UPDATES_KEY`."""
     if record := _record(saved):
         own = {"peak_lr": record.peak_lr, UPDATES_KEY: record.updates}
-        return {**dict(record.optional), **saved, **own}
+        return {**record.optional, **saved, **own}
     return dict(saved)
 
 
@@ -152,6 +156,7 @@ def fit(
             key: {} if by_recipe else _edits(old, origin, rate, settings_from)
             for key, old in olds.items()
         }
+        starts = {key: unpacked(old).get("start_step", 0) for key, old in olds.items()}
         edits = next(iter(edits_by_group.values()), {})
         all_edits.append(edits)
         if settings_from is None and not all(map(_record, olds.values())):
@@ -167,7 +172,7 @@ def fit(
                 problem = f"saved with other settings than {names[0]}, which shares its group"
             if problem:
                 problems.setdefault(problem, []).append(name)
-            elif steps := _steps(state, unpacked(old), new, updates):
+            elif steps := _steps(state, starts[id(old)], new.get("start_step", 0), updates):
                 states[p] = {"step": steps, **_placed(p, state, slots, not by_recipe)}
     if found := _sentences(problems):
         raise OptxError(f"the optimizer state does not fit this model; {found}")
@@ -211,7 +216,7 @@ def _edits(
         base = ours | {key: values[key] for key in _on_curves(origin) if key in values}
         base |= {"lr": None} if is_edited else {}
     else:
-        base = _comparable(defaults | dict(record.from_recipe))
+        base = _comparable(defaults | record.from_recipe)
         if settings_from == "checkpoint":
             base |= {key: x for key, x in ours.items() if key not in _on_curves(origin)}
     return {key: x for key, x in values.items() if key not in base or x != base[key]}
@@ -236,10 +241,10 @@ def _doubts(edits: Mapping[str, Any], group: ParamGroup, origin: Origin) -> list
     ]
 
 
-def _steps(state: Mapping[str, Any], old: ParamGroup, new: ParamGroup, updates: int) -> int:
+def _steps(state: Mapping[str, Any], old_start: int, new_start: int, updates: int) -> int:
     """A parameter's own count. As in JAX, it runs from the `start_step` that holds now."""
     saved = int(state.get("step", 0))
-    before, now = (max(updates - group.get("start_step", 0), 0) for group in (old, new))
+    before, now = (max(updates - start, 0) for start in (old_start, new_start))
     steps = max(saved, 0) + now - before
     return steps if steps > 0 else RESTARTED if saved else 0
 
@@ -255,8 +260,8 @@ def _other_algorithm(group: ParamGroup, old: ParamGroup) -> str:
 def _misfit(
     p: torch.Tensor, state: Mapping[str, Any], slots: Mapping[str, Stored], may_have_residue: bool
 ) -> str:
-    if "step" not in state:  # FSDP1 hands a process no state for a parameter that it has none of.
-        return "saved without a step count" if p.numel() else ""
+    if "step" not in state:
+        return "" if flattened.is_elsewhere(p) else "saved without a step count"
     needed = {stored.key: stored.shape(p) for stored in slots.values()}
     held = {key: x for key, x in state.items() if key in needed or key == RESIDUE_KEY}
     if any(getattr(x, "shape", None) != needed.get(key, p.shape) for key, x in held.items()):

@@ -1,6 +1,7 @@
 """One real `Optimizer` that carries out a recipe."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -240,7 +241,9 @@ class RecipeOptimizer(torch.optim.Optimizer):
         grads = [zeros.get(p, p.grad) for p in params] if zeros else [p.grad for p in params]
         if self._missing_gradients == "zero":
             grads = [
-                torch.zeros_like(p) if g is None and p.requires_grad else g
+                torch.zeros_like(p)
+                if g is None and p.requires_grad and not flattened.is_elsewhere(p)
+                else g
                 for p, g in zip(params, grads, strict=True)
             ]
         states: list[Any] = list(map(self.state.get, params))
@@ -382,20 +385,18 @@ class RecipeOptimizer(torch.optim.Optimizer):
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
         self._follow_the_model()
-        members, states, groups = self._members, dict[int, ParameterState](), []
+        members, updates = self._members, self._clock.updates
+        total, keys = len(members.held()), itertools.count()
+        saved: dict[str, Any] = {"state": {}, "param_groups": []}
         for group in members.groups:
-            first = len(states)
-            for name, p in zip(names_of(group), group["params"], strict=True):
+            own = checkpoint.saved_group(group, members.origin(group), updates, total)
+            own["params"] = [next(keys) for _ in group["params"]]
+            saved["param_groups"].append(own)
+            for key, name, p in zip(own["params"], names_of(group), group["params"], strict=True):
                 if state := dict(self._state_of(name, p) or {}):
                     conform(name, p, state, self._stored(group, p))
-                states[len(states)] = state or self._template(group, p)
-            groups.append((group, list(range(first, len(states)))))
-        updates, total = self._clock.updates, len(states)
-        saved: dict[str, Any] = {"state": states}
-        saved["param_groups"] = [
-            checkpoint.saved_group(group, members.origin(group), updates, total) | {"params": keys}
-            for group, keys in groups
-        ]
+                if not flattened.is_elsewhere(p):
+                    saved["state"][key] = state or self._template(group, p)
         for after in self._optimizer_state_dict_post_hooks.values():
             saved = after(self, saved) or saved
         return saved

@@ -1,5 +1,6 @@
 """What earlier releases stored opens whole, and the run goes on as if it had never stopped."""
 
+import dataclasses
 import pickle
 from pathlib import Path
 
@@ -10,6 +11,9 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import optx
 import optx_torch
@@ -36,10 +40,13 @@ OPEN = Recipe(
 )
 
 
-@pytest.mark.parametrize(("version", "written"), [("v1", recipe_for(optx.Muon())), ("v2", OPEN)])
+@pytest.mark.parametrize(
+    ("version", "written"), [("v1", recipe_for(optx.Muon())), ("v2", OPEN), ("v3", OPEN)]
+)
 def test_what_each_version_stored_still_opens(version, written):
     recipe, gradients = Recipe.load(STORED / f"{version}_recipe.yaml"), SMALL.gradients(6)
-    assert recipe == written
+    # Compensation was off by default, and a stored recipe keeps the run that it stood for.
+    assert recipe == dataclasses.replace(written, kahan=None if version == "v3" else False)
     expected = SMALL.run_torch(recipe, gradients)
 
     model = SMALL.model()
@@ -74,7 +81,9 @@ def test_recipes_and_layouts_from_json_and_pickles():
     assert Recipe.load(STORED / "v1_kahan_recipe.json") == KAHAN
     stored = pickle.loads((STORED / "v1_recipes.pickle").read_bytes())
     assert stored["kahan"] == KAHAN
-    assert stored["presets"] == {case: preset(case) for case in PRESETS}
+    for case in PRESETS:
+        today, then = preset(case), stored["presets"][case]
+        assert then == dataclasses.replace(today, kahan=bool(today.kahan))
     assert stored["layout"] == transformer.LAYOUTS["scanned"]
     table = stored["table"]
     assert (table.schedule.curve(3).tolist(), table.notes) == ([0.1, 0.2, 0.05], ("a table",))
@@ -133,3 +142,122 @@ def test_kahan_residues_and_summed_momentum_in_jax(read):
         params = optax.apply_updates(params, updates)
     rounded, residues = SMALL.from_tree(params), SMALL.from_tree(state.residue)
     assert_goes_on({name: np.add(rounded[name], residues[name]) for name in rounded})
+
+
+COMPENSATED = recipe_for(optx.Muon(form="sum"))
+"""What a bfloat16 run without compensation gets from the same code today."""
+
+
+def assert_goes_on_with_compensation(halfway, exact_weights):
+    """From the stored weights on, nothing is lost, as it would be with a moment or a rate."""
+    gradients = [
+        {name: g.astype(jax.numpy.bfloat16).astype("float32") for name, g in grads.items()}
+        for grads in SMALL.gradients(6)
+    ]
+    model = SMALL.model()
+    optimizer, _ = optx_torch.build(COMPENSATED, model)
+    train(model, optimizer, gradients[:3])
+    model.load_state_dict({name: torch.tensor(x) for name, x in halfway.items()})
+    train(model, optimizer, gradients[3:])
+    errors = type(SMALL)(SMALL.kinds, halfway).errors(exact_weights, weights(model), 3, "float32")
+    assert max(errors.values()) < 1e-3
+
+
+def goes_on_in_torch(model, optimizer):
+    halfway = weights(model)
+    train(model, optimizer, SMALL.gradients(6)[3:])
+    residues = {n: optimizer.state[p]["kahan_comp"].numpy() for n, p in model.named_parameters()}
+    exact = {name: x + residues[name] for name, x in weights(model).items()}
+    assert_goes_on_with_compensation(halfway, exact)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_bfloat16_run_without_compensation_goes_on_with_it_in_torch():
+    model = SMALL.model("bfloat16")
+    parts = model, *optx_torch.build(COMPENSATED, model)
+    for part, state in zip(parts, torch.load(STORED / "v2_bfloat16_torch.pt"), strict=True):
+        part.load_state_dict(state)
+    goes_on_in_torch(*parts[:2])
+
+
+def load_distributed(name, model, optimizer, **options):
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=STORED / name, planner=dcp.DefaultLoadPlanner(**options))
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_distributed_checkpoints():
+    model = SMALL.model()
+    optimizer, _ = optx_torch.build(COMPENSATED, model)
+    load_distributed("v2_float64_distributed", model, optimizer)
+    train(model, optimizer, SMALL.gradients(6)[3:])
+    SMALL.assert_close(weights(model), SMALL.run_torch(COMPENSATED, SMALL.gradients(6)), 6)
+
+    model = SMALL.model("bfloat16")
+    optimizer, _ = optx_torch.build(COMPENSATED, model)
+    load_distributed("v2_bfloat16_distributed", model, optimizer, allow_partial_load=True)
+    goes_on_in_torch(model, optimizer)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: pickle.loads((STORED / "v2_bfloat16_jax.pickle").read_bytes()),
+        lambda: flax.serialization.msgpack_restore(
+            (STORED / "v2_bfloat16_jax.msgpack").read_bytes()
+        ).values(),
+    ],
+)
+def test_a_bfloat16_run_without_compensation_goes_on_with_it_in_jax(read):
+    tx, (params, state) = optx.build(COMPENSATED), read()
+    halfway, state = SMALL.from_tree(params), optx.migrate_state(state, tx, params)
+    for grads in SMALL.gradients(6)[3:]:
+        updates, state = tx.update(SMALL.tree("bfloat16", grads), state, params)
+        params = optax.apply_updates(params, updates)
+    rounded, residues = SMALL.from_tree(params), SMALL.from_tree(state.residue)
+    assert_goes_on_with_compensation(halfway, {n: rounded[n] + residues[n] for n in rounded})
+
+
+WARMING = optx.Recipe(
+    [optx.Group(optx.AdamW())], optx.schedules.warmup_linear(0.1, total_steps=200, warmup_steps=100)
+)
+
+
+def edited_from_state_dicts(order):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[0].requires_grad_(False)
+    parts = model, *optx_torch.build(WARMING, model)
+    saved = torch.load(STORED / "v2_edited_torch.pt")
+    with pytest.warns(UserWarning, match=r"eps=1\.0 \(was 1e-08\)"):
+        for index in order:
+            parts[index].load_state_dict(saved[index])
+    return parts
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: pickle.loads((STORED / "v2_torch_optimizer.pickle").read_bytes()),
+        lambda: edited_from_state_dicts((0, 1, 2)),
+        lambda: edited_from_state_dicts((2, 1, 0)),
+    ],
+)
+def test_a_run_with_an_edit_and_a_scheduler_ahead_of_its_optimizer_keeps_both(read):
+    model, optimizer, scheduler = read()
+    ones = {name: np.ones(p.shape) for name, p in model.requires_grad_().named_parameters()}
+    train(model, (optimizer, scheduler), [ones, ones])
+    assert scheduler.last_epoch == 15
+    # With ε = 1 a step is half of the rate, which is a thousandth of the step's number.
+    for layer, first in zip(model, (13, 10), strict=True):
+        torch.testing.assert_close(layer.weight, torch.full((3, 3), -sum(range(first, 15)) / 2000))
+
+
+def test_the_state_of_the_last_link():
+    tx, params = optax.chain(optax.sgd(2**-10), optx.kahan()), jax.numpy.ones(2, "bfloat16")
+    params, state = flax.serialization.from_bytes(
+        (params, tx.init(params)), (STORED / "v3_kahan_link.msgpack").read_bytes()
+    )
+    assert (params + state[1].residue).tolist() == [1 - 3 * 2**-10] * 2

@@ -44,6 +44,11 @@ def wrapper_of(p: torch.Tensor, shape: tuple[int, ...], in_model: bool) -> str |
     return None if in_model else DEEPSPEED
 
 
+def is_elsewhere(p: torch.Tensor) -> bool:
+    """Whether FSDP1 has left this process none of a parameter. It then expects no state for it."""
+    return getattr(p, "_fsdp_flattened", False) and not p.numel()
+
+
 def _handles(model: nn.Module) -> list[Any]:
     found = (vars(module).get("_handle") for _, module in modules(model))
     return [handle for handle in found if hasattr(handle, "flat_param")]

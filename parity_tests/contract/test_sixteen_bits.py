@@ -86,8 +86,8 @@ def test_kahan_after_stock_adamw_keeps_every_update_that_it_makes():
     owed = jax.lax.scan(step, stock.init(params), length=1000)[1].sum(0)
     tx = optax.chain(stock, optax.scale(0.5), optx.kahan())
     ended = ONES.run_jax(tx, filled([1] * 1000), "bfloat16")["mix.weight"]
-    print(ended, owed)
     np.testing.assert_allclose(ended, 1 + owed / 2, atol=3e-3)
+    np.testing.assert_allclose(ended, 0.85, atol=0.01)  # Optax keeps its moments in bfloat16.
 
 
 def test_kahan_leaves_wider_parameters_alone():

@@ -1,5 +1,7 @@
 """Under Muon, a layer's experts are a stack of matrices, and a convolution's kernel is one."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,7 +92,7 @@ def mixtral():
 def test_each_of_mixtrals_experts_is_one_matrix():
     model = mixtral()
     name = next(name for name, p in model.named_parameters() if p.shape == (4, 16, 24))
-    experts = nn.ParameterList(model.get_parameter(name).detach().clone())
+    experts = nn.ParameterList([x.clone() for x in model.get_parameter(name).detach()])
     grads = {n: np.random.default_rng(0).normal(size=p.shape) for n, p in model.named_parameters()}
     train(model, optx_torch.build(MUON, model), [grads])
     own = {str(i): g for i, g in enumerate(grads[name])}
@@ -141,10 +143,15 @@ def torch_experts(kind):
 @pytest.mark.parametrize("kind", ["apart", "whole", "fused"])
 def test_experts_under_vmap_in_scanned_blocks_pair_with_torchs_and_cross(kind):
     model, params = torch_experts(kind), jax.eval_shape(scanned_experts)
-    layout = parity.match(model, params)
+    fused = {"gate_up_proj": ("gate_proj", "up_proj")} if kind == "fused" else {}
+    layout = parity.match(model, params, layout=optx.Layout(fused=fused))
     assert not layout.unpaired
+    copied = parity.weights_to_flax(model, params, layout=layout)
+    by_value = parity.match(model, copied)
+    assert optx.explain(MUON, params, layout=by_value) == optx_torch.explain(MUON, model)
     tx = optx.build(MUON, layout=layout)
-    assert parity.check(model, lambda m: optx_torch.build(MUON, m), params, tx, total_steps=4).ok
+    make = functools.partial(optx_torch.build, MUON)
+    assert parity.check(model, make, params, tx, layout=layout, total_steps=4).ok
     there_and_back(model, lambda m: optx_torch.build(MUON, m), params, tx, layout, leg=2)
 
 

@@ -173,7 +173,7 @@ def test_a_run_that_resumes_from_weights_alone_begins_at_its_schedulers_step(win
 def test_a_stock_scheduler_on_a_recipe_with_a_curve_is_refused(attach):
     model, optimizer, _ = start()
     attach(optimizer)
-    with pytest.raises(optx.OptxError, match="stock scheduler.*constant"):
+    with pytest.raises(optx.OptxError, match=r"stock scheduler.*constant"):
         train(model, optimizer, GRADIENTS[:1])
     assert same_bits(model, TINY.model())
 

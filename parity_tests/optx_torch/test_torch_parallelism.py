@@ -1,5 +1,7 @@
 """FSDP1, pipeline stages and ranks that disagree, on four processes."""
 
+import copy
+import dataclasses
 import functools
 import re
 from types import SimpleNamespace
@@ -9,7 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    FullyShardedDataParallel,
+    ShardingStrategy,
+    StateDictType,
+    fully_shard,
+)
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -20,6 +28,7 @@ from parity_tests.support.processes import run_ranks
 
 RANKS = 4
 RATE = optx.schedules.constant(0.1)
+CURVE = optx.schedules.warmup_linear(0.1, total_steps=9)
 MATRICES = optx.Ndim(min=2)
 X = torch.linspace(-1, 2, 15, dtype=torch.float64).view(3, 5)
 
@@ -77,6 +86,92 @@ def under_fsdp1(recipe, build_first=False, norm_group=None, **options):
         return str(error)
     with FullyShardedDataParallel.summon_full_params(wrapped):
         return values(model)
+
+
+def resumed_under_fsdp1():
+    """Most ranks have no piece of most parameters."""
+
+    def start():
+        model = Model()
+        wrapped = FullyShardedDataParallel(
+            model, device_id=torch.device("cpu"), use_orig_params=True
+        )
+        return wrapped, optx_torch.build(
+            dataclasses.replace(FLAT_RECIPES["rank rule"], schedule=CURVE), wrapped
+        )[0]
+
+    def advance(wrapped, optimizer):
+        for _ in range(2):
+            wrapped(X).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        with FullyShardedDataParallel.summon_full_params(wrapped):
+            return values(wrapped)
+
+    first, second = start(), start()
+    halfway = advance(*first)
+    for wrapped, _ in first, second:
+        # Offloading from a CPU copies nothing, and FSDP1 then gathers all moments into one buffer.
+        FullyShardedDataParallel.set_state_dict_type(
+            wrapped,
+            StateDictType.FULL_STATE_DICT,
+            optim_state_dict_config=FullOptimStateDictConfig(offload_to_cpu=False),
+        )
+    saved = copy.deepcopy(FullyShardedDataParallel.optim_state_dict(*first))
+    with FullyShardedDataParallel.summon_full_params(second[0]):
+        for name, p in second[0].named_parameters():
+            p.data.copy_(halfway[name])
+    second[1].load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(*second, saved))
+    ends = advance(*first), advance(*second)
+    assert_same(
+        *(FullyShardedDataParallel.optim_state_dict(*run)["state"] for run in (first, second))
+    )
+    return ends
+
+
+def as_a_stage_without_a_group(rank):
+    """The stages have the same names and shapes."""
+    torch.manual_seed(rank)
+    model = nn.Linear(5, 5).double()
+    optimizer, _ = optx_torch.build(FLAT_RECIPES["clipping"], model)
+    before = values(model)
+    model(X).sum().backward()
+    with pytest.raises(optx.OptxError, match=r"trains other parameters.* norm_group"):
+        optimizer.step()
+    assert_same(values(model), before)
+
+
+def with_a_forward_pass_before_the_step(mesh):
+    """FSDP2 then leaves gathered copies in the model."""
+    model = fully_shard(Model(), mesh=mesh)
+    optimizer, _ = optx_torch.build(SHARDED, model)
+    model(X).backward()
+    with torch.no_grad():
+        model(X)
+    optimizer.state_dict()
+    optimizer.step()
+    model.reshard()
+    return values(model)
+
+
+def sharded_after_building(mesh):
+    model = Model()
+    optimizer, _ = optx_torch.build(SHARDED, model)
+    fully_shard(model, mesh=mesh)(X).backward()
+    optimizer.step()
+    return values(model)
+
+
+def experts_on_shards(mesh=None, placements=()):
+    torch.manual_seed(0)
+    model = nn.ParameterList(torch.randn(shape).double() for shape in [(6, 5, 7)] * 3 + [(3, 7, 5)])
+    for index, p in enumerate(model if mesh else ()):
+        model[index] = distribute_tensor(p.detach(), mesh, placements)
+    optimizer, _ = optx_torch.build(SHARDED, model)
+    for p in model:
+        p.grad = shards.copy_like(torch.randn(p.shape, dtype=p.dtype), p)
+    optimizer.step()
+    return values(model)
 
 
 def as_a_stage(rank, group, idle=None):
@@ -143,6 +238,8 @@ def work(rank, folder):
         )
     results["flat and built first"] = under_fsdp1(FLAT_RECIPES["uniform"], build_first=True)
     results["norm group"] = under_fsdp1(FLAT_RECIPES["clipping"], norm_group=mesh)
+    results["resumed"] = resumed_under_fsdp1()
+    results["changing"] = with_a_forward_pass_before_the_step(mesh), sharded_after_building(mesh)
     results["stage"] = as_a_stage(rank, dist.group.WORLD)
     results["idle stage"] = as_a_stage(rank, mesh, idle=2)
     results["lacking"] = lacking_a_gradient(rank, mesh, ranks_without=[0])
@@ -160,6 +257,15 @@ def work(rank, folder):
             with_tensor_parallelism(replicated),
         )
     ]
+    results["experts"] = [
+        *(experts_on_shards(mesh, [Shard(axis)]) for axis in range(3)),
+        experts_on_shards(replicated, [Shard(0), Shard(2)]),
+        experts_on_shards(replicated, [Replicate(), Shard(0)]),
+    ]
+    if rank == 1:  # It waits in vain for the others to step such an optimizer, and goes on.
+        results["one rank alone"] = stepped_alone(SHARDED)[0]
+    dist.barrier()
+    as_a_stage_without_a_group(rank)
     return results
 
 
@@ -176,13 +282,12 @@ def check_fsdp1(result):
     whole_tensors = {
         "muon": "FSDP1 flattens layers.0.weight.* Muon needs each tensor whole",
         "statistic": "StableAdamW needs each tensor whole",
-        "clipping": "clip_norm=0.1 would clip each piece by its own norm",
     }
     rules = "FSDP1 flattens layers.0.* rules then decide otherwise"
     refusals = {
-        "original": whole_tensors | {"rank rule": rules},
+        "original": whole_tensors,
         "flat": whole_tensors | {"rank rule": rules, "name rule": rules},
-        "built first": whole_tensors,
+        "built first": whole_tensors | {"clipping": "would clip each piece by its own norm"},
         "unsharded": {},
     }
     for way, refused in refusals.items():
@@ -191,7 +296,8 @@ def check_fsdp1(result):
                 assert re.search(refused[name], str(result[way, name])), (way, name)
             else:
                 assert_same(result[way, name], stepped_alone(flat)[0])
-    assert "left the model" in result["flat and built first"]
+    assert_same(result["flat and built first"], stepped_alone(FLAT_RECIPES["uniform"])[0])
+    assert_same(*result["resumed"])
     assert_same(result["norm group"], stepped_alone(FLAT_RECIPES["clipping"])[0])
 
 
@@ -218,7 +324,12 @@ def check_lacking_gradients(result):
 @pytest.mark.slow
 def test_four_ranks_take_one_processs_step_or_all_refuse(results):
     check_stages(results)
+    assert_same(results[1]["one rank alone"], stepped_alone(SHARDED)[0])
     for result in results:
+        for changed in result["changing"]:
+            assert_same(changed, stepped_alone(SHARDED)[0])
+        for sharded in result["experts"]:
+            assert_same(sharded, experts_on_shards())
         check_fsdp1(result)
         check_lacking_gradients(result)
         for sharded in result["muon"]:

@@ -146,7 +146,7 @@ def test_scanned_adapters_need_a_layout():
 def test_adapters_that_are_frozen_as_kernels_are_refused():
     frozen = optx.Group(optx.Frozen(), where=optx.Key("kernel"))
     params = {"kernel": jnp.ones((3, 3)), "lora_a": jnp.ones((3, 1)), "lora_b": jnp.ones((1, 3))}
-    with pytest.raises(optx.OptxError, match="freeze them too: lora_a.* lora_b"):
+    with pytest.raises(optx.OptxError, match=r"freeze them too: lora_a.* lora_b"):
         optx.build(optx.Recipe([frozen, optx.Group(optx.AdamW())], RATE)).init(params)
 
 
@@ -194,7 +194,7 @@ def test_explain_warns_of_an_output_head_under_muon(head):
 
 def test_float16_state_is_refused_when_either_optimizer_is_built():
     recipe = optx.Recipe([optx.Group(optx.AdamW())], RATE, state_dtype="float16")
-    with pytest.raises(optx.OptxError, match="float16.* use 'bfloat16'"):
+    with pytest.raises(optx.OptxError, match=r"float16.* use 'bfloat16'"):
         optx_torch.build(recipe, nn.Linear(2, 2))
-    with pytest.raises(optx.OptxError, match="float16.* use 'bfloat16'"):
+    with pytest.raises(optx.OptxError, match=r"float16.* use 'bfloat16'"):
         optx.build(recipe)

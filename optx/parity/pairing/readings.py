@@ -74,6 +74,9 @@ def conventional(leaf: Leaf, ndim: int, target: Tensor) -> list[axes.Merges]:
     if not leaf.is_kernel or ndim < 2:
         flatten = len(target.shape) == 1 and ndim > 1 and leaf.key in ("bias", "scale")
         return [(tuple(range(ndim)),) if flatten else axes.unchanged(ndim)]
+    if ndim == len(target.shape) == 3 and not target.is_convolution:
+        # Experts, which models store with either side first.
+        return [axes.conv(ndim), ((0,), (2,), (1,)), axes.unchanged(ndim)]
     if len(target.shape) != 2:
         return [axes.conv(ndim)]
     options = [axes.dense(ndim, inputs) for inputs in range(1, ndim)]
