@@ -81,7 +81,7 @@ def test_export_and_lr_with_names_that_look_like_markup_and_formulas():
                 "--model",
                 "parity_tests.support.commands:flax_params",
             ],
-            "optx.Layout(",
+            "Say which with layout=",
         ),
         (["check", "nothing.py"], "no such file"),
         (["demo", "--text", "nothing.txt"], "nothing.txt"),

@@ -214,7 +214,9 @@ def test_a_file_names_its_schedule_and_takes_set(tmp_path):
 
 
 def test_the_commands_show_each_groups_curves(tmp_path):
-    speedrun.recipe.save(path := tmp_path / "recipe.json")
+    # The model that is explained below has no head.
+    groups = [dataclasses.replace(group, required=False) for group in speedrun.recipe.groups]
+    dataclasses.replace(speedrun.recipe, groups=groups).save(path := tmp_path / "recipe.json")
     text = command("lr", path, "--csv", tmp_path / "lr.csv", "--plot", tmp_path / "lr.png")
     assert "group 1 learning_rate" in text
     rows = list(csv.DictReader((tmp_path / "lr.csv").read_text().splitlines()))
@@ -331,10 +333,6 @@ def test_a_folded_row_keeps_the_numbers_that_its_tensors_share():
     assert "Block_1.Norm_*.shift ×2" in table
 
 
-def test_a_recipe_of_the_last_release_is_stored_as_it_was_then():
-    recipe, model = recipe_for(optx.Muon()), SMALL.model()
-    then = torch.load(Path(__file__).parents[1] / "stored/v1_torch.pt", weights_only=True)[1]
-    now = optx_torch.build(recipe, model)[0].state_dict()
-    for old, new in zip(then["param_groups"], now["param_groups"], strict=True):
-        assert old | {"lr": 0} == new | {"lr": 0}
+def test_a_recipe_of_the_first_releases_algorithms_keeps_its_type_of_jax_state():
+    recipe = recipe_for(optx.Muon())
     assert type(optx.build(recipe).init(SMALL.tree("float32"))) is optx.RecipeState

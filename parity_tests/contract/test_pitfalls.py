@@ -54,11 +54,11 @@ def test_adamw_scale_without_bias_correction():
     assert after(AdamWScale(correct_bias=False), p=2, grads=[1], lr=0.1) == both(2 - step)
 
 
-def test_no_gradient_is_not_a_zero_gradient():
+def test_a_skipped_gradient_is_not_a_zero_gradient():
     assert after(AdamW(), p=1, grads=[1, 0], lr=0.1, wd=0.1) == both(0.814094, 1e-6)
     model = Twins({"w": "bare"}, {"w": np.ones(1)}).model()
     recipe = Recipe([Group(AdamW(), weight_decay=0.1)], schedules.constant(0.1))
-    optimizer, _ = optx_torch.build(recipe, model)
+    optimizer, _ = optx_torch.build(recipe, model, missing_gradients="skip")
     for gradient in (torch.ones_like(model.w), None):
         model.w.grad = gradient
         optimizer.step()

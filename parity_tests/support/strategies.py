@@ -65,7 +65,14 @@ muons = st.builds(
 
 def groups(algorithms, where):
     decays, scales = st.sampled_from([0.0, 0.01, 0.1]), st.sampled_from([1.0, 0.3])
-    return st.builds(optx.Group, algorithms, where=where, weight_decay=decays, lr_scale=scales)
+    return st.builds(
+        optx.Group,
+        algorithms,
+        where=where,
+        weight_decay=decays,
+        lr_scale=scales,
+        required=st.just(False),
+    )
 
 
 recipes = st.builds(

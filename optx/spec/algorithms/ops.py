@@ -24,7 +24,8 @@ class Ops:
     one over the whole tensor gives a scalar.
     """
 
-    def __init__(self, xp: Any = np, form: Form = "outputs first") -> None:
+    def __init__(self, xp: Any = np, form: Form = "convolution") -> None:
+        # Without a parameter to tell otherwise, a tensor is one matrix.
         self._xp, self._form = xp, form
 
     def sqrt(self, x: Array) -> Array:

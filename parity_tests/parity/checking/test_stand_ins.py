@@ -118,7 +118,7 @@ def stable(model):
 def test_a_recipe_is_read_from_a_model_of_any_size(make):
     with torch.device("meta"):
         model = torch.nn.Sequential(torch.nn.Linear(4096, 11_008), torch.nn.Linear(11_008, 4096))
-    recipe = recipe_from_torch(model, make, total_steps=40, clip_norm=1.0)
+    recipe = recipe_from_torch(model, make, total_steps=40, torch_clip_norm=1.0)
     assert (recipe.clip_norm, recipe.schedule.peak) == (1.0, LR)
 
 

@@ -214,7 +214,7 @@ def test_own_slots_schedules_and_late_starts_in_scanned_and_fused_tensors(x64, r
         optx.Group(optx.Frozen(), where=optx.Name(r"blocks\.1.*up")),
         optx.Group(Anchored(), where=optx.Name(r"blocks\.0.*up"), start_step=1),
         optx.Group(Anchored(), where=optx.Name(r"blocks\.1.*qkv"), start_step=4),
-        optx.Group(optx.SGD(ramp), where=optx.Name("head"), start_step=7),
+        optx.Group(optx.SGD(ramp), where=optx.Name("final_norm"), start_step=7),
         optx.Group(optx.Frozen()),
     ]
     recipe, model = optx.Recipe(groups, RATE), transformer.torch_model()

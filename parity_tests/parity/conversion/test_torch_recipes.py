@@ -138,14 +138,8 @@ def test_our_own_curves_need_no_length_and_stay_formulas():
     assert optx_torch.explain(recipe, SMALL.model()) == optx_torch.explain(original, SMALL.model())
 
 
-def test_two_clipping_limits_are_refused():
-    with pytest.raises(optx.OptxError, match="one setting"):
-        recipe_from_torch(SMALL.model(), ports.torch_adamw, clip_norm=1, torch_clip_norm=2)
-
-
-@pytest.mark.parametrize("keyword", ["torch_clip_norm", "clip_norm"])
-def test_clipping_in_the_loop_and_a_model_without_weights(keyword):
-    recipe = recipe_from_torch(SMALL.model(device="meta"), ports.torch_adamw, **{keyword: 0.5})
+def test_clipping_in_the_loop_and_a_model_without_weights():
+    recipe = recipe_from_torch(SMALL.model(device="meta"), ports.torch_adamw, torch_clip_norm=0.5)
     assert (recipe.clip_norm, recipe.clip_eps, recipe.schedule(10**6)) == (0.5, 1e-6, LR)
 
 
