@@ -8,6 +8,7 @@ from optx_torch.clock import Clock
 from optx_torch.groups import VERSION, VERSION_KEY, Origin, from_settings, settings_of
 from optx_torch.membership import Membership
 from optx_torch.model import bare
+from optx_torch.surroundings import Surroundings
 from optx_torch.watch import ModelWatch
 
 
@@ -49,8 +50,7 @@ def upgraded(old: dict[str, Any]) -> dict[str, Any]:
         "_grad_norm": old.get("_grad_norm", old.get("grad_norm")),
         "_settings_from": "recipe" if old.get("_settings_from") == "recipe" else None,
         "_missing_gradients": "zero",
-        "_norm_group": None,
-        "_wrapper": None,
+        "_surroundings": Surroundings(members),
     }
 
 

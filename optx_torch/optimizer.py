@@ -20,7 +20,6 @@ from optx_torch.groups import (
     ParamGroup,
     follow_curves,
     from_settings,
-    is_flattened,
     names_of,
     refuse_ignored_settings,
     settings_of,
@@ -33,13 +32,24 @@ from optx_torch.state import RESTARTED, ParameterState, States, Stored, conform,
 from optx_torch.step.bucketing import Members, make_buckets
 from optx_torch.step.buckets import Bucket
 from optx_torch.step.stepping import take_step
+from optx_torch.surroundings import Surroundings
 from optx_torch.watch import ModelWatch
 
 MissingGradients = Literal["zero", "skip"]
 
 _PICKLED = (
-    *("defaults", "state", "recipe", "learning_rate", "_members", "_clock", "_keys", "_applied"),
-    *("_grad_norm", "_settings_from", "_missing_gradients", "_norm_group", "_wrapper"),
+    "defaults",
+    "state",
+    "recipe",
+    "learning_rate",
+    "_members",
+    "_surroundings",
+    "_clock",
+    "_keys",
+    "_applied",
+    "_grad_norm",
+    "_settings_from",
+    "_missing_gradients",
 )
 
 
@@ -55,8 +65,6 @@ class RecipeOptimizer(torch.optim.Optimizer):
     """
 
     state: States
-    _is_checked = False
-    """Whether the trainer and the other processes have been found to fit the recipe."""
 
     def __init__(
         self,
@@ -73,23 +81,21 @@ class RecipeOptimizer(torch.optim.Optimizer):
         checks.optional(checks.one_of("checkpoint", "recipe"))("settings_from", settings_from)
         checks.choice("missing_gradients", missing_gradients, ("zero", "skip"))
         self._settings_from, self._missing_gradients = settings_from, missing_gradients
-        self._norm_group = ranks.process_group(norm_group)
         self._clock = Clock()
         self._grad_norm = torch.zeros(())
         self._applied: dict[int, tuple[float, dict[str, float]]] = {}
         """By the position of a group in the recipe, its last rate and scheduled settings."""
         self._keys: dict[str, torch.Tensor] = {}
         """By name, the tensor under which `state` has a parameter. Sharding replaces tensors."""
-        self._wrapper: str | None = None
-        """Who hands the optimizer flat pieces of tensors, if anyone."""
 
         self._members = Membership(recipe, ModelWatch(model, roles))
+        stages = ranks.process_group(norm_group)
+        self._surroundings = Surroundings(self._members, stages)
         described = self._members.watch.describe()
-        if recipe.layer_decay and self._norm_group is not None:
-            tensors = list(described.values())
-            self._members.other_stages = ranks.other_stages(tensors, self._norm_group)
+        if recipe.layer_decay and stages is not None:
+            self._members.other_stages = ranks.other_stages(list(described.values()), stages)
         if flattened.check_fsdp1(recipe, model, described, roles):
-            self._note_wrapper(flattened.FSDP1)
+            self._surroundings.note_wrapper(flattened.FSDP1)
         self._members.start(described)
 
         groups = self._members.groups
@@ -191,7 +197,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._is_checked or not callers.is_allocating_state():
+        if self._surroundings.is_checked or not callers.is_allocating_state():
             with torch.no_grad():
                 self._update()
         return loss
@@ -199,8 +205,8 @@ class RecipeOptimizer(torch.optim.Optimizer):
     def _update(self) -> None:
         self._follow_the_model()
         groups = [group for group in self._members.groups if group["params"]]
-        self._check(groups)
-        is_in_pieces = self._wrapper == flattened.DEEPSPEED
+        self._surroundings.check(self, groups)
+        is_in_pieces, norm_group = self._surroundings.steps_in_pieces, self._surroundings.norm_group
         pieces = [id(p) for group in groups for p in group["params"]] if is_in_pieces else []
         update = self._clock.number_of_update(pieces)
         self._follow_curves(update, groups)
@@ -208,9 +214,9 @@ class RecipeOptimizer(torch.optim.Optimizer):
         self.state.stop_borrowing()
         buckets = list(self._buckets(groups, update))
         norm = None
-        if self._norm_group is not None and not is_in_pieces:
+        if norm_group is not None and not is_in_pieces:
             like = groups[0]["params"][0]
-            norm = self._grad_norm = ranks.norm_over_stages(buckets, like, self._norm_group)
+            norm = self._grad_norm = ranks.norm_over_stages(buckets, like, norm_group)
         if buckets:
             limit = None if is_in_pieces else self.recipe.clip_norm  # DeepSpeed has clipped.
             self._grad_norm = take_step(buckets, limit, self.recipe.clip_eps, norm)
@@ -250,11 +256,11 @@ class RecipeOptimizer(torch.optim.Optimizer):
         indices = [index for index, g in enumerate(grads) if g is not None]
         # Only now, in case the model was moved, cast or sharded since.
         if fresh := [i for i in indices if not states[i] or states[i].get("step", 0) <= 0]:
-            self._check_pieces(group, fresh)
+            self._surroundings.check_pieces(group, fresh)
         for index in fresh:
             name, p = names[index], params[index]
             state = self._state_of(name, p) or {"step": 0}
-            if self._wrapper != flattened.DEEPSPEED:  # Its pieces share their names.
+            if not self._surroundings.steps_in_pieces:  # Pieces share their names.
                 self.state.pop(self._keys.get(name, p), None)
                 self._keys[name] = p
             state["step"] = 0 if state["step"] == RESTARTED else state["step"]
@@ -262,79 +268,22 @@ class RecipeOptimizer(torch.optim.Optimizer):
         members = Members(names, params, grads, states, [p.shape for p in params])
         return members if len(indices) == len(params) else members.take(indices)
 
-    # What is refused before a step
-
-    def _check(self, groups: Sequence[ParamGroup]) -> None:
-        has_stock_scheduler = callers.has_stock_scheduler(self)
-        if not self._is_checked:
-            for group in groups:
-                self._check_pieces(group, range(len(group["params"])))
-            self._check_clipping()
-            has_stock_scheduler |= callers.accelerate_has_stock_scheduler()
-        if has_stock_scheduler and not all(
-            (origin.rate or self.recipe.schedule).is_constant
-            for origin in map(self._members.origin, groups)
-        ):
-            raise OptxError(
-                "a stock scheduler is attached, but the recipe has a learning-rate curve of its "
-                "own: give the recipe optx.schedules.constant, or leave the scheduler out"
-            )
-        self._is_checked = True
-
-    def _check_pieces(self, group: ParamGroup, indices: Sequence[int]) -> None:
-        if wrapper := self._members.wrapper_of(group, indices):
-            self._note_wrapper(wrapper)
-            # DeepSpeed steps one group at a time, and none may move if another is refused.
-            for name, origin in self._members.origins.items() if is_flattened(group) else ():
-                flattened.refuse_whole_tensor_algorithm(wrapper, origin.algorithm, [name])
-            algorithm = from_settings(group)
-            flattened.refuse_whole_tensor_algorithm(wrapper, algorithm, group["param_names"])
-
-    def _note_wrapper(self, wrapper: str) -> None:
-        model = self._members.watch.model
-        if wrapper == flattened.FSDP1 and self._norm_group is None:
-            self._norm_group = None if model is None else flattened.fsdp1_group(model)
-            if self._norm_group is None:
-                flattened.refuse_clipping(wrapper, self.recipe)
-        self._wrapper = wrapper
-
-    def _check_clipping(self) -> None:
-        recipe, is_in_pieces = self.recipe, self._wrapper == flattened.DEEPSPEED
-        if theirs := callers.clipping():
-            # DeepSpeed's pieces hold only what the optimizer has, and so nothing that is Frozen.
-            is_idle = any(group.start_step for group in recipe.groups)
-            is_idle |= bool(self._members.frozen) and not is_in_pieces
-            callers.refuse_other_clipping(
-                theirs, recipe, must_clip=is_in_pieces, has_idle_gradients=is_idle
-            )
-        elif is_in_pieces:
-            flattened.refuse_clipping("a wrapper", recipe)
-        if self._norm_group is None and self._wrapper is None:
-            if recipe.clip_norm is not None:
-                ranks.refuse_other_parts(self._members.held(), f"clip_norm={recipe.clip_norm}")
-            elif recipe.layer_decay:
-                ranks.refuse_other_parts(self._members.held(), "layer-wise decay")
-
     # Figures for logging
 
     @property
     def grad_norm(self) -> torch.Tensor:
         """The last gradients' global norm before clipping, as a tensor on their device."""
-        if not self._sees_all_gradients():
+        if not self._surroundings.shows_all_gradients:
             raise OptxError(
-                f"{self._wrapper} shows the optimizer only flat pieces of the gradients: ask it "
-                "for their norm"
+                f"{self._surroundings.wrapper} shows the optimizer only flat pieces of the "
+                "gradients: ask it for their norm"
             )
         return self._grad_norm
-
-    def _sees_all_gradients(self) -> bool:
-        is_summed = self._wrapper == flattened.FSDP1 and self._norm_group is not None
-        return self._wrapper is None or is_summed
 
     def metrics(self) -> dict[str, Any]:
         """The last step's figures for logging, under the names that `optx.metrics` gives them."""
         found: dict[str, Any] = {"learning_rate": self.learning_rate}
-        if self._sees_all_gradients():
+        if self._surroundings.shows_all_gradients:
             found["grad_norm"] = self._grad_norm
         for position, (rate, values) in self._applied.items():
             found[f"group{position}/learning_rate"] = rate * self.recipe.groups[position].lr_scale
@@ -356,7 +305,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
 
     def _state_of(self, name: str, p: torch.Tensor) -> ParameterState | None:
         """A parameter's state if it has taken a step, also under a tensor that `p` replaced."""
-        keys = [p] if self._wrapper == flattened.DEEPSPEED else [p, self._keys.get(name, p)]
+        keys = [p] if self._surroundings.steps_in_pieces else [p, self._keys.get(name, p)]
         states = (self.state.get(key, {}) for key in keys)
         return next((state for state in states if state.get("step")), None)
 

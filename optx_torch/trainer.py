@@ -72,6 +72,12 @@ class RecipeTrainer(transformers.Trainer):
             )
         config["gradient_clipping"] = plugin.gradient_clipping = limit
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Each call is a run from step 0, or from the checkpoint that it resumes."""
+        if self._recipe_optimizer is not None and self._recipe_optimizer._clock.updates:
+            self.optimizer = self.lr_scheduler = None
+        return super().train(*args, **kwargs)
+
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
             trained: Any = self.model if model is None else model

@@ -73,13 +73,16 @@ def describe_unflattened(model: nn.Module, roles: Roles | None) -> dict[torch.Te
 
 
 def fsdp1_group(model: nn.Module) -> Any:
-    """The processes over which FSDP1 shards all that the model trains, or `None`."""
+    """FSDP1's group, if it shards all that the model trains and has every process.
+
+    Any other processes could be replicas or pipeline stages, which only the user knows.
+    """
     handles = _sharding_handles(model)
     flats = [handle.flat_param for handle in handles]
     sharded = {p for flat in flats for p in flat._params or [flat]}
-    groups = {handle.process_group for handle in handles}
     is_whole = all(p in sharded for p in model.parameters() if p.requires_grad)
-    return groups.pop() if len(groups) == 1 and is_whole else None
+    has_all = all(handle.world_size == torch.distributed.get_world_size() for handle in handles)
+    return handles[0].process_group if handles and is_whole and has_all else None
 
 
 def check_fsdp1(

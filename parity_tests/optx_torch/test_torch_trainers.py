@@ -406,3 +406,10 @@ def test_the_recipe_trainer_logs_the_recipes_rate_under_layer_wise_decay(tmp_pat
     trainer.train()
     logged = [row["learning_rate"] for row in trainer.state.log_history if "learning_rate" in row]
     assert logged == pytest.approx(RECIPE.schedule.curve(3).tolist(), rel=1e-12)
+
+
+def test_a_second_run_of_the_recipe_trainer_starts_the_recipe_again(tmp_path):
+    trainer = trainer_for(RecipeTrainer, tmp_path, logging_steps=1)
+    for _ in range(2):
+        trainer.train()
+        assert trainer.state.log_history[0]["learning_rate"] == RECIPE.schedule(0)

@@ -64,7 +64,7 @@ class Ours(Dialect):
             optimizer, _ = optx_torch.build(Recipe([rule], schedules.constant(1.0)), holder)
             kept = ("lr", "peak_lr", "weight_decay", "cautious_decay")
             optimizer.param_groups[0].update({key: group[key] for key in kept if key in group})
-            optimizer.state[p], optimizer._is_checked = state, True
+            optimizer.state[p], optimizer._surroundings.is_checked = state, True
             tensors = optimizer._members.watch.tensors
             tensors["probe"] = replace(
                 tensors["probe"],

@@ -16,7 +16,7 @@ def set_up_for_the_cpu(make: MakeOptimizer, model: torch.nn.Module) -> Setup:
         setup = set_up(make, model)
     for optimizer in setup.ours:
         # A tensor that another one stands for gets no gradient. And this copy is in no trainer.
-        optimizer._missing_gradients, optimizer._is_checked = "skip", True
+        optimizer._missing_gradients, optimizer._surroundings.is_checked = "skip", True
     for group in setup.groups:
         for key in ("capturable", "triton"):  # They choose kernels that only a GPU has.
             if group.get(key):
