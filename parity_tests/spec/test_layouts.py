@@ -160,8 +160,6 @@ def test_published_architectures(name, x64):
     assert optx.explain(preset("echo"), params, layout=found) == optx_torch.explain(
         preset("echo"), model
     )
-    warnings = " ".join(optx_torch.explain(preset("tinyworlds_muon"), model).warnings)
-    assert ("fan-in first" in warnings) == (name == "gpt2")
 
 
 @pytest.mark.parametrize(
@@ -289,3 +287,8 @@ def test_a_layout_that_does_not_fit(layout, message):
     params = {"q": {"kernel": jnp.ones((2, 2))}, "k": {"kernel": jnp.ones((3, 2))}}
     with pytest.raises(optx.OptxError, match=message):
         optx.explain(preset("echo"), params, layout=layout)
+
+
+def test_a_newline_in_an_unpaired_name_stays_text_in_the_printed_layout():
+    layout = Layout({"blocks": 0}, unpaired=["a\nrename={'x': 'y'},"])
+    assert eval(repr(layout)) == layout

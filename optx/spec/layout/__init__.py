@@ -93,7 +93,7 @@ class Layout:
                     f"        {literal(key)}: {_source(value)}," for key, value in table.items()
                 ]
                 lines += [f"    {name}={{", *rows, "    },"]
-        lines += [f"    # not paired: {name}" for name in self.unpaired]
+        lines += [f"    # not paired: {x if x.isprintable() else repr(x)}" for x in self.unpaired]
         return "\n".join(["optx.Layout(", *lines, ")"]) if lines else "optx.Layout()"
 
 

@@ -91,12 +91,26 @@ class _Loop:
 
     @staticmethod
     def evaluate(graph: Graph, arguments: Sequence[Any]) -> list[Any]:
-        nodes = [x._replace(primitive=_Loop) if x.name == "scan" else x for x in graph.nodes]
+        nodes = [_Loop.in_place_of(x, graph) if x.name == "scan" else x for x in graph.nodes]
         return replace(graph, nodes=nodes).evaluate(arguments)
 
     @staticmethod
-    def bind(*inputs: Any, **params: Any) -> list[Any]:
-        body, fixed, carried = flatten(params["jaxpr"]), params["num_consts"], params["num_carry"]
+    def in_place_of(scan: Node, graph: Graph) -> Node:
+        """Releases of JAX record a scan's parts differently, but the shapes tell them in all."""
+        body = flatten(scan.params["jaxpr"])
+
+        def unstacked(outer: Sequence[int], inner: Sequence[int]) -> int:
+            pairs = zip(outer, inner, strict=True)
+            return sum(graph.types[a].shape == body.types[b].shape for a, b in pairs)
+
+        carried = unstacked(scan.outputs, body.outputs)
+        fixed = unstacked(scan.inputs, body.inputs) - carried
+        steps = range(scan.params["length"])[:: -1 if scan.params["reverse"] else 1]
+        params = {"body": body, "fixed": fixed, "carried": carried, "steps": steps}
+        return scan._replace(primitive=_Loop, params=params)
+
+    @staticmethod
+    def bind(*inputs: Any, body: Graph, fixed: int, carried: int, steps: range) -> list[Any]:
         constants, carry, stacks = (
             inputs[:fixed],
             inputs[fixed:][:carried],
@@ -104,7 +118,7 @@ class _Loop:
         )
         results: Sequence[Any] = carry
         rows = {}
-        for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
+        for i in steps:
             layer = [jax.lax.dynamic_index_in_dim(x, i, keepdims=False) for x in stacks]
             results = _Loop.evaluate(body, [*constants, *results[:carried], *layer])
             rows[i] = results[carried:]
