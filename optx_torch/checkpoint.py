@@ -35,6 +35,11 @@ Wanted = Callable[[ParamGroup, torch.Tensor], Mapping[str, Stored]]
 
 UPDATES_KEY = "updates_done"
 """Format 2 has the count under this key, but only in groups with a `start_step` or schedules."""
+_REGROUPED = (
+    "the saved run had other parameter groups, and a distributed checkpoint reads only those that "
+    "the optimizer has: load it with the saved run's recipe and add_param_group calls, and then "
+    "load that optimizer's state_dict() into the new one"
+)
 
 
 class Record(NamedTuple):
@@ -72,13 +77,19 @@ def unpacked(saved: Mapping[str, Any]) -> ParamGroup:
     """A saved group with the keys and values of a live one, and any count under `UPDATES_KEY`."""
     if record := _record(saved):
         own = {"peak_lr": record.peak_lr, UPDATES_KEY: record.updates}
-        return {**record.optional, **saved, **own}
+        # A distributed checkpoint is read over the optimizer's own groups, which may have more.
+        extra = omitted_defaults(saved).keys() - record.optional.keys()
+        return {**record.optional, **{k: x for k, x in saved.items() if k not in extra}, **own}
     return dict(saved)
 
 
 def recorded_updates(saved: Saved) -> int | None:
     """The count of updates. The older formats left it to the scheduler."""
-    return next((r.updates for group, _ in saved.values() if (r := _record(group))), None)
+    groups = {id(group): group for group, _ in saved.values()}.values()
+    counts = {record and record.updates for record in map(_record, groups)}
+    if len(counts) > 1:
+        raise OptxError(_REGROUPED)
+    return next(iter(counts), None)
 
 
 def updates_in_state(saved: Saved) -> int:
@@ -109,6 +120,8 @@ def by_name(state_dict: Mapping[str, Any], known: Sequence[str] = ()) -> Saved:
         check_version({}, "optimizer")
     saved, known_names = {}, set(known)
     for group in state_dict["param_groups"]:
+        if group.keys() == {"params"}:
+            raise OptxError(_REGROUPED)
         check_version(group, "optimizer")
         keys = group["params"]
         # A distributed checkpoint keys state by name already, and in its own order.
@@ -133,6 +146,14 @@ def refuse_partial_read(saved: Saved, waiting: Sequence[str]) -> None:
             f"the checkpoint trains {what}, but their state was not read: a distributed "
             "checkpoint reads only what requires gradients, so unfreeze them first"
         )
+
+
+def refuse_other_groups(saved: Saved) -> None:
+    """A parameter must not get the saved settings of a group that it was not in."""
+    groups = {id(group): group for group, _ in saved.values()}.values()
+    listed = {id(group): set(group.get("param_names", saved)) for group in groups}
+    if any(name not in listed[id(group)] for name, (group, _) in saved.items()):
+        raise OptxError(_REGROUPED)
 
 
 def fit(
@@ -215,6 +236,7 @@ def _edits(
         is_edited = rate.is_constant and values["lr"] != values["peak_lr"]
         base = ours | {key: values[key] for key in _on_curves(origin) if key in values}
         base |= {"lr": None} if is_edited else {}
+        base["initial_lr"] = values["peak_lr"]  # They wrote this too, where no scheduler had.
     else:
         base = _comparable(defaults | record.from_recipe)
         if settings_from == "checkpoint":
@@ -223,7 +245,7 @@ def _edits(
 
 
 def _on_curves(origin: Origin) -> Collection[str]:
-    return "lr", "initial_lr", "peak_lr", *origin.curves
+    return "lr", "peak_lr", *origin.curves
 
 
 def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,12 +14,18 @@ class Clock:
     updates: int = 0
     has_begun: bool = False
     """Whether a parameter has had a gradient, even one that `GradScaler` then threw away."""
+    has_old_gradients: bool = False
+    """Whether the gradients are still those from before the optimizer was built."""
     is_known: bool = False
     """Whether the count comes from updates, made here or saved with their count."""
     offered: int | None = None
     """The step that a scheduler was loaded with or brought to."""
     _pieces: set[int] = field(default_factory=set)
     """The flat tensors that the latest update has reached."""
+
+    def note_gradients(self, exist: bool) -> None:
+        self.has_old_gradients &= exist
+        self.has_begun |= exist and not self.has_old_gradients
 
     def go_to(self, updates: int) -> None:
         self.updates, self.is_known, self.offered, self._pieces = updates, True, None, set()

@@ -90,10 +90,10 @@ def _new_group(
         **to_settings(entry.algorithm),
         "weight_decay": decay(0) if isinstance(decay, Schedule) else decay,
         **{key: value for key, value in optional.items() if value},
-        "initial_lr": peak * checks.non_negative("lr_scale", scale),
         "lr_scale": entry.lr_scale,
     }
     origin = Origin(entry.group, entry.algorithm, entry.schedule, curves, None, settings_of(group))
+    scale = checks.non_negative("lr_scale", scale)
     group |= {**overrides, "lr_scale": scale, VERSION_KEY: VERSION, "param_names": []}
     follow_curves(group, origin, recipe, lambda curve: curve(updates))
     checks.non_negative("weight_decay", group["weight_decay"])

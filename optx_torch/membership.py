@@ -69,6 +69,19 @@ class Membership:
         if not self.groups:
             raise OptxError("the model has no parameter that the recipe trains")
 
+    def set_groups(self, groups: list[ParamGroup], updates: int) -> None:
+        """Lightning's `BaseFinetuning` resumes by putting back the groups that it had added."""
+        self.groups = groups
+        for group in groups:
+            names = group.get("param_names", ())
+            if names and set(names) <= set(self.waiting):
+                tensors = (replace(self.watch.tensors[name], trainable=True) for name in names)
+                members = dict(zip(group["params"], tensors, strict=True))
+                decisions = self._decide(members, self.watch.tensors.keys() - names)
+                for _, origin in sort_into_groups(self.recipe, decisions, {}, updates)[:1]:
+                    self.origins |= dict.fromkeys(names, origin._replace(kind=None))
+                self.waiting = [name for name in self.waiting if name not in names]
+
     def is_behind(self) -> bool:
         """Whether parameters were unfrozen, added or replaced since the model was last followed."""
         waiting = self.watch.parameters(self.waiting).values()

@@ -108,6 +108,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
         # The base class empties the groups and then adds each, and ours are made already.
         super().__init__([{"params": []}], defaults)
         self._members.groups, self.state = groups, States(self._template_of)
+        self._clock = Clock(has_old_gradients=self._has_gradients())
 
     # The groups
 
@@ -124,7 +125,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
 
     @param_groups.setter
     def param_groups(self, groups: list[ParamGroup]) -> None:
-        self._members.groups = groups
+        self._members.set_groups(groups, self._clock.updates)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters from outside the model, or give new ones settings of their own.
@@ -171,9 +172,11 @@ class RecipeOptimizer(torch.optim.Optimizer):
 
     def _has_begun(self) -> bool:
         if not self._clock.has_begun:
-            params = (p for group in self._members.groups for p in group["params"])
-            self._clock.has_begun = any(p.grad is not None for p in params)
+            self._clock.note_gradients(self._has_gradients())
         return self._clock.has_begun
+
+    def _has_gradients(self) -> bool:
+        return any(p.grad is not None for group in self._members.groups for p in group["params"])
 
     # The step
 
@@ -197,6 +200,8 @@ class RecipeOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+            if loss is None and not self._has_gradients():
+                return None  # This is how Lightning skips a batch.
         if self._surroundings.is_checked or not callers.is_allocating_state():
             with torch.no_grad():
                 self._update()
@@ -362,6 +367,8 @@ class RecipeOptimizer(torch.optim.Optimizer):
         saved = checkpoint.by_name(state_dict, list(members.held()))
         if members.waiting or self._settings_from != "recipe":
             checkpoint.refuse_partial_read(saved, members.waiting)
+        if self._settings_from != "recipe":
+            checkpoint.refuse_other_groups(saved)
         recorded = checkpoint.recorded_updates(saved)
         updates = checkpoint.updates_in_state(saved) if recorded is None else recorded
         with members.undone_on_error():

@@ -35,7 +35,7 @@ class RecipeScheduler(torch.optim.lr_scheduler.LRScheduler):
             raise checks.refuse("optimizer", optimizer, "one that optx_torch.build made")
         if schedule != self._ours.recipe.schedule:
             raise checks.refuse("schedule", schedule, "that of the optimizer's recipe")
-        self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+        self.base_lrs = [group["peak_lr"] for group in optimizer.param_groups]
         self._step_count = 1  # accelerate adds to it.
 
     @property

@@ -53,6 +53,7 @@ class RecipeTrainer(transformers.Trainer):
             raise OptxError("RecipeTrainer takes a recipe in place of an optimizer: pass only that")
         _refuse_optimizer_settings(self.args, recipe)
         self.args.max_grad_norm = 0.0
+        self.add_callback(_ResumeAtTheStep(self))
         if self.is_deepspeed_enabled:
             self._fit_deepspeed()
 
@@ -100,6 +101,18 @@ class RecipeTrainer(transformers.Trainer):
     def _get_learning_rate(self) -> float:
         """The recipe's rate at the last update, and not the first group's at the next."""
         return self._recipe_optimizer.learning_rate if self._recipe_optimizer else 0.0
+
+
+class _ResumeAtTheStep(transformers.TrainerCallback):
+    """A checkpoint from `save_only_model` has the step, but no optimizer to count from."""
+
+    def __init__(self, trainer: RecipeTrainer) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        optimizer = self._trainer._recipe_optimizer
+        if optimizer is not None and not optimizer._clock.updates:
+            optimizer._begin_at(state.global_step)
 
 
 def _refuse_optimizer_settings(arguments: transformers.TrainingArguments, recipe: Recipe) -> None:

@@ -22,7 +22,8 @@ def migrate_state(opt_state: Any, tx: optax.GradientTransformation, params: Any)
     """Return `opt_state` in the form of `tx.init(params)`, for a run whose optimizer has changed.
 
     Arrays that `tx` has gained, such as Kahan compensation, start afresh. None is dropped: one for
-    which `tx` has no place is an error.
+    which `tx` has no place is an error. The count of updates goes on, so give parameters that
+    begin to train a `start_step`, from which their bias correction then counts.
 
     Args:
         opt_state: The stored state, with its types or as the plain dicts of a checkpoint.

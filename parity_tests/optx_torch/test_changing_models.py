@@ -428,6 +428,48 @@ def test_a_distributed_checkpoint_that_skipped_unfrozen_state_is_refused(
     assert fresh.state[model[0].bias]["step"] == 1
 
 
+def through_a_distributed_checkpoint(model, optimizer, fresh, folder, **options):
+    options = StateDictOptions(**options)
+    state = get_optimizer_state_dict(model, optimizer, options=options)
+    if not options.full_state_dict:
+        dcp.save(state, checkpoint_id=folder)
+        state = get_optimizer_state_dict(model, fresh, options=options)
+        dcp.load(state, checkpoint_id=folder)
+    set_optimizer_state_dict(model, fresh, state, options=options)
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_a_distributed_checkpoint_with_a_group_that_was_not_added_again_is_refused(
+    tmp_path, flatten
+):
+    model = two_layers(freeze=True)
+    optimizer, _ = optx_torch.build(adamw(), model)
+    optimizer.add_param_group({"params": model[0].requires_grad_().parameters(), "lr": 0.001})
+    advance(model, optimizer)
+    fresh, _ = optx_torch.build(adamw(), model)
+    with pytest.raises(optx.OptxError, match="other parameter groups"):
+        through_a_distributed_checkpoint(
+            model, optimizer, fresh, tmp_path, flatten_optimizer_state_dict=flatten
+        )
+
+
+def test_a_full_distributed_state_takes_a_new_start_step_and_refuses_new_groups(tmp_path):
+    def faster(layer):
+        own = optx.Group(optx.AdamW(), where=optx.Key(layer), lr_scale=3)
+        return optx.Recipe([own, optx.Group(optx.AdamW())], constant(0.01))
+
+    def load(old, new):
+        model = two_layers().append(nn.Linear(3, 3))
+        optimizer, fresh = (optx_torch.build(recipe, model)[0] for recipe in (old, new))
+        advance(model, optimizer, steps=5)
+        through_a_distributed_checkpoint(model, optimizer, fresh, tmp_path, full_state_dict=True)
+        return fresh.state[model[0].bias]["step"]
+
+    assert load(adamw(), adamw(start_step=2)) == 3
+    with pytest.raises(optx.OptxError, match="other parameter groups"):
+        load(faster("2"), faster("0"))
+
+
 def test_loading_takes_no_second_copy_and_shares_nothing_that_is_still_in_use():
     model = two_layers()
     optimizer, _ = optx_torch.build(adamw(), model)

@@ -167,6 +167,14 @@ def test_a_run_that_resumes_from_weights_alone_begins_at_its_schedulers_step(win
     assert resumed[2].last_epoch == 503
 
 
+def test_gradients_from_before_the_optimizer_was_built_do_not_begin_the_run():
+    set_gradients(model := TINY.model(), GRADIENTS[0])
+    optimizer, scheduler = optx_torch.build(RECIPE, model)
+    optimizer.zero_grad()
+    step_500_times(scheduler)
+    assert scheduler.last_epoch == 500
+
+
 @pytest.mark.parametrize(
     "attach", [lambda o: lr_scheduler.StepLR(o, 5), lambda o: lr_scheduler.LambdaLR(o, float)]
 )

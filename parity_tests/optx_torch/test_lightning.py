@@ -66,3 +66,40 @@ def test_lightnings_default_of_one_scheduler_step_an_epoch_changes_nothing():
     assert fit(by_epoch, 2).optimizers[0].learning_rate == RECIPE.schedule(5)
     fit(by_step, 2)
     torch.testing.assert_close(by_epoch.state_dict(), by_step.state_dict(), rtol=0, atol=0)
+
+
+def test_a_batch_that_lightning_skips_is_no_update():
+    class Skipping(Regressor):
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx == 1 else super().training_step(batch)
+
+    plain, skipping = Regressor(), Skipping()
+    optimizer, _ = optx_torch.build(RECIPE, plain)
+    for batch in BATCHES[::2]:
+        plain.training_step(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    fit(skipping, 1)
+    torch.testing.assert_close(skipping.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_lightnings_fine_tuning_callback_resumes_after_it_has_added_a_group(tmp_path):
+    class Unfreezing(lightning.pytorch.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[0])
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.net[0], optimizer, lr=0.05)
+            if epoch > 1:  # Lightning freezes it again on resuming.
+                self.make_trainable(module.net[0])
+
+    class Tuned(Regressor):
+        def on_train_epoch_start(self):
+            pass
+
+    straight, resumed = Tuned(), Tuned()
+    fit(straight, 3, callbacks=[Unfreezing()])
+    fit(Tuned(), 2, callbacks=[Unfreezing()]).save_checkpoint(tmp_path / "last.ckpt")
+    fit(resumed, 3, tmp_path / "last.ckpt", callbacks=[Unfreezing()])
+    torch.testing.assert_close(resumed.state_dict(), straight.state_dict(), rtol=0, atol=0)

@@ -174,6 +174,7 @@ def test_the_rate_and_the_norm_can_be_logged():
     "make_scheduler",
     [
         lambda o: lr_scheduler.CosineAnnealingLR(o, 6),
+        lambda o: lr_scheduler.CyclicLR(o, 0.001, 0.1, step_size_up=2),
         lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=7),
         lambda o: transformers.get_linear_schedule_with_warmup(o, 2, 6),
     ],
@@ -348,7 +349,7 @@ def test_hugging_face_trainer_with_accumulation(tmp_path):
 
 def trainer_for(kind, folder, recipe=RECIPE, **options):
     arguments = transformers.TrainingArguments(
-        folder, use_cpu=True, disable_tqdm=True, save_strategy="no", **{"max_steps": 3} | options
+        folder, use_cpu=True, disable_tqdm=True, **{"max_steps": 3, "save_strategy": "no"} | options
     )
     model, data = language_model(layers=2), [{"input_ids": row, "labels": row} for row in TOKENS]
     if kind is RecipeTrainer:
@@ -413,3 +414,11 @@ def test_a_second_run_of_the_recipe_trainer_starts_the_recipe_again(tmp_path):
     for _ in range(2):
         trainer.train()
         assert trainer.state.log_history[0]["learning_rate"] == RECIPE.schedule(0)
+
+
+def test_the_recipe_trainer_resumes_a_checkpoint_of_the_model_alone_at_its_step(tmp_path):
+    options = {"save_strategy": "steps", "save_steps": 2, "save_only_model": True}
+    trainer_for(RecipeTrainer, tmp_path, **options).train()
+    trainer = trainer_for(RecipeTrainer, tmp_path, logging_steps=1)
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert trainer.state.log_history[-2]["learning_rate"] == RECIPE.schedule(2)
