@@ -418,7 +418,7 @@ def test_a_second_run_of_the_recipe_trainer_starts_the_recipe_again(tmp_path):
 
 def test_the_recipe_trainer_resumes_a_checkpoint_of_the_model_alone_at_its_step(tmp_path):
     options = {"save_strategy": "steps", "save_steps": 2, "save_only_model": True}
-    trainer_for(RecipeTrainer, tmp_path, **options).train()
+    trainer_for(RecipeTrainer, tmp_path, logging_steps=1, **options).train()
     trainer = trainer_for(RecipeTrainer, tmp_path, logging_steps=1)
     trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert trainer.state.log_history[-2]["learning_rate"] == RECIPE.schedule(2)
