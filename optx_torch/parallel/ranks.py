@@ -72,11 +72,11 @@ def refuse_other_parts(held: Mapping[str, torch.Tensor], setting: str) -> None:
 
 
 def _digest(held: Mapping[str, torch.Tensor]) -> str:
-    """Of the names and shapes, and of a few values of each tensor that is not sharded."""
+    """Of the names and shapes, and of a few values of each tensor that is not sharded or wrapped."""
     digest = hashlib.sha256()
     for name, p in held.items():
-        is_whole = shards.split_of(p) is None and not p.is_meta
-        sample = p.detach().flatten()[:8].tolist() if is_whole else None
+        is_plain = type(p.detach()) is torch.Tensor and not p.is_meta
+        sample = p.detach().flatten()[:8].tolist() if is_plain else None
         digest.update(repr((name, tuple(p.shape), sample)).encode())
     return digest.hexdigest()[:16]
 
