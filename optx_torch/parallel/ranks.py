@@ -72,7 +72,7 @@ def refuse_other_parts(held: Mapping[str, torch.Tensor], setting: str) -> None:
 
 
 def _digest(held: Mapping[str, torch.Tensor]) -> str:
-    """Of the names and shapes, and of a few values of each tensor that is not sharded or wrapped."""
+    """Of the names and shapes, and of a few values of each plain tensor."""
     digest = hashlib.sha256()
     for name, p in held.items():
         is_plain = type(p.detach()) is torch.Tensor and not p.is_meta
