@@ -83,9 +83,14 @@ def unpacked(saved: Mapping[str, Any]) -> ParamGroup:
     return dict(saved)
 
 
+def _groups(saved: Saved) -> Collection[ParamGroup]:
+    """Each saved group once."""
+    return {id(group): group for group, _ in saved.values()}.values()
+
+
 def recorded_updates(saved: Saved) -> int | None:
     """The count of updates. The older formats left it to the scheduler."""
-    groups = {id(group): group for group, _ in saved.values()}.values()
+    groups = _groups(saved)
     counts = {record and record.updates for record in map(_record, groups)}
     if len(counts) > 1:
         raise OptxError(_REGROUPED)
@@ -136,7 +141,7 @@ def by_name(state_dict: Mapping[str, Any], known: Sequence[str] = ()) -> Saved:
 
 
 def refuse_partial_read(saved: Saved, waiting: Sequence[str]) -> None:
-    groups = {id(group): group for group, _ in saved.values()}.values()
+    groups = _groups(saved)
     listed = {name for group in groups for name in group.get("param_names", ())}
     lost = [name for name in waiting if name in listed and name not in saved]
     total = max((record.parameters for record in map(_record, groups) if record), default=0)
@@ -150,7 +155,7 @@ def refuse_partial_read(saved: Saved, waiting: Sequence[str]) -> None:
 
 def refuse_other_groups(saved: Saved) -> None:
     """A parameter must not get the saved settings of a group that it was not in."""
-    groups = {id(group): group for group, _ in saved.values()}.values()
+    groups = _groups(saved)
     listed = {id(group): set(group.get("param_names", saved)) for group in groups}
     if any(name not in listed[id(group)] for name, (group, _) in saved.items()):
         raise OptxError(_REGROUPED)
@@ -182,8 +187,9 @@ def fit(
         all_edits.append(edits)
         if settings_from is None and not all(map(_record, olds.values())):
             doubts += _doubts(edits, group, origin)
-        new = dict(group) if by_recipe else group | _defaults(group)
-        write_settings(new, {} if by_recipe else origin.settings | edits)
+        new = dict(group)
+        if not by_recipe:
+            restore_settings(new, origin, edits)
         for name in filter(saved.__contains__, names):
             (old, state), p = saved[name], held[name]
             if not (problem := _other_algorithm(new, old)):
@@ -213,13 +219,10 @@ def _sentences(problems: Mapping[str, Sequence[str]]) -> str:
     return "; ".join(f"{what}: {listing(names)}" for what, names in problems.items() if names)
 
 
-def _defaults(group: ParamGroup) -> dict[str, Any]:
-    return {key: value for key, value in omitted_defaults(group).items() if key in group}
-
-
 def restore_settings(group: ParamGroup, origin: Origin, edits: Mapping[str, Any]) -> None:
     """Replace a group's edits with those that `fit` found."""
-    write_settings(group, _defaults(group) | origin.settings | dict(edits))
+    defaults = {key: value for key, value in omitted_defaults(group).items() if key in group}
+    write_settings(group, defaults | origin.settings | dict(edits))
 
 
 def _edits(

@@ -87,7 +87,7 @@ class Membership:
         waiting = self.watch.parameters(self.waiting).values()
         return self.watch.has_changed() or any(p.requires_grad for p in waiting)
 
-    def lacks_a_gradient(self) -> bool:
+    def newcomer_has_a_gradient(self) -> bool:
         """Whether the model has a gradient for a parameter that would join."""
         if not self.is_behind():
             return False
@@ -106,8 +106,10 @@ class Membership:
         Returns:
             The names that no longer stand for the parameter that they stood for.
         """
+        if not (also or self.is_behind()):
+            return set()
         watch, held = self.watch, self.held()
-        if not (also or self.is_behind()) or watch.is_in_a_pass(held):
+        if watch.is_in_a_pass(held):
             return set()
         now = watch.describe()
         if watch.model is not None:

@@ -118,7 +118,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
 
         `GradScaler` looks here for the gradients to unscale, before the step.
         """
-        if self._members.groups and self._members.lacks_a_gradient():
+        if self._members.groups and self._members.newcomer_has_a_gradient():
             self._follow_the_model()
         self._has_begun()
         return self._members.groups
