@@ -6,8 +6,8 @@ from typing import Any, cast
 
 import torch
 
-from optx.parity.adapters.dialects.base import RESIDUE_KEY, Dialect, Moments, State, scaled
-from optx.parity.adapters.torch_groups import dialect
+from optx.parity.adapters.torch_groups import identify_group
+from optx.parity.adapters.torch_optimizers import RESIDUE_KEY, GroupAdapter, Moments, State, scaled
 from optx.parity.adapters.torch_setup import real_optimizers
 from optx.parity.adapters.user_code import as_list
 from optx.spec import checks
@@ -23,7 +23,7 @@ class Member:
 
     name: str
     p: torch.Tensor
-    dialect: Dialect
+    adapter: GroupAdapter
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -31,24 +31,24 @@ class Member:
 
     @property
     def algorithm(self) -> Algorithm:
-        return self.dialect.algorithm
+        return self.adapter.algorithm
 
     @property
     def slots(self) -> Mapping[str, Slot]:
-        return self.dialect.slots(self.shape)
+        return self.adapter.slots(self.shape)
 
     @property
     def state(self) -> State:
-        return cast(State, self.dialect.optimizer.state.get(self.p, {}))
+        return cast(State, self.adapter.optimizer.state.get(self.p, {}))
 
     def moments(self, count: int) -> dict[str, torch.Tensor]:
-        return self.dialect.moments(self.state, self.shape, count)
+        return self.adapter.moments(self.state, self.shape, count)
 
     def state_from(self, moments: Moments, count: int, p: torch.Tensor) -> dict[str, Any]:
         """Its optimizer's own form of `moments`, for the parameter `p` or a copy of it."""
-        if not self.dialect.age(count):
-            return self.dialect.unstarted_state()
-        return self.dialect.state_from(moments, count, p, self.dialect.dtypes(self.p))
+        if not self.adapter.age(count):
+            return self.adapter.unstarted_state()
+        return self.adapter.state_from(moments, count, p, self.adapter.dtypes(self.p))
 
 
 def other_form(algorithm: Algorithm, slot: str) -> str | None:
@@ -75,7 +75,7 @@ def members(parameters: Mapping[str, torch.Tensor], optimizer: Any) -> dict[str,
     found: dict[str, Member] = {}
     for real in optimizers_in(optimizer):
         for group in real.param_groups:
-            dialect_of_group = dialect(group, real)
+            adapter_of_group = identify_group(group, real)
             for p in group["params"]:
                 if p not in names:
                     raise OptxError(
@@ -86,7 +86,7 @@ def members(parameters: Mapping[str, torch.Tensor], optimizer: Any) -> dict[str,
                         f"{names[p]} is in the optimizer twice, so it takes two steps at a time"
                     )
                 if p.requires_grad:
-                    found[names[p]] = Member(names[p], p, dialect_of_group.for_tensor(p))
+                    found[names[p]] = Member(names[p], p, adapter_of_group.for_tensor(p))
     return found
 
 
@@ -94,7 +94,7 @@ def unread_arrays(optimizer: Any, trained: Mapping[str, Member]) -> list[str]:
     """Name the arrays that a subclass or a wrapper keeps besides the algorithm's own."""
     names = []
     for member in trained.values():
-        known = {member.dialect.key(name, slot) for name, slot in member.slots.items()}
+        known = {member.adapter.key(name, slot) for name, slot in member.slots.items()}
         arrays = (key for key, x in member.state.items() if _is_array(x))
         names += [repr(key) for key in arrays if key not in (*known, RESIDUE_KEY)]
     inner = optimizers_in(optimizer)
@@ -118,11 +118,11 @@ def _holds_arrays(x: Any, seen: set[int]) -> bool:
 
 
 def common_count(
-    states: Mapping[str, tuple[Dialect, State, tuple[int, ...]]],
+    states: Mapping[str, tuple[GroupAdapter, State, tuple[int, ...]]],
     scheduler_steps: Sequence[int],
     step: int | None,
 ) -> int | None:
-    """The one count that JAX keeps, from each parameter's dialect, state and shape.
+    """The one count that JAX keeps, from each parameter's adapter, state and shape.
 
     `step` is what the user says that it is. The result is `None` where nothing keeps a count.
     """

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optx.parity.adapters.dialects.base import Moments
 from optx.parity.adapters.optax_state import Survey
+from optx.parity.adapters.torch_optimizers import Moments
 from optx.parity.adapters.torch_state import Member, in_other_form
 from optx.parity.arrays import Array, device_of, from_leaves, to_leaves, to_numpy, to_tensor
 from optx.parity.conversion import verification
@@ -110,7 +110,7 @@ class Crossing:
                     array, held_as = layers[tensor.name], places[slot].held_as
                     if (
                         member
-                        and member.dialect.age(self.count)
+                        and member.adapter.age(self.count)
                         and slot in (*member.slots, RESIDUE)
                     ):
                         x = to_tensor(array)

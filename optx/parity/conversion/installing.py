@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from optx.parity.adapters.dialects import ours
-from optx.parity.adapters.dialects.base import Moments
+from optx.parity.adapters.torch_optimizers import Moments, reference_adapter
 from optx.parity.adapters.torch_schedulers import moving, with_our_own
 from optx.parity.adapters.torch_state import Member, optimizers_in
 from optx.parity.conversion.verification import (
@@ -35,7 +34,7 @@ def at_step(
     optimizer: Any, scheduler: Any, trained: Mapping[str, Member], count: int
 ) -> AbstractContextManager[None]:
     """Bring the settings to those of update number `count`, unless the block raises."""
-    counts = {member.dialect.count(member.state, member.shape) for member in trained.values()}
+    counts = {member.adapter.count(member.state, member.shape) for member in trained.values()}
     made = max((n for n in counts if n is not None), default=None)
     if made is None:
         made = count if any(member.state for member in trained.values()) else 0
@@ -47,12 +46,12 @@ def verify(incoming: Incoming, count: int) -> None:
     """Each optimizer must make from its new state the step that the moments call for."""
     comparison = ProbeResult()
     for member, moments in incoming:
-        keeps_residue = RESIDUE in member.dialect.dtypes(member.p)
+        keeps_residue = RESIDUE in member.adapter.dtypes(member.p)
         if RESIDUE in moments and not keeps_residue and moments[RESIDUE].any():
             raise OptxError(
                 f"{member.name} has a Kahan residue that the torch optimizer would lose"
             )
-        if age := member.dialect.age(count):
+        if age := member.adapter.age(count):
             _probe(member, moments, count, age, comparison)
     comparison.raise_if_failed("The optimizer does not keep its state as its settings suggest")
 
@@ -62,7 +61,7 @@ def _probe(member: Member, moments: Moments, count: int, age: int, comparison: P
     start = torch.tensor(_PROBE_VALUE, device="cpu")
     g, reference = (
         probe_gradient(member, moments, member.p.numel()),
-        ours.reference(member.algorithm, member.dialect.tensor_form),
+        reference_adapter(member.algorithm, member.adapter.tensor_form),
     )
     p = working_copy(start, member.p)
     values = sampled(p)
@@ -70,15 +69,15 @@ def _probe(member: Member, moments: Moments, count: int, age: int, comparison: P
     expected = torch_probe(reference, p, g, state, age)
 
     p = working_copy(start, member.p)
-    settings = member.dialect.group_from(count) | {"lr": 1.0, "weight_decay": 0.0}
-    got = torch_probe(member.dialect, p, g, member.state_from(moments, count, p), count, **settings)
+    settings = member.adapter.group_from(count) | {"lr": 1.0, "weight_decay": 0.0}
+    got = torch_probe(member.adapter, p, g, member.state_from(moments, count, p), count, **settings)
     comparison.add(member.name, member, got, expected, values)
 
 
 def install(incoming: Incoming, count: int) -> None:
     for member, moments in incoming:
-        states = member.dialect.optimizer.state
+        states = member.adapter.optimizer.state
         states.pop(member.p, None)  # First, so that the old arrays are freed.
-        member.dialect.group.update(member.dialect.group_from(count))
+        member.adapter.group.update(member.adapter.group_from(count))
         if state := member.state_from(moments, count, member.p):
             states[member.p] = state

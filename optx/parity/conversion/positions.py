@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from optx.parity.adapters.dialects.base import Dialect
-from optx.parity.adapters.dialects.optimi import Optimi
-from optx.parity.adapters.torch_groups import dialect
+from optx.parity.adapters.torch_groups import identify_group
+from optx.parity.adapters.torch_optimizers import GroupAdapter, Optimi
 from optx.spec.errors import OptxError, listing
 from optx.spec.tensors import Tensor
 from optx_torch import RecipeOptimizer
@@ -25,9 +24,9 @@ def by_position(
     states = [[part["state"].get(key, {}) for key in group["params"]] for group in groups]
     if not groups:
         return {}
-    dialects = [dialect(group) for group in groups]
+    adapters = [identify_group(group) for group in groups]
     problem = ""
-    for order in _orders(groups, dialects, tensors, optimizer, trained):
+    for order in _orders(groups, adapters, tensors, optimizer, trained):
         if list(map(len, order)) != list(map(len, states)):
             problem = problem or (
                 f"its groups hold {list(map(len, states))} parameters, "
@@ -36,7 +35,7 @@ def by_position(
             continue
         rows = [
             row
-            for g, d, names, own in zip(groups, dialects, order, states, strict=True)
+            for g, d, names, own in zip(groups, adapters, order, states, strict=True)
             for row in zip(itertools.repeat(g), itertools.repeat(d), names, own)
         ]
         misfits = [
@@ -52,7 +51,7 @@ def by_position(
 
 def _orders(
     groups: Sequence[Mapping[str, Any]],
-    dialects: Sequence[Dialect],
+    adapters: Sequence[GroupAdapter],
     tensors: Mapping[str, Tensor],
     optimizer: RecipeOptimizer,
     trained: Mapping[str, Any],
@@ -64,7 +63,7 @@ def _orders(
     if all(isinstance(key, str) for group in groups for key in group["params"]):
         yield [list(group["params"]) for group in groups]
         return
-    kinds = {type(d.algorithm) for d in dialects}
+    kinds = {type(d.algorithm) for d in adapters}
     mine = [name for name in tensors if name in trained and type(trained[name].algorithm) in kinds]
     mine = mine or [name for name in tensors if name in trained]
     # flashT5, blt and an unfiltered ModernBERT hand frozen parameters to the optimizer too.
@@ -79,7 +78,7 @@ def _orders(
             yield [decay, spared] if decays[0] else [spared, decay]
         elif len(groups) == 2 and not any(decays):
             # With no decay to tell them apart: ModernBERT alone puts the spared group first.
-            is_optimi = isinstance(dialects[0], Optimi)
+            is_optimi = isinstance(adapters[0], Optimi)
             yield from [[decay, spared], [spared, decay]][:: -1 if is_optimi else 1]
         # A recipe from `recipe_from_torch` has the saved groups themselves.
         yield [

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import torch
 
-from optx.parity.adapters.dialects.ours import Ours
 from optx.parity.adapters.torch_model import skeleton
+from optx.parity.adapters.torch_optimizers import Ours
 from optx.parity.adapters.torch_setup import (
     MakeOptimizer,
     Setup,
@@ -202,7 +202,7 @@ def _multiple(rates: Array, curve: Array, first: int) -> float | None:
 
 def _group(timeline: Timeline, peak: float) -> Group:
     """All of a group but its rate, whose peak in the recipe is `peak`."""
-    first, own = next(iter(timeline.algorithms.values())), timeline.dialect
+    first, own = next(iter(timeline.algorithms.values())), timeline.adapter
     settings = {
         name: from_values(x) if isinstance(x, np.ndarray) else x
         for name, x in timeline.settings().items()
@@ -227,7 +227,7 @@ def _from_our_recipe(
     """The groups as they stand, since they may have been edited, with the recipe's own curves."""
     treatments = {}
     for timeline in timelines:
-        stated = timeline.dialect.group
+        stated = timeline.adapter.group
         for p in timeline.starts:
             entry = decide(recipe, tensors[p])
             own = entry.schedule if entry else None

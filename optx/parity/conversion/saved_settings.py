@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from optx.parity.adapters.dialects.base import Dialect
-from optx.parity.adapters.dialects.torch_optim import TorchAdam
+from optx.parity.adapters.torch_optimizers import GroupAdapter, TorchAdam
 from optx.parity.adapters.torch_schedulers import visiting, with_our_own
 from optx.parity.adapters.torch_state import Member
 from optx.spec.algorithms import Muon, running
@@ -19,7 +18,7 @@ _TOLERANCE = 1e-5
 
 
 def compare_settings(
-    saved: Mapping[str, Dialect],
+    saved: Mapping[str, GroupAdapter],
     trained: Mapping[str, Member],
     optimizer: RecipeOptimizer,
     scheduler: Any,
@@ -31,10 +30,10 @@ def compare_settings(
     """
     schedulers, readings = with_our_own(scheduler, [optimizer]), []
     with visiting(schedulers, count, optimizer.param_groups):
-        readings.append({name: _settings(m.dialect) for name, m in trained.items()})
+        readings.append({name: _settings(m.adapter) for name, m in trained.items()})
     # Most schedulers cannot go back.
     with suppress(OptxError), visiting(schedulers, max(count - 1, 0), optimizer.param_groups):
-        readings.append({name: _settings(m.dialect) for name, m in trained.items()})
+        readings.append({name: _settings(m.adapter) for name, m in trained.items()})
 
     changes: dict[str, list[str]] = {}
     for name, member in trained.items():
@@ -60,14 +59,14 @@ def compare_settings(
     return listing((f"{text} ({listing(names, 2)})" for text, names in changes.items()), 6)
 
 
-def _settings(dialect: Dialect) -> dict[str, Any]:
-    algorithm = dialect.read_algorithm()
+def _settings(adapter: GroupAdapter) -> dict[str, Any]:
+    algorithm = adapter.read_algorithm()
     settings = {f.name: getattr(algorithm, f.name) for f in dataclasses.fields(algorithm)}
     if isinstance(algorithm, Muon) and algorithm.form == "sum":
         settings["form"] = "torch"  # The same updates, and the momentum is converted.
-    if not (decay := dialect.weight_decay()):
+    if not (decay := adapter.weight_decay()):
         settings.pop("decay_by", None)
-    return settings | {"lr": dialect.rate(), "weight_decay": decay}
+    return settings | {"lr": adapter.rate(), "weight_decay": decay}
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from optx.parity.adapters.dialects.base import Dialect, Moments
-from optx.parity.adapters.torch_groups import dialect
+from optx.parity.adapters.torch_groups import identify_group
+from optx.parity.adapters.torch_optimizers import GroupAdapter, Moments
 from optx.parity.adapters.torch_schedulers import scheduler_steps
 from optx.parity.adapters.torch_state import (
     Member,
@@ -78,8 +78,8 @@ def load_checkpoint(
     parameters = {tensor.name: p for p, tensor in described.items()}
     trained = members(parameters, optimizer)
     try:
-        saved, dialects, count = _read(state, scheduler_state, step, optimizer, tensors, trained)
-        changes = compare_settings(dialects, trained, optimizer, scheduler, count)
+        saved, adapters, count = _read(state, scheduler_state, step, optimizer, tensors, trained)
+        changes = compare_settings(adapters, trained, optimizer, scheduler, count)
     except OptxError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
@@ -89,8 +89,8 @@ def load_checkpoint(
 
     def incoming() -> Incoming:
         for name, member in trained.items():
-            moments = dialects[name].moments(saved[name][1], member.shape, count)
-            yield member, _for(member, moments) if member.dialect.age(count) else {}
+            moments = adapters[name].moments(saved[name][1], member.shape, count)
+            yield member, _for(member, moments) if member.adapter.age(count) else {}
 
     with installing.at_step(optimizer, scheduler, trained, count):
         trained = members(parameters, optimizer)
@@ -107,8 +107,8 @@ def _read(
     optimizer: RecipeOptimizer,
     tensors: Mapping[str, Tensor],
     trained: Mapping[str, Member],
-) -> tuple[Saved, dict[str, Dialect], int]:
-    """What was saved for each parameter, its dialect, and the number of updates made."""
+) -> tuple[Saved, dict[str, GroupAdapter], int]:
+    """What was saved for each parameter, its adapter, and the number of updates made."""
     saved: Saved = {}
     for part in _state_dicts(state):
         if all(VERSION_KEY in group for group in part["param_groups"]):
@@ -122,22 +122,22 @@ def _read(
             f"the checkpoint has state for {listing(lost)}, which the recipe does not train"
         )
 
-    read = {id(group): dialect(checkpoint.unpacked(group)) for group, _ in saved.values()}
-    dialects = {name: read[id(saved[name][0])] for name in trained}
+    read = {id(group): identify_group(checkpoint.unpacked(group)) for group, _ in saved.values()}
+    adapters = {name: read[id(saved[name][0])] for name in trained}
     for name, member in trained.items():
-        _check_algorithm(name, dialects[name].algorithm, member.algorithm)
-        if not dialects[name].fits(saved[name][1], member.shape):
+        _check_algorithm(name, adapters[name].algorithm, member.algorithm)
+        if not adapters[name].fits(saved[name][1], member.shape):
             raise OptxError(
                 f"the checkpoint's state for {name} has another shape than {member.shape}"
             )
-    states = {name: (dialects[name], saved[name][1], m.shape) for name, m in trained.items()}
+    states = {name: (adapters[name], saved[name][1], m.shape) for name, m in trained.items()}
     count = common_count(states, scheduler_steps(scheduler_state), step)
     if count is None:
         raise OptxError(
             "the checkpoint's optimizer keeps no step count: pass scheduler_state= or step= "
             "(--step on the command line)"
         )
-    return saved, dialects, count
+    return saved, adapters, count
 
 
 def _check_algorithm(name: str, saved: Algorithm, ours: Algorithm) -> None:

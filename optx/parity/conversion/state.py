@@ -75,7 +75,7 @@ def to_optax(
     require_values(jax.tree.leaves(params), "params")
     pairing = pair(model, params, layout)
     trained = members(pairing.parameters, optimizer)
-    states = {name: (m.dialect, m.state, m.shape) for name, m in trained.items()}
+    states = {name: (m.adapter, m.state, m.shape) for name, m in trained.items()}
     count = common_count(
         states, scheduler_steps(with_our_own(scheduler, optimizers_in(optimizer))), step
     )
@@ -171,7 +171,7 @@ def to_torch(
         if count is None:
             # Its absence may only be a symptom, so a state that does not fit is named first.
             next(placements(pairing.blocks, trained, survey, behaviour))
-            if scheduler or any(m.dialect.counts_steps for m in trained.values()):
+            if scheduler or any(m.adapter.counts_steps for m in trained.values()):
                 raise OptxError(
                     "the Optax state has no step count, and torch needs one: pass step= "
                     "(--step on the command line)"

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from optx.parity.adapters.dialects.base import Dialect
-from optx.parity.adapters.dialects.torch_optim import TorchSGD
-from optx.parity.adapters.torch_groups import dialect, refuse_options
+from optx.parity.adapters.torch_groups import identify_group, refuse_options
+from optx.parity.adapters.torch_optimizers import GroupAdapter, TorchSGD
 from optx.parity.adapters.torch_setup import Setup, real_optimizers
 from optx.parity.arrays import Array
 from optx.spec.algorithms import Algorithm, running
@@ -29,7 +28,7 @@ class Timeline:
         starts: The first step at which each of its parameters is trained.
     """
 
-    dialect: Dialect
+    adapter: GroupAdapter
     rates: Array
     decays: Array
     algorithms: dict[int, Algorithm] = field(default_factory=dict)
@@ -37,18 +36,18 @@ class Timeline:
     _stated: list[Any] | None = None
 
     def note(self, step: int) -> None:
-        group = self.dialect.group
+        group = self.adapter.group
         # A group that was added later has its first values at the steps before, too.
         steps = step if self.algorithms else slice(0, step + 1)
-        self.rates[steps], self.decays[steps] = self.dialect.rate(), self.dialect.weight_decay()
+        self.rates[steps], self.decays[steps] = self.adapter.rate(), self.adapter.weight_decay()
         stated = [_frozen(x) for key, x in group.items() if key not in _READ_APART]
         if stated != self._stated:
-            refuse_options(group, self.dialect.optimizer)
+            refuse_options(group, self.adapter.optimizer)
             self._stated = stated
-            self.algorithms[step] = self.dialect.read_algorithm()
+            self.algorithms[step] = self.adapter.read_algorithm()
 
     def note_parameters(self, step: int) -> None:
-        for p in self.dialect.group["params"]:
+        for p in self.adapter.group["params"]:
             if p.requires_grad:
                 self.starts.setdefault(p, step)
             elif p in self.starts:
@@ -68,7 +67,7 @@ class Timeline:
                     f"{name} changes at step {changes[0]:,}, and a recipe cannot schedule it"
                 )
             found[name] = np.repeat(values, lengths) if changes else values[0]
-        if isinstance(self.dialect, TorchSGD) and isinstance(found["momentum"], np.ndarray):
+        if isinstance(self.adapter, TorchSGD) and isinstance(found["momentum"], np.ndarray):
             found["momentum"] = _as_torch_applies(found["momentum"], algorithms)
         return found
 
@@ -102,7 +101,7 @@ def record(setup: Setup, steps: int) -> list[Timeline]:
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 if id(group) not in timelines:
-                    own = dialect(group, optimizer)
+                    own = identify_group(group, optimizer)
                     timelines[id(group)] = Timeline(own, np.zeros(steps), np.zeros(steps))
                 timelines[id(group)].note(step)
                 if may_unfreeze or not step:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from optx.parity.adapters.dialects.base import RESIDUE_KEY, Dialect, Moments, State
+from optx.parity.adapters.torch_optimizers import RESIDUE_KEY, GroupAdapter, Moments, State
 from optx.parity.adapters.torch_precision import AtLeast
 from optx.parity.adapters.torch_setup import is_stock
 from optx.parity.adapters.torch_state import Member
@@ -47,7 +47,7 @@ def probe_gradient(member: Member, moments: Moments, model_size: int) -> float:
         size *= 1 - (getattr(member.algorithm, "momentum", None) or 0)
     if running.decays_by_gradient(member.algorithm) and not member.p.is_meta:
         # L2 decay joined the gradients after they were clipped.
-        size -= member.dialect.weight_decay() * math.sqrt(_mean_of_power(member.p, 2))
+        size -= member.adapter.weight_decay() * math.sqrt(_mean_of_power(member.p, 2))
     return 0.5 * max(size, 0.0)
 
 
@@ -61,7 +61,7 @@ def within_our_limit(
     gradients: Sequence[float], sizes: Sequence[int], trained: Mapping[str, Member]
 ) -> list[float]:
     """Our optimizer may hold a foreign checkpoint's momentum, which its limit never clipped."""
-    optimizers = (member.dialect.optimizer for member in trained.values())
+    optimizers = (member.adapter.optimizer for member in trained.values())
     limits = (o.recipe.clip_norm for o in optimizers if isinstance(o, RecipeOptimizer))
     limit = min(filter(None, limits), default=math.inf)
     norm = math.hypot(*(g * size**0.5 for g, size in zip(gradients, sizes, strict=True)))
@@ -84,7 +84,12 @@ def working_copy(values: torch.Tensor, like: torch.Tensor) -> torch.nn.Parameter
 
 
 def torch_probe(
-    dialect: Dialect, p: torch.nn.Parameter, g: float, state: State, count: int, **settings: Any
+    adapter: GroupAdapter,
+    p: torch.nn.Parameter,
+    g: float,
+    state: State,
+    count: int,
+    **settings: Any,
 ) -> Array:
     """Samples of the update that the real optimizer makes to a copy `p`, which it overwrites."""
     wide = {
@@ -92,12 +97,12 @@ def torch_probe(
         if _is_array(key, x)
         else copy.deepcopy(x)
         for key, x in state.items()
-        if key != RESIDUE_KEY or not isinstance(dialect.optimizer, RecipeOptimizer)
+        if key != RESIDUE_KEY or not isinstance(adapter.optimizer, RecipeOptimizer)
     }
     before, p.grad = sampled(p), torch.full_like(p, g)
     try:
         with undisturbed(), AtLeast(p.dtype):
-            dialect.step(p, wide, count, **settings)
+            adapter.step(p, wide, count, **settings)
     except OptxError:
         raise
     except Exception as error:
@@ -113,10 +118,10 @@ def _is_array(key: str, x: Any) -> bool:
 def own_update(member: Member, values: Array, g: float, count: int) -> Array:
     """Samples of the update that a member's optimizer makes from the state that it holds."""
     state = member.state
-    is_elementwise = is_stock(member.dialect.optimizer) and reach(member.algorithm) == "elements"
+    is_elementwise = is_stock(member.adapter.optimizer) and reach(member.algorithm) == "elements"
     if not is_elementwise or not member.shape:
         p = working_copy(to_tensor(values), member.p)
-        return torch_probe(member.dialect, p, g, state, count)
+        return torch_probe(member.adapter, p, g, state, count)
     # Each element goes its own way, so the samples alone need to take the step.
     dtype = torch.promote_types(member.p.dtype, torch.float32)
     p = torch.nn.Parameter(torch.from_numpy(sampled(values)).to(member.p.device, dtype))
@@ -124,14 +129,14 @@ def own_update(member: Member, values: Array, g: float, count: int) -> Array:
         key: torch.from_numpy(sampled(x)) if _is_array(key, x) and x.shape == member.shape else x
         for key, x in state.items()
     }
-    return torch_probe(member.dialect, p, g, state, count)
+    return torch_probe(member.adapter, p, g, state, count)
 
 
 def update_from(member: Member, moments: Moments, values: Array, g: float, count: int) -> Array:
     """Samples of the update that a member's optimizer would make once it holds `moments`."""
-    p, settings = working_copy(to_tensor(values), member.p), member.dialect.group_from(count)
+    p, settings = working_copy(to_tensor(values), member.p), member.adapter.group_from(count)
     return torch_probe(
-        member.dialect, p, g, member.state_from(moments, count, p), count, **settings
+        member.adapter, p, g, member.state_from(moments, count, p), count, **settings
     )
 
 
@@ -151,7 +156,7 @@ class ProbeResult:
     ) -> None:
         narrow = self._narrow_state or bool(
             member
-            and any(dtype.itemsize == 2 for dtype in member.dialect.dtypes(member.p).values())
+            and any(dtype.itemsize == 2 for dtype in member.adapter.dtypes(member.p).values())
         )
         tolerance = contract.BFLOAT16 if narrow else _TOLERANCE
         if member and _orthogonalizes(member.algorithm):
