@@ -14,8 +14,8 @@ from optx.parity.checking.runners.jax_side import JaxSide
 from optx.parity.checking.runners.torch_side import TorchSide
 from optx.parity.checking.space import Representatives, Space
 from optx.parity.checking.tolerances import CLIPPING_EPSILON, UPDATE
-from optx.parity.fitting.observed import Observed
-from optx.parity.fitting.solving import short
+from optx.parity.identify.replay import Observed
+from optx.parity.identify.solving import short
 
 _RUNS = (
     # Whether the elements' gradients have many sizes, and the size of the parameter.

@@ -15,7 +15,7 @@ from optx.parity.adapters.torch_state import Member
 from optx.parity.adapters.user_code import failure, undisturbed
 from optx.parity.arrays import Array, to_numpy, to_tensor
 from optx.parity.conversion.jax_probe import sample_positions
-from optx.parity.fitting.candidates import traits
+from optx.parity.identify.replay import traits
 from optx.spec import contract
 from optx.spec.algorithms import Algorithm, reach, running
 from optx.spec.errors import OptxError, listing

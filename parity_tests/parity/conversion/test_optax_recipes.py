@@ -14,7 +14,7 @@ import optx
 from optx import Group, Key, Ndim, Recipe, schedules
 from optx.cli.main import app
 from optx.parity import recipe_from_optax
-from optx.parity.fitting.curves import named_schedule, source
+from optx.parity.identify.schedules import named_schedule, source
 from parity_tests.support.ports import LR, WD, chain, clip, is_embedding, mask
 from parity_tests.support.twins import Twins
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.checking.causes.findings import Difference
-from optx.parity.fitting.curves import PRECISION, named_schedule, source
+from optx.parity.identify.schedules import PRECISION, named_schedule, source
 
 _DIGITS = 6
 

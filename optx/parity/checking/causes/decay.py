@@ -9,7 +9,7 @@ from optx.parity.checking.causes import tolerances
 from optx.parity.checking.causes.changes import apart, setting_difference
 from optx.parity.checking.causes.curves import close
 from optx.parity.checking.causes.findings import Difference, rounded
-from optx.parity.fitting.solving import short
+from optx.parity.identify.solving import short
 
 _DEFAULTS = (0.01, 0.0001)
 """Of torch's AdamW and Optax's."""

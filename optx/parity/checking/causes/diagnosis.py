@@ -19,10 +19,8 @@ from optx.parity.checking.runners.jax_side import JaxSide
 from optx.parity.checking.runners.torch_side import TorchSide
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.trial import Trial
-from optx.parity.fitting.candidates import traits
-from optx.parity.fitting.fitter import Fitter, follow_run
-from optx.parity.fitting.observed import Observed
-from optx.parity.fitting.replay import Fit
+from optx.parity.identify.replay import Fit, Observed, traits
+from optx.parity.identify.search import Fitter, follow_run
 from optx_torch import RecipeOptimizer
 
 _FOLLOWED_STEPS = 3_000

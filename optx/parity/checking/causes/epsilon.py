@@ -7,8 +7,8 @@ import numpy as np
 
 from optx.parity.checking.causes import tolerances
 from optx.parity.checking.causes.findings import Difference, rounded
-from optx.parity.fitting.candidates import family
-from optx.parity.fitting.replay import Fit
+from optx.parity.identify.candidates import family
+from optx.parity.identify.replay import Fit
 
 EPSILONS = ("eps", "eps_root")
 _FAMILIES = ("Adam", "RMSprop", "Adagrad")

@@ -21,10 +21,8 @@ from optx.parity.checking.causes.settings import (
     setting_differences,
 )
 from optx.parity.checking.causes.single_faults import reset_difference, scale_difference
-from optx.parity.fitting.candidates import family, title
-from optx.parity.fitting.observed import Observed
-from optx.parity.fitting.other_rules import MuonInParts
-from optx.parity.fitting.replay import DECAY, Fit
+from optx.parity.identify.candidates import MuonInParts, family, title
+from optx.parity.identify.replay import DECAY, Fit, Observed
 from optx.spec.algorithms import Muon
 
 LeftOut = tuple[bool, bool]

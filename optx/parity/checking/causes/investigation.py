@@ -19,7 +19,7 @@ from optx.parity.checking.observing import written_limit
 from optx.parity.checking.probes import Side
 from optx.parity.checking.report import RateCurves
 from optx.parity.checking.trial import Trial
-from optx.parity.fitting.candidates import traits
+from optx.parity.identify.replay import traits
 from optx.spec.errors import listing
 
 _UNCLIPPED_KINDS = ("zero", "ordinary", "tiny", "spiky", "unclipped")

@@ -4,7 +4,7 @@ from optx.parity.arrays import Array
 from optx.parity.checking.causes import tolerances
 from optx.parity.checking.causes.curves import ratio
 from optx.parity.checking.causes.findings import Difference, rounded
-from optx.parity.fitting.observed import Observed
+from optx.parity.identify.replay import Observed
 from optx.spec.algorithms import Muon
 from optx.spec.algorithms.muon import ADJUSTMENTS
 from optx.spec.algorithms.newton_schulz import matrices

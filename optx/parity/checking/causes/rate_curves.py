@@ -17,8 +17,7 @@ from optx.parity.checking.causes.findings import Difference
 from optx.parity.checking.causes.schedules import rate_difference
 from optx.parity.checking.comparison import update_tolerance
 from optx.parity.checking.trial import Trial
-from optx.parity.fitting.observed import Observed
-from optx.parity.fitting.replay import DECAY, Fit, Replay
+from optx.parity.identify.replay import DECAY, Fit, Observed, Replay
 
 _SETTLED_STEPS, _SETTLED = 32, 1e-13
 """An update that stays this constant for so many steps is taken to stay so."""

@@ -5,8 +5,8 @@ import numpy as np
 from optx.parity.arrays import Array
 from optx.parity.checking.causes import tolerances
 from optx.parity.checking.causes.findings import Difference
-from optx.parity.fitting.curves import named_schedule, source
-from optx.parity.fitting.solving import short
+from optx.parity.identify.schedules import named_schedule, source
+from optx.parity.identify.solving import short
 from optx.spec.text import counted
 
 OTHER_CURVE = "Give JAX torch's rate at every step, with optx.schedules.from_values."

@@ -12,10 +12,8 @@ from optx.parity.checking.causes.changes import apart, setting_difference
 from optx.parity.checking.causes.epsilon import EPSILONS, epsilon_difference
 from optx.parity.checking.causes.findings import Difference
 from optx.parity.checking.causes.single_faults import SCALE_ALIKE
-from optx.parity.fitting.candidates import family, is_offered, title
-from optx.parity.fitting.observed import Observed
-from optx.parity.fitting.other_rules import MuonInParts
-from optx.parity.fitting.replay import GAIN, Fit, Replay
+from optx.parity.identify.candidates import MuonInParts, family, is_offered, title
+from optx.parity.identify.replay import GAIN, Fit, Observed, Replay
 from optx.spec.algorithms import Adafactor, AlgoPerfNAdamW, Algorithm, Muon, running
 from optx.spec.errors import OptxError
 

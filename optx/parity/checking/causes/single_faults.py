@@ -8,7 +8,7 @@ import numpy as np
 from optx.parity.checking.causes import tolerances
 from optx.parity.checking.causes.curves import close
 from optx.parity.checking.causes.findings import Difference, rounded
-from optx.parity.fitting.replay import DECAY, Fit
+from optx.parity.identify.replay import DECAY, Fit
 from optx.spec.algorithms import running
 
 SCALE_ALIKE = "Scale the gradients alike on both sides."

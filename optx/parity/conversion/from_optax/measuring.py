@@ -13,10 +13,8 @@ from optx.parity.checking.gradients import OPENING_STEPS
 from optx.parity.checking.observing import Openings, WholeRun, fitting_order, written_limit
 from optx.parity.checking.runners.jax_side import JaxSide
 from optx.parity.checking.space import Representatives
-from optx.parity.fitting.candidates import traits
-from optx.parity.fitting.fitter import Fitter, follow_run
-from optx.parity.fitting.observed import Observed
-from optx.parity.fitting.replay import Fit
+from optx.parity.identify.replay import Fit, Observed, traits
+from optx.parity.identify.search import Fitter, follow_run
 from optx.progress import Progress
 from optx.spec.errors import OptxError, listing
 

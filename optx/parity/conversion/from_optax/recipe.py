@@ -29,7 +29,7 @@ from optx.parity.conversion.from_optax.writing import (
     refuse_what_recipes_lack,
     with_muons_factor,
 )
-from optx.parity.fitting.replay import DECAY
+from optx.parity.identify.replay import DECAY
 from optx.parity.pairing.matching import pair
 from optx.progress import Progress, progress_bar
 from optx.spec import checks

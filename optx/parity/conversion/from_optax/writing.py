@@ -10,11 +10,10 @@ from optx.parity.arrays import Array
 from optx.parity.checking.space import Space
 from optx.parity.conversion.from_optax.measuring import Training
 from optx.parity.conversion.from_optax.selecting import selector_for
-from optx.parity.fitting.candidates import is_offered, title
-from optx.parity.fitting.curves import PRECISION, named_schedule
-from optx.parity.fitting.other_rules import OtherAdam
-from optx.parity.fitting.replay import DECAY, GAIN, Fit
-from optx.parity.fitting.solving import short
+from optx.parity.identify.candidates import OtherAdam, is_offered, title
+from optx.parity.identify.replay import DECAY, GAIN, Fit
+from optx.parity.identify.schedules import PRECISION, named_schedule
+from optx.parity.identify.solving import short
 from optx.schedules import from_values
 from optx.spec.algorithms import Algorithm, Muon
 from optx.spec.errors import OptxError, listing

@@ -1,15 +1,37 @@
-"""Rules that other libraries have and optx does not offer. They are only ever fitted."""
+"""The algorithms that are tried: the registered ones in every form, and other libraries' rules."""
 
-from collections.abc import Iterator, Mapping
+import contextlib
+import dataclasses
+import functools
+import itertools
+import typing
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from optx.spec.algorithms import SGD, Algorithm, Muon, Ops, Settings, Slot, hyper
+from optx.parity.identify.replay import Observed
+from optx.spec.algorithms import (
+    ALGORITHMS,
+    SGD,
+    Adafactor,
+    AdamW,
+    AlgoPerfNAdamW,
+    Algorithm,
+    Frozen,
+    Muon,
+    Ops,
+    Settings,
+    Slot,
+    StableAdamW,
+    hyper,
+)
 from optx.spec.algorithms.adamw import ADAM_SLOTS, look_ahead, moments, second_moment
 from optx.spec.algorithms.base import Shape, State
+from optx.spec.algorithms.newton_schulz import COEFFICIENTS
 from optx.spec.algorithms.ops import Array
+from optx.spec.errors import OptxError
 
 _NADAM_DECAY = 0.96**0.004
 """`torch.optim.NAdam`'s momentum rises by this factor, at its default `momentum_decay`."""
@@ -218,3 +240,107 @@ def other_rules() -> Iterator[Algorithm]:
         yield OtherAdam(decay_by, nesterov="scheduled")
         for moment in ("raw", "corrected"):
             yield OtherAdam(decay_by, maximum_of=moment)
+
+
+_MOST_FORMS = 160
+_MOST_ITERATIONS = 12
+_SWITCHED_ON = {"beta": 0.9, "fraction": 0.1, "positive": 1.0, "non_negative": 1e-3, "finite": 0.1}
+"""Where the fit starts for a setting that is 0 or `None` by default."""
+_CHOICES: dict[type[Algorithm], dict[str, Sequence[Any]]] = {
+    # Those that are left out only rescale the rate or the decay, which are free at every step.
+    Algorithm: {"decay_by": ("lr", "gradient")},
+    Muon: {
+        "form": ("optax", "sum"),
+        "ns_coefficients": (COEFFICIENTS, "polar_express"),
+        "as_stored": (),
+    },
+    Adafactor: {
+        "form": ("transformers",),
+        "min_dim_size_to_factor": (2,),
+        "relative_step": (),
+        "warmup_init": (),
+    },
+}
+
+
+def _choices(cls: type[Algorithm], field: dataclasses.Field[Any]) -> Sequence[Any]:
+    for base, choices in _CHOICES.items():
+        if issubclass(cls, base) and field.name in choices:
+            return choices[field.name]
+    if within := field.metadata.get("within"):
+        if not field.default:
+            return [_SWITCHED_ON[within]]
+        return [None] if field.metadata["optional"] else []
+    if isinstance(field.default, bool):
+        return [not field.default]
+    if isinstance(field.default, int) and field.default <= _MOST_ITERATIONS:
+        return range(1, _MOST_ITERATIONS + 1)
+    return typing.get_args(field.type) if typing.get_origin(field.type) is typing.Literal else ()
+
+
+@functools.cache
+def _forms(cls: Any) -> list[Algorithm]:
+    """The class with each combination of its flags, from the fewest changes on."""
+    others = [
+        [(field.name, value) for value in _choices(cls, field) if value != field.default]
+        for field in dataclasses.fields(cls)
+    ]
+    changes = (
+        dict(change)
+        for count in range(len(others) + 1)
+        for chosen in itertools.combinations(filter(None, others), count)
+        for change in itertools.product(*chosen)
+    )
+    forms = []
+    for change in itertools.islice(changes, _MOST_FORMS):
+        with contextlib.suppress(OptxError, TypeError):  # Not every combination is allowed.
+            forms.append(cls(**change))
+    return forms
+
+
+def candidates(seen: Observed, hints: Sequence[Algorithm]) -> Iterator[Algorithm]:
+    """The registered algorithms, and then the rules that optx does not offer."""
+    # SGD comes first, since Adam with a huge ε imitates it.
+    classes = dict.fromkeys([SGD, AdamW, Muon, *ALGORITHMS.values()])
+    found = [*_forms(SGD), *hints, *(x for cls in classes for x in _forms(cls)), *other_rules()]
+    if len(seen.shape) > 2 and seen.form != "convolution":  # Elsewhere it only rescales the rate.
+        found += [dataclasses.replace(x, as_stored=True) for x in found if type(x) is Muon]
+    if seen.cuts:
+        parts: dict[str, Any] = {"axis": seen.axis, "cuts": seen.cuts}
+        found += [dataclasses.replace(x, **parts) for x in _forms(MuonInParts)]
+    return (x for x in dict.fromkeys(found) if suits(x, seen))
+
+
+def suits(algorithm: Algorithm, seen: Observed) -> bool:
+    if family(algorithm) == "Muon" and not seen.orthogonalized:
+        return False
+    if isinstance(algorithm, MuonInParts) and algorithm.cuts != seen.cuts:
+        return False
+    return not isinstance(algorithm, Frozen) and algorithm.min_ndim <= len(seen.shape)
+
+
+def is_offered(algorithm: Algorithm) -> bool:
+    return type(algorithm) in ALGORITHMS.values()
+
+
+def family(algorithm: Algorithm) -> str:
+    """Two algorithms of a family have settings that can be compared."""
+    if isinstance(algorithm, OtherRule):
+        return algorithm.family
+    kin: dict[type, str] = {
+        AdamW: "Adam",
+        AlgoPerfNAdamW: "Adam",
+        StableAdamW: "Adam",
+        MuonInParts: "Muon",
+    }
+    return kin.get(type(algorithm), type(algorithm).__name__)
+
+
+def title(algorithm: Algorithm) -> str:
+    """What the rule is called, apart from its settings."""
+    if isinstance(algorithm, OtherRule):
+        return algorithm.title
+    if isinstance(algorithm, Muon) and family(algorithm) == "Muon":
+        parts = ", part by part" if isinstance(algorithm, MuonInParts) else ""
+        return f"Muon ({algorithm.ns_steps} iterations{parts})"
+    return "Adam" if type(algorithm) in (AdamW, AlgoPerfNAdamW) else type(algorithm).__name__

@@ -10,7 +10,7 @@ import numpy as np
 
 from optx import schedules
 from optx.parity.arrays import Array
-from optx.parity.fitting.solving import short
+from optx.parity.identify.solving import short
 from optx.spec.errors import OptxError
 from optx.spec.schedule import Schedule
 
