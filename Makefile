@@ -61,6 +61,7 @@ lowest-test:
 
 .venv/.tools: .venv/.product requirements-dev.txt
 	$(INSTALL) -r requirements-dev.txt
+	$(INSTALL) --no-deps timm
 	touch $@
 
 # The version that `jax[tpu]` asks for at the JAX of constraints.txt.

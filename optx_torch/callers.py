@@ -1,7 +1,8 @@
 """What a trainer does around the optimizer that would change the recipe's run.
 
 No trainer tells an optimizer that it clips, and two of them clip by default. So the optimizer
-looks at its callers, before its first update only.
+looks at its callers, before its first update. Nor does a scheduler tell it that it is attached, so
+it also looks at who reads its groups.
 """
 
 import inspect
@@ -13,6 +14,11 @@ from optx.spec.errors import OptxError
 from optx.spec.recipe import Recipe
 
 _DEEPSPEED = "deepspeed.runtime.engine"
+_SCHEDULERS = (
+    "torch.optim.lr_scheduler",
+    "timm.scheduler.scheduler",
+    "deepspeed.runtime.lr_schedules",
+)
 _LIGHTNING = ("Lightning's gradient_clip_val", lambda trainer: trainer.gradient_clip_val)
 # DeepSpeed is first, since it clips in the place of any trainer that runs it.
 _CLIPPERS: dict[str, tuple[str, Callable[[Any], float | None]]] = {
@@ -83,14 +89,9 @@ def refuse_other_clipping(
         )
 
 
-def has_stock_scheduler(optimizer: Any) -> bool:
-    """Each of torch's schedulers marks the `step` of the optimizer that it is given."""
-    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
-
-
-def accelerate_has_stock_scheduler() -> bool:
-    wrapper = _caller("accelerate.optimizer")
-    return wrapper is not None and has_stock_scheduler(wrapper)
+def is_stock_scheduler() -> bool:
+    """Whether a library's learning-rate scheduler has led here."""
+    return any(_frames(*_SCHEDULERS))
 
 
 def is_allocating_state() -> bool:

@@ -121,6 +121,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
         if self._members.groups and self._members.newcomer_has_a_gradient():
             self._follow_the_model()
         self._has_begun()
+        self._surroundings.has_stock_scheduler |= callers.is_stock_scheduler()
         return self._members.groups
 
     @param_groups.setter
@@ -210,7 +211,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
     def _update(self) -> None:
         self._follow_the_model()
         groups = [group for group in self._members.groups if group["params"]]
-        self._surroundings.check(self, groups)
+        self._surroundings.check(groups)
         is_in_pieces, norm_group = self._surroundings.steps_in_pieces, self._surroundings.norm_group
         pieces = [id(p) for group in groups for p in group["params"]] if is_in_pieces else []
         update = self._clock.number_of_update(pieces)
@@ -220,8 +221,9 @@ class RecipeOptimizer(torch.optim.Optimizer):
         buckets = list(self._buckets(groups, update))
         norm = None
         if norm_group is not None and not is_in_pieces:
-            like = groups[0]["params"][0]
-            norm = self._grad_norm = ranks.norm_over_stages(buckets, like, norm_group)
+            like, watch = groups[0]["params"][0], self._members.watch
+            copies = set(watch.parameters(self._surroundings.copies).values())
+            norm = self._grad_norm = ranks.norm_over_stages(buckets, copies, like, norm_group)
         if buckets:
             limit = None if is_in_pieces else self.recipe.clip_norm  # DeepSpeed has clipped.
             self._grad_norm = take_step(buckets, limit, self.recipe.clip_eps, norm)

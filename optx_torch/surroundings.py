@@ -1,8 +1,12 @@
 """Who steps an optimizer and who shares its model, and whether its recipe can run among them."""
 
+import gc
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from torch import nn
 
 from optx.spec.errors import OptxError
 from optx_torch import callers
@@ -20,7 +24,10 @@ class Surroundings:
     """The processes that hold the rest of the gradients."""
     wrapper: str | None = None
     """Who hands the optimizer flat pieces of tensors, if anyone."""
+    has_stock_scheduler: bool = False
     is_checked: bool = False
+    copies: frozenset[str] = frozenset()
+    """The weights that are tied to one in an earlier pipeline stage."""
 
     @property
     def steps_in_pieces(self) -> bool:
@@ -32,19 +39,18 @@ class Surroundings:
         is_summed = self.wrapper == flattened.FSDP1 and self.norm_group is not None
         return self.wrapper is None or is_summed
 
-    def check(self, optimizer: Any, groups: Sequence[ParamGroup]) -> None:
+    def check(self, groups: Sequence[ParamGroup]) -> None:
         """Before each step. Most of it is needed only before the first."""
-        has_stock_scheduler = callers.has_stock_scheduler(optimizer)
         if not self.is_checked:
             for group in groups:
                 self.check_pieces(group, range(len(group["params"])))
             self._check_clipping()
             self._check_other_processes()
-            has_stock_scheduler |= callers.accelerate_has_stock_scheduler()
+            self._check_peft()
         rates = (
             self.members.origin(group).rate or self.members.recipe.schedule for group in groups
         )
-        if has_stock_scheduler and not all(rate.is_constant for rate in rates):
+        if self.has_stock_scheduler and not all(rate.is_constant for rate in rates):
             raise OptxError(
                 "a stock scheduler is attached, but the recipe has a learning-rate curve of its "
                 "own: give the recipe optx.schedules.constant, or leave the scheduler out"
@@ -83,8 +89,28 @@ class Surroundings:
 
     def _check_other_processes(self) -> None:
         recipe = self.members.recipe
-        if self.norm_group is None and self.wrapper is None:
+        if self.norm_group is not None and self.wrapper is None:
+            self.copies = ranks.tied_copies(self.members.held(), self.norm_group)
+        elif self.wrapper is None:
             if recipe.clip_norm is not None:
                 ranks.refuse_other_parts(self.members.held(), f"clip_norm={recipe.clip_norm}")
             elif recipe.layer_decay:
                 ranks.refuse_other_parts(self.members.held(), "layer-wise decay")
+
+    def _check_peft(self) -> None:
+        """peft's prompt tuning freezes a model, and keeps what it trains in a wrapper around it.
+
+        Nothing leads from a module to its wrapper, so only the garbage collector can find that.
+        """
+        held, peft = set(self.members.held().values()), sys.modules.get("peft")
+        if peft is None or all(p.requires_grad for p in held):
+            return
+        for wrapper in (x for x in gc.get_objects() if issubclass(type(x), peft.PeftModel)):
+            prompts = getattr(wrapper, "prompt_encoder", nn.Module()).parameters()
+            is_left_out = any(p.requires_grad and p not in held for p in prompts)
+            if is_left_out and wrapper.base_model is self.members.watch.model:
+                raise OptxError(
+                    "peft has wrapped the model since the optimizer was built, and the prompts "
+                    "that it added outside the model would not be trained: build the optimizer "
+                    "from what get_peft_model returns"
+                )

@@ -2,9 +2,10 @@
 
 import hashlib
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -72,19 +73,51 @@ def refuse_other_parts(held: Mapping[str, torch.Tensor], setting: str) -> None:
 
 
 def _digest(held: Mapping[str, torch.Tensor]) -> str:
-    """Of the names and shapes, and of a few values of each plain tensor."""
-    digest = hashlib.sha256()
-    for name, p in held.items():
-        is_plain = type(p.detach()) is torch.Tensor and not p.is_meta
-        sample = p.detach().flatten()[:8].tolist() if is_plain else None
-        digest.update(repr((name, tuple(p.shape), sample)).encode())
-    return digest.hexdigest()[:16]
+    """Of the names and shapes, and of a few values of each tensor."""
+    described = [(name, tuple(p.shape), _sample(p, p, 8)) for name, p in held.items()]
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 
-def norm_over_stages(buckets: Sequence[Bucket], like: torch.Tensor, group: Any) -> torch.Tensor:
-    """The norm of all processes' gradients. One that has none must take part too."""
+def _sample(x: torch.Tensor, like: torch.Tensor, count: int | None = None) -> list[float]:
+    """Two norms of the first elements of each shard, which all of its processes agree on."""
+    own = shards.local(x.detach(), like)
+    if type(own) is not torch.Tensor or own.is_meta or own.is_sparse:
+        return []
+    own = own.flatten()[:count]
+    sums = torch.stack([own.abs().sum(dtype=torch.float32), own.abs().float().square().sum()])
+    return shards.total(sums, shards.split_of(like)).tolist()
+
+
+def tied_copies(held: Mapping[str, torch.Tensor], group: Any) -> frozenset[str]:
+    """The matrices here that an earlier stage has too, with the same values and gradient.
+
+    A loop that ties two stages' weights adds up their gradients, and the model has that sum once.
+    """
+    own = {
+        name: (p.shape, _sample(p, p), _sample(0 * p if p.grad is None else p.grad, p))
+        for name, p in held.items()
+        if p.ndim > 1
+    }
+    stages: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(stages, list(own.values()), group)
+    earlier = [matrix for stage in stages[: dist.get_rank(group)] for matrix in stage]
+    return frozenset(
+        name
+        for name, (shape, values, gradient) in own.items()
+        if any(values) and any(gradient)
+        if any(
+            (shape, values) == other[:2] and np.allclose(gradient, other[2], rtol=1e-4, atol=0)
+            for other in earlier
+        )
+    )
+
+
+def norm_over_stages(
+    buckets: Sequence[Bucket], copies: Set[torch.Tensor], like: torch.Tensor, group: Any
+) -> torch.Tensor:
+    """The norm of all processes' gradients, less the `copies`. One that has none must take part."""
     device = like.device_mesh.device_type if isinstance(like, shards.DTensor) else like.device
-    squares = reductions.squared_norm(buckets) if buckets else torch.zeros(())
+    squares = reductions.squared_norm(buckets, copies)
     # Stages may differ in dtype, and a collective may not.
     total = squares.to(device, torch.float64)
     dist.all_reduce(total, group=group)

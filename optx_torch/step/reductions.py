@@ -1,6 +1,6 @@
 """Sums over whole tensors that keep their digits, and the gradients' norm."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import torch
 
@@ -13,8 +13,10 @@ _SHORTEST_ROW, _ROW, _LONGEST_ROW = 64, 2048, 1 << 15
 _FLOAT16_ROWS = 128
 
 
-def squared_norm(buckets: Sequence[Bucket]) -> torch.Tensor:
-    """Of all the gradients, over all of their shards."""
+def squared_norm(
+    buckets: Sequence[Bucket], leave_out: Set[torch.Tensor] = frozenset()
+) -> torch.Tensor:
+    """Of all the gradients but those of `leave_out`, over all of their shards."""
     alike: dict[
         tuple[torch.device, shards.Split, torch.dtype, torch.dtype], list[torch.Tensor]
     ] = {}
@@ -23,7 +25,12 @@ def squared_norm(buckets: Sequence[Bucket]) -> torch.Tensor:
         if bucket.split:
             grads = list(map(shards.local, grads, bucket.params))
         key = bucket.device, bucket.split, bucket.dtype, grads[0].dtype
-        alike.setdefault(key, []).extend(grads)
+        if leave_out:
+            grads = [g for p, g in zip(bucket.params, grads, strict=True) if p not in leave_out]
+        if grads:
+            alike.setdefault(key, []).extend(grads)
+    if not alike:
+        return torch.zeros(())
     totals = [
         shards.total(_total_of_squares(grads, dtype), split).to(buckets[0].device)
         for (_, split, dtype, _), grads in alike.items()

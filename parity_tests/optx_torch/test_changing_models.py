@@ -529,3 +529,21 @@ def test_state_goes_with_the_name_when_a_wrapper_replaces_stepped_parameters():
     optimizer.param_groups[0]["params"] = list(model.parameters())
     advance(model, optimizer)
     assert [state["step"] for state in optimizer.state.values()] == [3] * 4
+
+
+@pytest.mark.parametrize("task", ["CAUSAL_LM", "SEQ_CLS"])
+def test_prompt_tuning_after_building_is_refused(task):
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=16)
+    kind = {"CAUSAL_LM": "GPT2LMHeadModel", "SEQ_CLS": "GPT2ForSequenceClassification"}[task]
+    model = getattr(transformers, kind)(config)
+    recipe = optx.Recipe([optx.Group(optx.AdamW())], optx.schedules.constant(0.1))
+    early, _ = optx_torch.build(recipe, model)
+    tuning = peft.PromptTuningConfig(task_type=task, num_virtual_tokens=2)
+    wrapped = peft.get_peft_model(model, tuning)
+    wrapped(input_ids=torch.ones(1, 3, dtype=torch.long)).logits.sum().backward()
+    with pytest.raises(optx.OptxError, match="what get_peft_model returns"):
+        early.step()
+    (prompt,) = wrapped.prompt_encoder.parameters()
+    before = prompt.detach().clone()
+    optx_torch.build(recipe, wrapped)[0].step()
+    assert not torch.equal(prompt, before)

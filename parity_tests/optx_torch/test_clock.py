@@ -22,6 +22,7 @@ import optx
 import optx_torch
 from optx import parity
 from optx.schedules import constant, warmup_cosine, warmup_linear
+from parity_tests.support.timm_schedulers import timm_schedulers
 from parity_tests.support.twins import Twins, same_bits, stored, train, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -176,7 +177,13 @@ def test_gradients_from_before_the_optimizer_was_built_do_not_begin_the_run():
 
 
 @pytest.mark.parametrize(
-    "attach", [lambda o: lr_scheduler.StepLR(o, 5), lambda o: lr_scheduler.LambdaLR(o, float)]
+    "attach",
+    [
+        lambda o: lr_scheduler.StepLR(o, 5),
+        lambda o: lr_scheduler.LambdaLR(o, float),
+        lr_scheduler.ReduceLROnPlateau,
+        lambda o: timm_schedulers().CosineLRScheduler(o, 10),
+    ],
 )
 def test_a_stock_scheduler_on_a_recipe_with_a_curve_is_refused(attach):
     model, optimizer, _ = start()

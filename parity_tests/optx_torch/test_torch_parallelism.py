@@ -129,10 +129,10 @@ def resumed_under_fsdp1():
     return ends
 
 
-def as_a_stage_without_a_group(rank):
+def as_a_stage_without_a_group(seed, shard=lambda model: model):
     """The stages have the same names and shapes."""
-    torch.manual_seed(rank)
-    model = nn.Linear(5, 5).double()
+    torch.manual_seed(seed)
+    model = shard(nn.Linear(5, 5).double())
     optimizer, _ = optx_torch.build(FLAT_RECIPES["clipping"], model)
     before = values(model)
     model(X).sum().backward()
@@ -174,8 +174,14 @@ def experts_on_shards(mesh=None, placements=()):
     return values(model)
 
 
-def as_a_stage(rank, group, idle=None):
+def tie(model):
+    model.layers["3"].weight = model.layers["0"].weight
+
+
+def as_a_stage(rank, group, idle=None, tied=False):
     model = Model()
+    if tied:
+        tie(model)
     model(X).backward()
     model.layers = nn.ModuleDict({str(rank): model.layers[str(rank)]})
     optimizer, _ = optx_torch.build(STAGED, model, norm_group=group)
@@ -241,6 +247,7 @@ def work(rank, folder):
     results["resumed"] = resumed_under_fsdp1()
     results["changing"] = with_a_forward_pass_before_the_step(mesh), sharded_after_building(mesh)
     results["stage"] = as_a_stage(rank, dist.group.WORLD)
+    results["tied stages"] = as_a_stage(rank, mesh, tied=True)
     results["idle stage"] = as_a_stage(rank, mesh, idle=2)
     results["lacking"] = lacking_a_gradient(rank, mesh, ranks_without=[0])
     replicated = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
@@ -266,6 +273,7 @@ def work(rank, folder):
         results["one rank alone"] = stepped_alone(SHARDED)[0]
     dist.barrier()
     as_a_stage_without_a_group(rank)
+    as_a_stage_without_a_group(rank // 2, functools.partial(fully_shard, mesh=replicated["shard"]))
     return results
 
 
@@ -311,6 +319,13 @@ def check_stages(results):
         )
 
 
+def check_tied_stages(results):
+    tie(model := Model())
+    model(X).backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
+    assert [result["tied stages"][1].item() for result in results] == pytest.approx([norm] * RANKS)
+
+
 def check_lacking_gradients(result):
     for case, rows in {"lacking": 2, "lacking in both replicas": 3}.items():
 
@@ -324,6 +339,7 @@ def check_lacking_gradients(result):
 @pytest.mark.slow
 def test_four_ranks_take_one_processs_step_or_all_refuse(results):
     check_stages(results)
+    check_tied_stages(results)
     assert_same(results[1]["one rank alone"], stepped_alone(SHARDED)[0])
     for result in results:
         for changed in result["changing"]:
