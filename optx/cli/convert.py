@@ -66,12 +66,11 @@ def command(
         _refuse_other_folders(target)
         require("optx convert", "torch", "orbax", extra="all")
         from optx.parity.conversion import files
-        from optx.parity.conversion.twins import twins
 
         chain = None if tx is None else named(tx)
         if tx is not None:
             checks.transformation("--tx", chain)
-        job = files.Job(recipe, twins(named(model), read_layout(layout), model), chain, step)
+        job = files.Job(recipe, files.twins(named(model), read_layout(layout), model), chain, step)
         check_outputs()
         convert = files.orbax_to_torch if source.is_dir() else files.torch_to_orbax
         with replacing(target, folders=True) as draft:

@@ -2,29 +2,173 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
 import optx_torch
-from optx.parity.adapters.optax_init import fresh_shapes
-from optx.parity.conversion import orbax_files, torch_files
-from optx.parity.conversion.source_checkpoints import load_checkpoint
+from optx.parity.adapters.optax_state import fresh_shapes
+from optx.parity.conversion import formats
+from optx.parity.conversion.checkpoints import load_checkpoint
 from optx.parity.conversion.state import to_optax, to_torch
-from optx.parity.conversion.twins import Twins
 from optx.parity.conversion.weights import LeftBehindWarning, weights_to_flax, weights_to_torch
+from optx.parity.pairing.matching import pair_sides
+from optx.parity.pairing.models import STATISTICS, TorchModel, read_model, read_variables
 from optx.progress import Progress
 from optx.spec.errors import OptxError, listing
+from optx.spec.layout import Layout, axes, check_layout
 from optx.spec.recipe import Recipe
 from optx.transforms import saved_trees
 from optx.transforms.recipes import build
 from optx.transforms.saved_trees import Path as TreePath
 from optx.transforms.state import State
+
+
+@dataclass(frozen=True)
+class Twins:
+    """A torch model on the CPU, and the shapes of its Flax twin.
+
+    Attributes:
+        parts: By the checkpoint's keys: `params`, and linen's other collections or NNX's `state`.
+            They have only what has a twin in torch.
+        has_collections: Whether the parts together are linen's variables.
+        buffers: For each part but `params`, its twins in torch, by name.
+        alone_in_torch: The buffers that matter, and have no twin.
+        alone_in_flax: The same of Flax's state.
+        without_values: The buffers that the model was built without, on the `meta` device.
+    """
+
+    model: torch.nn.Module
+    layout: Layout
+    parts: dict[str, Any]
+    has_collections: bool
+    buffers: dict[str, dict[str, torch.Tensor]]
+    alone_in_torch: list[str]
+    alone_in_flax: list[str]
+    without_values: list[str]
+
+    def joined(self, parts: Mapping[str, Any]) -> Any:
+        """The one tree that the model was given as."""
+        if self.has_collections:
+            return dict(parts)
+        return _merged(parts["params"], parts["state"]) if "state" in parts else parts["params"]
+
+
+def twins(value: Any, layout: Layout | None, label: str) -> Twins:
+    """The two models, from what the user's function returned."""
+    model, tree = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
+    if not isinstance(model, torch.nn.Module) or (tree is None and layout is not None):
+        raise OptxError(
+            f"{label} must return (torch model, Flax params); "
+            "the model alone will do without --layout"
+        )
+    ours = read_model(model)
+    tree = _default_tree(ours) if tree is None else tree
+    twin = read_variables(tree, ours, check_layout(layout))
+    pairing = pair_sides(ours, twin, layout)
+    without_values = [name for name in ours.buffers if ours.values[name].is_meta]
+    # A buffer that is never saved has only the value that the model gives it.
+    unknown = ours.dispensable.intersection(without_values)
+    names = {
+        twin.positions[view.index]: [tensor.name for tensor in block.tensors]
+        for block in pairing.blocks
+        for view in block.views
+        if unknown.isdisjoint(tensor.name for tensor in block.tensors)
+    }
+    for x in ours.values.values():
+        _bring_to_the_cpu(x)
+
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+    state = {twin.positions[index] for index in twin.state}
+    paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
+    roots = [jax.tree_util.keystr(path[:1], simple=True) for path in paths]
+    trained = names.keys() - state
+    has_collections = {roots[i] for i in trained} == {"params"} and len(set(roots)) > 1
+    if len(trained) == len(paths):
+        parts, members = {"params": shapes}, {}
+    elif has_collections:
+        members = {root: {i for i in names if roots[i] == root} for root in dict.fromkeys(roots)}
+        parts = {root: pruned(shapes, own)[root] for root, own in members.items() if own}
+    else:
+        members = {"params": trained, "state": names.keys() & state}
+        parts = {part: pruned(shapes, own) for part, own in members.items() if own}
+    buffers = {
+        part: {
+            n: ours.values[n] for i in sorted(members[part]) for n in names[i] if n in ours.buffers
+        }
+        for part in parts.keys() - {"params"}
+    }
+    paired = {name for own in names.values() for name in own}
+    return Twins(
+        model,
+        pairing.layout,
+        parts,
+        has_collections,
+        buffers,
+        [n for n in ours.tensors if n in ours.buffers - paired - ours.dispensable],
+        [label for i, label in zip(twin.positions, twin.labels, strict=True) if i not in names],
+        without_values,
+    )
+
+
+def _bring_to_the_cpu(x: torch.Tensor) -> None:
+    """Unlike `to_empty`, this keeps tied weights tied."""
+    if x.is_meta:
+        new = torch.zeros(x.shape, dtype=x.dtype, device="cpu")
+        is_parameter = isinstance(x, torch.nn.Parameter)
+        torch.utils.swap_tensors(
+            x, torch.nn.Parameter(new, x.requires_grad) if is_parameter else new
+        )
+    else:
+        x.data = x.data.cpu()
+
+
+def pruned(tree: Any, positions: Collection[int]) -> Any:
+    """Nested dicts of those leaves of nested mappings, with any boxes around them."""
+    numbers: Iterator[int] = iter(range(len(jax.tree.leaves(tree))))
+    numbered = jax.tree.map(lambda _: next(numbers), tree)
+
+    def kept(node: Any, own: Any) -> Any:
+        if not isinstance(node, Mapping):
+            return node if any(number in positions for number in jax.tree.leaves(own)) else None
+        children = {key: kept(node[key], own[key]) for key in node}
+        return {key: child for key, child in children.items() if child is not None} or None
+
+    return kept(tree, numbered)
+
+
+def _merged(a: Any, b: Any) -> Any:
+    return {**a, **b} | {key: _merged(a[key], b[key]) for key in a.keys() & b.keys()}
+
+
+def _default_tree(model: TorchModel) -> dict[str, Any]:
+    """The nested dicts that Flax would use for a model with torch's own module names."""
+    params: dict[str, Any] = {}
+    statistics: dict[str, Any] = {}
+    in_flax = {key: spelling for spelling, key in STATISTICS.items()}
+    for name, tensor in model.tensors.items():
+        *modules, key = tensor.key
+        shape, last = tensor.shape, name.rpartition(".")[2]
+        if key == "kernel" and not tensor.fan_in_first:
+            order = [axis for (axis,) in axes.conv(len(shape))]
+            shape = tuple(shape[order.index(axis)] for axis in range(len(shape)))
+        if name not in model.buffers:
+            node, key = params, key if name.endswith(".weight") else last
+        elif last in in_flax:
+            node, key = statistics, in_flax[last]
+        else:
+            continue
+        for module in modules:
+            node = node.setdefault(module, {})
+        node[key] = jax.ShapeDtypeStruct(shape, jnp.dtype(tensor.dtype))
+    return {"params": params, "batch_stats": statistics} if statistics else params
+
 
 _FLOAT32_ROUNDING = 1e-6
 _CUSTOMARY_KEYS = ("params", "model", "opt_state", "optimizer", "batch_stats", "state")
@@ -74,10 +218,10 @@ def torch_to_orbax(
     """Returns the step, and what the checkpoint holds besides."""
     twins, model, layout = job.twins, job.twins.model, job.twins.layout
     progress("reading", 0.0)
-    saved, left = torch_files.read(source)
+    saved, left = formats.read_torch(source)
     persistent = model.state_dict().keys()
     buffers = {n: x for own in twins.buffers.values() for n, x in own.items() if n in persistent}
-    unused, absent = torch_files.load_weights(model, buffers, saved.pop("model"), source)
+    unused, absent = formats.load_weights(model, buffers, saved.pop("model"), source)
     lost = {key: own for key, own in twins.buffers.items() if own.keys() & absent}
     with _on_the_cpu(twins):
         progress("loading the optimizer", 0.2)
@@ -102,7 +246,7 @@ def torch_to_orbax(
         tx = job.transformation()
         state = to_optax(model, optimizer, parts["params"], tx, scheduler=scheduler, layout=layout)
         progress("writing", 0.8)
-        orbax_files.write(target, parts | {"opt_state": state})
+        formats.write_orbax(target, parts | {"opt_state": state})
     if twins.alone_in_torch:
         _warn(f"the Flax model has no twin for {listing(twins.alone_in_torch)}", twins)
     if twins.alone_in_flax:
@@ -120,7 +264,7 @@ def orbax_to_torch(
     twins, model, layout = job.twins, job.twins.model, job.twins.layout
     progress("reading", 0.0)
     with _on_the_cpu(twins):
-        parts, left = _read(orbax_files.Checkpoint(source), job)
+        parts, left = _read(formats.Checkpoint(source), job)
         state, params = parts.pop("opt_state"), parts.pop("trained")
         progress("converting and verifying", 0.4)
         optimizer, scheduler = optx_torch.build(job.recipe, model)
@@ -132,7 +276,7 @@ def orbax_to_torch(
     progress("writing", 0.8)
     carried = {name for part in parts for name in twins.buffers.get(part, ())}
     unknown = set(twins.without_values) - carried
-    torch_files.write(target, model, optimizer, scheduler, without=unknown)
+    formats.write_torch(target, model, optimizer, scheduler, without=unknown)
     absent = [name for own in twins.buffers.values() for name in own if name not in carried]
     stale = twins.alone_in_torch + absent
     if fresh := [name for name in stale if name not in unknown]:
@@ -160,7 +304,7 @@ def _compare_rates(state: Any, recipe: Recipe) -> None:
             )
 
 
-def _read(checkpoint: orbax_files.Checkpoint, job: Job) -> tuple[dict[str, Any], list[str]]:
+def _read(checkpoint: formats.Checkpoint, job: Job) -> tuple[dict[str, Any], list[str]]:
     """The model's parts, `opt_state` and the tree that it was `trained` on; and what is left."""
     wanted, arrays = dict(job.twins.parts), checkpoint.arrays
     # An optimizer may be given linen's parameters with their collection's key, or without it.

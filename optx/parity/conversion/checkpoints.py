@@ -1,14 +1,18 @@
 """Resume our optimizer from the checkpoint of another."""
 
+import dataclasses
+import itertools
+import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from optx.parity.adapters.torch_groups import identify_group
-from optx.parity.adapters.torch_optimizers import GroupAdapter, Moments
-from optx.parity.adapters.torch_schedulers import scheduler_steps
+from optx.parity.adapters.torch_optimizers import GroupAdapter, Moments, Optimi, TorchAdam
+from optx.parity.adapters.torch_schedulers import scheduler_steps, visiting, with_our_own
 from optx.parity.adapters.torch_state import (
     Member,
     common_count,
@@ -17,17 +21,164 @@ from optx.parity.adapters.torch_state import (
     other_form,
 )
 from optx.parity.adapters.user_code import as_list
-from optx.parity.conversion import installing
-from optx.parity.conversion.installing import Incoming
-from optx.parity.conversion.positions import Saved, by_position
-from optx.parity.conversion.saved_settings import compare_settings
+from optx.parity.conversion.state import Incoming, at_step, install, verify
 from optx.spec import checks
-from optx.spec.algorithms import Algorithm
+from optx.spec.algorithms import Algorithm, Muon, running
 from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import OptxError, listing
 from optx.spec.tensors import Tensor
 from optx_torch import RecipeOptimizer, checkpoint
 from optx_torch.groups import VERSION_KEY
+
+Saved = dict[str, tuple[Mapping[str, Any], Mapping[str, Any]]]
+"""Each parameter's saved group and state."""
+
+
+def by_position(
+    part: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    optimizer: RecipeOptimizer,
+    trained: Mapping[str, Any],
+) -> Saved:
+    groups = [group for group in part["param_groups"] if group["params"]]
+    states = [[part["state"].get(key, {}) for key in group["params"]] for group in groups]
+    if not groups:
+        return {}
+    adapters = [identify_group(group) for group in groups]
+    problem = ""
+    for order in _orders(groups, adapters, tensors, optimizer, trained):
+        if list(map(len, order)) != list(map(len, states)):
+            problem = problem or (
+                f"its groups hold {list(map(len, states))} parameters, "
+                f"and the recipe's {list(map(len, order))}"
+            )
+            continue
+        rows = [
+            row
+            for g, d, names, own in zip(groups, adapters, order, states, strict=True)
+            for row in zip(itertools.repeat(g), itertools.repeat(d), names, own)
+        ]
+        misfits = [
+            name
+            for _, d, name, own in rows
+            if name not in tensors or not d.fits(own, tensors[name].shape)
+        ]
+        if not misfits:
+            return {name: (group, own) for group, _, name, own in rows}
+        problem = f"the state at the positions of {listing(misfits, 4)} has other shapes"
+    raise OptxError(f"the checkpoint does not fit this model and recipe: {problem}")
+
+
+def _orders(
+    groups: Sequence[Mapping[str, Any]],
+    adapters: Sequence[GroupAdapter],
+    tensors: Mapping[str, Tensor],
+    optimizer: RecipeOptimizer,
+    trained: Mapping[str, Any],
+) -> Iterator[list[list[str]]]:
+    """The names that each saved group may hold, the likeliest first."""
+    if all("param_names" in group for group in groups):
+        yield [list(group["param_names"]) for group in groups]
+        return
+    if all(isinstance(key, str) for group in groups for key in group["params"]):
+        yield [list(group["params"]) for group in groups]
+        return
+    kinds = {type(d.algorithm) for d in adapters}
+    mine = [name for name in tensors if name in trained and type(trained[name].algorithm) in kinds]
+    mine = mine or [name for name in tensors if name in trained]
+    # flashT5, blt and an unfiltered ModernBERT hand frozen parameters to the optimizer too.
+    for names in (mine, [name for name in tensors if name in mine or name not in trained]):
+        if len(groups) == 1:
+            yield [names]
+            continue
+        decay = [name for name in names if optimizer.recipe.decay.matches(tensors[name])]
+        spared = [name for name in names if name not in set(decay)]
+        decays = [bool(group["weight_decay"]) for group in groups]
+        if len(groups) == 2 and decays[0] != decays[1]:
+            yield [decay, spared] if decays[0] else [spared, decay]
+        elif len(groups) == 2 and not any(decays):
+            # With no decay to tell them apart: ModernBERT alone puts the spared group first.
+            is_optimi = isinstance(adapters[0], Optimi)
+            yield from [[decay, spared], [spared, decay]][:: -1 if is_optimi else 1]
+        # A recipe from `recipe_from_torch` has the saved groups themselves.
+        yield [
+            list(group["param_names"])
+            for group in optimizer.param_groups
+            if group["param_names"][0] in mine
+        ]
+
+
+_TOLERANCE = 1e-5
+"""A scheduler may compute its rate in float32."""
+
+
+def compare_settings(
+    saved: Mapping[str, GroupAdapter],
+    trained: Mapping[str, Member],
+    optimizer: RecipeOptimizer,
+    scheduler: Any,
+    count: int,
+) -> str:
+    """Say which settings differ, with both values. Moments mean nothing under other βs: an error.
+
+    A checkpoint holds the settings of the coming update or of the last, as its loop ordered things.
+    """
+    schedulers, readings = with_our_own(scheduler, [optimizer]), []
+    with visiting(schedulers, count, optimizer.param_groups):
+        readings.append({name: _settings(m.adapter) for name, m in trained.items()})
+    # Most schedulers cannot go back.
+    with suppress(OptxError), visiting(schedulers, max(count - 1, 0), optimizer.param_groups):
+        readings.append({name: _settings(m.adapter) for name, m in trained.items()})
+
+    changes: dict[str, list[str]] = {}
+    for name, member in trained.items():
+        theirs, ours = _settings(saved[name]), readings[0][name]
+        if isinstance(saved[name], TorchAdam) and ours.get("decay_by") == "schedule":
+            # A checkpoint of Composer's DecoupledAdamW looks like one of torch's AdamW.
+            theirs = {key: x for key, x in theirs.items() if (key, x) != ("decay_by", "lr")}
+        differing = [
+            key
+            for key in theirs.keys() & ours.keys()
+            if not any(_same(theirs[key], reading[name].get(key)) for reading in readings)
+        ]
+        ranges = running.hypers(type(member.algorithm))
+        if any(ranges.get(key) == "beta" for key in differing):
+            raise OptxError(
+                f"the checkpoint has {_betas(theirs, ranges)} for {name}, "
+                f"and the recipe {_betas(ours, ranges)}"
+            )
+        for key in sorted(differing):
+            old, new = _shown(theirs[key]), _shown(ours[key])
+            text = f"{key} is {old} in the checkpoint and {new} in the recipe"
+            changes.setdefault(text, []).append(name)
+    return listing((f"{text} ({listing(names, 2)})" for text, names in changes.items()), 6)
+
+
+def _settings(adapter: GroupAdapter) -> dict[str, Any]:
+    algorithm = adapter.read_algorithm()
+    settings = {f.name: getattr(algorithm, f.name) for f in dataclasses.fields(algorithm)}
+    if isinstance(algorithm, Muon) and algorithm.form == "sum":
+        settings["form"] = "torch"  # The same updates, and the momentum is converted.
+    if not (decay := adapter.weight_decay()):
+        settings.pop("decay_by", None)
+    return settings | {"lr": adapter.rate(), "weight_decay": decay}
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, float) and isinstance(b, float):
+        return math.isclose(a, b, rel_tol=_TOLERANCE)
+    return bool(a == b)
+
+
+def _shown(value: Any) -> str:
+    return repr(float(f"{value:.6g}") if isinstance(value, float) else value)
+
+
+def _betas(settings: Mapping[str, Any], ranges: Mapping[str, str]) -> str:
+    betas = {key: settings[key] for key, within in ranges.items() if within == "beta"}
+    if betas.keys() == {"b1", "b2"}:
+        return f"betas={tuple(betas.values())}"
+    return ", ".join(f"{key}={value}" for key, value in betas.items())
 
 
 @checks.checked_keywords
@@ -92,10 +243,10 @@ def load_checkpoint(
             moments = adapters[name].moments(saved[name][1], member.shape, count)
             yield member, _for(member, moments) if member.adapter.age(count) else {}
 
-    with installing.at_step(optimizer, scheduler, trained, count):
+    with at_step(optimizer, scheduler, trained, count):
         trained = members(parameters, optimizer)
-        installing.verify(incoming(), count)
-    installing.install(incoming(), count)
+        verify(incoming(), count)
+    install(incoming(), count)
     if changes:
         warnings.warn(f"the run goes on with the recipe's settings: {changes}", stacklevel=3)
 

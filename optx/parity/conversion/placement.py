@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optx.parity.adapters.optax_behaviour import Behaviour
-from optx.parity.adapters.optax_state import Held, Survey
+from optx.parity.adapters.optax_state import Behaviour, Held, Survey
 from optx.parity.adapters.torch_state import Member, other_form
 from optx.spec.algorithms import SGD, Slot
 from optx.spec.algorithms.running import RESIDUE
