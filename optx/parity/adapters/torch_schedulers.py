@@ -79,6 +79,13 @@ def _unwrapped(schedulers: Any) -> list[Any]:
     ]
 
 
+def _held_by(container: Any) -> list[LRScheduler]:
+    """The schedulers inside torch's `SequentialLR`, or inside a container such as torchtitan's."""
+    values = getattr(container, "__dict__", {}).values()
+    parts = as_list([list(x.values()) if isinstance(x, Mapping) else x for x in values])
+    return [part for part in parts if isinstance(part, LRScheduler)]
+
+
 def with_our_own(schedulers: Any, optimizers: Sequence[Any]) -> list[Any]:
     """The schedulers, and one for each of our optimizers that has none. It shows its count."""
     shown = [s._ours for s in _unwrapped(schedulers) if isinstance(s, RecipeScheduler)]
@@ -97,8 +104,8 @@ def scheduler_steps(schedulers: Any) -> list[int]:
             steps.append(scheduler.last_epoch)
         elif "last_epoch" in held or "last_step" in held:
             steps.append(int(held.get("last_epoch", held.get("last_step"))))
-        elif "_schedulers" in held:
-            steps += scheduler_steps(held["_schedulers"])
+        elif "_schedulers" in held or _held_by(scheduler):
+            steps += scheduler_steps(held.get("_schedulers") or _held_by(scheduler))
         else:
             raise OptxError(
                 f"the scheduler ({type(scheduler).__name__}) has no last_epoch or last_step"
@@ -125,7 +132,7 @@ def _snapshot(dicts: Sequence[dict[str, Any]]) -> Callable[[], None]:
 def _snapshot_all(schedulers: Any, groups: Sequence[dict[str, Any]]) -> Callable[[], None]:
     nested = [s for s in _unwrapped(schedulers) if not _is_told_the_step(s)]
     for scheduler in nested:
-        nested += getattr(scheduler, "_schedulers", [])
+        nested += [inner for inner in _held_by(scheduler) if inner not in nested]
     dicts: list[Any] = [*map(vars, nested), *groups]
     for ours in (s._ours for s in nested if isinstance(s, RecipeScheduler)):
         dicts += [vars(ours._clock), *(ours._members.origin(g).settings for g in ours.param_groups)]

@@ -268,6 +268,31 @@ def test_a_count_that_one_side_lacks_must_be_given():
     assert scheduler.last_epoch == 3
 
 
+class Stepping:
+    """Steps several optimizers or schedulers as one, and counts nothing, as in torchtitan."""
+
+    def __init__(self, parts):
+        self.parts = parts
+
+    def step(self):
+        for part in self.parts:
+            part.step()
+
+
+def test_containers_of_optimizers_and_of_schedulers(x64):
+    def make(model):
+        pairs = [stock(Adam)(part) for part in model.children()]
+        return [Stepping(parts) for parts in zip(*pairs, strict=True)]
+
+    there_and_back(TINY.model(), make, TINY.tree(), optax.adam(RATE), TINY.layout, 2)
+    model = TINY.model()
+    optimizer, scheduler = make(model)
+    tx = optax.adam(RATE, b1=0.5)
+    with pytest.raises(optx.OptxError, match="probe step differs"):
+        parity.to_torch(*jax_run(tx), model, optimizer, scheduler, layout=TINY.layout, tx=tx)
+    assert [part.last_epoch for part in scheduler.parts] == [0, 0, 0]
+
+
 def test_momentum_that_torch_lacks_is_refused_unless_it_is_zero():
     model, optimizer, scheduler, params = stopped(stock(SGD))
     parity.to_optax(model, optimizer, params, optax.sgd(RATE, 0.0), scheduler=scheduler)
