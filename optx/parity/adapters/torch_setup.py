@@ -1,11 +1,13 @@
-"""Call a user's `make_optimizer` on a copy of their model, and sort out what it returns."""
+"""Copy a user's model, call their `make_optimizer` on the copy, and sort out what it returns."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from optx.parity.adapters import torch_schedulers
 from optx.parity.adapters.user_code import as_list, failure
@@ -13,6 +15,7 @@ from optx.spec import checks
 from optx.spec.errors import OptxError
 from optx.spec.recipe import curves_of
 from optx_torch import RecipeOptimizer
+from optx_torch.model import describe
 
 MakeOptimizer = Callable[[Any], Any]
 
@@ -139,3 +142,38 @@ def set_up(make_optimizer: MakeOptimizer, model: torch.nn.Module) -> Setup:
     # Ours follows its curves with or without a scheduler.
     moving = [o for o in setup.ours if not all(x.is_constant for x in curves_of(o.recipe))]
     return Setup(setup.optimizers, torch_schedulers.with_our_own(setup.schedulers, moving))
+
+
+class _SharingTensors(TorchFunctionMode):
+    """Detaches what `deepcopy` would copy: it refuses a tensor that was computed from weights."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return args[0].detach()
+        return func(*args, **(kwargs or {}))
+
+
+def _on_meta(buffer: torch.Tensor) -> torch.Tensor:
+    return torch.empty(buffer.shape, dtype=buffer.dtype, device="meta")
+
+
+def skeleton(
+    model: torch.nn.Module,
+    make: Callable[[str, torch.Tensor], torch.Tensor],
+    make_buffer: Callable[[torch.Tensor], torch.Tensor] = _on_meta,
+) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+    """Copy the model with parameters from `make`, and return the copy and those by name."""
+    memo: dict[int, Any] = {id(b): make_buffer(b) for b in model.buffers()}
+    parameters: dict[str, torch.Tensor] = {}
+    for p, tensor in describe(model).items():
+        twin = torch.nn.Parameter(make(tensor.name, p), p.requires_grad)
+        vars(twin).update(vars(p))  # Some trainers mark parameters with attributes.
+        memo[id(p)] = parameters[tensor.name] = twin
+    with _SharingTensors():
+        return copy.deepcopy(model, memo), parameters

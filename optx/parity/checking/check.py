@@ -12,8 +12,8 @@ from optx.parity.adapters.torch_precision import default_dtype
 from optx.parity.adapters.torch_setup import MakeOptimizer
 from optx.parity.adapters.user_code import undisturbed
 from optx.parity.arrays import spans_processes, without_values
+from optx.parity.checking.proxies import Subject
 from optx.parity.checking.report import Report
-from optx.parity.checking.stand_ins.subject import Subject
 from optx.parity.checking.verdict import reach_verdict
 from optx.parity.pairing.matching import pair
 from optx.progress import Progress, progress_bar

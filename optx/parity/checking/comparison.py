@@ -12,11 +12,9 @@ import numpy as np
 from optx.parity.arrays import Array
 from optx.parity.checking import tolerances
 from optx.parity.checking.gradients import OPENING_STEPS, Scales
-from optx.parity.checking.runners.jax_side import JaxSide
-from optx.parity.checking.runners.jax_steppers import Columns
-from optx.parity.checking.runners.torch_modes import Widening
-from optx.parity.checking.runners.torch_side import TorchSide
+from optx.parity.checking.jax_side import Columns, JaxSide
 from optx.parity.checking.space import Representatives, norms
+from optx.parity.checking.torch_side import TorchSide, Widening
 
 Sides = tuple[TorchSide, JaxSide]
 

@@ -9,11 +9,11 @@ import numpy as np
 from optx.parity.arrays import Array
 from optx.parity.checking.comparison import guard_allowance
 from optx.parity.checking.gradients import starting_values
+from optx.parity.checking.jax_side import JaxSide
 from optx.parity.checking.probes import LIMIT_PRECISION, Side
-from optx.parity.checking.runners.jax_side import JaxSide
-from optx.parity.checking.runners.torch_side import TorchSide
 from optx.parity.checking.space import Representatives, Space
 from optx.parity.checking.tolerances import CLIPPING_EPSILON, UPDATE
+from optx.parity.checking.torch_side import TorchSide
 from optx.parity.identify.replay import Observed
 from optx.parity.identify.solving import short
 

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 import torch
 
-from optx.parity.adapters.torch_model import skeleton
 from optx.parity.adapters.torch_optimizers import Ours
 from optx.parity.adapters.torch_setup import (
     MakeOptimizer,
     Setup,
     real_optimizers,
     set_up,
+    skeleton,
 )
 from optx.parity.adapters.user_code import undisturbed
 from optx.parity.arrays import Array

@@ -14,10 +14,10 @@ from optx.parity.checking.causes.decay import Decay, decay_difference
 from optx.parity.checking.causes.explanation import Context, Explanation, compare_fits
 from optx.parity.checking.causes.held_runs import HeldRun
 from optx.parity.checking.comparison import update_tolerance
+from optx.parity.checking.jax_side import JaxSide
 from optx.parity.checking.observing import Openings, WholeRun, fitting_order
-from optx.parity.checking.runners.jax_side import JaxSide
-from optx.parity.checking.runners.torch_side import TorchSide
 from optx.parity.checking.space import Representatives
+from optx.parity.checking.torch_side import TorchSide
 from optx.parity.checking.trial import Trial
 from optx.parity.identify.replay import Fit, Observed, traits
 from optx.parity.identify.search import Fitter, follow_run

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optx.parity.checking.runners.chain import TracedChain
+from optx.parity.checking.jax_side import TracedChain
 
 _COUNTING = ("add", "sub", "convert_element_type", "select_n")
 _SATURATION = np.iinfo(np.int32).max

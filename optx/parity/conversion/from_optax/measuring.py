@@ -10,8 +10,8 @@ from optx.parity.arrays import Array
 from optx.parity.checking import probes
 from optx.parity.checking.comparison import update_tolerance
 from optx.parity.checking.gradients import OPENING_STEPS
+from optx.parity.checking.jax_side import JaxSide
 from optx.parity.checking.observing import Openings, WholeRun, fitting_order, written_limit
-from optx.parity.checking.runners.jax_side import JaxSide
 from optx.parity.checking.space import Representatives
 from optx.parity.identify.replay import Fit, Observed, traits
 from optx.parity.identify.search import Fitter, follow_run

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 
 import optx_torch
+from optx.parity.checking import proxies
 from optx.parity.checking.check import check, in_float64_on_the_cpu
 from optx.parity.checking.comparison import Sides
 from optx.parity.checking.gradients import OPENING_STEPS
-from optx.parity.checking.stand_ins import shapes
-from optx.parity.checking.stand_ins.choice import Likeness, StandIns, choose_stand_ins
-from optx.parity.checking.stand_ins.subject import Subject
+from optx.parity.checking.proxies import Likeness, StandIns, Subject, choose_stand_ins
 from optx.parity.checking.trial import find_micro_steps
 from optx.parity.checking.verdict import is_affordable, is_quick
 from optx.parity.conversion.from_optax.counters import may_have_a_schedule
@@ -142,8 +141,8 @@ def _at_any_size(
 ) -> Iterator[Trainings]:
     """The readings that hold on other stand-ins too, and so do not rest on these ones' sizes."""
     shortest = min((n for size, n in stand_ins.lengths.items() if n < size), default=0)
-    lengths = shapes.ordered_lengths(subject.pairing, shortest + _LONGER_BY)
-    sides = subject.sides(subject.space(shapes.stand_in_leaves(subject.pairing, lengths)))
+    lengths = proxies.ordered_lengths(subject.pairing, shortest + _LONGER_BY)
+    sides = subject.sides(subject.space(proxies.stand_in_leaves(subject.pairing, lengths)))
     steps = min(subject.steps, max(own.start for own in readings[0].values()) + OPENING_STEPS)
     for first, second in zip(readings, _measure(sides, steps, progress)[1], strict=True):
         if all(

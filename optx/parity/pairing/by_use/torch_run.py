@@ -9,8 +9,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from optx.parity.adapters.torch_model import skeleton
 from optx.parity.adapters.torch_precision import AtLeast, default_dtype
+from optx.parity.adapters.torch_setup import skeleton
 from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import Array, to_tensor
 from optx.parity.pairing.by_use.activations import Activations, sample_positions

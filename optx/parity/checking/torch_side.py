@@ -1,0 +1,377 @@
+"""A torch set-up as a black box: gradients in, and updates read from the parameters."""
+
+import contextlib
+import copy
+import math
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from optx.parity.adapters.torch_precision import REQUESTS, AtLeast
+from optx.parity.adapters.torch_setup import (
+    MakeOptimizer,
+    Setup,
+    is_stock,
+    real_optimizers,
+    set_up,
+    skeleton,
+)
+from optx.parity.adapters.user_code import UserCodeError, as_list
+from optx.parity.arrays import Array
+from optx.parity.checking import tolerances
+from optx.parity.checking.space import Representatives, Space
+from optx_torch import RecipeOptimizer
+
+SIZE_READS = {
+    torch.Tensor.shape.__get__,  # type: ignore[attr-defined]
+    torch.Tensor.nbytes.__get__,  # type: ignore[attr-defined]
+    torch.Tensor.size,
+    torch.Tensor.numel,
+    torch.Tensor.__len__,
+    torch.numel,
+}
+_WATCHED = SIZE_READS | REQUESTS
+TRACED_STEPS = 2
+"""How many of an optimizer's steps are compared between real sizes and stand-ins."""
+
+
+class Widening(AtLeast):
+    """Keeps everything in float64 and on the CPU, and notes where a tensor's size is read.
+
+    Attributes:
+        step: The step that is being taken. Whoever takes it sets this.
+        size_reads: For each place in the code that reads a size, the first step at which it did.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(torch.float64, on_cpu=True)
+        self.step = 0
+        self.size_reads: dict[tuple[object, int], int] = {}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if not kwargs and func not in _WATCHED:  # Nearly all of a long run's millions of calls.
+            return func(*args)
+        if func in SIZE_READS:
+            caller = sys._getframe(1)
+            self.size_reads.setdefault((caller.f_code, caller.f_lasti), self.step)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+Parameters = Mapping[str, torch.Tensor]
+
+
+class TorchRun:
+    """Runs on one fresh set-up, in which only the representatives get gradients.
+
+    Arrays have an axis for the runs first, then one for the steps.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        parameters: Parameters,
+        tensors: Representatives,
+        values: Array,
+        clip_norm: float | None,
+        stock: bool,
+    ) -> None:
+        self._setup, self._tensors, self._clip_norm, self._stock = setup, tensors, clip_norm, stock
+        self._values, self._step = values, 0
+        self.widening, self._needs_widening = Widening(), True
+        group_of = {p: index for index, group in enumerate(setup.groups) for p in group["params"]}
+        self._group_of = {name: group_of[p] for name, p in parameters.items() if p in group_of}
+        self._rates: list[Array] = []
+        # A buffer that is a leaf in Flax is no parameter here, and stays as it is.
+        self._runs = [{name: parameters[name] for name in tensors.slices if name in parameters}]
+        self._norm_carriers = _norm_carriers(setup, parameters, tensors)
+        self._members: list[tuple[dict[str, Any], list[torch.Tensor], list[torch.Tensor]]] = []
+        """Groups, with the tensors that their schedulers see and those that are stepped."""
+        if stock and not any(isinstance(o, RecipeOptimizer) for o in setup.optimizers):
+            self._runs += [self._copies(own) for own in values[1:]]
+            self._keep_to_the_runs()
+
+    def _copies(self, values: Array) -> dict[str, torch.Tensor]:
+        return {
+            name: torch.tensor(values[self._tensors.slices[name]])
+            .reshape(p.shape)
+            .requires_grad_(p.requires_grad)
+            for name, p in self._runs[0].items()
+        }
+
+    def _keep_to_the_runs(self) -> None:
+        """Have a stock optimizer step the runs' tensors alone, since each idle one costs time."""
+        twins = {p: [run[name] for run in self._runs] for name, p in self._runs[0].items()}
+        for optimizer in self._setup.optimizers:
+            for p in twins.keys() & optimizer.state.keys():
+                optimizer.state.update({x: copy.deepcopy(optimizer.state[p]) for x in twins[p]})
+            for group in optimizer.param_groups:
+                stepped = [twin for p in group["params"] for twin in twins.get(p, ())]
+                self._members.append((group, group["params"], stepped))
+                is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+                if (
+                    is_adam
+                    and not optimizer.state
+                    and not any(map(torch.is_tensor, group["betas"]))
+                ):
+                    group["fused"] = True  # The same updates, from one call.
+
+    def declared_rates(self) -> dict[str, Array]:
+        """Each tensor's learning rate at each step so far, where its group states one."""
+        width = min(chunk.shape[1] for chunk in self._rates)
+        columns = list(np.concatenate([chunk[:, :width] for chunk in self._rates]).T)
+        stated = {i: rates for i, rates in enumerate(columns) if np.isfinite(rates).all()}
+        return {name: stated[i] for name, i in self._group_of.items() if i in stated}
+
+    def advance(self, grads: Array, *, hold: bool = False) -> tuple[Array, Array]:
+        """Take the next steps, and return the parameters before each and its update.
+
+        With `hold`, the parameters go back to their starting values after every step.
+        """
+        slices, steps = self._tensors.slices, grads.shape[1]
+        grads = grads.copy()  # Clipping and some optimizers overwrite them.
+        squares = self._tensors.norms(grads) ** 2 * list(self._tensors.counts.values())
+        columns = {name: column for column, name in enumerate(slices)}
+        views = [
+            {n: own[:, slices[n]].reshape(steps, *p.shape).unbind() for n, p in run.items()}
+            for own, run in zip(torch.from_numpy(grads), self._runs, strict=True)
+        ]
+        after = np.repeat(self._values[:, None], steps, axis=1)
+        rates, width = [], len(self._setup.groups)
+        for row in range(steps):
+            if self._setup.schedulers:
+                with self.widening:
+                    self._setup.schedule(self._step)
+            for index, run in enumerate(self._runs):
+                trained = [name for name, p in run.items() if p.requires_grad]
+                if self._clip_norm is not None:  # As `clip_grad_norm_` does it.
+                    norm = math.sqrt(sum(squares[index, row, columns[name]] for name in trained))
+                    if (factor := self._clip_norm / (norm + tolerances.CLIPPING_EPSILON)) < 1:
+                        grads[index, row] *= factor
+                for name, p in run.items():
+                    p.grad = views[index][name][row] if p.requires_grad else None
+            for name, (p, factor) in self._norm_carriers.items():
+                p.grad = views[0][name][row] * factor if p.requires_grad else None
+            # Ours shows the next rate after a step, and some others state theirs only in it.
+            ahead = self._setup.rates() if self._setup.ours else None
+            self._update()
+            rates.append(((ahead or self._setup.rates()) + [math.nan] * width)[:width])
+            for index, run in enumerate(self._runs):
+                for name, p in run.items():
+                    values = p.detach().numpy()
+                    after[index, row, slices[name]] = values.ravel()
+                    if hold:
+                        values[...] = self._values[index, slices[name]].reshape(p.shape)
+        self._rates.append(np.array(rates).reshape(steps, width))
+        before = np.broadcast_to(self._values[:, None], after.shape)
+        if not hold:
+            before, self._values = np.concatenate([before[:, :1], after[:, :-1]], 1), after[:, -1]
+        return before, after - before
+
+    def _update(self) -> None:
+        changes = self.widening.changes
+        for group, _, stepped in self._members:
+            group["params"] = stepped
+        with self.widening if self._needs_widening else contextlib.nullcontext():
+            self._setup.update(self._step)
+        for group, own, _ in self._members:
+            group["params"] = own
+        if self._stock and self._step == 1:  # Its later steps cast no more than this one.
+            self._needs_widening = self.widening.changes > changes
+        self._step += 1
+        self.widening.step = self._step
+
+
+def _norm_carriers(
+    setup: Setup, parameters: Parameters, tensors: Representatives
+) -> dict[str, tuple[torch.Tensor, float]]:
+    """Our optimizer clips by itself, so a second tensor of each kind brings the idle ones' norm."""
+    if not any(isinstance(o, RecipeOptimizer) and o.recipe.clip_norm for o in setup.optimizers):
+        return {}
+    return {
+        first: (parameters[name], math.sqrt(tensors.counts[first] - 1))
+        for name, first in tensors.of.items()
+        if name != first and name in parameters
+    }
+
+
+def set_up_for_the_cpu(make: MakeOptimizer, model: torch.nn.Module) -> Setup:
+    with Widening():
+        setup = set_up(make, model)
+    for optimizer in setup.ours:
+        # A tensor that another one stands for gets no gradient. And this copy is in no trainer.
+        optimizer._missing_gradients, optimizer._surroundings.is_checked = "skip", True
+    for group in setup.groups:
+        for key in ("capturable", "triton"):  # They choose kernels that only a GPU has.
+            if group.get(key):
+                group[key] = False
+    return setup
+
+
+class TorchSide:
+    """A copy of the model in the space's shapes, and the user's way to set up its optimizer.
+
+    With `real_groups`, that set-up sees the real shapes, and the stand-ins take their place after.
+    """
+
+    label = "torch"
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        make: MakeOptimizer,
+        space: Space,
+        clip_norm: float | None,
+        *,
+        real_groups: bool = False,
+    ) -> None:
+        self.make, self.space, self.clip_norm = make, space, clip_norm
+        self.real_groups = real_groups
+
+        def without_memory(_: str, p: torch.Tensor) -> torch.Tensor:
+            dtype = torch.float64 if p.is_floating_point() or p.is_complex() else p.dtype
+            return torch.ones((), dtype=dtype).expand(p.shape)
+
+        self._model, self.parameters = skeleton(model, without_memory)
+        self._as_built = [(p, p.data, p.requires_grad) for p in self.parameters.values()]
+
+    def set_up(self, tensors: Representatives, values: Array) -> Setup:
+        """A fresh optimizer, on parameters that hold `values`."""
+
+        def fill() -> None:
+            for name in self.space.slices.keys() & self.parameters.keys():
+                own = values[tensors.slices[tensors.of[name]]].reshape(self.space.shape(name))
+                self.parameters[name].data = torch.from_numpy(own.copy())
+
+        for p, real_shape, requires_grad in self._as_built:
+            p.grad, p.data = None, real_shape
+            p.requires_grad_(requires_grad)
+        if not self.real_groups:
+            fill()
+        setup = set_up_for_the_cpu(self.make, self._model)
+        if self.real_groups:
+            fill()
+        return setup
+
+    def start(self, tensors: Representatives, values: Array, *, stock: bool = False) -> TorchRun:
+        """Start a run from each row of `values`. That ends earlier ones, which share the model.
+
+        `stock` is as in `Rehearsal`, and makes a long run quicker. Several runs at once need
+        `Rehearsal.independent`.
+        """
+        setup = self.set_up(tensors, values[0])
+        return TorchRun(setup, self.parameters, tensors, values, self.clip_norm, stock)
+
+    def respond(self, grads: Array, values: Array) -> Array:
+        """Every tensor's update at each step, with the parameters held at `values`."""
+        run = self.start(Representatives.everyone(self.space), values[None])
+        return np.asarray(run.advance(grads[None], hold=True)[1][0])
+
+
+_LOOK_AHEAD = 10_000
+"""Steps; few warm-ups are longer."""
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    representatives: Representatives
+    stock: bool
+    """Whether the optimizers are stock, and the schedulers keep to the groups' settings."""
+    independent: bool
+    """Whether, besides, no update depends on another tensor, so that runs can share a set-up."""
+    reads_sizes: bool
+    """Whether a scheduler looks at the size of a parameter."""
+    schedulers: list[Any]
+
+
+class _Watch(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.watched: set[int] = set()
+        self.touches = self.reads_sizes = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if not self.watched.isdisjoint(map(id, as_list([args, list((kwargs or {}).values())]))):
+            self.touches = True
+            self.reads_sizes = self.reads_sizes or func in SIZE_READS
+        return func(*args, **(kwargs or {}))
+
+
+def _members(setup: Setup) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in setup.groups]
+
+
+def _state(setup: Setup) -> list[Any]:
+    states = [
+        s for optimizer in real_optimizers(setup.optimizers) for s in optimizer.state.values()
+    ]
+    return [x for state in states if isinstance(state, dict) for x in state.values()]
+
+
+def rehearse(side: TorchSide, steps: int, progress: Callable[[float], None]) -> Rehearsal:
+    space, watch = side.space, _Watch()
+    everyone = Representatives.everyone(space)
+    setup = side.set_up(everyone, np.ones(space.size))
+    members = _members(setup)
+    groups: dict[int, list[int]] = {}
+    for index, group in enumerate(members):
+        for parameter in group:
+            groups.setdefault(parameter, []).append(index)
+    kinds = {
+        name: (p.requires_grad, tuple(groups.get(id(p), ()))) for name, p in side.parameters.items()
+    }
+
+    watch.watched = set(map(id, side.parameters.values()))
+    with Widening(), watch:
+        setup.schedule(0)
+    with Widening():  # One update, so that there is state for a scheduler to meddle with.
+        for name in space.slices.keys() & side.parameters.keys():
+            if (p := side.parameters[name]).requires_grad:
+                p.grad = torch.ones_like(p)
+        setup.update(0)
+    state = _state(setup)
+    watch.watched |= {id(x) for x in state if torch.is_tensor(x)}
+    stock = all(map(is_stock, setup.optimizers)) and _members(setup) == members
+    try:
+        with Widening(), watch:
+            for step in range(1, steps if setup.schedulers else 0):
+                setup.schedule(step)
+                stock = stock and _members(setup) == members
+                if step % 1000 == 0:
+                    progress(step / steps)
+    except UserCodeError:
+        if stock and not watch.touches:  # Or it may only have missed the optimizer's steps.
+            raise
+    same_state = list(map(id, state)) == list(map(id, _state(setup)))
+    stock = stock and same_state and not watch.touches and all(map(is_stock, setup.optimizers))
+    tensors = Representatives.by(space, kinds.get) if stock else everyone
+    independent = stock and not any(isinstance(o, RecipeOptimizer) for o in setup.optimizers)
+    return Rehearsal(tensors, stock, independent, watch.reads_sizes, setup.schedulers)
+
+
+def warm_up_ahead(side: TorchSide, steps: int) -> float:
+    """How many times larger torch's learning rate gets than it is in its first `steps` steps."""
+    setup = side.set_up(Representatives.everyone(side.space), np.ones(side.space.size))
+    rates = [0.0]
+    with contextlib.suppress(UserCodeError), Widening():  # The schedule may end sooner.
+        for step in range(_LOOK_AHEAD if setup.schedulers else 0):
+            setup.schedule_without_updates(step)
+            rates.append(max(np.nan_to_num(setup.rates()), default=0.0))
+    opening = max(rates[: steps + 1])
+    return max(rates) / opening if opening else 1.0
