@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import partial_eval
 
+from optx.parity import private_jax
 from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import to_numpy, without_values
 from optx.spec.errors import OptxError, listing
@@ -247,7 +247,7 @@ class Behaviour:
         read: set[int] = set()
         while True:
             outputs = [True] * (len(traced.outvars) - size) + [i in read for i in range(size)]
-            used = partial_eval.dce_jaxpr(traced, outputs)[1][first : first + size]
+            used = private_jax.used_inputs(traced, outputs)[first : first + size]
             if (more := read | set(np.flatnonzero(used).tolist())) == read:
                 return read
             read = more

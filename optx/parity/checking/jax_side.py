@@ -16,8 +16,7 @@ import numpy as np
 from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import Array
 from optx.parity.checking.space import Representatives, Space, consecutive, run_dtype
-from optx.parity.tracing.graph import Graph, flatten, trace
-from optx.parity.tracing.widening import Widener, float_bits, wide_dtype
+from optx.parity.tracing import Graph, Widener, flatten, float_bits, trace, wide_dtype
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from optx.parity import private_jax
 from optx.parity.adapters.torch_setup import (
     MakeOptimizer,
     Setup,
@@ -26,7 +26,9 @@ from optx.parity.adapters.user_code import as_list
 from optx.parity.checking.jax_side import TracedChain
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.torch_side import TRACED_STEPS, TorchSide, Widening, set_up_for_the_cpu
-from optx.parity.tracing.graph import Graph, Node, ValueType, flatten, inner_jaxprs
+from optx.parity.private_jax import inner_jaxprs
+from optx.parity.private_torch import TorchDispatchMode
+from optx.parity.tracing import Graph, Node, ValueType, flatten
 from optx.spec.algorithms import reach
 from optx_torch import RecipeOptimizer
 from optx_torch.groups import from_settings
@@ -195,10 +197,11 @@ def _record_graph(graph: Graph, trace: Trace, whole_calls: Collection[str], scop
     trace.scalars.update(named([i for i, t in enumerate(graph.types) if math.prod(t.shape) == 1]))
     trace.literals |= {(scope, i): max(map(abs, own), default=0) for i, own in numbers.items()}
     for node in graph.nodes:
-        is_ours = node.params.get("name") in whole_calls
+        called = private_jax.called_name(node.params)
+        is_ours = called in whole_calls
         constants = [x for value in node.inputs for x in numbers.get(value, ())]
-        constants += [float(node.params[key]) for key in ("y", "length") if key in node.params]
-        name = node.params["name"] if is_ours else node.name
+        constants += private_jax.numeric_params(node.params)
+        name = str(called) if is_ours else node.name
         trace.operations.append(
             Operation(name, named(node.inputs), named(node.outputs), tuple(constants))
         )
@@ -244,7 +247,7 @@ def _resized(graph: Graph, lengths: Lengths) -> Graph | None:
     for node in graph.nodes:
         shapes = [graph.types[value].shape for value in (*node.inputs, *node.outputs)]
         if node.name == "broadcast_in_dim":
-            node = node._replace(params=node.params | {"shape": small(shapes[-1])})
+            node = node._replace(params=private_jax.with_shape(node.params, small(shapes[-1])))
         elif any(small(shape) != shape for shape in shapes) and not _fits_any_size(node, shapes):
             return None
         nodes.append(node)
@@ -263,15 +266,16 @@ def _fits_any_size(node: Node, shapes: list[tuple[int, ...]]) -> bool:
         return False
     if node.name in _SHAPE_AGNOSTIC or node.name.startswith("reduce_"):
         return True
-    along_an_axis = not node.params.keys().isdisjoint(("axis", "dimension", "dimension_numbers"))
     keeps_shape = shapes[-1] in shapes[: len(node.inputs)] and node.name != "reshape"
-    return keeps_shape and not along_an_axis
+    return keeps_shape and not private_jax.names_an_axis(node.params)
 
 
 def _takes_a_mean(graph: Graph) -> bool:
     """Whether the number of terms of a sum, or a root or inverse of it, is among the constants."""
     counts = {
-        math.prod(graph.types[node.inputs[0]].shape[axis] for axis in node.params["axes"])
+        math.prod(
+            graph.types[node.inputs[0]].shape[i] for i in private_jax.reduced_axes(node.params)
+        )
         for node in graph.nodes
         if node.name == "reduce_sum"
     }

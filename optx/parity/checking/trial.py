@@ -15,7 +15,8 @@ from optx.parity.checking.jax_side import JaxSide
 from optx.parity.checking.report import RateCurves
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.torch_side import Rehearsal, rehearse, warm_up_ahead
-from optx.parity.tracing.graph import Graph, flatten, inner_jaxprs
+from optx.parity.private_jax import inner_jaxprs
+from optx.parity.tracing import Graph, flatten
 from optx.progress import Progress
 
 _ENOUGH_ELEMENTS = 256

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import torch
 
+from optx.parity.private_torch import is_persistent
 from optx.spec.layout import Layout
 from optx.spec.layout.blocks import Leaf
 from optx.spec.tensors import Tensor
@@ -62,7 +63,7 @@ def read_model(model: torch.nn.Module, *, buffers: bool = True) -> TorchModel:
             described.setdefault(x, replace(bare(prefix + key, x), trainable=False))
             # BatchNorm reads its count only for a cumulative average.
             idle = key == "num_batches_tracked" and getattr(module, "momentum", None) is not None
-            if idle or key in module._non_persistent_buffers_set:
+            if idle or not is_persistent(module, key):
                 dispensable.add(prefix + key)
     tensors = {tensor.name: tensor for tensor in described.values()}
     values = {tensor.name: x for x, tensor in described.items()}

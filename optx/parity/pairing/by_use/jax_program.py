@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx.parity import private_jax
 from optx.parity.adapters.user_code import failure
 from optx.parity.pairing.models import FlaxModel
-from optx.parity.tracing.graph import Graph, Node, flatten
-from optx.parity.tracing.widening import Widener, float_bits
+from optx.parity.tracing import Graph, Node, Widener, flatten, float_bits
 from optx.spec.errors import OptxError
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
@@ -97,7 +97,7 @@ class _Loop:
     @staticmethod
     def in_place_of(scan: Node, graph: Graph) -> Node:
         """Releases of JAX record a scan's parts differently, but the shapes tell them in all."""
-        body = flatten(scan.params["jaxpr"])
+        body = flatten(next(private_jax.inner_jaxprs(scan.params)))
 
         def unstacked(outer: Sequence[int], inner: Sequence[int]) -> int:
             pairs = zip(outer, inner, strict=True)
@@ -105,7 +105,7 @@ class _Loop:
 
         carried = unstacked(scan.outputs, body.outputs)
         fixed = unstacked(scan.inputs, body.inputs) - carried
-        steps = range(scan.params["length"])[:: -1 if scan.params["reverse"] else 1]
+        steps = private_jax.scan_order(scan.params)
         params = {"body": body, "fixed": fixed, "carried": carried, "steps": steps}
         return scan._replace(primitive=_Loop, params=params)
 

@@ -10,7 +10,7 @@ from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import Array
 from optx.parity.pairing.by_use.activations import UNLIKE, Activations, Likeness
 from optx.parity.pairing.by_use.jax_program import Program, Step
-from optx.parity.tracing.graph import Node
+from optx.parity.tracing import Node
 
 _REARRANGEMENTS = {
     "reshape",

@@ -5,9 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from optx.parity.adapters.torch_precision import AtLeast, default_dtype
 from optx.parity.adapters.torch_setup import skeleton
@@ -15,6 +12,12 @@ from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import Array, to_tensor
 from optx.parity.pairing.by_use.activations import Activations, sample_positions
 from optx.parity.pairing.models import TorchModel, read_model
+from optx.parity.private_torch import (
+    TorchDispatchMode,
+    WeakIdKeyDictionary,
+    tree_leaves,
+    tree_map_only,
+)
 from optx.spec.errors import OptxError
 
 
@@ -125,7 +128,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _dense_tensors(tree: Any) -> list[torch.Tensor]:
-    leaves = pytree.tree_leaves(tree)
+    leaves = tree_leaves(tree)
     return [x for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided]
 
 
@@ -152,7 +155,7 @@ class _WideOnTheCpu(AtLeast):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        args, kwargs = pytree.tree_map_only(torch.Tensor, self._converted, (args, kwargs))
+        args, kwargs = tree_map_only(torch.Tensor, self._converted, (args, kwargs))
         return super().__torch_function__(func, types, args, kwargs)
 
 

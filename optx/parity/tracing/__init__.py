@@ -1,1 +1,0 @@
-"""Flatten a traced JAX function, and widen it to float64."""
