@@ -1,1 +1,0 @@
-"""Read an Optax chain, as a black box, into a recipe."""
