@@ -8,7 +8,7 @@ import numpy as np
 from optx.parity.adapters.torch_schedulers import counts_epochs
 from optx.parity.adapters.user_code import UserCodeError
 from optx.parity.checking import gradients, proxies, tolerances
-from optx.parity.checking.causes.investigation import Investigation
+from optx.parity.checking.causes.explain import find_causes
 from optx.parity.checking.comparison import compare
 from optx.parity.checking.proxies import (
     MOST_ELEMENTS,
@@ -96,9 +96,9 @@ def _conclude(trial: Trial, more_notes: Sequence[str] = ()) -> Report:
         )
     doubt, findings, remarks, curves = _doubt(trial), [], [], trial.declared_curves()
     if trial.first_steps() and not doubt:
-        investigation = Investigation(trial)
-        findings, remarks = investigation.findings, investigation.notes
-        curves = investigation.curves or curves
+        causes = find_causes(trial)
+        findings, remarks = causes.findings, causes.notes
+        curves = causes.curves or curves
     errors = {
         kind: np.stack([outcomes[name].errors for name in trial.names], axis=1)
         for kind, outcomes in trial.outcomes.items()

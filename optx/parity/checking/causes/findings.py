@@ -5,9 +5,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from optx.parity.arrays import Array
 from optx.parity.checking.report import Finding
+from optx.parity.identify.schedules import PRECISION, named_schedule, source
 from optx.spec.tensors import Tensor
 from optx.spec.text import counted
+
+FITTED = 10
+"""A quantity that comes out of a fit gets this many times an update's tolerance."""
+MUON = 3e-3
+"""Muon's updates and rates, which the guard on its norm blurs."""
+SAME_SETTING = 1e-4
+"""Two fitted values that are this close were written as the same number."""
+SAME_CURVE = 1e-3
+"""Two curves that are this close have the same shape."""
+NO_DECAY = 1e-15
+"""A share of the parameter that is float64's rounding, and no decay."""
+EXACT_DECAY = 1e-5
+"""A decay that comes out of a fit without noise."""
+NOISE = 30
+"""A fitted decay may be off by this many times the error that its fit left."""
+
 
 _NOUNS = {
     "scale": "norm weight",
@@ -78,3 +98,68 @@ def _fill_in(sentence: str, names: Sequence[str], tensors: Mapping[str, Tensor])
     roles = {tensors[name].role for name in names}
     noun = _NOUNS.get(roles.pop() or "", "tensor") if len(roles) == 1 else "tensor"
     return sentence.replace("<s>", "").replace("<tensors>", counted(len(names), noun))
+
+
+def close(a: Array, b: Array, tolerance: float, floor: float = 0.0) -> bool:
+    return bool(np.all(np.abs(a - b) <= tolerance * np.maximum(np.abs(a), np.abs(b)) + floor))
+
+
+def ratio(a: Array, b: Array, tolerance: float, floor: float = 0.0) -> float | None:
+    """The one number that `a` is times `b`, if there is one."""
+    factor = float(a @ b / (b @ b)) if b.any() else 0.0
+    # A warm-up may start from 0 on one side and from next to nothing on the other.
+    floor += tolerance * np.abs(a).max()
+    return factor if factor and close(a, factor * b, tolerance, floor) else None
+
+
+def step_ratios(a: Array, b: Array, tolerance: float) -> Array | None:
+    """For `(runs, steps, elements)`, each step's one factor from `b` to `a`, if there is one."""
+    power = (b * b).sum(axis=(0, 2))
+    factors = (a * b).sum(axis=(0, 2)) / np.where(power > 0, power, 1)
+    misses = np.linalg.norm(a - factors[:, None] * b, axis=2)
+    return factors if np.all(misses <= tolerance * np.linalg.norm(a, axis=2)) else None
+
+
+_DIGITS = 6
+
+
+def apart(torch: Array, jax: Array, tolerance: float) -> Array:
+    """The steps at which a setting differs."""
+    return np.flatnonzero(np.abs(torch - jax) > tolerance * np.maximum(np.abs(torch), np.abs(jax)))
+
+
+def _shown(torch: float, jax: float) -> tuple[float, float]:
+    """Both values, with as many digits as tell them apart."""
+    pairs = [(float(f"{torch:.{n}g}"), float(f"{jax:.{n}g}")) for n in range(_DIGITS, 18)]
+    return next((pair for pair in pairs if pair[0] != pair[1]), pairs[0])
+
+
+def setting_difference(
+    cause: str, label: str, torch: Array, jax: Array, steps: Array, noise: float, whole_run: bool
+) -> Difference:
+    """`steps` are those at which the two curves differ, and `noise` is their relative error."""
+    first, last = int(steps[0]), int(steps[-1])
+    a, b = _shown(torch[first], jax[first])
+    sentence = f"<tensors> use<s> {label}={a:g} in torch and {b:g} in JAX."
+    if not np.ptp(torch) and not np.ptp(jax):
+        return Difference(cause, label, sentence, a, b, f"Pass {label}={a:g}.")
+
+    gaps = np.abs(torch - jax)[steps]
+    widest = int(steps[np.argmax(gaps >= gaps.max() * (1 - PRECISION))])
+    if first == last or widest != first:
+        sentence = f"At step {first:,}, {sentence}"
+    elif last < len(torch) - 1:
+        sentence = f"From step {first:,} to step {last:,}, {sentence}"
+    else:
+        sentence = f"From step {first:,} on, {sentence}"
+    if widest != first:
+        there = _shown(torch[widest], jax[widest])
+        sentence += f" The gap is widest at step {widest:,}: {there[0]:g} against {there[1]:g}."
+
+    if not np.ptp(torch):
+        fix = f"Pass {label}={a:g}, at every step."
+    else:
+        schedule = named_schedule(torch, max(PRECISION, noise)) if whole_run else None
+        wanted = f"{label}={source(schedule)}" if schedule else f"torch's schedule of {label}"
+        fix = f"Pass {wanted}; Optax's own functions take it through optax.inject_hyperparams."
+    return Difference(cause, f"changing {label}", sentence, a, b, fix, first)

@@ -1,21 +1,146 @@
 """Name a difference in the algorithm, in one of its flags, or in one of its numbers."""
 
 import dataclasses
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from optx.parity.arrays import Array
-from optx.parity.checking.causes.changes import apart, setting_difference
-from optx.parity.checking.causes.epsilon import EPSILONS, epsilon_difference
-from optx.parity.checking.causes.findings import Difference
-from optx.parity.checking.causes.single_faults import SCALE_ALIKE
+from optx.parity.checking.causes.findings import (
+    SAME_CURVE,
+    SAME_SETTING,
+    Difference,
+    apart,
+    close,
+    rounded,
+    setting_difference,
+)
 from optx.parity.identify.candidates import MuonInParts, family, is_offered, title
-from optx.parity.identify.replay import GAIN, Fit, Observed, Replay
+from optx.parity.identify.replay import DECAY, GAIN, Fit, Observed, Replay
 from optx.spec.algorithms import Adafactor, AlgoPerfNAdamW, Algorithm, Muon, running
 from optx.spec.errors import OptxError
+
+SCALE_ALIKE = "Scale the gradients alike on both sides."
+_ZERO = 1e-8
+
+
+def _reset_at(fit: Fit) -> int | None:
+    """The first step at which a β is 0 for that step alone, so that its moment starts afresh."""
+    betas = (n for n, domain in running.hypers(type(fit.algorithm)).items() if domain == "beta")
+    curves = (fit.settings[name] > _ZERO for name in betas if name in fit.settings)
+    steps = (step + 1 for on in curves for step in np.flatnonzero(on[:-2] & ~on[1:-1] & on[2:]))
+    return min(map(int, steps), default=None)
+
+
+def reset_difference(torch: Fit, jax: Fit) -> Difference | None:
+    steps = _reset_at(torch), _reset_at(jax)
+    if steps[0] == steps[1]:
+        return None
+    step = min(step for step in steps if step is not None)
+    a, b = ("reset" if own == step else "kept" for own in steps)
+    sentence = f"At step {step:,}, the momentum of <tensors> is {a} in torch and {b} in JAX."
+    fix = "Reset the state at the same steps on both sides, or on neither."
+    return Difference("algorithm", "reset", sentence, a, b, fix, step)
+
+
+def scale_difference(torch: Fit, jax: Fit) -> Difference | None:
+    """Larger gradients pass for a smaller L2 decay, with a smaller ε or a higher rate."""
+    if torch.algorithm != jax.algorithm or not (torch.has_l2 and jax.has_l2):
+        return None
+    scale = float(torch.settings[DECAY].max() / jax.settings[DECAY].max())
+    if not abs(scale - 1) > SAME_CURVE:
+        return None
+    scaled = {DECAY, "eps"} & torch.settings.keys()
+    pairs = [
+        (x, jax.settings[k] * (scale if k in scaled else 1)) for k, x in torch.settings.items()
+    ]
+    pairs.append((torch.rates * (1 if "eps" in scaled else scale), jax.rates))
+    if not all(close(a, b, SAME_SETTING) for a, b in pairs):
+        return None
+    sentence = f"<tensors> get<s> gradients that are {rounded(scale):g} times torch's in JAX."
+    return Difference("algorithm", "gradient scale", sentence, 1.0, rounded(scale), SCALE_ALIKE)
+
+
+def flipped_signs(
+    found: Sequence[tuple[str, Difference]],
+    first_steps: Mapping[str, int],
+    takes_signs: Callable[[str], bool],
+) -> list[tuple[str, Difference]]:
+    """A β that was found to change on other tensors may flip a sign too rarely to be fitted."""
+    named = {name for name, _ in found}
+    changes = [x for _, x in found if x.cause == "betas" and x.step is not None]
+    sentence = "<tensors> then differ<s> too, probably in signs that this change flips."
+    return [
+        (name, replace(change, sentence=sentence))
+        for name, step in first_steps.items()
+        for change in changes[:1]
+        if name not in named and step >= (change.step or 0) and takes_signs(name)
+    ]
+
+
+EPSILONS = ("eps", "eps_root")
+_FAMILIES = ("Adam", "RMSprop", "Adagrad")
+
+
+@dataclass(frozen=True)
+class _Denominator:
+    """`√(v + inside) + outside`, where `v` may have had its bias `corrected`."""
+
+    outside: float
+    inside: float
+    corrected: bool
+
+    def __str__(self) -> str:
+        moment = "v̂" if self.corrected else "v"
+        root = f"√({moment} + {rounded(self.inside):g})" if self.inside else f"√{moment}"
+        return f"{root} + {rounded(self.outside):g}" if self.outside else root
+
+
+def _denominator(fit: Fit) -> _Denominator:
+    corrected = family(fit.algorithm) == "Adam" and not getattr(fit.algorithm, "raw_eps", False)
+    values = fit.at(0)
+    return _Denominator(values.get("eps", 0.0), values.get("eps_root", 0.0), corrected)
+
+
+def epsilon_difference(torch: Fit, jax: Fit, corrects_alike: bool) -> Difference | None:
+    """For an ε that stays as it is; one that changes is a setting like any other."""
+    kin = family(torch.algorithm)
+    curves = (fit.settings.get(name, 0.0) for fit in (torch, jax) for name in EPSILONS)
+    if kin not in _FAMILIES or any(map(np.ptp, curves)):
+        return None
+    a, b = _denominator(torch), _denominator(jax)
+    same_place = a.corrected == b.corrected or not corrects_alike or not (a.outside or a.inside)
+    sizes = (a.outside, a.inside), (b.outside, b.inside)
+    if same_place and np.allclose(*sizes, rtol=SAME_SETTING, atol=0):
+        return None
+    plain = same_place and not (a.inside or b.inside)
+    values: tuple[Any, Any] = (
+        (rounded(a.outside), rounded(b.outside)) if plain else (str(a), str(b))
+    )
+    sentence = f"The update of <tensors> is divided by {a} in torch and by {b} in JAX."
+    return Difference("epsilon", "", sentence, *values, _fix(torch, a, b, same_place))
+
+
+def _fix(fit: Fit, torch: _Denominator, jax: _Denominator, same_place: bool) -> str:
+    kin, outside, inside = family(fit.algorithm), f"{torch.outside:.7g}", f"{torch.inside:.7g}"
+    if kin == "RMSprop" and (torch.inside or jax.inside):
+        return f"Pass eps={inside if torch.inside else outside}, eps_in_sqrt={bool(torch.inside)}."
+    if kin == "Adagrad" and torch.outside:
+        return (
+            "Optax has no ε outside the root. In torch, pass "
+            f"initial_accumulator_value={jax.inside:.9g}, eps=0."
+        )
+    if kin == "Adagrad":
+        return f"Pass initial_accumulator_value={inside}, eps=0."
+    if not same_place and not torch.corrected and not torch.inside:
+        curve = f"lambda count: {outside} / (1 - {fit.at(0)['b2']:.7g} ** (count + 1)) ** 0.5"
+        return f"Pass eps={curve}, through optax.inject_hyperparams."
+    if not same_place:
+        return "Add ε on the same side of the bias correction; optax.scale_by_adam adds it after."
+    return f"Pass eps={outside}{f', eps_root={inside}' if torch.inside or jax.inside else ''}."
+
 
 _FUNCTIONS = {
     "Adam": "adamw",

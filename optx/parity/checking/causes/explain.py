@@ -1,26 +1,82 @@
-"""Look for the causes of the differences that a trial found, from the plainest on."""
+"""Find the causes of the differences that a trial found, from the plainest on."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from optx.parity.checking.causes import clipping
-from optx.parity.checking.causes.diagnosis import Diagnosis
-from optx.parity.checking.causes.explanation import Explanation
-from optx.parity.checking.causes.findings import Difference, findings
-from optx.parity.checking.causes.held_runs import held_run
-from optx.parity.checking.causes.rate_curves import Opening, compare_curves
-from optx.parity.checking.causes.schedules import no_rate_difference, rate_difference
-from optx.parity.checking.causes.settings import frozen_difference
-from optx.parity.checking.causes.single_faults import flipped_signs
+from optx.parity.checking.causes.findings import SAME_SETTING, Difference, findings, rounded
+from optx.parity.checking.causes.rates import no_rate_difference, rate_difference
+from optx.parity.checking.causes.settings import flipped_signs, frozen_difference
+from optx.parity.checking.causes.tensors import (
+    Diagnosis,
+    Explanation,
+    Opening,
+    compare_curves,
+    held_run,
+)
 from optx.parity.checking.comparison import Snapshot
 from optx.parity.checking.observing import written_limit
-from optx.parity.checking.probes import Side
-from optx.parity.checking.report import RateCurves
+from optx.parity.checking.probes import Clipping, Side
+from optx.parity.checking.report import Finding, RateCurves
+from optx.parity.checking.tolerances import CLIPPING_EPSILON
 from optx.parity.checking.trial import Trial
 from optx.parity.identify.replay import traits
 from optx.spec.errors import listing
+from optx.spec.text import counted
+
+OTHER_CLIPPING = Difference(
+    "clipping",
+    "other",
+    "<tensors> differ<s> under large gradients only, as when one side clips by value, per tensor, "
+    "or in a part of the run.",
+    None,
+    None,
+    "Clip in the same way on both sides.",
+)
+CLIPPED_MICRO_BATCHES = Difference(
+    "clipping",
+    "micro-batches",
+    "JAX clips each micro-batch, and torch their mean.",
+    "after accumulating",
+    "before accumulating",
+    "Move the clipping inside the accumulation: optax.MultiSteps(optax.chain(clip, optimizer), k).",
+)
+
+
+def _how(side: Clipping) -> str:
+    if side.on_updates:
+        return "clips the updates"
+    if side.limit:
+        return f"clips the gradients at a global norm of {rounded(side.limit):g}"
+    return "does not clip by the gradients' global norm"
+
+
+def clipping_difference(torch: Clipping, jax: Clipping, both: Collection[str]) -> Difference | None:
+    """`both` are the tensors that move on both sides."""
+    fix = "Remove the clipping, or pass torch_clip_norm if the torch loop clips."
+    if torch.limit:
+        fix = (
+            f"Put optx.clip_grad_norm({rounded(torch.limit):g}) first in the chain, "
+            "outside any partition."
+        )
+    sentence = f"torch {_how(torch)}, and JAX {_how(jax)}."
+    slack = 2 * CLIPPING_EPSILON + SAME_SETTING * (torch.limit or 0)
+    if torch.limit and jax.limit and abs(torch.limit - jax.limit) <= slack:
+        if (torch.reach ^ jax.reach) & set(both):
+            a, b = (counted(len(side.reach) + 1, "tensor") for side in (torch, jax))
+            sentence = f"The norm that is clipped covers {a} in torch and {b} in JAX."
+        elif torch.counts_frozen != jax.counts_frozen:
+            a, b = ("torch", "JAX") if torch.counts_frozen else ("JAX", "torch")
+            sentence = f"The norm that is clipped counts frozen tensors in {a} and not in {b}."
+            fix = "Zero the frozen parameters' gradients before clipping."
+        else:
+            return None
+    elif (torch.limit, torch.on_updates) == (jax.limit, jax.on_updates):
+        return None
+    values = torch.limit and rounded(torch.limit), jax.limit and rounded(jax.limit)
+    return Difference("clipping", "", sentence, *values, fix)
+
 
 _UNCLIPPED_KINDS = ("zero", "ordinary", "tiny", "spiky", "unclipped")
 _UNDER = {kind: f", under {kind} gradients" for kind in ("zero", "tiny", "spiky", "large")}
@@ -32,7 +88,28 @@ _SHORT_RUN = 2000
 """Up to this length, a tensor with a fault in its first steps is searched for later ones too."""
 
 
-class Investigation:
+@dataclass(frozen=True)
+class Causes:
+    """Why the sides differ.
+
+    Attributes:
+        findings: One for each fault. Every tensor that differs is in at least one.
+        notes: What could not be looked into.
+        curves: The learning rates that were measured.
+    """
+
+    findings: list[Finding]
+    notes: list[str]
+    curves: RateCurves
+
+
+def find_causes(trial: Trial) -> Causes:
+    """Explain a trial in which some tensors differ. It runs both sides again, so needs float64."""
+    found = _Investigation(trial)
+    return Causes(found.findings, found.notes, found.curves)
+
+
+class _Investigation:
     """Constructing one finds the causes. Every tensor that differs ends up in some finding.
 
     Attributes:
@@ -200,16 +277,16 @@ class Investigation:
             else own
             for side, own in zip(sides, trial.clipping, strict=True)
         )
-        if difference := clipping.clipping_difference(torch, jax, trial.both_move):
+        if difference := clipping_difference(torch, jax, trial.both_move):
             self._found += [(n, difference) for n in self._differing if n in trial.both_move]
         elif frozen and torch.limit:
             sentence = "That changes the norm by which the gradients of <tensors> are clipped."
             follows = replace(next(iter(frozen.values())), sentence=sentence)
             self._found += [(name, follows) for name in only_when_large]
         elif only_when_large and not self._found:
-            difference = clipping.OTHER_CLIPPING
+            difference = OTHER_CLIPPING
             if trial.sides[1].micro_steps > 1 and self._agree_on_equal_micro_batches():
-                difference = clipping.CLIPPED_MICRO_BATCHES
+                difference = CLIPPED_MICRO_BATCHES
             self._found += [(name, difference) for name in only_when_large]
 
     def _agree_on_equal_micro_batches(self) -> bool:
