@@ -43,10 +43,11 @@ def command(
         check_outputs()
         with blaming(str(file)):
             report = parity.check(**arguments, progress=progress)
+            text = str(report)  # This looks for the causes, which runs the file's code again.
     if as_json:
         show_json(report.to_dict())
     else:
-        show(str(report))
+        show(text)
     if plot:
         check_outputs()
         report.plot(plot)

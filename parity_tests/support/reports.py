@@ -15,7 +15,7 @@ def run(make, tx, twins=SMALL, causes=None, says="", **options):
     if twins is ports.FUSED:
         parts = jnp.split(params["attn"]["qkv"]["kernel"], 3, axis=1)
         params["attn"] = {name: {"kernel": part} for name, part in zip("qkv", parts, strict=True)}
-    report = check(twins.model("float32"), make, params, tx, **options)
+    report = check(twins.model("float32"), make, params, tx, **{"total_steps": 16, **options})
     assert says in " ".join(str(report).split()), report
     return report
 

@@ -34,10 +34,11 @@ class AtLeast(TorchFunctionMode):
 
     def _granted(self, request: Any) -> Any:
         if isinstance(request, torch.dtype):
-            if request.is_floating_point and request.itemsize < self.dtype.itemsize:
-                self.changes += 1
+            if request.is_floating_point:
                 self.narrowest = min(self.narrowest, 8 * request.itemsize)
-                return self.dtype
+                if request.itemsize < self.dtype.itemsize:
+                    self.changes += 1
+                    return self.dtype
         elif self.on_cpu and _is_accelerator(request):
             self.changes += 1
             return "cpu"

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from optx.parity.adapters.user_code import as_list, failure, undisturbed
@@ -218,3 +219,26 @@ def _count_to(scheduler: Any, count: int) -> None:
     else:  # Most schedulers work out each rate from the one before.
         for _ in range(count - now):
             scheduler.step()
+
+
+def planned_length(scheduler: Any) -> int | None:
+    """The length of the run that a scheduler was made for, if it states one."""
+    (scheduler,) = _unwrapped([scheduler])
+    if _is_timm(scheduler):
+        has_cycles = hasattr(scheduler, "get_cycle_length") and not counts_epochs(scheduler)
+        return int(scheduler.get_cycle_length()) if has_cycles else None
+    match scheduler:
+        case lr_scheduler.OneCycleLR():
+            return int(scheduler.total_steps)
+        case lr_scheduler.CosineAnnealingLR():
+            return int(scheduler.T_max)
+        case lr_scheduler.PolynomialLR():
+            return int(scheduler.total_iters)
+        case lr_scheduler.SequentialLR():
+            saved = vars(scheduler)
+            last = planned_length(saved["_schedulers"][-1])
+            return last and last + max(saved["_milestones"], default=0)
+        case lr_scheduler.LambdaLR():  # Those of `transformers` are partial functions.
+            keywords = getattr(scheduler.lr_lambdas[0], "keywords", {})
+            return int(keywords.get("num_training_steps") or 0) or None
+    return None

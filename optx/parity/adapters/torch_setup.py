@@ -2,15 +2,16 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from optx.parity.adapters import torch_schedulers
 from optx.parity.adapters.user_code import as_list, failure
+from optx.parity.private_torch import gradient_hooks, has_step_hooks
 from optx.spec import checks
 from optx.spec.errors import OptxError
 from optx.spec.recipe import curves_of
@@ -51,7 +52,7 @@ def is_stock(optimizer: Any) -> bool:
     kind = type(optimizer)
     if kind is not RecipeOptimizer and not is_from_a_library(optimizer):
         return False
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if has_step_hooks(optimizer):
         return False
     patch = vars(optimizer).get("step")  # Every torch scheduler wraps it, to count the calls.
     return patch is None or getattr(patch, "__wrapped__", None) is kind.step
@@ -79,6 +80,12 @@ class Setup:
     @functools.cached_property
     def _step_functions(self) -> list[Callable[[int], object]]:
         return torch_schedulers.step_functions(self.schedulers)
+
+    def known_length(self) -> int | None:
+        """The run's length, if a recipe or a scheduler states it."""
+        lengths = [optimizer.recipe.schedule.total_steps for optimizer in self.ours]
+        lengths += map(torch_schedulers.planned_length, self.schedulers)
+        return max(filter(None, lengths), default=None)
 
     def schedule(self, step: int) -> None:
         """Let the schedulers prepare update number `step`. Call it for 0, 1, 2 and so on."""
@@ -174,6 +181,38 @@ def skeleton(
     for p, tensor in describe(model).items():
         twin = torch.nn.Parameter(make(tensor.name, p), p.requires_grad)
         vars(twin).update(vars(p))  # Some trainers mark parameters with attributes.
+        copy_hooks(p, twin)
         memo[id(p)] = parameters[tensor.name] = twin
     with _SharingTensors():
         return copy.deepcopy(model, memo), parameters
+
+
+def copy_hooks(source: torch.Tensor, p: torch.Tensor) -> None:
+    """Give a parameter the gradient hooks of another, in place of its own."""
+    registers = p.register_hook, p.register_post_accumulate_grad_hook
+    for own, hooks, register in zip(*map(gradient_hooks, (p, source)), registers, strict=True):
+        own.clear()
+        for hook in hooks.values() if p.requires_grad else ():
+            register(hook)
+
+
+def has_hooks(parameters: Iterable[torch.Tensor]) -> bool:
+    return any(any(gradient_hooks(p)) for p in parameters)
+
+
+def call_hooks(parameters: Iterable[torch.Tensor], step: int) -> None:
+    """Pass the parameters' gradients through their hooks, as a backward pass would.
+
+    Autograd itself would call them outside the modes that keep the check in float64.
+    """
+    try:
+        for p in (p for p in parameters if p.grad is not None):
+            on_gradient, afterwards = gradient_hooks(p)
+            with torch.no_grad():
+                for hook in list(on_gradient.values()):
+                    if (changed := hook(cast(torch.Tensor, p.grad))) is not None:
+                        p.grad = changed
+                for hook in list(afterwards.values()):
+                    hook(p)
+    except Exception as error:
+        raise failure("a gradient hook in torch", f"at step {step:,}", error) from error

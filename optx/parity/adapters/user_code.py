@@ -4,13 +4,15 @@ import random
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 
+from optx.parity.adapters.torch_precision import default_dtype
 from optx.spec.errors import OptxError, first_line
 
 
@@ -51,3 +53,20 @@ def as_list(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [item for part in value for item in as_list(part)]
     return [] if value is None else [value]
+
+
+@contextmanager
+def in_float64_on_the_cpu() -> Iterator[None]:
+    with ExitStack() as stack:
+        if torch.get_default_device().type != "cpu":  # Only then, since it slows every call.
+            stack.enter_context(torch.device("cpu"))
+        for context in (
+            undisturbed(),
+            default_dtype(torch.float64),
+            torch.compiler.set_stance("force_eager"),
+            jax.enable_x64(),
+            jax.default_device(jax.local_devices(backend="cpu")[0]),
+            np.errstate(all="ignore"),
+        ):
+            stack.enter_context(context)
+        yield

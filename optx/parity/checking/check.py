@@ -1,25 +1,30 @@
 """The migration check."""
 
+import types
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 import torch
 
-from optx.parity.adapters.torch_precision import default_dtype
 from optx.parity.adapters.torch_setup import MakeOptimizer
-from optx.parity.adapters.user_code import undisturbed
+from optx.parity.adapters.user_code import UserCodeError, in_float64_on_the_cpu
 from optx.parity.arrays import spans_processes, without_values
-from optx.parity.checking.proxies import Subject
+from optx.parity.checking.proxies import MOST_ELEMENTS, Subject, uniform_lengths
 from optx.parity.checking.report import Report
+from optx.parity.checking.space import Representatives
 from optx.parity.checking.verdict import reach_verdict
 from optx.parity.pairing.matching import pair
 from optx.progress import Progress, progress_bar
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
+from optx.spec.schedule import Schedule
+from optx.transforms.engine import Setup as EngineSetup
 from optx_torch.model import describe
 
 
@@ -37,8 +42,9 @@ def check(
 ) -> Report:
     """Run a torch optimizer and an Optax chain on the same gradients, and name what differs.
 
-    Both are black boxes, and run in float64 on the CPU. There is no data and no forward pass; the
-    model, the random state and JAX's settings stay as they were.
+    Both are black boxes, and run on the CPU: in float64, and then as they are, from the model's
+    weights and in its dtypes. There is no data and no forward pass; the model, the random state and
+    JAX's settings stay as they were.
 
     Args:
         model: The torch model. It may be on any device, `meta` included.
@@ -49,7 +55,8 @@ def check(
         params: The Flax parameters, or their `jax.eval_shape`.
         tx: The Optax transformation.
         layout: How the two pair up, where `match` cannot tell.
-        total_steps: The run's length. Every step of it is compared; without it, the first 16.
+        total_steps: The run's length. Every step of it is compared. By default it is that of a
+            recipe or a scheduler that states one. A run of unknown length is never `same`.
         torch_clip_norm: The limit, if the torch loop calls `clip_grad_norm_` itself.
         progress: Called with the name of a stage and the share of it that is done. By default
             a terminal shows a progress bar.
@@ -88,21 +95,41 @@ def check(
         raise OptxError("the model has no parameters")
     subject = Subject(model, make_optimizer, params, tx, pairing, total, clip_norm)
     with in_float64_on_the_cpu(), ExitStack() as stack:
+        subject = replace(subject, total_steps=total or _known_length(subject))
         return reach_verdict(subject, progress or stack.enter_context(progress_bar()))
 
 
-@contextmanager
-def in_float64_on_the_cpu() -> Iterator[None]:
-    with ExitStack() as stack:
-        if torch.get_default_device().type != "cpu":  # Only then, since it slows every call.
-            stack.enter_context(torch.device("cpu"))
-        for context in (
-            undisturbed(),
-            default_dtype(torch.float64),
-            torch.compiler.set_stance("force_eager"),
-            jax.enable_x64(),
-            jax.default_device(jax.local_devices(backend="cpu")[0]),
-            np.errstate(all="ignore"),
-        ):
-            stack.enter_context(context)
-        yield
+def _known_length(subject: Subject) -> int | None:
+    """The run's length, if torch's set-up or a recipe in the chain states it."""
+    space = subject.space()
+    if space.size > MOST_ELEMENTS:
+        space = subject.proxy_space(uniform_lengths(subject.pairing))
+    with suppress(UserCodeError):  # The runs report it, if it is not due to the shapes.
+        setup = subject.torch_side(space).set_up(
+            Representatives.everyone(space), np.ones(space.size)
+        )
+        if length := setup.known_length():
+            return length
+    rates = [own.rate for own in _enclosed(subject.tx, set()) if isinstance(own, EngineSetup)]
+    return (
+        max((rate.total_steps or 0 for rate in rates if isinstance(rate, Schedule)), default=0)
+        or None
+    )
+
+
+def _enclosed(value: Any, seen: set[int]) -> Iterator[Any]:
+    """All that a chain's functions close over, since a chain keeps its links nowhere else."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    yield value
+    parts: list[Any] = []
+    if isinstance(value, types.FunctionType):
+        with suppress(ValueError):  # A variable that has no value yet.
+            parts = [cell.cell_contents for cell in value.__closure__ or ()]
+    elif isinstance(value, tuple | list | dict):
+        parts = list(value.values() if isinstance(value, dict) else value)
+    elif isinstance(value, optax.MultiSteps):
+        parts = [value.inner_opt]
+    for part in parts:
+        yield from _enclosed(part, seen)

@@ -51,6 +51,7 @@ class Comparison:
         jax_skips: For each step, whether JAX moved nothing while torch did.
         off_beat: As in `JaxRun`.
         declared_rates: As in `TorchRun`.
+        end: torch's parameters after the last step.
         torch_calls: What torch's side asked for.
     """
 
@@ -65,7 +66,7 @@ class Comparison:
         self.jax_skips = np.zeros(steps, bool)
         self.off_beat: int | None = None
         self.declared_rates: dict[str, Array] = {}
-        self.torch_calls = Widening()
+        self.torch_calls, self.end = Widening(), np.zeros(0)
         self.opening_sizes = np.zeros((min(steps, OPENING_STEPS), count))
         self._done, self._squares = 0, np.zeros(count)
         self._gradient_squares = np.zeros(len(tensors.slices))
@@ -163,8 +164,8 @@ def compare(
             comparisons[i].add(grads[i], values[i], in_torch[i], in_jax, tolerance)
         done += len(grads[0])
         progress(done / steps)
-    for comparison, jax_run in zip(comparisons, jax_runs, strict=True):
-        comparison.off_beat = jax_run.off_beat
+    for comparison, jax_run, end in zip(comparisons, jax_runs, torch_run.values, strict=True):
+        comparison.off_beat, comparison.end = jax_run.off_beat, end
         comparison.declared_rates = torch_run.declared_rates()
         comparison.torch_calls = torch_run.widening
     return comparisons

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import Array
@@ -78,6 +79,37 @@ def trace_chain(
     return chain
 
 
+def with_its_own_parameters(tx: Any) -> optax.GradientTransformation:
+    """`tx` as a training loop runs it, with the parameters in its state.
+
+    Its updates are what `optax.apply_updates` really added, and it ignores the `params` of `update`.
+    """
+
+    def update(grads: Any, state: Any, _: Any = None) -> tuple[Any, Any]:
+        before, inner = state
+        updates, inner = tx.update(grads, inner, before)
+        after = jax.tree.map(
+            lambda p, u: p if u is None else (p + u).astype(p.dtype), before, updates
+        )
+        moves = jax.tree.map(lambda new, old: new.astype(float) - old.astype(float), after, before)
+        return moves, (after, inner)
+
+    return optax.GradientTransformation(lambda params: (params, tx.init(params)), update)
+
+
+def trace_unchanged(tx: Any, params: Any) -> TracedChain | None:
+    """As `trace_chain`, but every dtype stays as it is."""
+    try:
+        jaxprs = _jaxprs(tx, params, wide_state=False, wide_counters=False)
+    except Exception:
+        return None
+    if jaxprs is None:
+        return None
+    init, update = map(flatten, jaxprs)
+    bits = min(map(float_bits, {own.dtype for own in update.types}))
+    return TracedChain(init, update, jaxprs, bits, bits)
+
+
 def _jaxprs(
     tx: Any, params: Any, *, wide_state: bool, wide_counters: bool
 ) -> tuple[Any, Any] | None:
@@ -99,8 +131,16 @@ def _jaxprs(
     init_jaxpr, before = trace(init, params)
     update_jaxpr, (updates, after) = trace(update, params, before, params)
     shapes = [x.shape for x in jax.tree.leaves(params)]
-    fits = form(before) == form(after) and [u.shape for u in updates] == shapes
-    return (init_jaxpr, update_jaxpr) if fits else None
+    if form(before) != form(after) or [u.shape for u in updates] != shapes:
+        return None
+    dtypes = [[x.dtype for x in jax.tree.leaves(state)] for state in (before, after)]
+    if not wide_state and dtypes[0] != dtypes[1]:  # The first update promotes some of the state.
+
+        def promoted(params: Any) -> Any:
+            return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), init(params), after)
+
+        return trace(promoted, params)[0], trace(update, params, after, params)[0]
+    return init_jaxpr, update_jaxpr
 
 
 class Numbering(NamedTuple):
@@ -230,7 +270,7 @@ class CompiledStepper:
     def __init__(self, chain: TracedChain, tensors: Representatives) -> None:
         self._chain, self.precision = chain, chain.precision
         positions = tensors.leaf_positions()
-        dtypes = list(map(run_dtype, tensors.space.leaves))
+        dtypes = [chain.init.types[value].dtype for value in chain.init.inputs]
         self._copies = dense(
             [(x.shape, x.tobytes(), d) for x, d in zip(positions, dtypes, strict=True)]
         )
@@ -280,7 +320,8 @@ class CompiledStepper:
             updates = [jnp.zeros((self.chunk, size)) for size in self._output_sizes]
             return jax.lax.fori_loop(jnp.uint32(0), length, call, (state, updates))
 
-        return jax.jit(loop)
+        # XLA would otherwise leave out a rounding to 16 bits whose result is widened again.
+        return jax.jit(loop, compiler_options={"xla_allow_excess_precision": False})
 
     def calls(self, state: Any, grads: Array, values: Array) -> tuple[Any, Array]:
         count, rows = len(grads), np.stack([grads, values], axis=1)
@@ -293,11 +334,15 @@ class CompiledStepper:
 
 
 class EagerStepper:
-    """Calls the chain as it is. Its state is widened between the calls, but its casts stay."""
+    """Calls the chain as it is. Its state is widened between the calls, but its casts stay.
+
+    With `own_dtypes`, nothing is widened.
+    """
 
     chunk = 1
 
-    def __init__(self, tx: Any, tensors: Representatives) -> None:
+    def __init__(self, tx: Any, tensors: Representatives, own_dtypes: bool) -> None:
+        self._own_dtypes = own_dtypes
         self._tx, self._space, self._positions = tx, tensors.space, tensors.leaf_positions()
         self.columns = _columns(tensors, range(len(self._positions)))
         self.precision = 64
@@ -305,7 +350,7 @@ class EagerStepper:
 
     def _tree(self, vector: Array) -> Any:
         leaves = [
-            np.asarray(vector[positions], run_dtype(leaf))
+            np.asarray(vector[positions], leaf.dtype if self._own_dtypes else run_dtype(leaf))
             for positions, leaf in zip(self._positions, self._space.leaves, strict=True)
         ]
         return jax.device_put(jax.tree.unflatten(self._space.structure, leaves))
@@ -316,7 +361,8 @@ class EagerStepper:
     def calls(self, state: Any, grads: Array, values: Array) -> tuple[Any, Array]:
         def update() -> Any:
             wide = widened_state(state, wide_counters=self._wide_counters)
-            return self._tx.update(self._tree(grads[0]), wide, self._tree(values[0]))
+            given = state if self._own_dtypes else wide
+            return self._tx.update(self._tree(grads[0]), given, self._tree(values[0]))
 
         try:
             updates, after = update()
@@ -346,8 +392,10 @@ class JaxSide:
 
     label = "JAX"
 
-    def __init__(self, tx: Any, space: Space, chain: TracedChain | None) -> None:
-        self.tx, self.space, self.chain = tx, space, chain
+    def __init__(
+        self, tx: Any, space: Space, chain: TracedChain | None, *, own_dtypes: bool = False
+    ) -> None:
+        self.tx, self.space, self.chain, self._own_dtypes = tx, space, chain, own_dtypes
         self.micro_steps = 1
         self._steppers: dict[tuple[str, ...], Stepper] = {}
 
@@ -362,7 +410,7 @@ class JaxSide:
             self._steppers[key] = (
                 CompiledStepper(self.chain, tensors)
                 if self.chain
-                else EagerStepper(self.tx, tensors)
+                else EagerStepper(self.tx, tensors, self._own_dtypes)
             )
         return self._steppers[key]
 

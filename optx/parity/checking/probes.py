@@ -1,15 +1,16 @@
-"""Experiments on one side that need no idea of its algorithm: who moves, and how it clips."""
+"""Experiments that need no idea of a side's algorithm: what moves, and how it clips."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from optx.parity.arrays import Array
+from optx.parity.checking.gradients import Scales
 from optx.parity.checking.space import Space
-from optx.parity.checking.tolerances import CLIPPING_EPSILON
+from optx.parity.checking.tolerances import CLIPPING_EPSILON, UPDATE
 from optx.spec.algorithms.newton_schulz import NORM_GUARD
 
 _PROBE_STEPS = 3
@@ -17,6 +18,8 @@ FAINT = 1e-4
 """A gradient norm below any limit that people clip at."""
 _LOWEST_LIMIT, _HIGHEST_LIMIT = 3e-4, 1e6
 LIMIT_PRECISION = 1e-7
+_FAR_ABOVE = 1e3
+"""This far above a limit, torch's clipping and Optax's agree to 1e-9."""
 _PARALLEL = 1 - 1e-4
 """The cosine from which an update counts as a multiple of its gradient."""
 _STEADY = 0.2
@@ -40,6 +43,46 @@ class Clipping:
     on_updates: bool = False
     """Whether it couples tensors at any size of gradient, as clipping after Adam does."""
     counts_frozen: bool = False
+
+
+@dataclass(frozen=True)
+class Probes:
+    """What the first steps show of some sides. Each list has an entry for each side."""
+
+    moving: list[set[str]]
+    clipping: list[Clipping]
+    orthogonalized: list[set[str]]
+    scales: Scales
+    """The sizes of gradient that keep the faults apart."""
+
+
+def probe(sides: Sequence[Side], steps: int, likely: float | None = None) -> Probes:
+    """Probe one side, or several in the same way.
+
+    Args:
+        sides: They share a space.
+        steps: How many steps a tensor has in which to move.
+        likely: A limit that one of them is said to clip at.
+    """
+    space, moves = sides[0].space, [moving(side, steps) for side in sides]
+    clips = [Clipping()] * len(sides)
+    if everywhere := [name for name in space.slices if all(name in own for own in moves)]:
+        source = min(everywhere, key=lambda name: len(space.shape(name)))
+        frozen = next((n for n in space.slices if not any(n in own for own in moves)), None)
+        clips = [clipping(side, source, frozen, steps, likely) for side in sides]
+    limits = [limit for limit in (*(own.limit for own in clips), likely) if limit]
+    unclipped, clipped = min([1.0, *limits]) / 2, _FAR_ABOVE * max([1.0, *limits])
+    if all(own.limit for own in clips):  # Even 1e-9 would now and then flip a sign in Lion.
+        clipped *= _FAR_ABOVE
+    matrices = [orthogonalized(side, unclipped, steps) for side in sides]
+    shared, guarded = set.intersection(*matrices), set()
+    if shared and len(sides) > 1:
+        effects = [_guard_effect(side, unclipped, steps) for side in sides]
+        alike = np.isclose(effects[0], effects[-1], rtol=UPDATE, atol=0)
+        guarded = {name for name, same in zip(space.slices, alike, strict=True) if not same}
+    limit = min(limits, default=math.inf)
+    scales = Scales(unclipped, clipped, limit, shared, shared & guarded)
+    return Probes(moves, clips, matrices, scales)
 
 
 def calls_per_update(call: Callable[[int], Array], most: int, at_once: int) -> int:
@@ -85,7 +128,7 @@ def orthogonalized(side: Side, norm: float, steps: int) -> set[str]:
     return found
 
 
-def guard_effect(side: Side, norm: float, steps: int) -> Array:
+def _guard_effect(side: Side, norm: float, steps: int) -> Array:
     """For each tensor, the share of its update that is left at a gradient near Muon's guard."""
     space = side.space
     usual, faint = (

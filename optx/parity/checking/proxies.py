@@ -1,12 +1,13 @@
 """Small tensors in place of large ones, and the proof that both sides treat them alike."""
 
+import contextlib
 import enum
-import functools
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 import torch
 
 from optx.parity.adapters.torch_setup import MakeOptimizer
@@ -22,9 +23,23 @@ from optx.parity.pairing.matching import Pairing
 from optx.progress import Progress
 from optx.spec.layout.blocks import Leaf, View
 
+_UNIFORM_LENGTH = 8
+_SHORTEST_LENGTHS = (6, 128)
+"""Adafactor factors its second moment only from 128 up."""
+_TINY_MODEL = 5_000
+"""Elements. Proxies would be no smaller."""
+_SMALL_MODEL = 100_000
+"""Elements. If its proxies are in doubt, such a model runs as it is, however long the run."""
+MOST_ELEMENTS = 1_100_000
+"""The most that is run for all steps, whether real or proxies."""
+_QUICK_WORK, MOST_WORK = 2 * 10**7, 10**9
+"""Elements × steps that take seconds, and minutes."""
+
 
 @dataclass(frozen=True)
 class Subject:
+    """What the user brought to be checked, from which the two sides are made in any shapes."""
+
     model: torch.nn.Module
     make_optimizer: MakeOptimizer
     params: Any
@@ -32,9 +47,15 @@ class Subject:
     pairing: Pairing
     total_steps: int | None
     clip_norm: float | None
+    has_x64: bool = field(default_factory=lambda: bool(jax.config.read("jax_enable_x64")))
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    """These two are the user's settings, from before the check changes them."""
 
     def space(self, leaves: Sequence[Leaf] | None = None) -> Space:
         return make_space(self.pairing, self.params, leaves)
+
+    def proxy_space(self, lengths: Lengths, *, real: Collection[str] = ()) -> Space:
+        return self.space(stand_in_leaves(self.pairing, lengths, real=real))
 
     def torch_side(self, space: Space, *, real_groups: bool = False) -> TorchSide:
         return TorchSide(
@@ -58,7 +79,25 @@ class Subject:
         return torch_side, JaxSide(self.tx, space, self.chain(space, torch_side))
 
 
-_UNIFORM_LENGTH = 8
+class Likeness(enum.Enum):
+    REAL = enum.auto()
+    SAME_OPERATIONS = enum.auto()
+    """Both sides do to the proxies exactly what they do at the real sizes."""
+    SAME_FORMULAS = enum.auto()
+    """Likewise, but for constants that follow from the shapes, such as Muon's factor."""
+    UNPROVEN = enum.auto()
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The two sides in the shapes that are run."""
+
+    sides: Sides
+    lengths: Lengths
+    likeness: Likeness
+    rehearsal: Rehearsal | None = None
+    doubt: str = ""
+    """Why they are unproven."""
 
 
 def _views(pairing: Pairing) -> list[View]:
@@ -108,124 +147,106 @@ def stand_in_leaves(
     return tuple(leaves)
 
 
-_SHORTEST_LENGTHS = (6, 128)
-"""Adafactor factors its second moment only from 128 up."""
-MOST_ELEMENTS = 1_100_000
-"""The most that is run for all steps, whether real or stand-ins."""
+def choose_shapes(subject: Subject, progress: Progress) -> Shapes:
+    """The real shapes where they are quick or nothing smaller is sound, and else proxy shapes."""
+    real = subject.space()
+    work = real.size * subject.steps
+    if real.size > _TINY_MODEL and (real.size > _SMALL_MODEL or work > _QUICK_WORK):
+        progress("tracing both sides at the real sizes", 0.0)
+        small = _smallest_sound_shapes(subject, progress)
+        if small.likeness is not Likeness.UNPROVEN or not is_affordable(subject):
+            return small
+    return real_shapes(subject)
 
 
-class Likeness(enum.Enum):
-    SAME_OPERATIONS = enum.auto()
-    """Both sides do to the stand-ins exactly what they do at the real sizes."""
-    SAME_FORMULAS = enum.auto()
-    """Likewise, but for constants that follow from the shapes, such as Muon's factor."""
-    UNPROVEN = enum.auto()
+def real_shapes(subject: Subject) -> Shapes:
+    return Shapes(subject.sides(subject.space()), {}, Likeness.REAL)
 
 
-@dataclass(frozen=True)
-class StandIns:
-    sides: Sides
-    lengths: Lengths
-    likeness: Likeness
-    rehearsal: Rehearsal | None = None
-    doubt: str = ""
-    """Why they are unproven."""
+def is_affordable(subject: Subject) -> bool:
+    """Whether a model can run at its real size, where proxies prove nothing."""
+    size = subject.space().size
+    return size <= _SMALL_MODEL or (size <= MOST_ELEMENTS and size * subject.steps <= MOST_WORK)
 
 
 class _Doubt(Exception):
-    """These stand-ins cannot be shown to get the real tensors' treatment."""
+    """These proxies cannot be shown to get the real tensors' treatment."""
 
 
-def choose_stand_ins(subject: Subject, progress: Progress) -> StandIns:
-    return _Chooser(subject, progress).choose()
+def _smallest_sound_shapes(subject: Subject, progress: Progress) -> Shapes:
+    """If none are sound, the first that were tried, with the reason."""
+    try:
+        real_groups = not traces.makes_state_at_once(subject.model, subject.make_optimizer)
+    except UserCodeError:  # It needs values.
+        real_groups = False
+    lengths, real = uniform_lengths(subject.pairing), subject.space()
+    torch_side = subject.torch_side(subject.proxy_space(lengths), real_groups=real_groups)
+    chain = subject.chain(real, torch_side)
+    with contextlib.suppress(_Doubt):
+        resized = chain and traces.resized(chain, lengths)
+        if resized and not _depends_on_sizes(subject, torch_side):
+            sides = torch_side, JaxSide(subject.tx, torch_side.space, resized)
+            rehearsal = _rehearse(subject, torch_side, progress)
+            return Shapes(sides, lengths, Likeness.SAME_OPERATIONS, rehearsal)
 
-
-class _Chooser:
-    def __init__(self, subject: Subject, progress: Progress) -> None:
-        self.subject, self.progress, self.real = subject, progress, subject.space()
-        progress("tracing both sides at the real sizes", 0.0)
+    failed: list[Shapes] = []
+    for shortest in _SHORTEST_LENGTHS:
+        lengths = ordered_lengths(subject.pairing, shortest)
+        space = subject.proxy_space(lengths)
+        if failed and space.size > min(MOST_ELEMENTS, real.size / 2):
+            break
+        sides = subject.sides(space, real_groups=real_groups)
         try:
-            self.real_groups = not traces.makes_state_at_once(subject.model, subject.make_optimizer)
-        except UserCodeError:  # It needs values.
-            self.real_groups = False
-        self.uniform = uniform_lengths(subject.pairing)
-        self.uniform_side = self._torch_side(self.uniform)
-        self.chain = subject.chain(self.real, self.uniform_side)
+            if not chain or not sides[1].chain:
+                raise _Doubt("the Optax chain cannot be traced")
+            for large, small in zip(
+                *map(traces.chain_traces, (chain, sides[1].chain)), strict=True
+            ):
+                _compare_traces("the Optax chain", large, small, real, space)
+            _depends_on_sizes(subject, sides[0])
+            rehearsal = _rehearse(subject, sides[0], progress)
+            return Shapes(sides, lengths, Likeness.SAME_FORMULAS, rehearsal)
+        except _Doubt as doubt:
+            failed.append(Shapes(sides, lengths, Likeness.UNPROVEN, doubt=str(doubt)))
+    return failed[0]
 
-    def _torch_side(self, lengths: Lengths) -> TorchSide:
-        space = self.subject.space(stand_in_leaves(self.subject.pairing, lengths))
-        return self.subject.torch_side(space, real_groups=self.real_groups)
 
-    def choose(self) -> StandIns:
-        if found := self._with_the_same_operations():
-            return found
-        failed: list[StandIns] = []
-        for shortest in _SHORTEST_LENGTHS:
-            lengths = ordered_lengths(self.subject.pairing, shortest)
-            torch = self._torch_side(lengths)
-            if failed and torch.space.size > min(MOST_ELEMENTS, self.real.size / 2):
-                break
-            sides = (
-                torch,
-                JaxSide(self.subject.tx, torch.space, self.subject.chain(torch.space, torch)),
-            )
-            try:
-                self._compare_jax(sides[1])
-                self._compare_torch(torch)
-                return StandIns(sides, lengths, Likeness.SAME_FORMULAS, self._rehearse(torch))
-            except _Doubt as doubt:
-                failed.append(StandIns(sides, lengths, Likeness.UNPROVEN, doubt=str(doubt)))
-        return failed[0]
+def _depends_on_sizes(subject: Subject, side: TorchSide) -> bool:
+    """Whether torch's optimizer does so through its formulas. In any other way it is a `_Doubt`."""
+    try:
+        small = traces.record_on_values(side, subject.steps)
+        real = traces.record_at_real_sizes(subject.model, side, subject.steps, small.values)
+    except UserCodeError as error:
+        raise _Doubt(f"without real tensors, {error}") from error
+    if real.groups != small.groups:
+        raise _Doubt("make_optimizer makes other groups at the real sizes")
+    sized = _compare_traces(
+        "torch's optimizer", real.trace, small.trace, subject.space(), side.space, real.stock
+    )
+    return sized or real.has_statistics or traces.sums_updates(real.trace)
 
-    def _with_the_same_operations(self) -> StandIns | None:
-        torch = self.uniform_side
-        chain = self.chain and traces.resized(self.chain, self.uniform)
-        try:
-            if not chain or self._compare_torch(torch):
-                return None
-            sides = torch, JaxSide(self.subject.tx, torch.space, chain)
-            return StandIns(sides, self.uniform, Likeness.SAME_OPERATIONS, self._rehearse(torch))
-        except _Doubt:
-            return None
 
-    def _shape_pairs(self, space: Space) -> traces.ShapePairs:
-        leaves = zip(self.real.leaves, space.leaves, strict=True)
-        logical = {(self.real.shape(name), space.shape(name)) for name in space.slices}
-        return logical | {(real.shape, small.shape) for real, small in leaves}
+def _compare_traces(
+    who: str,
+    real: traces.Trace,
+    small: traces.Trace,
+    real_space: Space,
+    space: Space,
+    stock: bool = False,
+) -> bool:
+    """Whether any constant follows from the shapes. Any other difference is a `_Doubt`."""
+    shapes = {(real_space.shape(name), space.shape(name)) for name in space.slices}
+    shapes |= {(a.shape, b.shape) for a, b in zip(real_space.leaves, space.leaves, strict=True)}
+    sized = traces.sized_operations(real, small, shapes)
+    if sized is None:
+        raise _Doubt(f"{who} does something else at the real sizes")
+    if not stock and traces.has_threshold_on_a_sum(real, sized):
+        raise _Doubt(f"{who} has a threshold on a norm that grows with the tensors")
+    return any(sized)
 
-    def _compare_jax(self, side: JaxSide) -> None:
-        if not self.chain or not side.chain:
-            raise _Doubt("the Optax chain cannot be traced")
-        real, small = map(traces.chain_traces, (self.chain, side.chain))
-        for pair in zip(real, small, strict=True):
-            self._compare("the Optax chain", *pair, side.space)
 
-    def _compare_torch(self, side: TorchSide) -> bool:
-        """Raise a `_Doubt`, or return whether anything in the optimizer depends on the sizes."""
-        subject = self.subject
-        try:
-            small = traces.record_on_values(side, subject.steps)
-            real = traces.record_at_real_sizes(subject.model, side, subject.steps, small.values)
-        except UserCodeError as error:
-            raise _Doubt(f"without real tensors, {error}") from error
-        if real.groups != small.groups:
-            raise _Doubt("make_optimizer makes other groups at the real sizes")
-        sized = self._compare("torch's optimizer", real.trace, small.trace, side.space, real.stock)
-        return sized or real.has_statistics or traces.sums_updates(real.trace)
-
-    def _compare(
-        self, who: str, real: traces.Trace, small: traces.Trace, space: Space, stock: bool = False
-    ) -> bool:
-        sized = traces.sized_operations(real, small, self._shape_pairs(space))
-        if sized is None:
-            raise _Doubt(f"{who} does something else at the real sizes")
-        if not stock and traces.has_threshold_on_a_sum(real, sized):
-            raise _Doubt(f"{who} has a threshold on a norm that grows with the tensors")
-        return any(sized)
-
-    def _rehearse(self, side: TorchSide) -> Rehearsal:
-        stage = functools.partial(self.progress, "stepping torch's schedulers")
-        rehearsal = rehearse(side, self.subject.steps, stage)
-        if rehearsal.reads_sizes:
-            raise _Doubt("torch's scheduler looks at the parameters' sizes")
-        return rehearsal
+def _rehearse(subject: Subject, side: TorchSide, progress: Progress) -> Rehearsal:
+    rehearsal = rehearse(side, subject.steps, progress)
+    if rehearsal.reads_sizes:
+        raise _Doubt("torch's scheduler looks at the parameters' sizes")
+    return rehearsal

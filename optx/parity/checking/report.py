@@ -1,8 +1,10 @@
 """The migration check's result."""
 
+import functools
 import html
 import os
 import textwrap
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -26,7 +28,7 @@ class Finding:
 
     Attributes:
         cause: `learning_rate`, `weight_decay`, `epsilon`, `betas`, `nesterov`, `clipping`,
-            `algorithm`, `muon_scale` or `unexplained`.
+            `algorithm`, `muon_scale`, `precision` or `unexplained`.
         parameters: The torch names of the tensors that it affects.
         message: What differs, with both sides' values.
         torch_value: The setting in torch.
@@ -49,36 +51,68 @@ class Finding:
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """What was compared."""
+    """What the runs showed. The verdict rests on this alone."""
 
     names: list[str] = field(default_factory=list)
     steps: int = 0
     errors: dict[str, Array] = field(default_factory=dict)
     """For each kind of gradient, the largest relative error by stretch of steps and tensor."""
-    curves: RateCurves = field(default_factory=list)
+    first_step: int | None = None
+    """The first step at which the sides differ, if they do."""
     doubt: str = ""
     """Why there is no verdict, and what to do."""
-    unfinished_schedule: bool = False
-    """Whether torch has a scheduler, and the run's length was not given."""
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True)
+class Causes:
+    """Why the sides differ."""
+
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What could not be looked into."""
+    curves: RateCurves = field(default_factory=list)
+    """The learning rates that were measured."""
+
+
 class Report:
     """What `check` found. It prints as a table, and is true if `ok`.
 
-    Attributes:
-        findings: One for each fault.
-        notes: Harmless differences, and how the sides were run.
+    The verdict is settled when `check` returns. The causes take longer, and are worked out when
+    the report is first printed or its `findings` or `notes` are read.
     """
 
-    findings: list[Finding]
-    notes: list[str]
-    _evidence: Evidence = field(default_factory=Evidence)
+    def __init__(
+        self,
+        findings: list[Finding],
+        notes: list[str],
+        _evidence: Evidence | None = None,
+        _find_causes: Callable[[], Causes] = Causes,
+    ) -> None:
+        self._findings, self._notes = findings, notes
+        self._evidence, self._find_causes = _evidence or Evidence(), _find_causes
+
+    @functools.cached_property
+    def _causes(self) -> Causes:
+        causes, self._find_causes = self._find_causes(), Causes  # That frees both sides.
+        return causes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_causes": self._causes, **vars(self)}
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each fault."""
+        return self._findings or self._causes.findings
+
+    @property
+    def notes(self) -> list[str]:
+        """Harmless differences, how the sides were run, and what was not exercised."""
+        return self._causes.notes + self._notes
 
     @property
     def verdict(self) -> Literal["same", "different", "inconclusive"]:
         """Whether the sides make the same updates. If that is open, `reason` says why."""
-        if self.findings:
+        if self._findings or self.first_step is not None:
             return "different"
         return "inconclusive" if self._evidence.doubt else "same"
 
@@ -100,7 +134,7 @@ class Report:
     @property
     def first_step(self) -> int | None:
         """The first step at which the updates differ, counted from 0."""
-        return min((f.step for f in self.findings if f.step is not None), default=None)
+        return self._evidence.first_step
 
     def __bool__(self) -> bool:
         return self.ok
@@ -133,15 +167,12 @@ class Report:
             f"{counted(len(self._evidence.names), 'tensor')} over {counted(self.steps, 'step')}"
         )
         onset = "" if self.first_step is None else f" from step {self.first_step:,}"
-        headline = {
+        return {
             "same": f"torch and JAX make the same updates on {extent}",
             "different": f"torch and JAX differ{onset}: "
             f"{counted(len(self.findings), 'finding')} on {extent}",
             "inconclusive": f"the check is inconclusive after {counted(self.steps, 'step')}",
         }[self.verdict]
-        if self._evidence.unfinished_schedule:
-            headline += " only: torch has a scheduler, and total_steps is missing"
-        return headline
 
     def _rows(self) -> list[list[str]]:
         def cell(value: Any) -> str:
@@ -184,7 +215,7 @@ class Report:
         from optx.parity.checking.plot import draw
 
         evidence = self._evidence
-        figure = draw(self._headline(), evidence.curves, evidence.names, evidence.errors)
+        figure = draw(self._headline(), self._causes.curves, evidence.names, evidence.errors)
         if path is not None:
             save_figure(figure, path)
         return figure

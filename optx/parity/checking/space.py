@@ -66,9 +66,12 @@ class Space:
         """The norm of each tensor, along a new last axis."""
         return norms(vectors, list(self.slices.values()))
 
-    def abstract_tree(self) -> Any:
-        """The Flax parameters without values, with every float as float64."""
-        shapes = [jax.ShapeDtypeStruct(leaf.shape, run_dtype(leaf)) for leaf in self.leaves]
+    def abstract_tree(self, *, own_dtypes: bool = False) -> Any:
+        """The Flax parameters without values. Every float is float64, unless `own_dtypes`."""
+        shapes = [
+            jax.ShapeDtypeStruct(leaf.shape, leaf.dtype if own_dtypes else run_dtype(leaf))
+            for leaf in self.leaves
+        ]
         return jax.tree.unflatten(self.structure, shapes)
 
 

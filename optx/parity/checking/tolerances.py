@@ -34,3 +34,18 @@ IN_FLOAT32 = contract.FLOAT32
 
 IN_16_BITS = 3 * contract.BFLOAT16
 """What rounding to 16 bits can do to one update. A smaller gap proves nothing either way."""
+
+FROM_REAL_WEIGHTS = 1e-3
+"""How far the sides may be apart in float64, as a share of the way that a tensor has come.
+
+Its gradients may be near a clipping limit, where torch's 1e-6 shows.
+"""
+
+OWN_DTYPES = 0.03
+"""The same in their own dtypes, if none has fewer than 32 bits. A sign may flip now and then."""
+
+OWN_16_BIT_STATE = IN_16_BITS
+"""The same if state or arithmetic has 16 bits: bfloat16 holds a β₁ of 0.9 as 0.898."""
+
+OWN_16_BIT_PARAMETERS = 0.25
+"""The same if parameters have 16 bits. A bfloat16 second moment is often a third off."""

@@ -16,16 +16,21 @@ from optx.parity.adapters.torch_precision import REQUESTS, AtLeast
 from optx.parity.adapters.torch_setup import (
     MakeOptimizer,
     Setup,
+    call_hooks,
+    copy_hooks,
+    has_hooks,
     is_stock,
     real_optimizers,
     set_up,
     skeleton,
 )
 from optx.parity.adapters.user_code import UserCodeError, as_list
-from optx.parity.arrays import Array
+from optx.parity.arrays import Array, to_numpy
 from optx.parity.checking import tolerances
 from optx.parity.checking.space import Representatives, Space
+from optx.progress import Progress
 from optx_torch import RecipeOptimizer
+from optx_torch.model import describe
 
 SIZE_READS = {
     torch.Tensor.shape.__get__,  # type: ignore[attr-defined]
@@ -41,15 +46,15 @@ TRACED_STEPS = 2
 
 
 class Widening(AtLeast):
-    """Keeps everything in float64 and on the CPU, and notes where a tensor's size is read.
+    """Keeps everything on the CPU and in `dtype` or wider, and notes where a size is read.
 
     Attributes:
         step: The step that is being taken. Whoever takes it sets this.
         size_reads: For each place in the code that reads a size, the first step at which it did.
     """
 
-    def __init__(self) -> None:
-        super().__init__(torch.float64, on_cpu=True)
+    def __init__(self, dtype: torch.dtype = torch.float64) -> None:
+        super().__init__(dtype, on_cpu=True)
         self.step = 0
         self.size_reads: dict[tuple[object, int], int] = {}
 
@@ -75,20 +80,18 @@ class TorchRun:
     """Runs on one fresh set-up, in which only the representatives get gradients.
 
     Arrays have an axis for the runs first, then one for the steps.
+
+    Attributes:
+        values: The parameters as they are now.
     """
 
     def __init__(
-        self,
-        setup: Setup,
-        parameters: Parameters,
-        tensors: Representatives,
-        values: Array,
-        clip_norm: float | None,
-        stock: bool,
+        self, side: "TorchSide", setup: Setup, tensors: Representatives, values: Array, stock: bool
     ) -> None:
-        self._setup, self._tensors, self._clip_norm, self._stock = setup, tensors, clip_norm, stock
-        self._values, self._step = values, 0
-        self.widening, self._needs_widening = Widening(), True
+        parameters, self._clip_norm = side.parameters, side.clip_norm
+        self._setup, self._tensors, self._stock = setup, tensors, stock
+        self.values, self._step = values, 0
+        self.widening, self._needs_widening = Widening(side.narrowest), True
         group_of = {p: index for index, group in enumerate(setup.groups) for p in group["params"]}
         self._group_of = {name: group_of[p] for name, p in parameters.items() if p in group_of}
         self._rates: list[Array] = []
@@ -99,7 +102,7 @@ class TorchRun:
         """Groups, with the tensors that their schedulers see and those that are stepped."""
         if stock and not any(isinstance(o, RecipeOptimizer) for o in setup.optimizers):
             self._runs += [self._copies(own) for own in values[1:]]
-            self._keep_to_the_runs()
+            self._keep_to_the_runs(may_fuse=not side.own_dtypes)
 
     def _copies(self, values: Array) -> dict[str, torch.Tensor]:
         return {
@@ -109,7 +112,7 @@ class TorchRun:
             for name, p in self._runs[0].items()
         }
 
-    def _keep_to_the_runs(self) -> None:
+    def _keep_to_the_runs(self, *, may_fuse: bool) -> None:
         """Have a stock optimizer step the runs' tensors alone, since each idle one costs time."""
         twins = {p: [run[name] for run in self._runs] for name, p in self._runs[0].items()}
         for optimizer in self._setup.optimizers:
@@ -118,7 +121,7 @@ class TorchRun:
             for group in optimizer.param_groups:
                 stepped = [twin for p in group["params"] for twin in twins.get(p, ())]
                 self._members.append((group, group["params"], stepped))
-                is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+                is_adam = may_fuse and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
                 if (
                     is_adam
                     and not optimizer.state
@@ -141,42 +144,55 @@ class TorchRun:
         slices, steps = self._tensors.slices, grads.shape[1]
         grads = grads.copy()  # Clipping and some optimizers overwrite them.
         squares = self._tensors.norms(grads) ** 2 * list(self._tensors.counts.values())
-        columns = {name: column for column, name in enumerate(slices)}
         views = [
             {n: own[:, slices[n]].reshape(steps, *p.shape).unbind() for n, p in run.items()}
             for own, run in zip(torch.from_numpy(grads), self._runs, strict=True)
         ]
-        after = np.repeat(self._values[:, None], steps, axis=1)
+        after = np.repeat(self.values[:, None], steps, axis=1)
         rates, width = [], len(self._setup.groups)
         for row in range(steps):
             if self._setup.schedulers:
                 with self.widening:
                     self._setup.schedule(self._step)
             for index, run in enumerate(self._runs):
-                trained = [name for name, p in run.items() if p.requires_grad]
-                if self._clip_norm is not None:  # As `clip_grad_norm_` does it.
-                    norm = math.sqrt(sum(squares[index, row, columns[name]] for name in trained))
-                    if (factor := self._clip_norm / (norm + tolerances.CLIPPING_EPSILON)) < 1:
-                        grads[index, row] *= factor
-                for name, p in run.items():
-                    p.grad = views[index][name][row] if p.requires_grad else None
-            for name, (p, factor) in self._norm_carriers.items():
-                p.grad = views[0][name][row] * factor if p.requires_grad else None
+                own = {name: views[index][name][row] for name in run}
+                self._set_gradients(run, own, dict(zip(slices, squares[index, row], strict=True)))
             # Ours shows the next rate after a step, and some others state theirs only in it.
             ahead = self._setup.rates() if self._setup.ours else None
             self._update()
             rates.append(((ahead or self._setup.rates()) + [math.nan] * width)[:width])
             for index, run in enumerate(self._runs):
                 for name, p in run.items():
-                    values = p.detach().numpy()
+                    values = to_numpy(p) if p.dtype == torch.bfloat16 else p.detach().numpy()
                     after[index, row, slices[name]] = values.ravel()
                     if hold:
-                        values[...] = self._values[index, slices[name]].reshape(p.shape)
+                        values[...] = self.values[index, slices[name]].reshape(p.shape)
         self._rates.append(np.array(rates).reshape(steps, width))
-        before = np.broadcast_to(self._values[:, None], after.shape)
+        before = np.broadcast_to(self.values[:, None], after.shape)
         if not hold:
-            before, self._values = np.concatenate([before[:, :1], after[:, :-1]], 1), after[:, -1]
+            before, self.values = np.concatenate([before[:, :1], after[:, :-1]], 1), after[:, -1]
         return before, after - before
+
+    def _set_gradients(
+        self, run: Parameters, grads: Parameters, squares: Mapping[str, float]
+    ) -> None:
+        """Do as the user's loop does: a backward pass with its hooks, then `clip_grad_norm_`."""
+        for name, p in run.items():
+            p.grad = grads[name].to(p.dtype) if p.requires_grad else None
+        for name, (p, factor) in self._norm_carriers.items():
+            p.grad = (grads[name] * factor).to(p.dtype) if p.requires_grad else None
+        if not self._stock and has_hooks(run.values()):
+            with self.widening:
+                call_hooks(run.values(), self._step)
+            squares = {
+                n: float(p.grad.square().sum()) for n, p in run.items() if p.grad is not None
+            }
+        if self._clip_norm is not None:
+            norm = math.sqrt(sum(squares[name] for name, p in run.items() if p.grad is not None))
+            if (factor := self._clip_norm / (norm + tolerances.CLIPPING_EPSILON)) < 1:
+                for p in (*run.values(), *(p for p, _ in self._norm_carriers.values())):
+                    if p.grad is not None:
+                        p.grad.mul_(factor)
 
     def _update(self) -> None:
         changes = self.widening.changes
@@ -205,8 +221,10 @@ def _norm_carriers(
     }
 
 
-def set_up_for_the_cpu(make: MakeOptimizer, model: torch.nn.Module) -> Setup:
-    with Widening():
+def set_up_for_the_cpu(
+    make: MakeOptimizer, model: torch.nn.Module, narrowest: torch.dtype = torch.float64
+) -> Setup:
+    with Widening(narrowest):
         setup = set_up(make, model)
     for optimizer in setup.ours:
         # A tensor that another one stands for gets no gradient. And this copy is in no trainer.
@@ -222,6 +240,7 @@ class TorchSide:
     """A copy of the model in the space's shapes, and the user's way to set up its optimizer.
 
     With `real_groups`, that set-up sees the real shapes, and the stand-ins take their place after.
+    With `own_dtypes`, nothing is widened to float64.
     """
 
     label = "torch"
@@ -234,16 +253,19 @@ class TorchSide:
         clip_norm: float | None,
         *,
         real_groups: bool = False,
+        own_dtypes: bool = False,
     ) -> None:
         self.make, self.space, self.clip_norm = make, space, clip_norm
-        self.real_groups = real_groups
+        self.real_groups, self.own_dtypes = real_groups, own_dtypes
+        self.narrowest = torch.float8_e5m2 if own_dtypes else torch.float64
 
         def without_memory(_: str, p: torch.Tensor) -> torch.Tensor:
-            dtype = torch.float64 if p.is_floating_point() or p.is_complex() else p.dtype
-            return torch.ones((), dtype=dtype).expand(p.shape)
+            widens = (p.is_floating_point() or p.is_complex()) and not own_dtypes
+            return torch.ones((), dtype=torch.float64 if widens else p.dtype).expand(p.shape)
 
         self._model, self.parameters = skeleton(model, without_memory)
-        self._as_built = [(p, p.data, p.requires_grad) for p in self.parameters.values()]
+        originals = zip(self.parameters.values(), describe(model), strict=True)
+        self._as_built = [(p, p.data, p.requires_grad, original) for p, original in originals]
 
     def set_up(self, tensors: Representatives, values: Array) -> Setup:
         """A fresh optimizer, on parameters that hold `values`."""
@@ -251,14 +273,15 @@ class TorchSide:
         def fill() -> None:
             for name in self.space.slices.keys() & self.parameters.keys():
                 own = values[tensors.slices[tensors.of[name]]].reshape(self.space.shape(name))
-                self.parameters[name].data = torch.from_numpy(own.copy())
+                p = self.parameters[name]
+                p.data = torch.tensor(own, dtype=p.dtype if p.is_floating_point() else None)
 
-        for p, real_shape, requires_grad in self._as_built:
+        for p, real_shape, requires_grad, original in self._as_built:
             p.grad, p.data = None, real_shape
-            p.requires_grad_(requires_grad)
+            copy_hooks(original, p.requires_grad_(requires_grad))
         if not self.real_groups:
             fill()
-        setup = set_up_for_the_cpu(self.make, self._model)
+        setup = set_up_for_the_cpu(self.make, self._model, self.narrowest)
         if self.real_groups:
             fill()
         return setup
@@ -269,8 +292,7 @@ class TorchSide:
         `stock` is as in `Rehearsal`, and makes a long run quicker. Several runs at once need
         `Rehearsal.independent`.
         """
-        setup = self.set_up(tensors, values[0])
-        return TorchRun(setup, self.parameters, tensors, values, self.clip_norm, stock)
+        return TorchRun(self, self.set_up(tensors, values[0]), tensors, values, stock)
 
     def respond(self, grads: Array, values: Array) -> Array:
         """Every tensor's update at each step, with the parameters held at `values`."""
@@ -324,7 +346,7 @@ def _state(setup: Setup) -> list[Any]:
     return [x for state in states if isinstance(state, dict) for x in state.values()]
 
 
-def rehearse(side: TorchSide, steps: int, progress: Callable[[float], None]) -> Rehearsal:
+def rehearse(side: TorchSide, steps: int, progress: Progress) -> Rehearsal:
     space, watch = side.space, _Watch()
     everyone = Representatives.everyone(space)
     setup = side.set_up(everyone, np.ones(space.size))
@@ -348,13 +370,14 @@ def rehearse(side: TorchSide, steps: int, progress: Callable[[float], None]) -> 
     state = _state(setup)
     watch.watched |= {id(x) for x in state if torch.is_tensor(x)}
     stock = all(map(is_stock, setup.optimizers)) and _members(setup) == members
+    stock = stock and not has_hooks(side.parameters.values())
     try:
         with Widening(), watch:
             for step in range(1, steps if setup.schedulers else 0):
                 setup.schedule(step)
                 stock = stock and _members(setup) == members
                 if step % 1000 == 0:
-                    progress(step / steps)
+                    progress("stepping torch's schedulers", step / steps)
     except UserCodeError:
         if stock and not watch.touches:  # Or it may only have missed the optimizer's steps.
             raise

@@ -18,6 +18,8 @@ from optx.parity import private_jax
 from optx.parity.adapters.torch_setup import (
     MakeOptimizer,
     Setup,
+    call_hooks,
+    has_hooks,
     is_stock,
     real_optimizers,
     skeleton,
@@ -233,6 +235,10 @@ def resized(chain: TracedChain, lengths: Lengths) -> TracedChain | None:
     """
     if sums_updates(chain_traces(chain, whole_calls=())[1]):
         return None
+    return on_other_lengths(chain, lengths)
+
+
+def on_other_lengths(chain: TracedChain, lengths: Lengths) -> TracedChain | None:
     init, update = (_resized(graph, lengths) for graph in (chain.init, chain.update))
     return replace(chain, init=init, update=update) if init and update else None
 
@@ -379,7 +385,8 @@ def _record(
         [[names[p] for p in group["params"]], {k: x for k, x in group.items() if _is_plain(x)}]
         for group in setup.groups
     ]
-    stock, has_statistics = all(map(is_stock, setup.optimizers)), False
+    stock = all(map(is_stock, setup.optimizers)) and not has_hooks(parameters.values())
+    has_statistics = False
     for group in setup.groups:  # A fused kernel needs values, and shows nothing of its work.
         group.update({key: False for key in ("fused", "foreach") if group.get(key)})
     for optimizer in real_optimizers(setup.optimizers):
@@ -399,6 +406,7 @@ def _record(
                 p.grad = torch.randn_like(p) / 100
                 recorder.trace.gradients.add(recorder.name(p.grad))
         with _ConstantsFromTheCpu(), Widening(), recorder:
+            call_hooks(parameters.values(), step)
             setup.update(step)
     constants = {abs(x) for operation in recorder.trace.operations for x in operation.constants}
     return Recording(recorder.trace, recorder.values, groups, stock, has_statistics, constants)

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,59 +11,24 @@ from optx.parity.arrays import Array
 from optx.parity.checking import gradients, probes, tolerances
 from optx.parity.checking.comparison import Comparison, Sides, Snapshot, compare
 from optx.parity.checking.gradients import OPENING_KINDS, OPENING_STEPS, WHOLE_RUN_KINDS, Scales
-from optx.parity.checking.jax_side import JaxSide
 from optx.parity.checking.report import RateCurves
-from optx.parity.checking.space import Representatives
+from optx.parity.checking.space import Representatives, Space
 from optx.parity.checking.torch_side import Rehearsal, rehearse, warm_up_ahead
 from optx.parity.private_jax import inner_jaxprs
 from optx.parity.tracing import Graph, flatten
 from optx.progress import Progress
 
-_ENOUGH_ELEMENTS = 256
-"""Of each tensor at each step, over all runs."""
-_MOST_UPDATES, _MOST_WORK = 100_000, 2 * 10**7
-"""Tensors × steps and elements × steps, over all runs, that take some seconds."""
-_THRESHOLDS = ("sign", "max", "min", "clamp", "lt", "le", "gt", "ge")
-
-
-@dataclass(frozen=True)
-class Repeats:
-    count: int = 0
-    """How many more times each kind of whole run is made, on other gradients."""
-    too_small: tuple[str, ...] = ()
-    """The tensors that would need more."""
-
-
-def plan_repeats(jax: JaxSide, tensors: Representatives, steps: int) -> Repeats:
-    """Only JAX is looked at, since a threshold that torch alone has is a plain difference."""
-    # Rounding to fewer bits would flip a sign now and then.
-    if not jax.chain or jax.precision < 64 or not _has_thresholds(jax.chain.update):
-        return Repeats()
-    runs = len(WHOLE_RUN_KINDS)
-    needed = {n: math.ceil(_ENOUGH_ELEMENTS / (runs * jax.space.count(n))) for n in tensors.of}
-    steps_of_one_repeat = runs * steps * jax.micro_steps
-    affordable = min(_MOST_UPDATES / len(tensors.slices), _MOST_WORK / tensors.size)
-    made = max(1, min(max(needed.values()), int(affordable / steps_of_one_repeat)))
-    return Repeats(made - 1, tuple(name for name, own in needed.items() if own > made))
-
-
-def _has_thresholds(graph: Graph) -> bool:
-    """Whether it takes signs or maxima of single elements, or compares them."""
-    return any(
-        (node.name in _THRESHOLDS and math.prod(graph.types[node.outputs[0]].shape) > 1)
-        or any(_has_thresholds(flatten(body)) for body in inner_jaxprs(node.params))
-        for node in graph.nodes
-    )
-
-
 _MOST_CALLS = 3 * 4096
 """How long to wait for a chain that accumulates to make its first updates."""
-_FAR_ABOVE = 1e3
-"""This far above a limit, torch's clipping and Optax's agree to 1e-9."""
 _NOTICEABLE = 1e-3
 """The share of a run's largest update from which an update counts as the first real one."""
 _ACCUMULATION_WINDOW = 64
 _SHORTEST_CHUNK = 4
+_ENOUGH_ELEMENTS = 256
+"""Of each tensor at each step, over all runs, for a rule that takes signs."""
+_MOST_UPDATES, _MOST_WORK = 100_000, 2 * 10**7
+"""Tensors × steps and elements × steps, over all runs, that take some seconds."""
+_THRESHOLDS = ("sign", "max", "min", "clamp", "lt", "le", "gt", "ge")
 
 
 @dataclass(frozen=True)
@@ -77,111 +42,50 @@ class Outcome:
     """Its largest gap, if it has any, be it a negligible one."""
 
 
+@dataclass
 class Trial:
-    """Constructing one runs both sides.
+    """Two sides, and what the runs in float64 showed of them. `run_trial` makes it."""
 
-    Attributes:
-        steps: How many were compared.
-        moving: For each side, the tensors that move in the first steps.
-        clipping: For each side, how it clips.
-        orthogonalized: For each side, the matrices that it orthogonalises.
-        outcomes: For each kind of gradient, each tensor's outcome. Of repeated runs, it is that
-            with the earliest difference.
-    """
+    sides: Sides
+    total_steps: int | None
+    progress: Progress
+    rehearsal: Rehearsal
+    moving: list[set[str]]
+    """For each side, the tensors that move in the first steps."""
+    clipping: list[probes.Clipping]
+    orthogonalized: list[set[str]]
+    """For each side, the matrices that it orthogonalises."""
+    scales: Scales
+    comparisons: dict[str, Comparison] = field(default_factory=dict)
+    """For each kind of gradient."""
+    outcomes: dict[str, dict[str, Outcome]] = field(default_factory=dict)
+    """For each kind of gradient and each tensor. Of repeated runs, the first to differ."""
+    too_small: Sequence[str] = ()
+    """The tensors that would need more repeats than they got."""
 
-    def __init__(
-        self,
-        sides: Sides,
-        total_steps: int | None,
-        progress: Progress,
-        rehearsal: Rehearsal | None = None,
-    ) -> None:
-        self.sides, self.space, self.progress = sides, sides[0].space, progress
-        self.total_steps, self.steps = total_steps, total_steps or OPENING_STEPS
-        self.opening_steps = min(self.steps, OPENING_STEPS)
-        self.names = list(self.space.slices)
-        self.rehearsal = rehearsal or rehearse(
-            sides[0], self.steps, self.stage("stepping torch's schedulers")
-        )
-        progress("probing", 0.0)
-        find_micro_steps(sides, self.steps)
-        self._probe()
-        self.comparisons = self._compare()
-        self.outcomes = {kind: self.judge(run, kind) for kind, run in self.comparisons.items()}
-        self.repeats = plan_repeats(sides[1], self.representatives, self.steps)
-        self._repeat()
+    @property
+    def space(self) -> Space:
+        return self.sides[0].space
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return list(self.space.slices)
+
+    @functools.cached_property
+    def both_move(self) -> list[str]:
+        return [name for name in self.names if all(name in own for own in self.moving)]
+
+    @property
+    def steps(self) -> int:
+        """How many are compared."""
+        return self.total_steps or OPENING_STEPS
+
+    @property
+    def opening_steps(self) -> int:
+        return min(self.steps, OPENING_STEPS)
 
     def stage(self, name: str) -> Callable[[float], None]:
         return functools.partial(self.progress, name)
-
-    def _probe(self) -> None:
-        """Learn enough of each side to choose gradients that keep the faults apart."""
-        sides: list[probes.Side] = [*self.sides]
-        steps = self.opening_steps
-        self.moving = [probes.moving(side, steps) for side in sides]
-        self.both_move = [name for name in self.names if all(name in own for own in self.moving)]
-        self.clipping = [probes.Clipping(), probes.Clipping()]
-        if self.both_move:
-            source = min(self.both_move, key=lambda name: len(self.space.shape(name)))
-            frozen = next((n for n in self.names if not any(n in own for own in self.moving)), None)
-            for index, side in enumerate(sides):
-                self.progress("probing", 0.2 + 0.4 * index)
-                self.clipping[index] = probes.clipping(
-                    side, source, frozen, steps, self.sides[0].clip_norm
-                )
-        found = [clipping.limit for clipping in self.clipping]
-        limits = [limit for limit in (*found, self.sides[0].clip_norm) if limit]
-        unclipped, clipped = min([1.0, *limits]) / 2, _FAR_ABOVE * max([1.0, *limits])
-        if all(found):  # Even 1e-9 would now and then flip a sign in Lion.
-            clipped *= _FAR_ABOVE
-        self.orthogonalized = [probes.orthogonalized(side, unclipped, steps) for side in sides]
-        matrices, guarded = self.orthogonalized[0] & self.orthogonalized[1], set()
-        if matrices:
-            a, b = (probes.guard_effect(side, unclipped, steps) for side in sides)
-            alike = np.isclose(a, b, rtol=tolerances.UPDATE, atol=0)
-            guarded = {name for name, same in zip(self.names, alike, strict=True) if not same}
-        limit = min(limits, default=math.inf)
-        self.scales = Scales(unclipped, clipped, limit, matrices, matrices & guarded)
-
-    def _compare(self) -> dict[str, Comparison]:
-        found, everyone = {}, Representatives.everyone(self.space)
-        for index, kind in enumerate(OPENING_KINDS):
-            self.progress("comparing the first steps", index / len(OPENING_KINDS))
-            values, grads = gradients.opening(
-                kind, self.space.size, self.opening_steps, self.scales
-            )
-            (found[kind],) = compare(
-                self.sides, everyone, [(values, [grads])], len(grads), self.scales
-            )
-        return found | self._whole_runs(0)
-
-    def _whole_runs(self, repeat: int) -> dict[str, Comparison]:
-        found: dict[str, Comparison] = {}
-        tensors, stock = self.representatives, self.rehearsal.stock
-        again = f", repeat {repeat} of {self.repeats.count}" if repeat else ""
-        apart = [(kind,) for kind in WHOLE_RUN_KINDS]
-        for kinds in [WHOLE_RUN_KINDS] if self.rehearsal.independent else apart:
-            runs = [
-                gradients.whole_run(kind, tensors, self.steps, self.chunk, self.scales, repeat)
-                for kind in kinds
-            ]
-            stage = self.stage(f"comparing {self.steps:,} steps, {' and '.join(kinds)}{again}")
-            made = compare(
-                self.sides, tensors, runs, self.steps, self.scales, stock=stock, progress=stage
-            )
-            found |= dict(zip(kinds, made, strict=True))
-        return found
-
-    def _repeat(self) -> None:
-        if 0 in self.first_steps().values():  # Nothing could show sooner.
-            return
-        for repeat in range(1, self.repeats.count + 1):
-            for kind, run in self._whole_runs(repeat).items():
-                known = self.outcomes[kind]
-                for name, outcome in self.judge(run, kind).items():
-                    step, so_far = outcome.first_step, known[name].first_step
-                    if step is not None and (so_far is None or step < so_far):
-                        known[name] = outcome
 
     @property
     def representatives(self) -> Representatives:
@@ -217,6 +121,10 @@ class Trial:
             for column, names in enumerate(run.columns.names)
             for name in names
         }
+
+    def negligible(self, name: str) -> float:
+        """The norm of a gap in one step that is too small to matter to a tensor."""
+        return tolerances.NEGLIGIBLE * self._ordinary_steps[name][0]
 
     def judge(self, run: Comparison, kind: str) -> dict[str, Outcome]:
         """Weigh a run's gaps against each tensor's ordinary step under such gradients."""
@@ -263,6 +171,13 @@ class Trial:
         runs = (self.comparisons[kind] for kind in WHOLE_RUN_KINDS)
         return [step for run in runs for step in run.torch_calls.size_reads.values()]
 
+    def is_reproducible(self) -> bool:
+        """Whether torch still takes the same first steps. Its variables may have changed."""
+        values, grads = gradients.opening("spiky", self.space.size, self.opening_steps, self.scales)
+        run = self.sides[0].start(Representatives.everyone(self.space), values[None])
+        run.advance(grads[None])
+        return np.allclose(run.values[0], self.comparisons["spiky"].end, 1e-12, 0, equal_nan=True)
+
     def frozen_on_both_sides(self) -> list[str]:
         return [name for name in self.names if not self._ordinary_steps[name][0]]
 
@@ -288,6 +203,83 @@ class Trial:
             if found or (skips_again and skips.mean() >= 1 / 2):
                 found.append(first)
         return min(found, default=None)
+
+
+def run_trial(
+    sides: Sides, total_steps: int | None, progress: Progress, rehearsal: Rehearsal | None = None
+) -> Trial:
+    """Probe both sides, and compare them on the first steps and on the whole run."""
+    steps = total_steps or OPENING_STEPS
+    rehearsal = rehearsal or rehearse(sides[0], steps, progress)
+    progress("probing", 0.0)
+    find_micro_steps(sides, steps)
+    probed = probes.probe(sides, min(steps, OPENING_STEPS), sides[0].clip_norm)
+    trial = Trial(sides, total_steps, progress, rehearsal, **vars(probed))
+    trial.comparisons = _first_steps(trial) | _whole_runs(trial)
+    trial.outcomes = {kind: trial.judge(run, kind) for kind, run in trial.comparisons.items()}
+    repeats, trial.too_small = _plan_repeats(trial)
+    if 0 in trial.first_steps().values():  # Nothing could show sooner.
+        return trial
+    for repeat in range(1, repeats + 1):
+        for kind, run in _whole_runs(trial, repeat, f", repeat {repeat} of {repeats}").items():
+            known = trial.outcomes[kind]
+            for name, outcome in trial.judge(run, kind).items():
+                step, so_far = outcome.first_step, known[name].first_step
+                if step is not None and (so_far is None or step < so_far):
+                    known[name] = outcome
+    return trial
+
+
+def _first_steps(trial: Trial) -> dict[str, Comparison]:
+    found, everyone, scales = {}, Representatives.everyone(trial.space), trial.scales
+    for index, kind in enumerate(OPENING_KINDS):
+        trial.progress("comparing the first steps", index / len(OPENING_KINDS))
+        values, grads = gradients.opening(kind, trial.space.size, trial.opening_steps, scales)
+        (found[kind],) = compare(trial.sides, everyone, [(values, [grads])], len(grads), scales)
+    return found
+
+
+def _whole_runs(trial: Trial, repeat: int = 0, remark: str = "") -> dict[str, Comparison]:
+    found: dict[str, Comparison] = {}
+    tensors, steps, scales = trial.representatives, trial.steps, trial.scales
+    apart = [(kind,) for kind in WHOLE_RUN_KINDS]
+    for kinds in [WHOLE_RUN_KINDS] if trial.rehearsal.independent else apart:
+        runs = [
+            gradients.whole_run(kind, tensors, steps, trial.chunk, scales, repeat) for kind in kinds
+        ]
+        stage = trial.stage(f"comparing {steps:,} steps, {' and '.join(kinds)}{remark}")
+        made = compare(
+            trial.sides, tensors, runs, steps, scales, stock=trial.rehearsal.stock, progress=stage
+        )
+        found |= dict(zip(kinds, made, strict=True))
+    return found
+
+
+def _plan_repeats(trial: Trial) -> tuple[int, list[str]]:
+    """How many more times to make the whole runs, and the tensors for which that is too few.
+
+    Under Lion, a gradient that is doubled in one step changes the update only where it flips a
+    sign, which is in about one element of fifteen. A small tensor may well have none. Only JAX is
+    looked at, since a threshold that torch alone has is a plain difference.
+    """
+    jax, tensors, runs = trial.sides[1], trial.representatives, len(WHOLE_RUN_KINDS)
+    # Rounding to fewer bits would flip a sign now and then.
+    if not jax.chain or jax.precision < 64 or not _has_thresholds(jax.chain.update):
+        return 0, []
+    needed = {n: math.ceil(_ENOUGH_ELEMENTS / (runs * jax.space.count(n))) for n in tensors.of}
+    steps_of_one_repeat = runs * trial.steps * jax.micro_steps
+    affordable = min(_MOST_UPDATES / len(tensors.slices), _MOST_WORK / tensors.size)
+    made = max(1, min(max(needed.values()), int(affordable / steps_of_one_repeat)))
+    return made - 1, [name for name, own in needed.items() if own > made]
+
+
+def _has_thresholds(graph: Graph) -> bool:
+    """Whether it takes signs or maxima of single elements, or compares them."""
+    return any(
+        (node.name in _THRESHOLDS and math.prod(graph.types[node.outputs[0]].shape) > 1)
+        or any(_has_thresholds(flatten(body)) for body in inner_jaxprs(node.params))
+        for node in graph.nodes
+    )
 
 
 def find_micro_steps(sides: Sides, steps: int) -> None:

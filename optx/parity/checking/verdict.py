@@ -1,117 +1,127 @@
 """Choose the shapes to run, and turn what the runs show into a verdict that they support."""
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from optx.parity.adapters.torch_schedulers import counts_epochs
-from optx.parity.adapters.user_code import UserCodeError
-from optx.parity.checking import gradients, proxies, tolerances
+from optx.parity.adapters.user_code import UserCodeError, in_float64_on_the_cpu
+from optx.parity.checking import gradients, proxies, real_weights, tolerances
 from optx.parity.checking.causes.explain import find_causes
 from optx.parity.checking.comparison import compare
-from optx.parity.checking.proxies import (
-    MOST_ELEMENTS,
-    Likeness,
-    StandIns,
-    Subject,
-    choose_stand_ins,
-)
-from optx.parity.checking.report import Evidence, Finding, Report
-from optx.parity.checking.space import Representatives, Space
+from optx.parity.checking.proxies import MOST_ELEMENTS, MOST_WORK, Likeness, Shapes, Subject
+from optx.parity.checking.report import Causes, Evidence, Finding, Report
+from optx.parity.checking.space import Representatives
 from optx.parity.checking.torch_side import TRACED_STEPS
-from optx.parity.checking.trial import Trial
-from optx.progress import Progress
+from optx.parity.checking.trial import Trial, run_trial
+from optx.progress import Progress, progress_bar
 from optx.spec.errors import OptxError, listing
 from optx.spec.text import counted
 
-_TINY_MODEL = 5_000
-"""Elements. Stand-ins would be no smaller."""
-_SMALL_MODEL = 100_000
-"""Elements. If its stand-ins are in doubt, such a model runs as it is, however long the run."""
-_QUICK_WORK, _MOST_WORK = 2 * 10**7, 10**9
-"""Elements × steps that take seconds, and minutes."""
 _SAMPLE_ELEMENTS, _SAMPLE_STEPS = 5_000_000, 3
 """How much of a large model is stepped at its real size, to confirm a difference."""
 
 _SMALLER_MODEL = (
     f"Check a narrower model of up to {MOST_ELEMENTS:,} parameters that gets the same treatment, "
-    f"with parameters × steps up to {_MOST_WORK:,}: it then runs at its real size."
+    f"with parameters × steps up to {MOST_WORK:,}: it then runs at its real size."
 )
 
 
-def is_quick(real: Space, steps: int) -> bool:
-    """Whether a model runs so quickly at its real size that stand-ins would not pay."""
-    work = real.size * steps
-    return real.size <= _TINY_MODEL or (real.size <= _SMALL_MODEL and work <= _QUICK_WORK)
-
-
-def is_affordable(real: Space, steps: int) -> bool:
-    """Whether a model can run at its real size, where stand-ins prove nothing."""
-    work = real.size * steps
-    return real.size <= _SMALL_MODEL or (real.size <= MOST_ELEMENTS and work <= _MOST_WORK)
-
-
 def reach_verdict(subject: Subject, progress: Progress) -> Report:
-    real = subject.space()
+    return _verdict_on(subject, proxies.choose_shapes(subject, progress), progress)
 
-    def at_real_sizes() -> Report:
-        return _conclude(Trial(subject.sides(real), subject.total_steps, progress))
 
-    if is_quick(real, subject.steps):
-        return at_real_sizes()
-    affordable = is_affordable(real, subject.steps)
-    stand_ins = choose_stand_ins(subject, progress)
-
-    def without_stand_ins(doubt: str) -> Report:
-        return (
-            at_real_sizes() if affordable else _without_proof(subject, stand_ins, doubt, progress)
-        )
-
-    if stand_ins.likeness is Likeness.UNPROVEN:
-        return without_stand_ins(stand_ins.doubt)
-    trial = Trial(stand_ins.sides, subject.total_steps, progress, stand_ins.rehearsal)
+def _verdict_on(subject: Subject, shapes: Shapes, progress: Progress) -> Report:
+    if shapes.likeness is Likeness.UNPROVEN:
+        return _without_proof(subject, shapes, progress)
+    trial = run_trial(shapes.sides, subject.total_steps, progress, shapes.rehearsal)
+    differing = trial.first_steps()
+    if shapes.likeness is Likeness.REAL:
+        return _conclude(subject, shapes, trial, differing)
     if late := [step for step in trial.size_reads() if step >= TRACED_STEPS]:
-        return without_stand_ins(f"from step {min(late):,} on, torch makes a new use of the sizes")
-    proof = notes_about_stand_ins(stand_ins, trial)
+        doubt = f"from step {min(late):,} on, torch makes a new use of the sizes"
+        if not proxies.is_affordable(subject):
+            return _without_proof(subject, replace(shapes, doubt=doubt), progress)
+        return _verdict_on(subject, proxies.real_shapes(subject), progress)
     # A constant that fits the real shapes alone would show in a tensor's very first update.
-    doubtful = trial.differ_from_the_start() if stand_ins.likeness is Likeness.SAME_FORMULAS else []
-    if not doubtful:
-        return _conclude(trial, proof)
-    progress("confirming at the real sizes", 0.0)
-    sample = _differences_at_real_sizes(subject, stand_ins, trial, doubtful)
-    if affordable and not (sample and all(step is not None for step in sample.values())):
-        return at_real_sizes()
-    confirmed = trial.first_steps().keys() - doubtful
-    confirmed |= {name for name, step in sample.items() if step is not None}
-    return _only_confirmed(_conclude(trial, proof), confirmed)
+    if shapes.likeness is Likeness.SAME_FORMULAS and (doubtful := trial.differ_from_the_start()):
+        progress("confirming at the real sizes", 0.0)
+        sample = _differences_at_real_sizes(subject, shapes, trial, doubtful)
+        if proxies.is_affordable(subject) and (not sample or None in sample.values()):
+            return _verdict_on(subject, proxies.real_shapes(subject), progress)
+        unconfirmed = {name for name in doubtful if sample.get(name) is None}
+        differing = {name: step for name, step in differing.items() if name not in unconfirmed}
+    return _conclude(subject, shapes, trial, differing)
 
 
-def _conclude(trial: Trial, more_notes: Sequence[str] = ()) -> Report:
+def _conclude(subject: Subject, shapes: Shapes, trial: Trial, differing: dict[str, int]) -> Report:
+    """`differing` has the first step of each tensor whose difference holds at its real size."""
     runs = trial.comparisons.values()
     if not any(run.typical_size.any() or run.worst or run.not_finite is not None for run in runs):
         raise OptxError(
             f"neither side moves a parameter in {counted(trial.steps, 'step')}, so there is "
             "nothing to compare: is the rate 0?"
         )
-    doubt, findings, remarks, curves = _doubt(trial), [], [], trial.declared_curves()
-    if trial.first_steps() and not doubt:
-        causes = find_causes(trial)
-        findings, remarks = causes.findings, causes.notes
-        curves = causes.curves or curves
     errors = {
         kind: np.stack([outcomes[name].errors for name in trial.names], axis=1)
         for kind, outcomes in trial.outcomes.items()
     }
-    evidence = Evidence(
-        trial.names,
-        trial.steps,
-        errors,
-        curves,
-        doubt,
-        unfinished_schedule=trial.total_steps is None and bool(trial.rehearsal.schedulers),
+    evidence = Evidence(trial.names, trial.steps, errors)
+    notes = [*_about_proxies(shapes, trial), *_precision(trial), *_harmless_differences(trial)]
+    notes += _coverage(trial)
+    if doubt := _doubt(trial):
+        return Report([], notes, replace(evidence, doubt=doubt))
+    if differing:
+        evidence = replace(evidence, first_step=min(differing.values()))
+        return Report([], notes, evidence, lambda: _causes(trial, differing))
+    if trial.first_steps():
+        doubt = "The sides differ on small stand-ins, but no real-sized tensor confirms it."
+        evidence = replace(evidence, doubt=f"{doubt} {_SMALLER_MODEL}")
+        return Report([], notes, evidence, lambda: _causes(trial, ()))
+
+    if findings := real_weights.find_differences(subject, shapes, trial):
+        evidence = replace(evidence, first_step=min(finding.step or 0 for finding in findings))
+    elif subject.total_steps is None:
+        doubt = (
+            f"The first {trial.steps} steps agree, but a schedule may part at any later one, and "
+            "neither side states the run's length: pass total_steps."
+        )
+        evidence = replace(evidence, doubt=doubt)
+    else:
+        notes.append(_not_exercised(trial))
+    return Report(
+        findings, notes, evidence, functools.partial(Causes, curves=trial.declared_curves())
     )
-    return Report(findings, [*more_notes, *remarks, *notes_about(trial)], evidence)
+
+
+def _causes(trial: Trial, confirmed: Collection[str]) -> Causes:
+    """Keep the findings that hold at the real sizes for at least one of their tensors."""
+    with in_float64_on_the_cpu(), progress_bar() as progress:
+        if not trial.is_reproducible():
+            return _unexplained(trial, confirmed)
+        trial.progress = progress
+        causes = find_causes(trial)
+    kept = [f for f in causes.findings if any(name in confirmed for name in f.parameters)]
+    unconfirmed = [
+        f"On the stand-ins only, and perhaps from a constant that fits the real sizes: {f.message}"
+        for f in causes.findings
+        if f not in kept
+    ]
+    return Causes(kept, unconfirmed + causes.notes, causes.curves)
+
+
+def _unexplained(trial: Trial, names: Collection[str]) -> Causes:
+    if not names:
+        return Causes()
+    first = min(trial.first_steps()[name] for name in names)
+    message = (
+        f"The updates of {listing(names, 3)} differ from step {first}. The cause cannot be looked "
+        "for, since make_optimizer no longer gives the updates that it gave in the check."
+    )
+    fix = "Have it start afresh each time, and read the findings before its variables change."
+    return Causes([Finding("unexplained", tuple(names), message, None, None, fix, first)])
 
 
 def _doubt(trial: Trial) -> str:
@@ -139,7 +149,7 @@ def _doubt(trial: Trial) -> str:
 
 
 def _differences_at_real_sizes(
-    subject: Subject, stand_ins: StandIns, trial: Trial, names: Sequence[str]
+    subject: Subject, shapes: Shapes, trial: Trial, names: Sequence[str]
 ) -> dict[str, int | None]:
     """Step as many of these tensors as is affordable at their real size, beside stand-ins.
 
@@ -155,8 +165,8 @@ def _differences_at_real_sizes(
             budget -= size
     if not chosen:
         return {}
-    space = subject.space(proxies.stand_in_leaves(subject.pairing, stand_ins.lengths, real=chosen))
-    sides = subject.sides(space, real_groups=stand_ins.sides[0].real_groups)
+    space = subject.proxy_space(shapes.lengths, real=chosen)
+    sides = subject.sides(space, real_groups=shapes.sides[0].real_groups)
     sides[1].micro_steps = trial.sides[1].micro_steps
     steps = min(_SAMPLE_STEPS, trial.steps)
     values, grads = gradients.opening("ordinary", space.size, steps, trial.scales)
@@ -168,33 +178,18 @@ def _differences_at_real_sizes(
     return {name: outcomes[name].first_step for name in names if name in chosen}
 
 
-def _only_confirmed(report: Report, confirmed: Collection[str]) -> Report:
-    """Keep the findings that hold at the real sizes for at least one of their tensors."""
-    kept = [f for f in report.findings if any(name in confirmed for name in f.parameters)]
-    unconfirmed = [
-        f"On the stand-ins only, and perhaps from a constant that fits the real sizes: {f.message}"
-        for f in report.findings
-        if f not in kept
-    ]
-    evidence = report._evidence
-    if report.findings and not kept:
-        doubt = "The sides differ on small stand-ins, but no real-sized tensor confirms it."
-        evidence = replace(evidence, doubt=f"{doubt} {_SMALLER_MODEL}")
-    return Report(kept, [*unconfirmed, *report.notes], evidence)
-
-
-def _without_proof(subject: Subject, stand_ins: StandIns, doubt: str, progress: Progress) -> Report:
+def _without_proof(subject: Subject, shapes: Shapes, progress: Progress) -> Report:
     """Stand-ins prove nothing here, but a few steps at real sizes may still show a difference."""
     steps = subject.steps if subject.steps < gradients.OPENING_STEPS else None
     try:
-        trial = Trial(stand_ins.sides, steps, progress)
+        trial = run_trial(shapes.sides, steps, progress)
         progress("comparing at the real sizes", 0.0)
-        sample = _differences_at_real_sizes(subject, stand_ins, trial, trial.names)
+        sample = _differences_at_real_sizes(subject, shapes, trial, trial.names)
     except UserCodeError as error:
         message = f"{error}. That was on small stand-ins for the parameters. {_SMALLER_MODEL}"
         raise UserCodeError(message) from error.__cause__
     steps = min(_SAMPLE_STEPS, subject.steps)
-    reason = f"The model is too large to run whole, and stand-ins prove nothing: {doubt}."
+    reason = f"The model is too large to run whole, and stand-ins prove nothing: {shapes.doubt}."
     if differing := {name: step for name, step in sample.items() if step is not None}:
         first = min(differing.values())
         message = (
@@ -203,45 +198,39 @@ def _without_proof(subject: Subject, stand_ins: StandIns, doubt: str, progress: 
         finding = Finding(
             "unexplained", tuple(differing), message, None, None, _SMALLER_MODEL, first
         )
-        return Report([finding], [reason], Evidence(list(sample), steps))
+        return Report([finding], [reason], Evidence(list(sample), steps, first_step=first))
     agreeing = f"At the real sizes, {counted(len(sample), 'tensor')} agree for {steps} steps."
     evidence = Evidence(trial.names, steps if sample else 0, doubt=f"{reason} {_SMALLER_MODEL}")
     return Report([], [agreeing] if sample else [], evidence)
 
 
-def notes_about_stand_ins(stand_ins: StandIns, trial: Trial) -> list[str]:
-    proof = (
-        "the same operations"
-        if stand_ins.likeness is Likeness.SAME_OPERATIONS
-        else "the same formulas of the shapes"
-    )
-    notes = [f"The run used small stand-ins, on which both sides use {proof} as at the real sizes."]
-    if not stand_ins.sides[0].real_groups:
-        notes.append(
+def _about_proxies(shapes: Shapes, trial: Trial) -> Iterator[str]:
+    if shapes.likeness is Likeness.REAL:
+        return
+    is_exact = shapes.likeness is Likeness.SAME_OPERATIONS
+    proof = "the same operations" if is_exact else "the same formulas of the shapes"
+    yield f"The run used small stand-ins, on which both sides use {proof} as at the real sizes."
+    if not shapes.sides[0].real_groups:
+        yield (
             "make_optimizer needs real tensors, so it was given the stand-ins. "
             "It makes the same groups at the real sizes."
         )
     if not trial.rehearsal.stock and trial.size_reads():
-        notes.append(
+        yield (
             "torch's optimizer reads the tensors' sizes. What it does with them was compared with "
             f"the real sizes in its first {TRACED_STEPS} steps."
         )
-    return notes
-
-
-def notes_about(trial: Trial) -> list[str]:
-    return [*_precision(trial), *_harmless_differences(trial), *_coverage(trial)]
 
 
 def _precision(trial: Trial) -> Iterator[str]:
     jax = trial.sides[1]
     narrowest = jax.chain.narrowest if jax.chain else 64
     if any(run.torch_calls.narrowest <= 16 for run in trial.comparisons.values()):
-        yield "torch's optimizer uses 16 bits, whose rounding was left out: it ran in float64."
+        yield "torch's optimizer uses 16 bits, so single updates were compared in float64."
     if narrowest <= 16:
-        yield "The Optax chain uses 16 bits, whose rounding was left out: it ran in float64."
+        yield "The Optax chain uses 16 bits, so single updates were compared in float64."
     elif narrowest == 32:
-        yield "The Optax chain has a schedule or state in float32, which ran in float64 here."
+        yield "The Optax chain uses float32, so single updates were compared in float64."
     if jax.precision < 64:
         yield (
             f"A part of the Optax chain stays in {jax.precision} bits, so differences below "
@@ -279,7 +268,7 @@ def _coverage(trial: Trial) -> Iterator[str]:
         )
     if frozen := trial.frozen_on_both_sides():
         yield f"Frozen on both sides: {listing(frozen, 4)}."
-    too_small = [name for name in trial.repeats.too_small if name not in frozen]
+    too_small = [name for name in trial.too_small if name not in frozen]
     if too_small and not trial.first_steps():
         yield (
             "The rule takes signs or maxima of single elements, where a fault shows only by "
@@ -287,5 +276,13 @@ def _coverage(trial: Trial) -> Iterator[str]:
         )
     if (step := trial.comparisons["clipped"].not_finite) is not None:
         yield f"On very large gradients both sides give NaN or infinity from step {step:,} on."
-    if trial.total_steps is None:
+    if trial.total_steps is None and trial.first_steps():
         yield f"Nothing after step {trial.steps - 1} was compared: pass total_steps."
+
+
+def _not_exercised(trial: Trial) -> str:
+    steps = real_weights.length(trial)
+    return (
+        "Not exercised: gradients that are not finite (NaN or infinity), on which a guard such as "
+        "optax.apply_if_finite acts, and extra arguments of update, such as loss=."
+    ) + (f" The sides ran in their own dtypes for {steps:,} steps." if steps < trial.steps else "")

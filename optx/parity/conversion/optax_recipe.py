@@ -12,17 +12,17 @@ import torch
 from torch import nn
 
 import optx_torch
+from optx.parity.adapters.user_code import in_float64_on_the_cpu
 from optx.parity.arrays import Array
 from optx.parity.checking import probes, proxies
-from optx.parity.checking.check import check, in_float64_on_the_cpu
+from optx.parity.checking.check import check
 from optx.parity.checking.comparison import Sides, update_tolerance
 from optx.parity.checking.gradients import OPENING_STEPS
 from optx.parity.checking.jax_side import JaxSide, TracedChain
 from optx.parity.checking.observing import Openings, WholeRun, fitting_order, written_limit
-from optx.parity.checking.proxies import Likeness, StandIns, Subject, choose_stand_ins
+from optx.parity.checking.proxies import Likeness, Shapes, Subject, choose_shapes
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.trial import find_micro_steps
-from optx.parity.checking.verdict import is_affordable, is_quick
 from optx.parity.conversion.recipe_writing import (
     Training,
     Trainings,
@@ -290,26 +290,24 @@ def _measure(sides: Sides, steps: int, progress: Progress) -> tuple[Measurement,
 
 
 def _read(subject: Subject, progress: Progress) -> Recipe:
-    real, steps = subject.space(), subject.steps
-    if not is_quick(real, steps):
-        stand_ins = choose_stand_ins(subject, progress)
-        doubt = stand_ins.doubt or "its rate or its decay follows the tensors' sizes"
-        if stand_ins.likeness is not Likeness.UNPROVEN:
-            measurement, readings = _measure(stand_ins.sides, steps, progress)
-            if stand_ins.likeness is Likeness.SAME_FORMULAS:
-                readings = list(_at_any_size(readings, subject, stand_ins, progress))
-            if readings:
-                return _write(subject, measurement, readings)
-        if not is_affordable(real, steps):
-            raise OptxError(
-                "the model is too large to run whole, and the chain cannot be read from small "
-                f"stand-ins: {doubt}. Read it from a narrower model that gets the same treatment"
-            )
-    return _write(subject, *_measure(subject.sides(real), steps, progress))
+    shapes = choose_shapes(subject, progress)
+    if shapes.likeness is not Likeness.UNPROVEN:
+        measurement, readings = _measure(shapes.sides, subject.steps, progress)
+        if shapes.likeness is Likeness.SAME_FORMULAS:
+            readings = list(_at_any_size(readings, subject, shapes, progress))
+        if readings:
+            return _write(subject, measurement, readings)
+    if not proxies.is_affordable(subject):
+        doubt = shapes.doubt or "its rate or its decay follows the tensors' sizes"
+        raise OptxError(
+            "the model is too large to run whole, and the chain cannot be read from small "
+            f"stand-ins: {doubt}. Read it from a narrower model that gets the same treatment"
+        )
+    return _write(subject, *_measure(proxies.real_shapes(subject).sides, subject.steps, progress))
 
 
 def _at_any_size(
-    readings: list[Trainings], subject: Subject, stand_ins: StandIns, progress: Progress
+    readings: list[Trainings], subject: Subject, stand_ins: Shapes, progress: Progress
 ) -> Iterator[Trainings]:
     """The readings that hold on other stand-ins too, and so do not rest on these ones' sizes."""
     shortest = min((n for size, n in stand_ins.lengths.items() if n < size), default=0)

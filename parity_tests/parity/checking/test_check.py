@@ -67,7 +67,7 @@ def test_no_tolerance_hides_a_lost_decay():
 
 def test_a_cosine_over_n_is_told_from_one_over_n_minus_1():
     report = report_on("a cosine over N - 1")
-    (in_torch, in_jax), *_ = report._evidence.curves
+    (in_torch, in_jax), *_ = report._causes.curves
     assert (in_torch[4], in_jax[4]) == pytest.approx((0.1859423, 0.1), abs=1e-6)
 
 
@@ -112,7 +112,9 @@ def test_nothing_of_the_users_is_disturbed():
 
     model = SMALL.model("bfloat16")
     before = everything()
-    assert check(model, make, SMALL.tree("bfloat16"), ports.frozen(ports.adamw())).ok
+    assert check(
+        model, make, SMALL.tree("bfloat16"), ports.frozen(ports.adamw()), total_steps=20
+    ).ok
     assert everything() == before
 
 
@@ -138,7 +140,7 @@ def test_an_abstract_model_gets_its_labels_from_the_real_shapes():
             1e-3, weight_decay=0.1, mask=lambda p: jax.tree.map(lambda x: x.size > size, p)
         )
 
-    report = check(model, make, params, tx(1e6))
+    report = check(model, make, params, tx(1e6), total_steps=4)
     assert report.ok
     assert "stand-ins" in " ".join(report.notes)
     (finding,) = check(model, make, params, tx(1e5)).findings
@@ -148,6 +150,7 @@ def test_an_abstract_model_gets_its_labels_from_the_real_shapes():
         lambda m: torch.optim.Adagrad(m.parameters(), 0.1, 0, 0, 0.1, 0),
         params,
         optax.adagrad(0.1, eps=0),
+        total_steps=4,
     )
     assert adagrad.ok
     assert "needs real tensors" in " ".join(adagrad.notes)
@@ -156,7 +159,7 @@ def test_an_abstract_model_gets_its_labels_from_the_real_shapes():
 def test_misuse_is_named():
     model, params = SMALL.model("float32"), SMALL.tree("float32")
     plateau = ports.scheduled(torch.optim.lr_scheduler.ReduceLROnPlateau)
-    short = ports.scheduled(lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 0.1, total_steps=5))
+    short = ports.scheduled(lambda o: torch.optim.lr_scheduler.LambdaLR(o, [1.0, 0.5].__getitem__))
     for make, tree, tx, message in [
         (lambda _: ports.torch_adamw(model), params, ports.adamw(), "the model that it is given"),
         (lambda _: None, params, ports.adamw(), "what make_optimizer returns"),

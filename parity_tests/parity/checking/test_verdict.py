@@ -24,12 +24,14 @@ from parity_tests.support.ports import (
     torch_muon,
     with_settings,
 )
+from parity_tests.support.timm_schedulers import timm_schedulers
 from parity_tests.support.twins import SMALL, Twins, recipe_for
 
 LAYERS = Twins.random({f"layers.{i}.weight": ("linear", (5, 4)) for i in range(4)})
 
 
 def run(make, tx, twins=SMALL, **options):
+    options = {"total_steps": 16, **options}
     return check(twins.model("float32"), make, twins.tree("float32"), tx, **options)
 
 
@@ -208,7 +210,7 @@ def test_a_warm_up_from_next_to_nothing(start, total_steps):
     report = run(
         warm_up_from(start), adamw(optax.linear_schedule(0, LR, 1000)), total_steps=total_steps
     )
-    assert report.verdict == "same"
+    assert report.verdict == ("same" if total_steps else "inconclusive")
     assert "negligible" in " ".join(report.notes)
     assert max(report.to_dict()["errors"].values()) <= 1e-6
 
@@ -228,23 +230,8 @@ class NeedsEveryGradient(AdamW):
         super().step()
 
 
-class TimmScheduler:
-    """timm's interface: it is told the epoch and the update, and heeds one of them."""
-
-    def __init__(self, optimizer, t_in_epochs):
-        self.optimizer, self.t_in_epochs = optimizer, t_in_epochs
-
-    def _set(self, t):
-        for group in self.optimizer.param_groups:
-            group["lr"] = LR * 0.99**t
-
-    def step(self, epoch, metric=None):
-        if self.t_in_epochs:
-            self._set(epoch)
-
-    def step_update(self, num_updates, metric=None):
-        if not self.t_in_epochs:
-            self._set(num_updates)
+def timm_decay(**options):
+    return scheduled(lambda o: timm_schedulers().StepLRScheduler(o, 1, 0.99, **options))
 
 
 DECAYING = optax.exponential_decay(LR, 1, 0.99)
@@ -269,8 +256,8 @@ def as_a_dict(model):
         exponential(lambda model: NeedsEveryGradient(ports.groups(model), LR)),
         exponential(lambda model: AdamW(ports.groups(model), LR, capturable=True)),
         exponential(on_a_gpu),
-        scheduled(lambda optimizer: TimmScheduler(optimizer, t_in_epochs=False)),
-        scheduled(lambda optimizer: TimmScheduler(optimizer, t_in_epochs=True)),
+        timm_decay(t_in_epochs=False),
+        timm_decay(t_in_epochs=True),
         with_settings(lambda step: {"lr": LR * 0.99**step}),
         as_a_dict,
     ],
@@ -394,14 +381,8 @@ def test_runs_that_both_turn_to_nan_prove_nothing():
 
 
 def test_the_headline_says_how_much_was_compared():
-    def headline(make, tx, **options):
-        return str(run(make, tx, **options)).splitlines()[0]
-
-    assert headline(torch_adamw, adamw(), total_steps=1200).endswith("6 tensors over 1,200 steps")
-    assert headline(torch_adamw, adamw()).endswith("over 16 steps")
-    assert headline(exponential(torch_adamw), adamw(DECAYING)).endswith(
-        "over 16 steps only: torch has a scheduler, and total_steps is missing"
-    )
+    headline = str(run(torch_adamw, adamw(), total_steps=1200)).splitlines()[0]
+    assert headline.endswith("6 tensors over 1,200 steps")
 
 
 class FailsLater(AdamW):

@@ -1,7 +1,7 @@
 """Find the causes of the differences that a trial found, from the plainest on."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from optx.parity.checking.causes.tensors import (
 from optx.parity.checking.comparison import Snapshot
 from optx.parity.checking.observing import written_limit
 from optx.parity.checking.probes import Clipping, Side
-from optx.parity.checking.report import Finding, RateCurves
+from optx.parity.checking.report import Causes, RateCurves
 from optx.parity.checking.tolerances import CLIPPING_EPSILON
 from optx.parity.checking.trial import Trial
 from optx.parity.identify.replay import traits
@@ -86,21 +86,6 @@ _PARALLEL = 1e-4
 """The share that may be left if nothing but the rate differs."""
 _SHORT_RUN = 2000
 """Up to this length, a tensor with a fault in its first steps is searched for later ones too."""
-
-
-@dataclass(frozen=True)
-class Causes:
-    """Why the sides differ.
-
-    Attributes:
-        findings: One for each fault. Every tensor that differs is in at least one.
-        notes: What could not be looked into.
-        curves: The learning rates that were measured.
-    """
-
-    findings: list[Finding]
-    notes: list[str]
-    curves: RateCurves
 
 
 def find_causes(trial: Trial) -> Causes:

@@ -1,0 +1,257 @@
+"""Run both sides from the model's weights: in float64, and then in their own dtypes.
+
+The other runs start from made-up values, on gradients that average out. These push each weight one
+way for many steps, and compare where it gets to. That shows a bound that only real weights reach,
+and updates that rounding loses: neither shows in a single step of a float64 copy.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optx.parity.adapters.torch_precision import default_dtype
+from optx.parity.arrays import Array, from_leaves, has_values, to_numpy
+from optx.parity.checking import gradients, tolerances, traces
+from optx.parity.checking.comparison import Sides
+from optx.parity.checking.jax_side import JaxSide, trace_unchanged, with_its_own_parameters
+from optx.parity.checking.proxies import Likeness, Shapes, Subject
+from optx.parity.checking.report import Finding
+from optx.parity.checking.space import Representatives
+from optx.parity.checking.torch_side import TorchSide
+from optx.parity.checking.trial import Trial
+from optx.spec.errors import listing
+from optx.spec.text import counted
+from optx_torch.model import describe
+from optx_torch.parallel import shards
+
+_MOST_STEPS, _MOST_WORK = 1000, 10**7
+"""The longest of these runs, and its elements × steps."""
+_LARGEST_WEIGHT = 1e4
+"""A tensor with a larger one is taken for memory that was never filled."""
+_FLOAT32_STEP = 2 * float(np.finfo(np.float32).eps)
+"""The share of a parameter that one step in float32 may round away."""
+
+
+class Push(NamedTuple):
+    """Gradients with a lasting sign. Their size changes tenfold from step to step."""
+
+    mean: float
+    noise: float
+
+
+_UP, _DOWN = Push(-3.0, 1.5), Push(3.0, 1.5)
+_FAINT = Push(2.5e-5, 1e-4)
+"""As in real training: near the dtypes' ε, and so noisy that Adam's step is a quarter of its rate."""
+
+
+class Gap(NamedTuple):
+    """Where a tensor first is too far apart, and its element that is furthest apart at the end."""
+
+    first_step: int
+    last_step: int
+    start: float
+    in_torch: float
+    in_jax: float
+
+
+def length(trial: Trial) -> int:
+    """The number of steps in these runs."""
+    affordable = max(gradients.OPENING_STEPS, _MOST_WORK // trial.representatives.size)
+    return min(trial.steps, _MOST_STEPS, affordable)
+
+
+def find_differences(subject: Subject, shapes: Shapes, trial: Trial) -> list[Finding]:
+    """What differs between two sides that agree in the trial's runs."""
+    dtypes = {
+        name: (subject.pairing.tensors.get(name, block.tensors[0]).dtype, block.views[0].leaf.dtype)
+        for name, block in trial.space.blocks.items()
+    }
+    # A tensor's extremes stand for those of its like, so a single number must stand for itself.
+    alike = trial.representatives.of
+    tensors = Representatives.by(
+        trial.space, lambda name: (alike[name], dtypes[name], trial.space.count(name) > 1 or name)
+    )
+    values = _starting_values(subject, tensors)
+    for push in (_UP, _DOWN):
+        trial.progress("comparing from the model's weights", (push is _DOWN) / 4)
+        if gaps := _gaps(trial.sides, trial, tensors, values, push, None):
+            fix = "Look for a bound on the weights, or another rule that depends on their values."
+            return [_finding("unexplained", "From the model's weights", gaps, fix)]
+
+    for name, where in tensors.slices.items():  # Both sides must hold the very same numbers.
+        for dtype in dtypes[name]:
+            values[where] = values[where].astype(_float_type(dtype))
+    with default_dtype(subject.default_dtype):
+        sides = _in_their_own_dtypes(subject, shapes, trial)
+        for push in (_UP, _FAINT):
+            trial.progress("comparing in the model's dtypes", (2 + (push is _FAINT)) / 4)
+            if gaps := _gaps(sides, trial, tensors, values, push, dtypes):
+                return list(_precision_findings(gaps, dtypes, push))
+    return []
+
+
+def _float_type(dtype: str) -> np.dtype[np.generic]:
+    return jnp.dtype(dtype if dtype in ("bfloat16", "float16", "float32") else "float64")
+
+
+def _weights(subject: Subject) -> Iterator[tuple[str, Array]]:
+    """torch's weights, or Flax's if torch has none. Of a sharded one, this process's part."""
+    real = {t.name: p.detach() for p, t in describe(subject.model).items() if has_values(p)}
+    for name, p in real.items():
+        if p.is_floating_point() and p.dtype.itemsize > 1:
+            yield name, to_numpy(shards.local(p, p))
+    leaves = jax.tree.leaves(subject.params)
+    for block in subject.pairing.blocks if not real else ():
+        if all(has_values(leaves[view.index]) for view in block.views):
+            yield from from_leaves(block, leaves)
+
+
+def _starting_values(subject: Subject, tensors: Representatives) -> Array:
+    """The weights. A proxy has the first of them, and the extremes of all that it stands for."""
+    values = gradients.starting_values(np.random.default_rng(13), tensors.size)
+    extremes: dict[str, list[float]] = {}
+    for name, weights in _weights(subject):
+        if name not in tensors.of or not weights.size:
+            continue
+        bounds, first = [float(weights.min()), float(weights.max())], tensors.of[name]
+        if np.abs(bounds).max() < _LARGEST_WEIGHT:
+            extremes.setdefault(first, []).extend(bounds)
+            if name == first:
+                count = tensors.space.count(name)
+                values[tensors.slices[name]] = np.resize(weights.flat[:count], count)
+    for name, bounds in extremes.items():
+        own = values[tensors.slices[name]]
+        order = np.argsort(own)
+        own[order[[0, -1]]] = min(bounds), max(bounds)
+    return values
+
+
+def _in_their_own_dtypes(subject: Subject, shapes: Shapes, trial: Trial) -> Sides:
+    space, tx = trial.space, with_its_own_parameters(subject.tx)
+    # Masks by size hold only where the chain is traced at the real sizes, as it was in float64.
+    is_resized = shapes.likeness is Likeness.SAME_OPERATIONS
+    with jax.enable_x64(subject.has_x64):
+        params = (subject.space() if is_resized else space).abstract_tree(own_dtypes=True)
+        chain = trace_unchanged(tx, params)
+    if chain and is_resized:
+        chain = traces.on_other_lengths(chain, shapes.lengths)
+    jax_side = JaxSide(tx, space, chain, own_dtypes=True)
+    jax_side.micro_steps = trial.sides[1].micro_steps
+    torch_side = TorchSide(
+        subject.model,
+        subject.make_optimizer,
+        space,
+        subject.clip_norm,
+        real_groups=trial.sides[0].real_groups,
+        own_dtypes=True,
+    )
+    return torch_side, jax_side
+
+
+def _gaps(
+    sides: Sides,
+    trial: Trial,
+    tensors: Representatives,
+    values: Array,
+    push: Push,
+    dtypes: dict[str, tuple[str, str]] | None,
+) -> dict[str, Gap]:
+    """The tensors that get too far apart in one run. Without `dtypes` it is in float64."""
+    rng, steps = np.random.default_rng(14), length(trial)
+    grads = push.mean + push.noise * rng.standard_normal((steps, tensors.size))
+    grads *= 10 ** -rng.random((steps, 1))
+    torch_run = sides[0].start(tensors, values[None], stock=trial.rehearsal.stock)
+    before, torch_moves = (x[0] for x in torch_run.advance(grads[None]))
+    jax_run = sides[1].start(tensors, values)
+    jax_moves, columns = jax_run.advance(grads, before), jax_run.columns
+
+    narrowest = min(sides[1].precision, torch_run.widening.narrowest if dtypes else 64)
+    share = tolerances.OWN_DTYPES if dtypes or narrowest < 64 else tolerances.FROM_REAL_WEIGHTS
+    share = tolerances.OWN_16_BIT_STATE if narrowest <= 16 else share
+    found: dict[str, Gap] = {}
+    for names, where in zip(columns.names, columns.slices, strict=True):
+        sources = columns.sources[where]
+        moves = np.stack([torch_moves[:, sources], jax_moves[:, where]])
+        types = map(_float_type, dtypes[names[0]] if dtypes else ["float64"])
+        coarsest = max(types, key=lambda dtype: float(jnp.finfo(dtype).eps))
+        if gap := _gap(values[sources], moves, coarsest, share, trial.negligible(names[0])):
+            found |= dict.fromkeys(names, gap)
+    return found
+
+
+def _gap(
+    start: Array, moves: Array, dtype: np.dtype[np.generic], share: float, negligible: float
+) -> Gap | None:
+    """Compare one tensor's two paths, less what rounding accounts for.
+
+    Args:
+        start: Its elements.
+        moves: For each side, each step's change of each.
+        dtype: The coarser of its two dtypes.
+        share: How far the sides may be apart, as a share of the way that they have come.
+        negligible: The norm of a gap that does not matter, for each step.
+    """
+    # From a step at which both sides overflow, there is nothing to compare.
+    overflows = (~np.isfinite(moves).all(axis=2)).all(axis=0)
+    if not (steps := int(np.argmax(np.append(overflows, True)))):
+        return None
+    moves, counts = moves[:, :steps], np.arange(1, steps + 1)
+    paths = start + np.cumsum(moves, axis=1)
+    sizes, largest = np.fmax.reduce(np.abs(paths)), np.fmax.reduce(np.abs(moves))
+    eps = float(jnp.finfo(dtype).eps)
+    rounding = min(2 * eps, _FLOAT32_STEP) * np.cumsum(sizes, axis=0)
+    if dtype.itemsize == 2:
+        share = tolerances.OWN_16_BIT_PARAMETERS
+        rounding += eps * 2 ** np.floor(np.log2(sizes))
+    if share > tolerances.OWN_DTYPES:  # 16 bits may turn one step around, as under Lion.
+        rounding += 2 * np.maximum.accumulate(largest)
+    excess = np.maximum(np.abs(paths[0] - paths[1]) - rounding, 0)
+    way = np.fmax.reduce(np.linalg.norm(np.cumsum(np.abs(moves), axis=1), axis=2))
+    is_close = np.linalg.norm(excess, axis=1) <= share * way + negligible * counts
+    is_close &= np.isfinite(paths).all(axis=(0, 2))
+    if is_close.all():
+        return None
+    worst = int(np.argmax(np.nan_to_num(excess[-1], nan=np.inf)))
+    return Gap(int(np.argmin(is_close)), steps, float(start[worst]), *paths[:, -1, worst].tolist())
+
+
+def _finding(cause: str, setting: str, gaps: dict[str, Gap], fix: str) -> Finding:
+    name = min(gaps, key=lambda name: gaps[name].first_step)
+    gap = gaps[name]
+    message = (
+        f"{setting}, the sides move {listing(gaps, 3)} apart. In {counted(gap.last_step, 'step')}, "
+        f"an element of {name} goes from {gap.start:.6g} to {gap.in_torch:.6g} in torch, and to "
+        f"{gap.in_jax:.6g} in JAX."
+    )
+    return Finding(cause, tuple(gaps), message, None, None, fix, gap.first_step)
+
+
+def _precision_findings(
+    gaps: dict[str, Gap], dtypes: dict[str, tuple[str, str]], push: Push
+) -> Iterator[Finding]:
+    for pair, names in itertools.groupby(sorted(gaps, key=dtypes.__getitem__), dtypes.get):
+        in_torch, in_jax = pair or ("", "")
+        own = {name: gaps[name] for name in names}
+        if not all(np.isfinite([gap.in_torch, gap.in_jax]).all() for gap in own.values()):
+            fix = (
+                "Look for a setting or state that is too narrow: optax.inject_hyperparams rounds "
+                "a β₂ of 0.999 to 1 in bfloat16, unless it gets hyperparam_dtype=jnp.float32."
+            )
+        elif "16" in in_torch + in_jax:
+            fix = (
+                "Give both sides the same dtypes, and Kahan summation on both or on neither: "
+                "optx.kahan() at the end of a chain adds it."
+            )
+        else:
+            fix = "Look for 16-bit state, or for a setting such as ε that follows the dtype."
+        setting = (
+            f"The sides agree in float64, but with {in_torch} in torch and {in_jax} in JAX, on "
+            f"gradients of about {push.noise:g}"
+        )
+        finding = _finding("precision", setting, own, fix)
+        yield dataclasses.replace(finding, torch_value=in_torch, jax_value=in_jax)
