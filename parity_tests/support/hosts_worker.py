@@ -85,7 +85,7 @@ def main(address, index):
     carry(AxisType.Explicit, optax.chain(stock, halving_late()))
     params = carry(AxisType.Auto, optx.adamw(0.01, weight_decay=0.1))
     if jax.process_index() == 1:  # The check needs no other process.
-        assert parity.check(make_model(), make_optimizer, params, stock).ok
+        assert parity.check(make_model(), make_optimizer, params, stock, total_steps=4).ok
     multihost_utils.sync_global_devices("done")
 
 

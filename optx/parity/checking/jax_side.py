@@ -82,7 +82,7 @@ def trace_chain(
 def with_its_own_parameters(tx: Any) -> optax.GradientTransformation:
     """`tx` as a training loop runs it, with the parameters in its state.
 
-    Its updates are what `optax.apply_updates` really added, and it ignores the `params` of `update`.
+    Its updates are what really arrives in the parameters, and `update` ignores its `params`.
     """
 
     def update(grads: Any, state: Any, _: Any = None) -> tuple[Any, Any]:

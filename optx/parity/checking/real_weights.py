@@ -46,7 +46,7 @@ class Push(NamedTuple):
 
 _UP, _DOWN = Push(-3.0, 1.5), Push(3.0, 1.5)
 _FAINT = Push(2.5e-5, 1e-4)
-"""As in real training: near the dtypes' ε, and so noisy that Adam's step is a quarter of its rate."""
+"""As in real training: near the dtypes' ε, and so noisy that Adam's step is 1/4 of its rate."""
 
 
 class Gap(NamedTuple):
