@@ -1,6 +1,7 @@
 """Time and memory of the migration check and of state conversion. Each case has its own process."""
 
 import argparse
+import functools
 import resource
 import subprocess
 import sys
@@ -12,34 +13,65 @@ import optax
 import torch
 import transformers
 
+import optx
+import optx_torch
 from benchmarks import shapes
 from benchmarks.timing import clock, peak_resident_growth
 from optx import parity
 
-STEPS = {"small": 10_000, "7B": 100_000}
-LLAMAS = {
-    "small": {
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "vocab_size": 256,
-    },
-    "7B": {},
+SMALL = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "vocab_size": 256,
 }
 
 
-def check_llama(size: str) -> None:
-    """A port with a fault in its mask and one at the end of its schedule."""
-    steps = STEPS[size]
-    config: Any = transformers.LlamaConfig(**LLAMAS[size])  # type: ignore[arg-type]
+def llama(**sizes: int) -> tuple[torch.nn.Module, dict[str, Any]]:
+    """A model without weights, and the shapes of its Flax twin."""
+    config: Any = transformers.LlamaConfig(**sizes)  # type: ignore[arg-type]
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
     params: dict[str, Any] = {}
     for name, p in model.named_parameters():
         key = "scale" if p.ndim == 1 else "embedding" if "embed" in name else "kernel"
         shape = p.shape[::-1] if key == "kernel" else p.shape
-        params[name.removesuffix(".weight")] = {key: jax.ShapeDtypeStruct(shape, "bfloat16")}
+        params[name.removesuffix(".weight")] = {key: jax.ShapeDtypeStruct(shape, "float32")}
+    return model, params
+
+
+def time_check(title: str, model: torch.nn.Module, *arguments: Any, **options: Any) -> None:
+    """The time includes that of finding the causes."""
+    found: list[str] = []
+
+    def work() -> None:
+        report = parity.check(model, *arguments, **options)
+        found.extend([finding.cause for finding in report.findings] or [report.verdict])
+
+    seconds, parameters = clock(work), list(model.parameters())
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    print(
+        f"| {title}, {sum(p.numel() for p in parameters):,} parameters in {len(parameters):,} "
+        f"tensors, {options['total_steps']:,} steps | {seconds:.1f} | {peak / 1e9:.2f} GB, "
+        f"whole process | {', '.join(found)} |"
+    )
+
+
+def check_our_recipe(steps: int, **sizes: int) -> None:
+    """One recipe on both sides, with clipping, a decay rule and a schedule."""
+    model, params = llama(**sizes)
+    rate = optx.schedules.warmup_cosine(3e-4, total_steps=steps, warmup_steps=steps // 50)
+    group = optx.Group(optx.AdamW(b2=0.95), weight_decay=0.1)
+    recipe = optx.Recipe([group], rate, decay=optx.Ndim(min=2), clip_norm=1.0)
+    make = functools.partial(optx_torch.build, recipe)
+    time_check("check of a recipe", model, make, params, optx.build(recipe), total_steps=steps)
+
+
+def check_llama(steps: int, **sizes: int) -> None:
+    """A port with a fault in its mask and one at the end of its schedule."""
+    model, params = llama(**sizes)
 
     def make(model: torch.nn.Module) -> Any:
         groups = [
@@ -54,21 +86,7 @@ def check_llama(size: str) -> None:
 
     rate = optax.warmup_cosine_decay_schedule(0, 3e-4, 2000, steps + 2000)
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.95, weight_decay=0.1))
-    reports = []
-    seconds = clock(
-        lambda: reports.append(
-            parity.check(model, make, params, tx, total_steps=steps, torch_clip_norm=1.0)
-        )
-    )
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    causes = ", ".join(finding.cause for finding in reports[0].findings)
-    count = sum(p.numel() for p in model.parameters())
-    print(
-        f"| check, {count:,} parameters, {steps:,} steps | {seconds:.1f} | {peak / 1e9:.2f} GB, "
-        f"whole process | {causes} |"
-    )
+    time_check("check of a port", model, make, params, tx, total_steps=steps, torch_clip_norm=1.0)
 
 
 def convert(layers: int) -> None:
@@ -117,11 +135,15 @@ def convert(layers: int) -> None:
 
 
 CASES = {
-    "check-small": lambda: check_llama("small"),
-    "check-7B": lambda: check_llama("7B"),
+    "check-small": lambda: check_llama(10_000, **SMALL),
+    "check-7B": lambda: check_llama(100_000),
+    "recipe-small": lambda: check_our_recipe(100, **SMALL),
+    "recipe-7B": lambda: check_our_recipe(100_000),
+    "recipe-2000-tensors": lambda: check_our_recipe(1000, num_hidden_layers=222),
     "convert-30M": lambda: convert(4),
     "convert-300M": lambda: convert(42),
 }
+QUICK_CASES = ("check-small", "recipe-small", "convert-30M")
 
 
 def main() -> None:
@@ -133,7 +155,7 @@ def main() -> None:
         CASES[options.case]()
         return
     print("\n| case | seconds | memory | found |\n| --- | --- | --- | --- |", flush=True)
-    for case in list(CASES)[:: 2 if options.quick else 1]:
+    for case in QUICK_CASES if options.quick else CASES:
         subprocess.run([sys.executable, "-m", "benchmarks.migration", "--case", case], check=True)
 
 
