@@ -131,7 +131,7 @@ def convert(layers: int) -> None:
 
     report("to_optax", lambda: state.append(parity.to_optax(model, optimizer, params, tx)))
     optimizer.state.clear()
-    report("to_torch", lambda: parity.to_torch(params, state[0], model, optimizer))
+    report("to_torch", lambda: parity.to_torch(params, state[0], model, optimizer, tx=tx))
 
 
 CASES = {

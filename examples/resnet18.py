@@ -148,7 +148,7 @@ for step in range(STEPS_EACH, 2 * STEPS_EACH):
 returned = ResNet()
 returned_optimizer = make_optimizer(returned)
 parity.weights_to_torch(variables, returned, layout=layout)
-parity.to_torch(variables["params"], state, returned, returned_optimizer, layout=layout)
+parity.to_torch(variables["params"], state, returned, returned_optimizer, layout=layout, tx=tx)
 for step in range(2 * STEPS_EACH, 3 * STEPS_EACH):
     compare("back in torch", torch_step(returned, returned_optimizer, step), step)
 

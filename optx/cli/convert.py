@@ -12,10 +12,9 @@ import typer
 
 from optx.cli.output import show
 from optx.cli.recipes import Configs, Preset, RecipeFile, Settings, read_recipe
-from optx.cli.user_code import LayoutOption, file_of, named, read_layout
+from optx.cli.user_code import LayoutOption, file_of, named, read_layout, read_transformation
 from optx.cli.writing import Force, guarding
 from optx.progress import progress_bar
-from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.extras import require
 from optx.spec.io.files import replacing
@@ -25,8 +24,8 @@ _MODEL_HELP = (
     "or the torch model alone if the default layout fits."
 )
 _TX_HELP = (
-    "MODULE:NAME of the Optax transformation whose state the Orbax side holds, "
-    "if that is not optx.build of the recipe."
+    "What makes the Orbax side's state: a recipe file, or MODULE:NAME of an Optax transformation. "
+    "A source that optx convert did not write needs it; for a target it defaults to the recipe."
 )
 
 
@@ -67,10 +66,9 @@ def command(
         require("optx convert", "torch", "orbax", extra="all")
         from optx.parity.conversion import files
 
-        chain = None if tx is None else named(tx)
-        if tx is not None:
-            checks.transformation("--tx", chain)
-        job = files.Job(recipe, files.twins(named(model), read_layout(layout), model), chain, step)
+        chain = None if tx is None else read_transformation(tx)
+        models = files.model_pair(named(model), read_layout(layout), model)
+        job = files.Job(recipe, models, chain, step)
         check_outputs()
         convert = files.orbax_to_torch if source.is_dir() else files.torch_to_orbax
         with replacing(target, folders=True) as draft:

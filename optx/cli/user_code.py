@@ -17,6 +17,7 @@ from optx.spec.errors import OptxError, first_line
 from optx.spec.extras import MissingExtra
 from optx.spec.io import documents
 from optx.spec.layout import Layout, check_layout
+from optx.spec.recipe import Recipe
 
 LayoutOption = Annotated[
     str | None,
@@ -104,7 +105,7 @@ def _is_document(spec: str) -> bool:
 
 
 def file_of(spec: str | None) -> Path | None:
-    """The file in `file.py:name`, or a layout's file. A module's is known once it is imported."""
+    """The file in `file.py:name`, or a document. A module's is known once it is imported."""
     if spec is None:
         return None
     source = spec.rpartition(":")[0]
@@ -122,3 +123,11 @@ def read_layout(spec: str | None) -> Layout | None:
         return Layout(**data)
     except OptxError as error:
         raise OptxError(f"{spec}: {error}") from None
+
+
+def read_transformation(spec: str) -> Any:
+    """The value of `--tx`: a recipe or an Optax transformation."""
+    value = Recipe.load(spec) if _is_document(spec) else named(spec)
+    if not isinstance(value, Recipe):
+        checks.transformation("--tx", value)
+    return value

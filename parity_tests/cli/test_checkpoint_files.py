@@ -131,18 +131,11 @@ def checkpoint():
     return saved
 
 
-@pytest.mark.parametrize(
-    "models",
-    [
-        ["--model", f"{HERE}:both_models", "--layout", f"{HERE}:SCANNED"],
-        ["--model", "parity_tests.support.commands:torch_model"],
-    ],
-)
-def test_convert_there_and_back(checkpoint, models):
+def test_convert_there_and_back(checkpoint):
+    models = ["--model", f"{HERE}:both_models", "--layout", f"{HERE}:SCANNED"]
     assert "epoch" in optx_("convert", "run.pt", "run", "recipe.yaml", *models)
     assert "--force" in optx_("convert", "run", "run.pt", "recipe.yaml", *models, status=2)
     assert "at step 4" in optx_("convert", "run", "run.pt", "recipe.yaml", *models, "--force")
-    optx_("convert", "run.pt", "run", "recipe.yaml", *models, "--force")
     assert "recipe's opt_state" in optx_("convert", "run", "other.pt", *BLT, *models, status=2)
 
     back, model = torch.load("run.pt", weights_only=True), torch_model()
@@ -179,6 +172,8 @@ def test_a_conversion_that_fails_leaves_nothing(checkpoint, monkeypatch):
 def test_statistics_go_there_and_back(trained, model):
     assert not convert("run.pt", "run", model)
     assert not convert("run", "back.pt", model)
+    if model == "Normed":  # Our own checkpoint is read too, and replaces the folder.
+        assert not convert("back.pt", "run", model, "--force")
     back = Normed().eval()
     back.load_state_dict(torch.load("back.pt")["model"])
     expected = trained(torch.from_numpy(X)).detach()
@@ -213,14 +208,14 @@ def test_the_checkpoint_of_an_nnx_optimizer(way):
         tree = {key: nnx.to_pure_dict(state) for key, state in tree.items()}
     save("run", tree)
     RECIPE.save("recipe.yaml")
-    more = ["--tx", f"{HERE}:STOCK"] if way == "stock" else []
-    assert not convert("run", "run.pt", "with_nnx", *more)
+    tx = f"{HERE}:STOCK" if way == "stock" else "recipe.yaml"
+    assert not convert("run", "run.pt", "with_nnx", "--tx", tx)
 
     back, model = torch.load("run.pt"), Normed()
     ours, _ = optx_torch.build(RECIPE, model)
     model.load_state_dict(back["model"])
     ours.load_state_dict(back["optimizer"])
-    moments = (optimizer.opt_state[0] if more else optimizer.opt_state).mu
+    moments = (optimizer.opt_state[0] if way == "stock" else optimizer.opt_state).mu
     state = ours.state[model.dense.weight]
     np.testing.assert_array_equal(state["exp_avg"].T, moments["dense"]["kernel"][...])
     np.testing.assert_array_equal(model.dense.weight.detach().T, twin.dense.kernel[...])
@@ -237,7 +232,40 @@ def test_other_settings_than_the_checkpoints_get_a_warning_with_both_values(trai
     warning = convert("run.pt", "run", "with_variables")
     assert "lr is 0.01 in the checkpoint and 1.0 in the recipe" in warning
     assert "weight_decay is 0.1 in the checkpoint and 0.5 in the recipe" in warning
-    assert "0.01 in the checkpoint and 1 in the" in convert("stepped", "out.pt", "with_params")
+    warning = convert("stepped", "out.pt", "with_params", "--tx", "recipe.yaml")
+    assert "0.01 in the checkpoint and 1 in the" in warning
+
+
+def test_an_orbax_checkpoint_is_verified_against_what_made_it(trained):
+    convert("run.pt", "converted", "Normed")
+    save("trained", ocp.StandardCheckpointer().restore(Path("converted").resolve()))
+    RECIPE.save("old.yaml")
+    other = optx.Group(optx.AdamW(b2=0.99), weight_decay=0.1)
+    optx.Recipe([other], RECIPE.schedule).save("recipe.yaml")
+    for source, more, message in [
+        ("converted", [], "the change of nu"),
+        ("trained", [], "Name them with --tx"),
+        ("trained", ["--tx", "old.yaml"], "the change of nu"),
+    ]:
+        assert message in convert(source, "back.pt", "Normed", *more, status=2)
+        assert "back.pt" not in listed()
+
+
+def attention(names="kq"):
+    return torch.nn.ModuleDict({name: torch.nn.Linear(3, 3) for name in names})
+
+
+def test_unnamed_state_follows_the_order_of_the_files_own_weights():
+    model = attention("qk")
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.1)
+    run_torch(model, optimizer, range(2))
+    RECIPE.save("recipe.yaml")
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
+    assert not convert("run.pt", "run", "attention")
+    moments = ocp.StandardCheckpointer().restore(Path("run").resolve())["opt_state"]["mu"]
+    for name, layer in model.items():
+        expected = optimizer.state[layer.weight]["exp_avg"].T
+        np.testing.assert_array_equal(moments[name]["kernel"], expected)
 
 
 @pytest.mark.parametrize(

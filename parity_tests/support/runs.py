@@ -85,7 +85,7 @@ def there_and_back(start, make, shapes, tx, layout, leg=20, repeat=1):
 
     optimizer, scheduler = make(last)
     parity.weights_to_torch(params, last, layout=layout)
-    parity.to_torch(params, state, last, optimizer, scheduler, layout=layout)
+    parity.to_torch(params, state, last, optimizer, scheduler, layout=layout, tx=tx)
     with in_float64():
         run_torch(last, as_list([optimizer, scheduler]), range(2 * leg, 3 * leg))
     assert_same_run(start, last, straight, 3 * leg)

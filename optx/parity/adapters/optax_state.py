@@ -1,24 +1,44 @@
-"""Read the state of any Optax chain: by its types where they are known, and else by running it."""
+"""Read the state of any Optax chain.
+
+Only Optax's own state types and ours are known by their fields. What any other type holds is
+explained by tracing and running the chain.
+"""
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optx.parity import private_jax
 from optx.parity.adapters.user_code import failure
-from optx.parity.arrays import to_numpy, without_values
+from optx.parity.arrays import has_values, placed_like, to_numpy, without_values
 from optx.spec.errors import OptxError, listing
 from optx.transforms.saved_trees import Path, plain
 from optx.transforms.state import SLOTS, ExtendedRecipeState, KahanState, RecipeState, check_version
 
+MOST_MICRO_STEPS = 4096
+"""How long to wait for a `MultiSteps` to apply an update."""
+ROW_MEANS, COLUMN_MEANS = "v_row", "v_col"
+"""The factors of Optax's Adafactor."""
+_ORDINARY, _CONTRASTING = (1e-5, 0.5), (-3.0, -2.0)
+"""The value of every gradient and of every parameter, in two runs that no counter tells apart."""
+_TOLERANCE = 1e-3
+"""For a float that follows from the step, such as a power of β that each update multiplies."""
+
+Values = dict[int, Any]
+"""Some of a state's leaves, by position."""
+
 
 class Role(Enum):
+    """What a field of a known state type holds, where that is not a slot."""
+
     COUNT = auto()
     SETTING = auto()
     """A constant, or a record that no later update depends on."""
@@ -28,7 +48,6 @@ class Role(Enum):
     """The state of another transformation."""
 
 
-_ROW_MEANS, _COLUMN_MEANS = "v_row", "v_col"
 _COUNTED: dict[str, Role | str] = {"count": Role.COUNT}
 _INJECTED = _COUNTED | {"hyperparams": Role.SETTING, "inner_state": Role.INNER}
 _OPTAX: dict[str, dict[str, Role | str]] = {
@@ -37,7 +56,7 @@ _OPTAX: dict[str, dict[str, Role | str]] = {
     "MuonState": _COUNTED | {"mu": "momentum", "ns_coeffs": Role.SETTING},
     "TraceState": {"trace": "momentum_sum"},
     "EmaState": _COUNTED | {"ema": "step_average"},
-    "FactoredState": _COUNTED | {"v": "nu", "v_row": _ROW_MEANS, "v_col": _COLUMN_MEANS},
+    "FactoredState": _COUNTED | {"v": "nu", "v_row": ROW_MEANS, "v_col": COLUMN_MEANS},
     "ScaleByScheduleState": _COUNTED,
     "WrappedScheduleState": _COUNTED,
     "WeightDecaySchedule": _COUNTED,
@@ -60,44 +79,36 @@ _OPTAX: dict[str, dict[str, Role | str]] = {
 _OURS = _COUNTED | dict.fromkeys(("version", "learning_rate", "grad_norm"), Role.SETTING)
 
 
-class Held(NamedTuple):
-    """An array that belongs to one leaf of the parameters."""
-
-    position: int
-    averaged_axis: int | None = None
-    """The leaf's axis that it lacks, if it is one of Adafactor's factors."""
-
-
 @dataclass
-class Survey:
-    """A state's leaves, and the positions among them of each kind.
+class OptaxState:
+    """A chain's state as a list of leaves, and the positions in that list of each kind.
 
     Attributes:
-        slots: For each leaf of the parameters, its arrays in known types, by slot.
-        unrecognised: For each leaf, the arrays of its shape in other types, by their tree's path.
-        others: All else that other types hold.
-        updates_made: The counts of `MultiSteps`, which are among `counts` too.
-        look_alikes: The types that were taken for Optax's by their name and fields alone.
+        tx: The chain.
+        params: The parameters that it updates.
+        leaves: The state's arrays. A conversion to Optax replaces them.
+        structure: The tree that they make up.
+        paths: Each leaf's path, for messages.
+        per_parameter: For each leaf of the parameters, its arrays: by slot in a known type, and in
+            any other by the path of their tree, which starts with a slash.
+        counts: The counts of updates in known types.
+        micro_steps: Where each `MultiSteps` stands in its accumulation.
+        accumulators: The gradients that it has summed so far.
+        updates_made: Its own count of updates, which is among `counts` too.
+        others: All else that unknown types hold.
     """
 
+    tx: Any
+    params: Any
     leaves: list[Any]
     structure: Any
     paths: list[str]
-    slots: list[dict[str, Held]]
-    unrecognised: list[dict[str, Held]]
+    per_parameter: list[dict[str, int]]
     counts: list[int] = field(default_factory=list)
-    settings: list[int] = field(default_factory=list)
     micro_steps: list[int] = field(default_factory=list)
     accumulators: list[int] = field(default_factory=list)
     updates_made: list[int] = field(default_factory=list)
     others: list[int] = field(default_factory=list)
-    look_alikes: set[str] = field(default_factory=set)
-
-    def state(self) -> Any:
-        return jax.tree.unflatten(self.structure, self.leaves)
-
-    def is_array(self, position: int) -> bool:
-        return bool(np.shape(self.leaves[position]))
 
     @property
     def has_plain_counts(self) -> bool:
@@ -107,228 +118,30 @@ class Survey:
     def number(self, position: int) -> int:
         return int(to_numpy(self.leaves[position]))
 
-
-def survey(state: Any, params: Any, *, trust_look_alikes: bool = False) -> Survey:
-    shapes = {plain(path): np.shape(x) for path, x in jax.tree.leaves_with_path(params)}
-    index = {path: number for number, path in enumerate(shapes)}
-    with_paths, structure = jax.tree.flatten_with_path(state)
-    found = Survey(
-        [x for _, x in with_paths],
-        structure,
-        [jax.tree_util.keystr(path) for path, _ in with_paths],
-        [{} for _ in index],
-        [{} for _ in index],
-    )
-    roles = dict(_roles(state, (), found.look_alikes if trust_look_alikes else None))
-    accumulating = {path[:-1] for path, role in roles.items() if role is Role.MICRO_STEP}
-    lists = {
-        Role.COUNT: found.counts,
-        Role.SETTING: found.settings,
-        Role.MICRO_STEP: found.micro_steps,
-        Role.ACCUMULATOR: found.accumulators,
-    }
-    for position, (keys, x) in enumerate(with_paths):
-        path = plain(keys)
-        ends = range(len(path) + 1)
-        owner = next((path[:end] for end in ends if path[:end] in roles), None)
-        role = None if owner is None else roles[owner]
-        if role is Role.COUNT and accumulating:
-            if path[:-1] in accumulating:
-                found.updates_made.append(position)
-            elif not any(path[:end] in accumulating for end in ends):
-                role = None  # It counts micro-batches.
-        if isinstance(role, Role):
-            lists[role].append(position)
-            continue
-        if role is not None and owner is not None:
-            if (leaf := path[len(owner) :]) not in index:
-                raise OptxError(
-                    f"the Optax state holds {found.paths[position]}, which params lacks"
-                )
-            if _is_placeholder(role, np.shape(x), shapes[leaf], roles, owner):
-                found.settings.append(position)
-                continue
-            if role not in found.slots[index[leaf]]:
-                found.slots[index[leaf]][role] = Held(position, _averaged(role, shapes[leaf]))
-                continue
-        start = next((end for end in ends if shapes.get(path[end:]) == np.shape(x)), None)
-        if start is not None and jnp.issubdtype(jnp.result_type(x), jnp.floating):
-            found.unrecognised[index[path[start:]]]["/".join(path[:start])] = Held(position)
-        else:
-            found.others.append(position)
-    for slots in found.slots:
-        if _ROW_MEANS in slots and "nu" in slots:  # The leaf is not factored.
-            found.settings += [slots.pop(name).position for name in (_ROW_MEANS, _COLUMN_MEANS)]
-    return found
-
-
-def _is_placeholder(
-    slot: str, shape: tuple[int, ...], leaf: tuple[int, ...], roles: Any, owner: Path
-) -> bool:
-    """Where Adafactor factors a leaf, one number stands in for its whole second moment."""
-    return slot == "nu" and shape != leaf and (*owner[:-1], _ROW_MEANS) in roles
-
-
-def _averaged(slot: str, shape: tuple[int, ...]) -> int | None:
-    """Optax's rows are means over the longest axis, and its columns over the next."""
-    if slot not in (_ROW_MEANS, _COLUMN_MEANS) or len(shape) < 2:
-        return None
-    return int(np.argsort(shape)[-1 if slot == _ROW_MEANS else -2])
-
-
-def _roles(node: Any, path: Path, look_alikes: set[str] | None) -> Iterator[tuple[Path, Any]]:
-    """The role of each field of each known type within `node`."""
-    fields = _fields(node, look_alikes)
-    children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-    for place, (keys, child) in enumerate(children):
-        if not keys:
-            return
-        here = (*path, jax.tree_util.keystr(keys, simple=True))
-        if isinstance(node, ExtendedRecipeState) and here[-1] == "slots":
-            yield from (((*here, name), name) for name in child)
-        elif fields.get(here[-1], Role.INNER) is not Role.INNER:
-            yield here, fields[here[-1]]
-        elif type(child).__name__ != "TraceState" or _precedes_the_rate(node, place):
-            yield from _roles(child, here, look_alikes)
-
-
-def _precedes_the_rate(chain: Any, place: int) -> bool:
-    """A trace that comes after the learning rate sums steps, and not gradients."""
-    if type(chain) is not tuple:
-        return False
-    scheduled = any(type(part).__name__ == "ScaleByScheduleState" for part in chain[:place])
-    return place + 1 < len(chain) and not scheduled
-
-
-def _fields(node: Any, look_alikes: set[str] | None) -> dict[str, Role | str]:
-    if isinstance(node, RecipeState | ExtendedRecipeState | KahanState):
-        if not isinstance(version := jax.tree.leaves(node.version)[0], jax.ShapeDtypeStruct):
-            check_version(node._replace(version=jnp.asarray(to_numpy(version))))
-        return _OURS | {slot: slot for slot in SLOTS}
-    kind = type(node)
-    fields = _OPTAX.get(kind.__name__, {})
-    if not fields or kind.__module__.startswith("optax."):
-        return fields
-    if look_alikes is None or set(getattr(kind, "_fields", ())) != fields.keys():
-        return {}
-    look_alikes.add(f"{kind.__module__}.{kind.__name__}")
-    return fields
-
-
-MOST_MICRO_STEPS = 4096
-"""How long to wait for a `MultiSteps` to apply an update."""
-_ORDINARY, _CONTRASTING = (1e-5, 0.5), (-3.0, -2.0)
-"""The value of every gradient and of every parameter, in two runs that no counter tells apart."""
-
-Values = dict[int, Any]
-"""Some of a state's leaves, by position."""
-
-
-class Behaviour:
-    """What a chain does with its state. Nothing is traced until it is asked for."""
-
-    def __init__(self, tx: Any, survey: Survey, params: Any) -> None:
-        self._tx, self._survey = tx, survey
-        self._params = jax.tree.map(_abstract, params)
-        self._state = list(map(_abstract, survey.leaves))
-
-    def _update(self, grads: Any, leaves: Sequence[Any], params: Any) -> tuple[list[Any], ...]:
-        state = jax.tree.unflatten(self._survey.structure, leaves)
-        return tuple(map(jax.tree.leaves, self._tx.update(grads, state, params)))
+    def update(self, grads: Any, leaves: Sequence[Any], params: Any) -> tuple[list[Any], ...]:
+        """The leaves of the chain's updates and of its new state, from these leaves of a state."""
+        state = jax.tree.unflatten(self.structure, leaves)
+        return tuple(map(jax.tree.leaves, self.tx.update(grads, state, params)))
 
     @functools.cached_property
-    def read(self) -> set[int]:
-        """The leaves that this update or any later one depends on."""
+    def used(self) -> set[int]:
+        """The leaves that the next update or any later one depends on."""
         try:
-            traced = jax.make_jaxpr(self._update)(self._params, self._state, self._params).jaxpr
+            traced = jax.make_jaxpr(self.update)(self.params, self.leaves, self.params).jaxpr
         except Exception as error:
             raise failure("the Optax chain in JAX", "when it was traced", error) from error
-        first, size = len(jax.tree.leaves(self._params)), len(self._state)
-        read: set[int] = set()
+        first, size = len(self.per_parameter), len(self.leaves)
+        used: set[int] = set()
         while True:
-            outputs = [True] * (len(traced.outvars) - size) + [i in read for i in range(size)]
-            used = private_jax.used_inputs(traced, outputs)[first : first + size]
-            if (more := read | set(np.flatnonzero(used).tolist())) == read:
-                return read
-            read = more
-
-    def counters_after(self, count: int) -> Values:
-        """Every leaf that follows from the step alone, after `count` updates.
-
-        The run takes no time, since XLA drops all work that these leaves do not depend on.
-        """
-        run, are_alike = self._counters
-        values = run(count, *_ORDINARY)
-        if are_alike:
-            self._refuse_differing(values, run(count, *_CONTRASTING))
-        return values
-
-    @functools.cached_property
-    def _counters(self) -> tuple[Callable[..., Values], bool]:
-        """A run of the counters alone, and whether large gradients make no difference to them."""
-        survey = self._survey
-        known = survey.counts + survey.micro_steps
-        others = [i for i in survey.others if i in self.read or is_counter(self._state[i])]
-        run = self._runner(known + others)
-        differing = self._refuse_differing(run(2, *_ORDINARY), run(2, *_CONTRASTING))
-        if differing.intersection(others):  # Records of the gradients, which nothing reads.
-            run = self._runner(known + [i for i in others if i not in differing])
-        return run, differing.isdisjoint(known)
-
-    def _refuse_differing(self, a: Values, b: Values) -> set[int]:
-        differing = {i for i in a if not bool(jnp.all(a[i] == b[i]))}
-        if needed := sorted(differing & self.read & set(self._survey.others)):
-            raise OptxError(
-                "the Optax state holds what depends on past gradients, and torch has no twin for "
-                f"it: {listing((self._survey.paths[i] for i in needed), 3)}"
-            )
-        return differing
-
-    def _runner(self, positions: Sequence[int]) -> Callable[..., Values]:
-        def filled(value: Any) -> Any:
-            return jax.tree.map(lambda x: jnp.full(x.shape, value, x.dtype), self._params)
-
-        @jax.jit
-        def run(count: Any, g: Any, p: Any) -> Values:
-            start = jax.tree.leaves(self._tx.init(filled(p)))
-
-            def is_short(carry: tuple[Any, Values]) -> Any:
-                calls, values = carry
-                made = [values[i] for i in self._survey.updates_made]
-                is_patient = calls // MOST_MICRO_STEPS < count
-                return (functools.reduce(jnp.minimum, made, calls) < count) & is_patient
-
-            def call(carry: tuple[Any, Values]) -> tuple[Any, Values]:
-                calls, values = carry
-                fresh = jax.tree.leaves(self._tx.init(filled(p)))  # Here, so that XLA can fold it.
-                leaves = [values.get(i, x) for i, x in enumerate(fresh)]
-                _, new = self._update(filled(g), leaves, filled(p))
-                return calls + 1, {i: _as(new[i], x.dtype) for i, x in values.items()}
-
-            first = {i: _as(start[i], self._state[i].dtype) for i in positions}
-            last: Values = jax.lax.while_loop(is_short, call, (0, first))[1]
-            return last
-
-        return run
+            outputs = [True] * (len(traced.outvars) - size) + [i in used for i in range(size)]
+            inputs = private_jax.used_inputs(traced, outputs)[first : first + size]
+            if (more := used | set(np.flatnonzero(inputs).tolist())) == used:
+                return used
+            used = more
 
 
-def is_key(x: Any) -> bool:
-    return isinstance(x, jax.Array) and bool(jnp.issubdtype(x.dtype, jax.dtypes.extended))
-
-
-def is_counter(x: Any) -> bool:
-    return not np.shape(x) and bool(jnp.issubdtype(_abstract(x).dtype, jnp.integer))
-
-
-def _abstract(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(np.shape(x), x.dtype if hasattr(x, "dtype") else jnp.result_type(x))
-
-
-def _as(x: Any, dtype: Any) -> Any:
-    return x if jnp.issubdtype(dtype, jax.dtypes.extended) else jnp.asarray(x).astype(dtype)
-
-
-def fresh_shapes(tx: Any, params: Any) -> Any:
+def state_shapes(tx: Any, params: Any) -> Any:
+    """The state of `tx` for these parameters, without values."""
     try:
         return jax.eval_shape(tx.init, params)
     except OptxError:
@@ -337,20 +150,230 @@ def fresh_shapes(tx: Any, params: Any) -> Any:
         raise failure("the Optax chain's init in JAX", "before step 0", error) from error
 
 
-def fresh_leaves(
-    tx: Any, params: Any, shapes: Sequence[Any], replaced: Collection[int]
-) -> list[Any]:
-    """The state's leaves. Of those that are `replaced`, only the form and the placement."""
-    arrays = jax.tree.leaves(params)
+def injected_chain(opt_state: Any, params: Any) -> tuple[Any, Any] | None:
+    """The chain that a state of `optax.inject_hyperparams` shows, and that part of the state.
+
+    It is `None` if the state has other arrays, or a mask, whose function no state shows. `sgd` is
+    not tried, since its state is the same with Nesterov's momentum and without.
+    """
+    parts = jax.tree.leaves(opt_state, is_leaf=lambda node: hasattr(node, "hyperparams"))
+    if len(parts) != 1 or not hasattr(state := parts[0], "hyperparams_states"):
+        return None
+    values = {
+        # Of a schedule, the state shows the last value only.
+        name: optax.constant_schedule(float(x)) if name in state.hyperparams_states else float(x)
+        for name, x in state.hyperparams.items()
+        if not np.shape(x)
+    }
+    structure: Any = jax.tree.structure(state)
+    for factory in (optax.adam, optax.adamw, optax.lamb, optax.lion):
+        with suppress(TypeError):  # It takes other arguments.
+            tx = optax.inject_hyperparams(factory)(**values)
+            if structure == jax.tree.structure(state_shapes(tx, params)):
+                return tx, state
+    return None
+
+
+def read_state(tx: Any, opt_state: Any, params: Any) -> OptaxState:
+    """Sort the leaves of `opt_state`, which is a state of `tx` for `params`, by what they are."""
+    shapes = {plain(path): np.shape(x) for path, x in jax.tree.leaves_with_path(params)}
+    arrays: dict[Path, dict[str, int]] = {path: {} for path in shapes}
+    with_paths, structure = jax.tree.flatten_with_path(opt_state)
+    leaves, paths = [x for _, x in with_paths], [jax.tree_util.keystr(k) for k, _ in with_paths]
+    state = OptaxState(tx, params, leaves, structure, paths, list(arrays.values()))
+    roles = dict(_roles(opt_state, ()))
+    accumulating = {path[:-1] for path, role in roles.items() if role is Role.MICRO_STEP}
+    lists = {
+        Role.COUNT: state.counts,
+        Role.MICRO_STEP: state.micro_steps,
+        Role.ACCUMULATOR: state.accumulators,
+    }
+    for position, (keys, x) in enumerate(with_paths):
+        path = plain(keys)
+        splits = [(path[:end], path[end:]) for end in range(len(path) + 1)]
+        role, parameter = next(((roles[a], b) for a, b in splits if a in roles), (None, ()))
+        if role is Role.COUNT and accumulating:
+            if path[:-1] in accumulating:
+                state.updates_made.append(position)
+            elif not any(start in accumulating for start, _ in splits):
+                role = None  # It counts micro-batches.
+        alike = [(tree, rest) for tree, rest in splits if shapes.get(rest) == np.shape(x)]
+        if isinstance(role, Role):
+            lists.get(role, []).append(position)
+        elif role and parameter in arrays and role not in arrays[parameter]:
+            arrays[parameter][role] = position
+        elif alike and jnp.issubdtype(jnp.result_type(x), jnp.floating):
+            tree, parameter = alike[0]
+            arrays[parameter]["/" + "/".join(tree)] = position
+        else:
+            state.others.append(position)
+    for path, slots in arrays.items():
+        if {ROW_MEANS, "nu"} <= slots.keys():  # Adafactor has placeholders for what it lacks.
+            is_factored = np.shape(leaves[slots["nu"]]) != shapes[path]
+            for name in ["nu"] if is_factored else [ROW_MEANS, COLUMN_MEANS]:
+                del slots[name]
+    return state
+
+
+def _roles(node: Any, path: Path) -> Iterator[tuple[Path, Role | str]]:
+    """The role or the slot of each field of each known type within `node`."""
+    fields = _fields(node)
+    children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    for keys, child in children:
+        if not keys:
+            return
+        here = (*path, jax.tree_util.keystr(keys, simple=True))
+        if isinstance(node, ExtendedRecipeState) and here[-1] == "slots":
+            yield from (((*here, name), name) for name in child)
+        elif fields.get(here[-1], Role.INNER) is not Role.INNER:
+            yield here, fields[here[-1]]
+        else:
+            yield from _roles(child, here)
+
+
+def _fields(node: Any) -> dict[str, Role | str]:
+    if isinstance(node, RecipeState | ExtendedRecipeState | KahanState):
+        if has_values(version := jax.tree.leaves(node.version)[0]):
+            check_version(node._replace(version=jnp.asarray(to_numpy(version))))
+        return _OURS | {slot: slot for slot in SLOTS}
+    kind = type(node)
+    return _OPTAX.get(kind.__name__, {}) if kind.__module__.startswith("optax.") else {}
+
+
+def read_count(state: OptaxState, step: int | None) -> int | None:
+    """The number of updates that the state has seen, or `step` if nothing in it counts them."""
+    if any(map(state.number, state.micro_steps)):
+        raise OptxError(
+            "MultiSteps holds gradients that it has not applied: convert right after an update"
+        )
+    unknown = [i for i in state.others if i in state.used]
+    counters = state.counts + [i for i in unknown if _is_integer(state.leaves[i])]
+    if not counters:
+        return step
+    found = set(map(state.number, counters))
+    if not state.has_plain_counts:
+        # A counter may start anywhere, and run up or down.
+        after = _counters(state)
+        start = after(0)
+        guesses = {abs(state.number(i) - int(start[i])) for i in counters} | {step or 0}
+        found = {n for n in guesses if _agrees(state, after(n), state.counts + unknown)}
+    if len(found) != 1:
+        counts = {state.paths[i]: state.number(i) for i in counters}
+        raise OptxError(f"the Optax state must have one step count, but has {counts}")
+    if step is not None and step not in found:
+        raise OptxError(f"step is {step}, but the Optax state has seen {found.pop()} updates")
+    return found.pop()
+
+
+def _agrees(state: OptaxState, values: Values, positions: Sequence[int]) -> bool:
+    return all(
+        np.allclose(
+            to_numpy(state.leaves[i]),
+            to_numpy(values[i]),
+            rtol=0 if _is_integer(values[i]) else _TOLERANCE,
+        )
+        for i in positions
+        if not _is_key(values[i])
+    )
+
+
+def initialize(state: OptaxState, count: int, replaced: Collection[int]) -> None:
+    """Give a state that has only shapes its fresh values, and the counters after `count` updates.
+
+    The leaves that are about to be `replaced` get no memory, but only their place on the devices.
+    """
+    arrays = jax.tree.leaves(state.params)
     shardings = {getattr(x, "sharding", None) for x in arrays}
+
+    def fresh(params: Any) -> list[Any]:
+        leaves = jax.tree.leaves(state.tx.init(params))
+        return [None if i in replaced else x for i, x in enumerate(leaves)]
+
     if len(shardings) > 1 or isinstance(shardings.pop(), jax.sharding.NamedSharding):
         # Only running it shows how the chain shards its state.
-        leaves = jax.tree.leaves(tx.init(params))
-        return [without_values(x, x) if i in replaced else x for i, x in enumerate(leaves)]
+        made = placed_as = jax.tree.leaves(state.tx.init(state.params))
+    else:
+        made, placed_as = jax.jit(fresh)(state.params), arrays[:1] * len(state.leaves)
+    state.leaves = [
+        without_values(x, placed_as[i]) if i in replaced else made[i]
+        for i, x in enumerate(state.leaves)
+    ]
+    is_plain = state.has_plain_counts
+    values: Values = dict.fromkeys(state.counts, count) if is_plain else _counters(state)(count)
+    for position, value in values.items():
+        like = state.leaves[position]
+        if not _is_key(like):
+            value = placed_like(np.asarray(to_numpy(value), jnp.result_type(like)), like)
+        state.leaves[position] = value
+
+
+def _counters(state: OptaxState) -> Callable[[int], Values]:
+    """A function that gives every leaf that follows from the step alone, after so many updates."""
+    known = state.counts + state.micro_steps
+    others = [i for i in state.others if i in state.used or _is_integer(state.leaves[i])]
+    run = _run_of(state, known + others)
+
+    def differing(count: int) -> set[int]:
+        a, b = run(count, *_ORDINARY), run(count, *_CONTRASTING)
+        found = {i for i in a if not bool(jnp.all(a[i] == b[i]))}
+        if needed := sorted(found.intersection(others) & state.used):
+            raise OptxError(
+                "the Optax state holds what depends on past gradients, and torch has no twin for "
+                f"it: {listing((state.paths[i] for i in needed), 3)}"
+            )
+        return found
+
+    records = differing(2)
+    if records.intersection(others):  # Nothing reads them, and they would need the whole update.
+        run = _run_of(state, known + [i for i in others if i not in records])
+
+    def after(count: int) -> Values:
+        if records.isdisjoint(known):  # Otherwise the chain skips the large gradients.
+            differing(count)
+        return run(count, *_ORDINARY)
+
+    return after
+
+
+def _run_of(state: OptaxState, positions: Sequence[int]) -> Callable[..., Values]:
+    """A run on constant gradients and parameters, of which only these leaves are kept.
+
+    It takes no time, since XLA drops all work that they do not depend on.
+    """
+
+    def filled(value: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.full(x.shape, value, x.dtype), state.params)
+
+    def kept(leaves: Sequence[Any]) -> Values:
+        return {i: _cast_like(leaves[i], state.leaves[i]) for i in positions}
 
     @jax.jit
-    def the_rest(params: Any) -> dict[int, Any]:
-        return {i: x for i, x in enumerate(jax.tree.leaves(tx.init(params))) if i not in replaced}
+    def run(count: Any, g: Any, p: Any) -> Values:
+        def is_short(carry: tuple[Any, Values]) -> Any:
+            calls, values = carry
+            made = functools.reduce(jnp.minimum, [values[i] for i in state.updates_made], calls)
+            return (made < count) & (calls // MOST_MICRO_STEPS < count)
 
-    made = the_rest(params)
-    return [made[i] if i in made else without_values(x, arrays[0]) for i, x in enumerate(shapes)]
+        def call(carry: tuple[Any, Values]) -> tuple[Any, Values]:
+            calls, values = carry
+            fresh = jax.tree.leaves(state.tx.init(filled(p)))  # Here, so that XLA can fold it.
+            leaves = [values.get(i, x) for i, x in enumerate(fresh)]
+            return calls + 1, kept(state.update(filled(g), leaves, filled(p))[1])
+
+        first = kept(jax.tree.leaves(state.tx.init(filled(p))))
+        last: Values = jax.lax.while_loop(is_short, call, (0, first))[1]
+        return last
+
+    return run
+
+
+def _cast_like(x: Any, like: Any) -> Any:
+    return x if _is_key(like) else jnp.asarray(x).astype(jnp.result_type(like))
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and bool(jnp.issubdtype(x.dtype, jax.dtypes.extended))
+
+
+def _is_integer(x: Any) -> bool:
+    return not np.shape(x) and bool(jnp.issubdtype(jnp.result_type(x), jnp.integer))

@@ -31,7 +31,7 @@ from optx.spec.recipe import Group as RecipeGroup
 from optx.spec.recipe import Recipe
 from optx.spec.tensors import Form
 from optx_torch.checkpoint import UPDATES_KEY
-from optx_torch.groups import from_settings, names_of, to_settings
+from optx_torch.groups import from_settings, names_of
 from optx_torch.parallel import shards
 from optx_torch.state import stored_slots
 
@@ -253,13 +253,6 @@ class Ours(GroupAdapter):
                 fan_in_first=self.tensor_form == "inputs first",
             )
             optimizer.step()
-
-
-def reference_adapter(algorithm: Algorithm, form: Form) -> Ours:
-    """Our own mathematics for an algorithm, at a rate of 1 and without decay."""
-    own = Ours(to_settings(algorithm) | {"lr": 1.0, "peak_lr": 1.0, "weight_decay": 0.0}, None)
-    own.tensor_form = form
-    return own
 
 
 class TorchAdam(GroupAdapter):

@@ -1,25 +1,28 @@
 """A torch run's optimizer state, parameter by parameter, whatever optimizer keeps it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 
 from optx.parity.adapters.torch_groups import identify_group
-from optx.parity.adapters.torch_optimizers import RESIDUE_KEY, GroupAdapter, Moments, State, scaled
+from optx.parity.adapters.torch_optimizers import RESIDUE_KEY, GroupAdapter, Moments, State
+from optx.parity.adapters.torch_schedulers import moving, with_our_own
 from optx.parity.adapters.torch_setup import real_optimizers
 from optx.parity.adapters.user_code import as_list
 from optx.spec import checks
 from optx.spec.algorithms import Algorithm, Muon, Slot
+from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import OptxError, listing
 
 _OTHER_FORM = {"momentum": "momentum_sum", "momentum_sum": "momentum"}
 
 
 @dataclass(frozen=True)
-class Member:
-    """One trained parameter."""
+class TrainedParameter:
+    """A parameter, its name in the model, and the adapter of its group."""
 
     name: str
     p: torch.Tensor
@@ -44,11 +47,14 @@ class Member:
     def moments(self, count: int) -> dict[str, torch.Tensor]:
         return self.adapter.moments(self.state, self.shape, count)
 
-    def state_from(self, moments: Moments, count: int, p: torch.Tensor) -> dict[str, Any]:
-        """Its optimizer's own form of `moments`, for the parameter `p` or a copy of it."""
+    def state_from(self, moments: Moments, count: int) -> dict[str, Any]:
+        """Its optimizer's own form of `moments`, after `count` updates."""
         if not self.adapter.age(count):
             return self.adapter.unstarted_state()
-        return self.adapter.state_from(moments, count, p, self.adapter.dtypes(self.p))
+        dtypes = self.adapter.dtypes(self.p)
+        if RESIDUE in moments and RESIDUE not in dtypes and moments[RESIDUE].any():
+            raise OptxError(f"{self.name} has a Kahan residue that the torch optimizer would lose")
+        return self.adapter.state_from(moments, count, self.p, dtypes)
 
 
 def other_form(algorithm: Algorithm, slot: str) -> str | None:
@@ -56,10 +62,12 @@ def other_form(algorithm: Algorithm, slot: str) -> str | None:
     return _OTHER_FORM.get(slot) if isinstance(algorithm, Muon) else None
 
 
-def in_other_form(algorithm: Algorithm, slot: str, x: torch.Tensor) -> torch.Tensor:
-    """Turn the array of `slot` into that of its other form. They differ by the factor 1 - μ."""
+def form_factor(algorithm: Algorithm, source: str, target: str) -> float:
+    """What turns the array of the slot `source` into that of `target`: itself or its other form."""
+    if source == target:
+        return 1.0
     share = 1 - cast(float, cast(Muon, algorithm).momentum)
-    return scaled(x, share if slot == "momentum_sum" else 1 / share)
+    return share if source == "momentum_sum" else 1 / share
 
 
 def optimizers_in(optimizer: Any) -> list[torch.optim.Optimizer]:
@@ -69,10 +77,16 @@ def optimizers_in(optimizer: Any) -> list[torch.optim.Optimizer]:
     raise checks.refuse("optimizer", optimizer, wanted)
 
 
-def members(parameters: Mapping[str, torch.Tensor], optimizer: Any) -> dict[str, Member]:
+def groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    return [group for real in optimizers_in(optimizer) for group in real.param_groups]
+
+
+def trained_parameters(
+    parameters: Mapping[str, torch.Tensor], optimizer: Any
+) -> dict[str, TrainedParameter]:
     """The trained parameters, found by identity and so never by position."""
     names = {p: name for name, p in parameters.items()}
-    found: dict[str, Member] = {}
+    found: dict[str, TrainedParameter] = {}
     for real in optimizers_in(optimizer):
         for group in real.param_groups:
             adapter_of_group = identify_group(group, real)
@@ -86,16 +100,16 @@ def members(parameters: Mapping[str, torch.Tensor], optimizer: Any) -> dict[str,
                         f"{names[p]} is in the optimizer twice, so it takes two steps at a time"
                     )
                 if p.requires_grad:
-                    found[names[p]] = Member(names[p], p, adapter_of_group.for_tensor(p))
+                    found[names[p]] = TrainedParameter(names[p], p, adapter_of_group.for_tensor(p))
     return found
 
 
-def unread_arrays(optimizer: Any, trained: Mapping[str, Member]) -> list[str]:
+def unread_arrays(optimizer: Any, trained: Mapping[str, TrainedParameter]) -> list[str]:
     """Name the arrays that a subclass or a wrapper keeps besides the algorithm's own."""
     names = []
-    for member in trained.values():
-        known = {member.adapter.key(name, slot) for name, slot in member.slots.items()}
-        arrays = (key for key, x in member.state.items() if _is_array(x))
+    for own in trained.values():
+        known = {own.adapter.key(name, slot) for name, slot in own.slots.items()}
+        arrays = (key for key, x in own.state.items() if _is_array(x))
         names += [repr(key) for key in arrays if key not in (*known, RESIDUE_KEY)]
     inner = optimizers_in(optimizer)
     shared = {id(part) for real in inner for part in (real.state, real.param_groups)}
@@ -151,3 +165,27 @@ def common_count(
     if count == 0 and uncounted:
         raise OptxError(f"the run is said to be at step 0, but {uncounted[0]} has had an update")
     return count
+
+
+@contextmanager
+def at_step(
+    parameters: Mapping[str, torch.Tensor], optimizer: Any, scheduler: Any, count: int
+) -> Iterator[dict[str, TrainedParameter]]:
+    """Bring the settings to those of update number `count`, unless the block raises."""
+    before = trained_parameters(parameters, optimizer).values()
+    counts = {own.adapter.count(own.state, own.shape) for own in before}
+    uncounted = count if any(own.state for own in before) else 0
+    made = max((n for n in counts if n is not None), default=uncounted)
+    schedulers = with_our_own(scheduler, optimizers_in(optimizer))
+    with moving(schedulers, count, groups_of(optimizer), since=made):
+        yield trained_parameters(parameters, optimizer)
+
+
+def install(incoming: Iterable[tuple[TrainedParameter, Moments]], count: int) -> None:
+    """Replace each parameter's state with its moments after `count` updates."""
+    for own, moments in incoming:
+        states = own.adapter.optimizer.state
+        states.pop(own.p, None)  # First, so that the old arrays are freed.
+        own.adapter.group.update(own.adapter.group_from(count))
+        if state := own.state_from(moments, count):
+            states[own.p] = state

@@ -1,184 +1,45 @@
 """Resume our optimizer from the checkpoint of another."""
 
 import dataclasses
-import itertools
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from optx.parity.adapters import torch_state
 from optx.parity.adapters.torch_groups import identify_group
-from optx.parity.adapters.torch_optimizers import GroupAdapter, Moments, Optimi, TorchAdam
-from optx.parity.adapters.torch_schedulers import scheduler_steps, visiting, with_our_own
-from optx.parity.adapters.torch_state import (
-    Member,
-    common_count,
-    in_other_form,
-    members,
-    other_form,
+from optx.parity.adapters.torch_optimizers import (
+    GroupAdapter,
+    Moments,
+    Optimi,
+    State,
+    TorchAdam,
+    scaled,
 )
+from optx.parity.adapters.torch_schedulers import scheduler_steps, visiting, with_our_own
+from optx.parity.adapters.torch_state import TrainedParameter
 from optx.parity.adapters.user_code import as_list
-from optx.parity.conversion.state import Incoming, at_step, install, verify
 from optx.spec import checks
-from optx.spec.algorithms import Algorithm, Muon, running
-from optx.spec.algorithms.running import RESIDUE
+from optx.spec.algorithms import Muon, running
 from optx.spec.errors import OptxError, listing
 from optx.spec.tensors import Tensor
 from optx_torch import RecipeOptimizer, checkpoint
 from optx_torch.groups import VERSION_KEY
 
-Saved = dict[str, tuple[Mapping[str, Any], Mapping[str, Any]]]
-"""Each parameter's saved group and state."""
-
-
-def by_position(
-    part: Mapping[str, Any],
-    tensors: Mapping[str, Tensor],
-    optimizer: RecipeOptimizer,
-    trained: Mapping[str, Any],
-) -> Saved:
-    groups = [group for group in part["param_groups"] if group["params"]]
-    states = [[part["state"].get(key, {}) for key in group["params"]] for group in groups]
-    if not groups:
-        return {}
-    adapters = [identify_group(group) for group in groups]
-    problem = ""
-    for order in _orders(groups, adapters, tensors, optimizer, trained):
-        if list(map(len, order)) != list(map(len, states)):
-            problem = problem or (
-                f"its groups hold {list(map(len, states))} parameters, "
-                f"and the recipe's {list(map(len, order))}"
-            )
-            continue
-        rows = [
-            row
-            for g, d, names, own in zip(groups, adapters, order, states, strict=True)
-            for row in zip(itertools.repeat(g), itertools.repeat(d), names, own)
-        ]
-        misfits = [
-            name
-            for _, d, name, own in rows
-            if name not in tensors or not d.fits(own, tensors[name].shape)
-        ]
-        if not misfits:
-            return {name: (group, own) for group, _, name, own in rows}
-        problem = f"the state at the positions of {listing(misfits, 4)} has other shapes"
-    raise OptxError(f"the checkpoint does not fit this model and recipe: {problem}")
-
-
-def _orders(
-    groups: Sequence[Mapping[str, Any]],
-    adapters: Sequence[GroupAdapter],
-    tensors: Mapping[str, Tensor],
-    optimizer: RecipeOptimizer,
-    trained: Mapping[str, Any],
-) -> Iterator[list[list[str]]]:
-    """The names that each saved group may hold, the likeliest first."""
-    if all("param_names" in group for group in groups):
-        yield [list(group["param_names"]) for group in groups]
-        return
-    if all(isinstance(key, str) for group in groups for key in group["params"]):
-        yield [list(group["params"]) for group in groups]
-        return
-    kinds = {type(d.algorithm) for d in adapters}
-    mine = [name for name in tensors if name in trained and type(trained[name].algorithm) in kinds]
-    mine = mine or [name for name in tensors if name in trained]
-    # flashT5, blt and an unfiltered ModernBERT hand frozen parameters to the optimizer too.
-    for names in (mine, [name for name in tensors if name in mine or name not in trained]):
-        if len(groups) == 1:
-            yield [names]
-            continue
-        decay = [name for name in names if optimizer.recipe.decay.matches(tensors[name])]
-        spared = [name for name in names if name not in set(decay)]
-        decays = [bool(group["weight_decay"]) for group in groups]
-        if len(groups) == 2 and decays[0] != decays[1]:
-            yield [decay, spared] if decays[0] else [spared, decay]
-        elif len(groups) == 2 and not any(decays):
-            # With no decay to tell them apart: ModernBERT alone puts the spared group first.
-            is_optimi = isinstance(adapters[0], Optimi)
-            yield from [[decay, spared], [spared, decay]][:: -1 if is_optimi else 1]
-        # A recipe from `recipe_from_torch` has the saved groups themselves.
-        yield [
-            list(group["param_names"])
-            for group in optimizer.param_groups
-            if group["param_names"][0] in mine
-        ]
-
-
 _TOLERANCE = 1e-5
 """A scheduler may compute its rate in float32."""
 
-
-def compare_settings(
-    saved: Mapping[str, GroupAdapter],
-    trained: Mapping[str, Member],
-    optimizer: RecipeOptimizer,
-    scheduler: Any,
-    count: int,
-) -> str:
-    """Say which settings differ, with both values. Moments mean nothing under other βs: an error.
-
-    A checkpoint holds the settings of the coming update or of the last, as its loop ordered things.
-    """
-    schedulers, readings = with_our_own(scheduler, [optimizer]), []
-    with visiting(schedulers, count, optimizer.param_groups):
-        readings.append({name: _settings(m.adapter) for name, m in trained.items()})
-    # Most schedulers cannot go back.
-    with suppress(OptxError), visiting(schedulers, max(count - 1, 0), optimizer.param_groups):
-        readings.append({name: _settings(m.adapter) for name, m in trained.items()})
-
-    changes: dict[str, list[str]] = {}
-    for name, member in trained.items():
-        theirs, ours = _settings(saved[name]), readings[0][name]
-        if isinstance(saved[name], TorchAdam) and ours.get("decay_by") == "schedule":
-            # A checkpoint of Composer's DecoupledAdamW looks like one of torch's AdamW.
-            theirs = {key: x for key, x in theirs.items() if (key, x) != ("decay_by", "lr")}
-        differing = [
-            key
-            for key in theirs.keys() & ours.keys()
-            if not any(_same(theirs[key], reading[name].get(key)) for reading in readings)
-        ]
-        ranges = running.hypers(type(member.algorithm))
-        if any(ranges.get(key) == "beta" for key in differing):
-            raise OptxError(
-                f"the checkpoint has {_betas(theirs, ranges)} for {name}, "
-                f"and the recipe {_betas(ours, ranges)}"
-            )
-        for key in sorted(differing):
-            old, new = _shown(theirs[key]), _shown(ours[key])
-            text = f"{key} is {old} in the checkpoint and {new} in the recipe"
-            changes.setdefault(text, []).append(name)
-    return listing((f"{text} ({listing(names, 2)})" for text, names in changes.items()), 6)
+_Trained = Mapping[str, TrainedParameter]
 
 
-def _settings(adapter: GroupAdapter) -> dict[str, Any]:
-    algorithm = adapter.read_algorithm()
-    settings = {f.name: getattr(algorithm, f.name) for f in dataclasses.fields(algorithm)}
-    if isinstance(algorithm, Muon) and algorithm.form == "sum":
-        settings["form"] = "torch"  # The same updates, and the momentum is converted.
-    if not (decay := adapter.weight_decay()):
-        settings.pop("decay_by", None)
-    return settings | {"lr": adapter.rate(), "weight_decay": decay}
+class _Saved(NamedTuple):
+    """What a checkpoint holds for one parameter."""
 
-
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, float) and isinstance(b, float):
-        return math.isclose(a, b, rel_tol=_TOLERANCE)
-    return bool(a == b)
-
-
-def _shown(value: Any) -> str:
-    return repr(float(f"{value:.6g}") if isinstance(value, float) else value)
-
-
-def _betas(settings: Mapping[str, Any], ranges: Mapping[str, str]) -> str:
-    betas = {key: settings[key] for key, within in ranges.items() if within == "beta"}
-    if betas.keys() == {"b1", "b2"}:
-        return f"betas={tuple(betas.values())}"
-    return ", ".join(f"{key}={value}" for key, value in betas.items())
+    adapter: GroupAdapter
+    state: State
 
 
 @checks.checked_keywords
@@ -188,6 +49,7 @@ def load_checkpoint(
     optimizer: RecipeOptimizer,
     scheduler: Any = None,
     *,
+    model_state: Mapping[str, Any] | None = None,
     scheduler_state: Any = None,
     step: int | None = None,
 ) -> None:
@@ -201,9 +63,10 @@ def load_checkpoint(
 
     Args:
         state: The source's `optimizer.state_dict()`, or a list of them.
-        model: The model, with its parameters in the source's order.
+        model: The model. Without `model_state`, its parameters must be in the source's order.
         optimizer: What `optx_torch.build` made from the source's preset.
         scheduler: A stock one, if the recipe runs under that. It is moved to the checkpoint's step.
+        model_state: The source's `model.state_dict()`, which shows the order of its parameters.
         scheduler_state: The source's saved scheduler, which must be at the same step.
         step: The number of updates made, if neither of the two saved states counts them.
 
@@ -225,96 +88,91 @@ def load_checkpoint(
     described = optimizer._members.watch.describe()
     if set(described) != set(model.parameters()):
         raise OptxError("the optimizer was built for another model")
-    tensors = {tensor.name: tensor for tensor in described.values()}
     parameters = {tensor.name: p for p, tensor in described.items()}
-    trained = members(parameters, optimizer)
+    trained = torch_state.trained_parameters(parameters, optimizer)
     try:
-        saved, adapters, count = _read(state, scheduler_state, step, optimizer, tensors, trained)
-        changes = compare_settings(adapters, trained, optimizer, scheduler, count)
+        orders = _parameter_orders(list(described.values()), model_state)
+        saved = _by_name(state, orders, optimizer, trained)
+        states = {name: (*saved[name], own.shape) for name, own in trained.items()}
+        count = torch_state.common_count(states, scheduler_steps(scheduler_state), step)
+        if count is None:
+            raise OptxError(
+                "the checkpoint's optimizer keeps no step count: pass scheduler_state= or step= "
+                "(--step on the command line)"
+            )
+        changes = _changed_settings(saved, trained, optimizer, scheduler, count)
+        with torch_state.at_step(parameters, optimizer, scheduler, count) as trained:
+            for name, own in trained.items():  # So that nothing fails once the first is installed.
+                own.state_from(_moments(saved[name], own, count), count)
     except OptxError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise OptxError(
             f"the saved optimizer or scheduler state is malformed: {type(error).__name__}: {error}"
         ) from error
-
-    def incoming() -> Incoming:
-        for name, member in trained.items():
-            moments = adapters[name].moments(saved[name][1], member.shape, count)
-            yield member, _for(member, moments) if member.adapter.age(count) else {}
-
-    with at_step(optimizer, scheduler, trained, count):
-        trained = members(parameters, optimizer)
-        verify(incoming(), count)
-    install(incoming(), count)
+    torch_state.install(((x, _moments(saved[x.name], x, count)) for x in trained.values()), count)
     if changes:
         warnings.warn(f"the run goes on with the recipe's settings: {changes}", stacklevel=3)
 
 
-def _read(
-    state: Any,
-    scheduler_state: Any,
-    step: int | None,
-    optimizer: RecipeOptimizer,
-    tensors: Mapping[str, Tensor],
-    trained: Mapping[str, Member],
-) -> tuple[Saved, dict[str, GroupAdapter], int]:
-    """What was saved for each parameter, its adapter, and the number of updates made."""
-    saved: Saved = {}
+def unwrapped_weights(model_state: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Saved weights without the prefixes of `torch.compile` and DDP, for a model with `names`."""
+    weights = {key.replace("_orig_mod.", ""): x for key, x in model_state.items()}
+    if any(name in weights for name in names):
+        return weights
+    return {key.removeprefix("module."): x for key, x in weights.items()}
+
+
+def _parameter_orders(
+    tensors: list[Tensor], model_state: Mapping[str, Any] | None
+) -> list[list[Tensor]]:
+    """The order that the source's model had its parameters in, and then that of ours.
+
+    The second is for saved weights that a tool has sorted, which the state's shapes give away.
+    """
+    if model_state is None:
+        return [tensors]
+    keys = unwrapped_weights(model_state, [tensor.name for tensor in tensors])
+    positions = {key: position for position, key in enumerate(keys)}
+
+    def position(tensor: Tensor) -> int:
+        if found := [positions[n] for n in (tensor.name, *tensor.aliases) if n in positions]:
+            return min(found)
+        raise OptxError(f"model_state has no {tensor.name}")
+
+    return [sorted(tensors, key=position), tensors]
+
+
+def _by_name(
+    state: Any, orders: Sequence[list[Tensor]], optimizer: RecipeOptimizer, trained: _Trained
+) -> dict[str, _Saved]:
+    """What was saved for each parameter. It must be what the recipe trains, in the same way."""
+    saved: dict[str, _Saved] = {}
     for part in _state_dicts(state):
-        if all(VERSION_KEY in group for group in part["param_groups"]):
-            saved |= checkpoint.by_name(part, list(tensors))
+        groups = [group for group in part["param_groups"] if group["params"]]
+        adapters = {id(group): identify_group(checkpoint.unpacked(group)) for group in groups}
+        if all(VERSION_KEY in group for group in groups):
+            held = {"state": part["state"], "param_groups": groups}
+            named = checkpoint.by_name(held, [tensor.name for tensor in orders[0]])
+            saved |= {name: _Saved(adapters[id(group)], x) for name, (group, x) in named.items()}
         else:
-            saved |= by_position(part, tensors, optimizer, trained)
+            saved |= _by_position(part["state"], [*adapters.values()], orders, optimizer, trained)
     if missing := [name for name in trained if name not in saved]:
         raise OptxError(f"the checkpoint has no state for {listing(missing)}")
-    if lost := [n for n, (_, own) in saved.items() if n not in trained and own.keys() - {"step"}]:
+    if lost := [n for n, x in saved.items() if n not in trained and x.state.keys() - {"step"}]:
         raise OptxError(
             f"the checkpoint has state for {listing(lost)}, which the recipe does not train"
         )
-
-    read = {id(group): identify_group(checkpoint.unpacked(group)) for group, _ in saved.values()}
-    adapters = {name: read[id(saved[name][0])] for name in trained}
-    for name, member in trained.items():
-        _check_algorithm(name, adapters[name].algorithm, member.algorithm)
-        if not adapters[name].fits(saved[name][1], member.shape):
+    for name, own in trained.items():
+        adapter = saved[name].adapter
+        if type(adapter.algorithm) is not type(own.algorithm):
             raise OptxError(
-                f"the checkpoint's state for {name} has another shape than {member.shape}"
+                f"the checkpoint has algorithm={type(adapter.algorithm).__name__} for {name}, "
+                f"and the recipe {type(own.algorithm).__name__}"
             )
-    states = {name: (adapters[name], saved[name][1], m.shape) for name, m in trained.items()}
-    count = common_count(states, scheduler_steps(scheduler_state), step)
-    if count is None:
-        raise OptxError(
-            "the checkpoint's optimizer keeps no step count: pass scheduler_state= or step= "
-            "(--step on the command line)"
-        )
-    return saved, adapters, count
-
-
-def _check_algorithm(name: str, saved: Algorithm, ours: Algorithm) -> None:
-    if type(saved) is not type(ours):
-        raise OptxError(
-            f"the checkpoint has algorithm={type(saved).__name__} for {name}, "
-            f"and the recipe {type(ours).__name__}"
-        )
-
-
-def _for(member: Member, moments: Moments) -> Moments:
-    """The saved moments, in the form that the recipe's algorithm keeps."""
-    found = dict(moments)
-    for slot in member.slots.keys() - moments.keys():
-        other = other_form(member.algorithm, slot)
-        if other is None or other not in moments:
-            raise OptxError(f"the checkpoint has no {slot} for {member.name}")
-        found[slot] = in_other_form(member.algorithm, other, found.pop(other))
-    for slot, declared in member.slots.items():
-        if tuple(found[slot].shape) != (member.shape if declared.shape is None else declared.shape):
-            raise OptxError(f"the checkpoint's {slot} for {member.name} has another shape")
-    if lost := sorted(found.keys() - member.slots.keys() - {RESIDUE}):
-        raise OptxError(
-            f"the checkpoint has {lost[0]} for {member.name}, and the recipe keeps none"
-        )
-    return found
+        if not adapter.fits(saved[name].state, own.shape):
+            raise OptxError(f"the checkpoint's state for {name} has another shape than {own.shape}")
+    return saved
 
 
 def _state_dicts(state: Any) -> list[Mapping[str, Any]]:
@@ -341,3 +199,143 @@ def _state_dicts(state: Any) -> list[Mapping[str, Any]]:
             wanted = "a list of dicts that have 'params'"
             raise checks.refuse("the optimizer's 'param_groups'", groups, wanted)
     return parts
+
+
+def _by_position(
+    states: Mapping[Any, State],
+    adapters: Sequence[GroupAdapter],
+    orders: Sequence[list[Tensor]],
+    optimizer: RecipeOptimizer,
+    trained: _Trained,
+) -> dict[str, _Saved]:
+    """Name the parameters of a saved optimizer that numbers them: the first way that fits."""
+    sizes = [len(adapter.group["params"]) for adapter in adapters]
+    rows = [_Saved(a, states.get(key, {})) for a in adapters for key in a.group["params"]]
+    shapes, problem = {tensor.name: tensor.shape for tensor in orders[0]}, ""
+    for groups in (g for order in orders for g in _groupings(adapters, order, optimizer, trained)):
+        if (found := list(map(len, groups))) != sizes:
+            problem = problem or f"its groups hold {sizes} parameters, and the recipe's {found}"
+            continue
+        saved = dict(zip(as_list(groups), rows, strict=True))
+        misfits = [n for n, (a, x) in saved.items() if n not in shapes or not a.fits(x, shapes[n])]
+        if not misfits:
+            return saved
+        problem = f"the state at the positions of {listing(misfits, 4)} has other shapes"
+    raise OptxError(f"the checkpoint does not fit this model and recipe: {problem}")
+
+
+def _groupings(
+    adapters: Sequence[GroupAdapter],
+    order: Sequence[Tensor],
+    optimizer: RecipeOptimizer,
+    trained: _Trained,
+) -> Iterator[list[list[str]]]:
+    """The names that each saved group may hold, the likeliest first."""
+    groups = [adapter.group for adapter in adapters]
+    stated = [list(group.get("param_names") or group["params"]) for group in groups]
+    if all(isinstance(name, str) for name in as_list(stated)):
+        yield stated
+        return
+    tensors, kinds = {t.name: t for t in order}, {type(a.algorithm) for a in adapters}
+    mine = {name for name, own in trained.items() if type(own.algorithm) in kinds} or set(trained)
+    decays = [bool(group.get("weight_decay")) for group in groups]
+    # flashT5, blt and an unfiltered ModernBERT hand frozen parameters to the optimizer too.
+    for wanted in (mine, mine | (tensors.keys() - trained.keys())):
+        names = [name for name in tensors if name in wanted]
+        decay = [name for name in names if optimizer.recipe.decay.matches(tensors[name])]
+        spared = [name for name in names if not optimizer.recipe.decay.matches(tensors[name])]
+        if len(groups) == 1:
+            yield [names]
+        elif decays in ([True, False], [False, True]):
+            yield [decay, spared] if decays[0] else [spared, decay]
+        elif decays == [False, False]:
+            # With no decay to tell them apart: ModernBERT alone puts the spared group first.
+            both = [[decay, spared], [spared, decay]]
+            yield from reversed(both) if isinstance(adapters[0], Optimi) else both
+        # A recipe from `recipe_from_torch` has the saved groups themselves.
+        ours = (set(group["param_names"]) for group in optimizer.param_groups)
+        yield [[name for name in tensors if name in group] for group in ours if group & mine]
+
+
+def _changed_settings(
+    saved: Mapping[str, _Saved],
+    trained: _Trained,
+    optimizer: RecipeOptimizer,
+    scheduler: Any,
+    count: int,
+) -> str:
+    """Say which settings differ, with both values. Moments mean nothing under other βs: an error.
+
+    A checkpoint holds the settings of the coming update or of the last, as its loop ordered things.
+    """
+
+    def settings_at(step: int) -> dict[str, dict[str, Any]]:
+        with visiting(with_our_own(scheduler, [optimizer]), step, optimizer.param_groups):
+            return {name: _settings(own.adapter) for name, own in trained.items()}
+
+    coming = last = settings_at(count)
+    with suppress(OptxError):  # Most schedulers cannot go back.
+        last = settings_at(max(count - 1, 0))
+    changes: dict[str, list[str]] = {}
+    for name, own in trained.items():
+        theirs, ours = _settings(saved[name].adapter), coming[name]
+        if isinstance(saved[name].adapter, TorchAdam) and ours.get("decay_by") == "schedule":
+            # A checkpoint of Composer's DecoupledAdamW looks like one of torch's AdamW.
+            theirs = {key: x for key, x in theirs.items() if (key, x) != ("decay_by", "lr")}
+        betas = [key for key, kind in running.hypers(type(own.algorithm)).items() if kind == "beta"]
+        for key in sorted(theirs.keys() & ours.keys()):
+            if _same(theirs[key], ours[key]) or _same(theirs[key], last[name].get(key)):
+                continue
+            if key in betas:
+                raise OptxError(
+                    f"the checkpoint has {_betas(theirs, betas)} for {name}, "
+                    f"and the recipe {_betas(ours, betas)}"
+                )
+            old, new = _shown(theirs[key]), _shown(ours[key])
+            text = f"{key} is {old} in the checkpoint and {new} in the recipe"
+            changes.setdefault(text, []).append(name)
+    return listing((f"{text} ({listing(names, 2)})" for text, names in changes.items()), 6)
+
+
+def _settings(adapter: GroupAdapter) -> dict[str, Any]:
+    algorithm = adapter.read_algorithm()
+    settings = {f.name: getattr(algorithm, f.name) for f in dataclasses.fields(algorithm)}
+    if isinstance(algorithm, Muon) and algorithm.form == "sum":
+        settings["form"] = "torch"  # The same updates, and the momentum is converted.
+    if not (decay := adapter.weight_decay()):
+        settings.pop("decay_by", None)
+    return settings | {"lr": adapter.rate(), "weight_decay": decay}
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, float) and isinstance(b, float):
+        return math.isclose(a, b, rel_tol=_TOLERANCE)
+    return bool(a == b)
+
+
+def _shown(value: Any) -> str:
+    return repr(float(f"{value:.6g}") if isinstance(value, float) else value)
+
+
+def _betas(settings: Mapping[str, Any], keys: Sequence[str]) -> str:
+    if keys == ["b1", "b2"]:
+        return f"betas={settings['b1'], settings['b2']}"
+    return ", ".join(f"{key}={settings[key]}" for key in keys)
+
+
+def _moments(saved: _Saved, own: TrainedParameter, count: int) -> Moments:
+    """The saved moments, in the form that the recipe's algorithm keeps."""
+    if not own.adapter.age(count):
+        return {}
+    found = saved.adapter.moments(saved.state, own.shape, count)
+    for slot, declared in own.slots.items():
+        held_as = slot if slot in found else torch_state.other_form(own.algorithm, slot)
+        if held_as is None or held_as not in found:
+            raise OptxError(f"the checkpoint has no {slot} for {own.name}")
+        factor = torch_state.form_factor(own.algorithm, held_as, slot)
+        found[slot] = scaled(found.pop(held_as), factor)
+        if tuple(found[slot].shape) != (own.shape if declared.shape is None else declared.shape):
+            raise OptxError(f"the checkpoint's {slot} for {own.name} has another shape")
+    if lost := sorted(found.keys() - own.slots.keys() - {running.RESIDUE}):
+        raise OptxError(f"the checkpoint has {lost[0]} for {own.name}, and the recipe keeps none")
+    return found

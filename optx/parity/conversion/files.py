@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import torch
 
 import optx_torch
-from optx.parity.adapters.optax_state import fresh_shapes
+from optx.parity.adapters.optax_state import state_shapes
 from optx.parity.conversion import formats
 from optx.parity.conversion.checkpoints import load_checkpoint
 from optx.parity.conversion.state import to_optax, to_torch
@@ -29,9 +29,15 @@ from optx.transforms.recipes import build
 from optx.transforms.saved_trees import Path as TreePath
 from optx.transforms.state import State
 
+_RECIPE_FILE = "optx_recipe.json"
+"""In an Orbax folder, the recipe that made its state. The arrays do not show the settings."""
+_FLOAT32_ROUNDING = 1e-6
+_CUSTOMARY_KEYS = ("params", "model", "opt_state", "optimizer", "batch_stats", "state")
+"""They decide where a checkpoint has several trees of one form, such as an averaged copy."""
+
 
 @dataclass(frozen=True)
-class Twins:
+class ModelPair:
     """A torch model on the CPU, and the shapes of its Flax twin.
 
     Attributes:
@@ -60,7 +66,7 @@ class Twins:
         return _merged(parts["params"], parts["state"]) if "state" in parts else parts["params"]
 
 
-def twins(value: Any, layout: Layout | None, label: str) -> Twins:
+def model_pair(value: Any, layout: Layout | None, label: str) -> ModelPair:
     """The two models, from what the user's function returned."""
     model, tree = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
     if not isinstance(model, torch.nn.Module) or (tree is None and layout is not None):
@@ -94,10 +100,10 @@ def twins(value: Any, layout: Layout | None, label: str) -> Twins:
         parts, members = {"params": shapes}, {}
     elif has_collections:
         members = {root: {i for i in names if roots[i] == root} for root in dict.fromkeys(roots)}
-        parts = {root: pruned(shapes, own)[root] for root, own in members.items() if own}
+        parts = {root: _pruned(shapes, own)[root] for root, own in members.items() if own}
     else:
         members = {"params": trained, "state": names.keys() & state}
-        parts = {part: pruned(shapes, own) for part, own in members.items() if own}
+        parts = {part: _pruned(shapes, own) for part, own in members.items() if own}
     buffers = {
         part: {
             n: ours.values[n] for i in sorted(members[part]) for n in names[i] if n in ours.buffers
@@ -105,7 +111,7 @@ def twins(value: Any, layout: Layout | None, label: str) -> Twins:
         for part in parts.keys() - {"params"}
     }
     paired = {name for own in names.values() for name in own}
-    return Twins(
+    return ModelPair(
         model,
         pairing.layout,
         parts,
@@ -129,7 +135,7 @@ def _bring_to_the_cpu(x: torch.Tensor) -> None:
         x.data = x.data.cpu()
 
 
-def pruned(tree: Any, positions: Collection[int]) -> Any:
+def _pruned(tree: Any, positions: Collection[int]) -> Any:
     """Nested dicts of those leaves of nested mappings, with any boxes around them."""
     numbers: Iterator[int] = iter(range(len(jax.tree.leaves(tree))))
     numbered = jax.tree.map(lambda _: next(numbers), tree)
@@ -170,45 +176,37 @@ def _default_tree(model: TorchModel) -> dict[str, Any]:
     return {"params": params, "batch_stats": statistics} if statistics else params
 
 
-_FLOAT32_ROUNDING = 1e-6
-_CUSTOMARY_KEYS = ("params", "model", "opt_state", "optimizer", "batch_stats", "state")
-"""They decide where a checkpoint has several trees of one form, such as an averaged copy."""
-
-
 @dataclass(frozen=True)
 class Job:
     """What to convert.
 
     Attributes:
-        tx: The transformation whose state the Orbax side holds, if it is not the recipe's.
+        recipe: The torch side's.
+        models: The model in each framework.
+        tx: The transformation whose state the Orbax side holds, or its recipe, if one was named.
         step: The number of updates made, if the source does not count them.
     """
 
     recipe: Recipe
-    twins: Twins
+    models: ModelPair
     tx: Any = None
     step: int | None = None
 
-    def transformation(self) -> Any:
-        return self.tx or build(self.recipe, layout=self.twins.layout)
+    def built(self, tx: Any) -> Any:
+        """A transformation as it is, or that of a recipe."""
+        return build(tx, layout=self.models.layout) if isinstance(tx, Recipe) else tx
 
 
 @contextmanager
-def _on_the_cpu(twins: Twins) -> Iterator[None]:
-    is_wide = any(x.dtype == "float64" for x in jax.tree.leaves(twins.parts))
+def _on_the_cpu(models: ModelPair) -> Iterator[None]:
+    is_wide = any(x.dtype == "float64" for x in jax.tree.leaves(models.parts))
     with (
         jax.enable_x64(is_wide),
         jax.default_device(jax.local_devices(backend="cpu")[0]),
         torch.device("cpu"),
+        # The caller names what stays behind, since it also knows what the checkpoint holds.
+        warnings.catch_warnings(action="ignore", category=LeftBehindWarning),
     ):
-        yield
-
-
-@contextmanager
-def _leaving_the_rest() -> Iterator[None]:
-    """The caller names what stays behind, since it also knows what the checkpoint holds."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", LeftBehindWarning)
         yield
 
 
@@ -216,14 +214,15 @@ def torch_to_orbax(
     source: Path, target: Path, job: Job, progress: Progress
 ) -> tuple[int, list[str]]:
     """Returns the step, and what the checkpoint holds besides."""
-    twins, model, layout = job.twins, job.twins.model, job.twins.layout
+    models, model, layout = job.models, job.models.model, job.models.layout
     progress("reading", 0.0)
     saved, left = formats.read_torch(source)
     persistent = model.state_dict().keys()
-    buffers = {n: x for own in twins.buffers.values() for n, x in own.items() if n in persistent}
-    unused, absent = formats.load_weights(model, buffers, saved.pop("model"), source)
-    lost = {key: own for key, own in twins.buffers.items() if own.keys() & absent}
-    with _on_the_cpu(twins):
+    buffers = {n: x for own in models.buffers.values() for n, x in own.items() if n in persistent}
+    unused, absent = formats.load_weights(model, buffers, saved["model"], source)
+    saved["model"] = dict.fromkeys(saved["model"])  # Only its order is still needed.
+    lost = {key: own for key, own in models.buffers.items() if own.keys() & absent}
+    with _on_the_cpu(models):
         progress("loading the optimizer", 0.2)
         optimizer, scheduler = optx_torch.build(job.recipe, model)
         load_checkpoint(
@@ -231,26 +230,28 @@ def torch_to_orbax(
             model,
             optimizer,
             scheduler,
+            model_state=saved["model"],
             scheduler_state=saved["scheduler"],
             step=job.step,
         )
         progress("converting and verifying", 0.5)
-        with _leaving_the_rest():
-            whole = weights_to_flax(model, twins.joined(twins.parts), layout=layout)
+        whole = weights_to_flax(model, models.joined(models.parts), layout=layout)
         arrays = saved_trees.by_path(whole)
         parts = {
-            key: saved_trees.with_types(arrays, (key,) if twins.has_collections else (), part)
-            for key, part in twins.parts.items()
+            key: saved_trees.with_types(arrays, (key,) if models.has_collections else (), part)
+            for key, part in models.parts.items()
             if key not in lost
         }
-        tx = job.transformation()
+        tx = job.built(job.tx or job.recipe)
         state = to_optax(model, optimizer, parts["params"], tx, scheduler=scheduler, layout=layout)
         progress("writing", 0.8)
         formats.write_orbax(target, parts | {"opt_state": state})
-    if twins.alone_in_torch:
-        _warn(f"the Flax model has no twin for {listing(twins.alone_in_torch)}", twins)
-    if twins.alone_in_flax:
-        _warn(f"these have no twin in torch, and are not written: {listing(twins.alone_in_flax)}")
+    if isinstance(made_by := job.tx or job.recipe, Recipe):
+        made_by.save(target / _RECIPE_FILE)
+    if models.alone_in_torch:
+        _warn(f"the Flax model has no twin for {listing(models.alone_in_torch)}", models)
+    if models.alone_in_flax:
+        _warn(f"these have no twin in torch, and are not written: {listing(models.alone_in_flax)}")
     if lost:
         names = listing(name for own in lost.values() for name in own)
         _warn(f"the checkpoint lacks {absent[0]}, so these are not written: {names}")
@@ -261,34 +262,32 @@ def orbax_to_torch(
     source: Path, target: Path, job: Job, progress: Progress
 ) -> tuple[int, list[str]]:
     """Returns the step, and what the checkpoint holds besides."""
-    twins, model, layout = job.twins, job.twins.model, job.twins.layout
+    models, model, layout = job.models, job.models.model, job.models.layout
     progress("reading", 0.0)
-    with _on_the_cpu(twins):
-        parts, left = _read(formats.Checkpoint(source), job)
+    with _on_the_cpu(models):
+        parts, left = _read(formats.open_orbax(source), job)
         state, params = parts.pop("opt_state"), parts.pop("trained")
         progress("converting and verifying", 0.4)
         optimizer, scheduler = optx_torch.build(job.recipe, model)
-        with _leaving_the_rest():
-            weights_to_torch(twins.joined(parts), model, layout=layout)
-        to_torch(
-            params, state, model, optimizer, scheduler, layout=layout, tx=job.tx, step=job.step
-        )
+        weights_to_torch(models.joined(parts), model, layout=layout)
+        tx = job.built(job.tx or Recipe.load(source / _RECIPE_FILE))
+        to_torch(params, state, model, optimizer, scheduler, layout=layout, tx=tx, step=job.step)
     progress("writing", 0.8)
-    carried = {name for part in parts for name in twins.buffers.get(part, ())}
-    unknown = set(twins.without_values) - carried
+    carried = {name for part in parts for name in models.buffers.get(part, ())}
+    unknown = set(models.without_values) - carried
     formats.write_torch(target, model, optimizer, scheduler, without=unknown)
-    absent = [name for own in twins.buffers.values() for name in own if name not in carried]
-    stale = twins.alone_in_torch + absent
+    absent = [name for own in models.buffers.values() for name in own if name not in carried]
+    stale = models.alone_in_torch + absent
     if fresh := [name for name in stale if name not in unknown]:
-        _warn(f"these are not converted, and have a new model's values: {listing(fresh)}", twins)
+        _warn(f"these are not converted, and have a new model's values: {listing(fresh)}", models)
     if missing := [name for name in stale if name in unknown]:
-        _warn(f"these are not converted, and are not written: {listing(missing)}", twins)
+        _warn(f"these are not converted, and are not written: {listing(missing)}", models)
     _compare_rates(state, job.recipe)
     return scheduler.last_epoch, left
 
 
-def _warn(text: str, twins: Twins | None = None) -> None:
-    if twins and len(twins.parts) == 1:
+def _warn(text: str, models: ModelPair | None = None) -> None:
+    if models and len(models.parts) == 1:
         text += ". To carry Flax's state too, return all of its variables from --model"
     warnings.warn(text, stacklevel=3)
 
@@ -304,17 +303,17 @@ def _compare_rates(state: Any, recipe: Recipe) -> None:
             )
 
 
-def _read(checkpoint: formats.Checkpoint, job: Job) -> tuple[dict[str, Any], list[str]]:
+def _read(checkpoint: formats.OrbaxFolder, job: Job) -> tuple[dict[str, Any], list[str]]:
     """The model's parts, `opt_state` and the tree that it was `trained` on; and what is left."""
-    wanted, arrays = dict(job.twins.parts), checkpoint.arrays
+    wanted, arrays = dict(job.models.parts), saved_trees.by_path(checkpoint.tree)
     # An optimizer may be given linen's parameters with their collection's key, or without it.
     inner = wanted["params"]
     is_wrapped = isinstance(inner, Mapping) and list(inner) == ["params"]
     inner = inner["params"] if is_wrapped else inner
     problems = []
     for wrap in (is_wrapped, not is_wrapped):
-        wanted["opt_state"] = fresh_shapes(
-            job.transformation(), {"params": inner} if wrap else inner
+        wanted["opt_state"] = state_shapes(
+            job.built(job.tx or job.recipe), {"params": inner} if wrap else inner
         )
         roots = {"opt_state": _root(arrays, wanted["opt_state"], "opt_state", checkpoint.source)}
         problems.append(saved_trees.misfit(arrays, roots["opt_state"], wanted["opt_state"]))
@@ -324,7 +323,7 @@ def _read(checkpoint: formats.Checkpoint, job: Job) -> tuple[dict[str, Any], lis
     depth = len(roots["opt_state"])
     rest = {path: x for path, x in arrays.items() if path[:depth] != roots["opt_state"]}
     wanted["params"] = inner
-    for key in job.twins.parts:
+    for key in job.models.parts:
         roots[key] = _root(rest, wanted[key], key, checkpoint.source)
         if key != "params" and not saved_trees.roots(rest, wanted[key]):
             del wanted[key]  # The caller names them.
@@ -336,12 +335,18 @@ def _read(checkpoint: formats.Checkpoint, job: Job) -> tuple[dict[str, Any], lis
             f"{checkpoint.source}: it does not hold this model's params and {owner}'s opt_state: "
             f"{problem}"
         )
+    if job.tx is None and not (checkpoint.source / _RECIPE_FILE).exists():
+        raise OptxError(
+            f"{checkpoint.source}: it does not record the βs and other settings that it was "
+            "trained with, so the recipe's cannot be verified. Name them with --tx: that run's "
+            "recipe file, or MODULE:NAME of its transformation"
+        )
     paths = {
         saved_trees.saved_path(arrays, roots[key] + path) or ()
         for key, tree in wanted.items()
         for path in saved_trees.by_path(tree)
     }
-    restored = checkpoint.restore(paths)
+    restored = formats.read_orbax(checkpoint, paths)
     parts = {key: saved_trees.with_types(restored, roots[key], x) for key, x in wanted.items()}
     parts["trained"] = {"params": parts["params"]} if wrap else parts["params"]
     parts["params"] = {"params": parts["params"]} if is_wrapped else parts["params"]

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ import jax
 import orbax.checkpoint as ocp
 import torch
 
+from optx.parity.conversion.checkpoints import unwrapped_weights
 from optx.spec.errors import OptxError, first_line, listing
 from optx.transforms import saved_trees
 from optx.transforms.saved_trees import Path as TreePath
-from optx.transforms.saved_trees import plain
 from optx_torch.model import describe
 
 _KEYS = {
@@ -29,6 +30,7 @@ _KEYS = {
         *("schedulers", "lr_schedulers"),
     ),
 }
+_POLLING_SECONDS = 0.5
 
 
 def read_torch(source: Path) -> tuple[dict[str, Any], list[str]]:
@@ -70,10 +72,8 @@ def load_weights(
     source: Path,
 ) -> tuple[list[str], list[str]]:
     """Load the parameters and these buffers. Returns the keys left, and the buffers not found."""
-    weights = {key.replace("_orig_mod.", ""): x for key, x in saved.items()}
     wanted = {(t.name, *t.aliases): p for p, t in describe(model).items()}
-    if not any(names[0] in weights for names in wanted):
-        weights = {key.removeprefix("module."): x for key, x in weights.items()}
+    weights = unwrapped_weights(saved, [names[0] for names in wanted])
     absent = [name for name in buffers if name not in weights]
     wanted |= {(name,): x for name, x in buffers.items() if name in weights}
     for names, p in wanted.items():
@@ -109,48 +109,53 @@ def write_torch(
             raise
 
 
-_POLLING_SECONDS = 0.5
-
-
-class Checkpoint:
-    """A folder that is open for reading.
+@dataclass(frozen=True)
+class OrbaxFolder:
+    """What an Orbax checkpoint's metadata says.
 
     Attributes:
-        arrays: The shape and dtype of everything in it, by path.
+        source: The path as the user gave it.
+        folder: The folder of the arrays, which a manager keeps inside its step's.
+        tree: The shape and dtype of everything in it.
     """
 
-    def __init__(self, source: Path) -> None:
-        self.source = source
-        folders = [f for f in (source, source / "default") if (f / "_METADATA").exists()]
-        if not folders:
-            raise OptxError(
-                f"{source}: it is not an Orbax checkpoint; of a manager's, give one step's folder"
-            )
-        self._folder, self._checkpointer = folders[0].resolve(), ocp.PyTreeCheckpointer()
-        with self._blaming_damage():
-            self._tree = self._checkpointer.metadata(self._folder).item_metadata.tree
-        self.arrays = saved_trees.by_path(self._tree)
+    source: Path
+    folder: Path
+    tree: Any
 
-    def restore(self, paths: Collection[TreePath]) -> dict[TreePath, Any]:
-        """These arrays alone, on the CPU and in their own dtypes."""
-        cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
-        item = jax.tree.map_with_path(
-            lambda path, _: 0 if plain(path) in paths else ocp.PLACEHOLDER, self._tree
+
+def open_orbax(source: Path) -> OrbaxFolder:
+    folders = [f.resolve() for f in (source, source / "default") if (f / "_METADATA").exists()]
+    if not folders:
+        raise OptxError(
+            f"{source}: it is not an Orbax checkpoint; of a manager's, give one step's folder"
         )
-        arguments = jax.tree.map(lambda _: ocp.ArrayRestoreArgs(sharding=cpu), item)
-        with self._blaming_damage():
-            request = ocp.args.PyTreeRestore(item, restore_args=arguments)
-            restored = self._checkpointer.restore(self._folder, request)
-        return {path: x for path, x in saved_trees.by_path(restored).items() if path in paths}
+    with _blaming_damage(source):
+        tree = ocp.PyTreeCheckpointer().metadata(folders[0]).item_metadata.tree
+    return OrbaxFolder(source, folders[0], tree)
 
-    @contextmanager
-    def _blaming_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            *_, cause = _causes(error)
-            text = first_line(cause).partition(" [")[0]  # TensorStore appends its whole request.
-            raise OptxError(f"{self.source}: it is damaged or cut off: {text}") from None
+
+def read_orbax(checkpoint: OrbaxFolder, paths: Collection[TreePath]) -> dict[TreePath, Any]:
+    """These arrays alone, on the CPU and in their own dtypes."""
+    cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    item = jax.tree.map_with_path(
+        lambda path, _: 0 if saved_trees.plain(path) in paths else ocp.PLACEHOLDER, checkpoint.tree
+    )
+    arguments = jax.tree.map(lambda _: ocp.ArrayRestoreArgs(sharding=cpu), item)
+    with _blaming_damage(checkpoint.source):
+        request = ocp.args.PyTreeRestore(item, restore_args=arguments)
+        restored = ocp.PyTreeCheckpointer().restore(checkpoint.folder, request)
+    return {path: x for path, x in saved_trees.by_path(restored).items() if path in paths}
+
+
+@contextmanager
+def _blaming_damage(source: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        *_, cause = _causes(error)
+        text = first_line(cause).partition(" [")[0]  # TensorStore appends its whole request.
+        raise OptxError(f"{source}: it is damaged or cut off: {text}") from None
 
 
 def write_orbax(target: Path, tree: Any) -> None:

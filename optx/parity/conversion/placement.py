@@ -1,14 +1,17 @@
-"""Find where an Optax state keeps each slot of the torch optimizer's algorithms."""
+"""Find where an Optax state keeps each slot of a torch optimizer, and move the arrays across."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from optx.parity.adapters.optax_state import Behaviour, Held, Survey
-from optx.parity.adapters.torch_state import Member, other_form
+from optx.parity.adapters.optax_state import COLUMN_MEANS, ROW_MEANS, OptaxState
+from optx.parity.adapters.torch_optimizers import Moments, scaled
+from optx.parity.adapters.torch_state import TrainedParameter, form_factor, other_form
+from optx.parity.arrays import Array, from_leaves, to_leaves, to_numpy, to_tensor
 from optx.spec.algorithms import SGD, Slot
 from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import OptxError, listing
@@ -17,9 +20,12 @@ from optx.spec.layout.blocks import Block, View
 
 _MOST_TRIES = 24
 
+_Arrays = Sequence[dict[str, int]]
+"""For each leaf of a block, the positions of its arrays in the state, by name."""
+
 
 class Place(NamedTuple):
-    """One slot of one block."""
+    """Where the Optax state keeps one slot of one block."""
 
     block: Block
     """The slot's arrays as a block of their own, whose views index the state's leaves."""
@@ -27,101 +33,83 @@ class Place(NamedTuple):
     """The slot's name, or that of its other form."""
 
 
+class PlacedBlock(NamedTuple):
+    """A block of the parameters, its tensors that torch trains, and the place of each slot."""
+
+    block: Block
+    trained: dict[str, TrainedParameter]
+    places: dict[str, Place]
+
+
 @dataclass(frozen=True)
 class Placement:
     """What each of the parameters' arrays in an Optax state is to torch.
 
     Attributes:
-        places: For each block, by the name of the slot in torch.
+        blocks: The arrays that are slots in torch.
         idle: The momentum of an SGD that has none in torch. It must be shown to have no effect.
         frozen: For a block that torch does not train, its name and its arrays.
         spare: The other arrays of parameters that torch has no twin for.
     """
 
-    places: list[dict[str, Place]]
+    blocks: list[PlacedBlock]
     idle: list[int]
     frozen: list[tuple[str, int]]
     spare: list[int]
 
 
-class _Open(NamedTuple):
-    """Slots that no known type holds, and the arrays that might."""
-
-    slots: tuple[str, ...]
-    trees: tuple[str, ...]
-
-
 def placements(
-    blocks: Sequence[Block],
-    trained: Mapping[str, Member],
-    survey: Survey,
-    behaviour: Behaviour | None,
-) -> Iterator[Placement]:
-    """Every way in which the state might hold the slots: one, if all of its types are known.
-
-    Without the chain's `behaviour`, only known types are tried.
-    """
+    blocks: Sequence[Block], trained: Mapping[str, TrainedParameter], state: OptaxState
+) -> list[Placement]:
+    """Every way in which the state might hold the slots: one, if all of its types are known."""
     found = Placement([], [], [], [])
-    undecided: dict[_Open, list[tuple[int, dict[str, list[Held]]]]] = {}
+    # By the slots that no known type holds and the trees that might, the blocks in that case.
+    unknown: dict[tuple[tuple[str, ...], ...], dict[int, dict[str, Block]]] = {}
     problems: dict[str, list[str]] = {}
     for number, block in enumerate(blocks):
-        own = [trained[t.name] for t in block.tensors if t.name in trained]
-        left = [survey.slots[view.index] | survey.unrecognised[view.index] for view in block.views]
+        own = {t.name: trained[t.name] for t in block.tensors if t.name in trained}
+        left = [dict(state.per_parameter[view.index]) for view in block.views]
         kept = sorted(left[0].keys() - {RESIDUE})
-        places, missing = _known_places(block, own, left, survey)
-        found.places.append(places)
-        trees = {
-            name: [arrays.pop(name) for arrays in left]
-            for name, held in list(left[0].items())
-            if missing
-            and behaviour is not None
-            and _is_like_the_block(block, left, name, survey)
-            and held.position in behaviour.read
-        }
-        if missing and (len(trees) != len(missing) or any(map(_has_own_shape, missing.values()))):
-            for member in own:
-                if member.slots.keys() & missing:
-                    problems.setdefault(_difference(member, kept), []).append(member.name)
-        elif missing:
-            undecided.setdefault(_Open(tuple(missing), tuple(trees)), []).append((number, trees))
-        has_no_momentum = all(isinstance(m.algorithm, SGD) and not m.slots for m in own)
-        for name, held in itertools.chain.from_iterable(arrays.items() for arrays in left):
+        found.blocks.append(placed := PlacedBlock(block, own, {}))
+        if missing := _place_known_slots(placed, left, state):
+            used = [name for name, position in left[0].items() if position in state.used]
+            trees = {name: tree for name in used if (tree := _take(block, name, left, state))}
+            unknown.setdefault((tuple(missing), tuple(trees)), {})[number] = trees
+            if len(trees) != len(missing) or any(s.shape is not None for s in missing.values()):
+                for name in (name for name in own if own[name].slots.keys() & missing):
+                    problems.setdefault(_difference(own[name], kept), []).append(name)
+        has_no_momentum = all(isinstance(x.algorithm, SGD) and not x.slots for x in own.values())
+        for name, position in (item for arrays in left for item in arrays.items()):
             if not own:
-                found.frozen.append((block.tensors[0].name, held.position))
-            elif has_no_momentum and name == "momentum_sum" and behaviour:
-                found.idle.append(held.position)
+                found.frozen.append((block.tensors[0].name, position))
+            elif has_no_momentum and name == "momentum_sum":
+                found.idle.append(position)
             else:
-                found.spare.append(held.position)
+                found.spare.append(position)
     if problems:
         text = "; ".join(f"{what}: {listing(names, 4)}" for what, names in problems.items())
-        if behaviour is None and any(survey.unrecognised):
-            text += ". Pass tx=, so that its state can be found by what it does"
         raise OptxError(f"the two optimizers keep different state; {text}")
+    if math.prod(math.factorial(len(names)) for _, names in unknown) > _MOST_TRIES:
+        all_names = listing(name for _, names in unknown for name in names)
+        raise OptxError(f"the Optax state has too many arrays of unknown use: {all_names}")
 
-    orders = itertools.product(*(itertools.permutations(case.trees) for case in undecided))
-    choices = list(itertools.islice(orders, _MOST_TRIES + 1))
-    if len(choices) > _MOST_TRIES:
-        names = [tree for case in undecided for tree in case.trees]
-        raise OptxError(f"the Optax state has too many arrays of unknown use: {listing(names)}")
-    for choice in choices:
-        chosen = [dict(places) for places in found.places]
-        for (case, cases), order in zip(undecided.items(), choice, strict=True):
-            for number, trees in cases:
-                for slot, tree in zip(case.slots, order, strict=True):
-                    chosen[number][slot] = Place(_at(blocks[number], trees[tree]), slot)
-        yield replace(found, places=chosen)
-
-
-def _has_own_shape(slot: Slot) -> bool:
-    return slot.shape is not None
+    candidates = []
+    for orders in itertools.product(*(itertools.permutations(names) for _, names in unknown)):
+        chosen = [placed._replace(places=dict(placed.places)) for placed in found.blocks]
+        for ((slots, _), cases), order in zip(unknown.items(), orders, strict=True):
+            for number, trees in cases.items():
+                for slot, name in zip(slots, order, strict=True):
+                    chosen[number].places[slot] = Place(trees[name], slot)
+        candidates.append(replace(found, blocks=chosen))
+    return candidates
 
 
-def _difference(member: Member, kept: Sequence[str]) -> str:
+def _difference(own: TrainedParameter, kept: Sequence[str]) -> str:
     text = (
-        f"{type(member.algorithm).__name__} keeps {' and '.join(member.slots)} in torch, "
+        f"{type(own.algorithm).__name__} keeps {' and '.join(own.slots)} in torch, "
         f"and JAX keeps {' and '.join(kept) or 'nothing'}"
     )
-    if {"nu_rows", "v_row"} & {*member.slots, *kept}:
+    if {"nu_rows", ROW_MEANS} & {*own.slots, *kept}:
         text += (
             " (optax.adafactor factors a leaf's two longest axes, from min_dim_size_to_factor up; "
             "optx.adafactor factors as torch's does, in any layout)"
@@ -129,74 +117,123 @@ def _difference(member: Member, kept: Sequence[str]) -> str:
     return text
 
 
-def _known_places(
-    block: Block, own: Sequence[Member], left: Sequence[dict[str, Held]], survey: Survey
-) -> tuple[dict[str, Place], dict[str, Slot]]:
-    """The places in known types, which are taken out of `left`, and the slots that have none."""
-    wanted = {name: (slot, member) for member in own for name, slot in member.slots.items()}
-    places, missing = {}, {}
-    if own and _is_like_the_block(block, left, RESIDUE, survey):
-        places[RESIDUE] = Place(_at(block, [arrays.pop(RESIDUE) for arrays in left]), RESIDUE)
-    for name, (slot, member) in wanted.items():
-        other = other_form(member.algorithm, name)
+def _place_known_slots(placed: PlacedBlock, left: _Arrays, state: OptaxState) -> dict[str, Slot]:
+    """Move the arrays of known types from `left` to `placed`. Returns the slots that have none."""
+    block, trained, places = placed
+    wanted = {name: (slot, own) for own in trained.values() for name, slot in own.slots.items()}
+    missing = {}
+    if trained and (residue := _take(block, RESIDUE, left, state)):
+        places[RESIDUE] = Place(residue, RESIDUE)
+    for name, (slot, own) in wanted.items():
+        other = other_form(own.algorithm, name)
         held_as = other if other and name not in left[0] and other not in wanted else name
-        if slot.shape is None and held_as in survey.slots[block.views[0].index]:
-            if not _is_like_the_block(block, left, held_as, survey):
-                leaf = block.views[0].leaf
-                shape = np.shape(survey.leaves[left[0][held_as].position])
-                raise OptxError(
-                    f"the Optax state has {held_as} of shape {shape} for {leaf} {leaf.shape}"
-                )
-            places[name] = Place(_at(block, [arrays.pop(held_as) for arrays in left]), held_as)
-        elif view := slot.shape is not None and _own_view(block, name, slot.shape, left, survey):
+        if slot.shape is None and (arrays := _take(block, held_as, left, state)):
+            places[name] = Place(arrays, held_as)
+        elif slot.shape is not None and (view := _take_own(block, name, slot.shape, left, state)):
             tensors = tuple(replace(tensor, shape=view.shape) for tensor in block.tensors)
             places[name] = Place(Block((view,), tensors), name)
         else:
             missing[name] = slot
-    return places, missing
+    return missing
 
 
-def _is_like_the_block(
-    block: Block, left: Sequence[Mapping[str, Held]], name: str, survey: Survey
-) -> bool:
-    return all(
-        name in arrays and np.shape(survey.leaves[arrays[name].position]) == view.leaf.shape
-        for view, arrays in zip(block.views, left, strict=True)
-    )
-
-
-def _at(block: Block, arrays: Sequence[Held]) -> Block:
-    views = (replace(v, index=held.position) for v, held in zip(block.views, arrays, strict=True))
-    return replace(block, views=tuple(views))
-
-
-def _own_view(
-    block: Block,
-    name: str,
-    shape: tuple[int, ...],
-    left: Sequence[dict[str, Held]],
-    survey: Survey,
-) -> View | None:
-    """A view of the array of a slot that has a shape of its own. It is taken out of `left`."""
-    view = block.views[0]
-    if name in survey.slots[view.index]:  # Ours has the layers first, and then torch's shape.
-        held, whole = left[0][name], (*view.stack_shape, *shape)
-        if np.shape(survey.leaves[held.position]) != whole:
+def _take(block: Block, name: str, left: _Arrays, state: OptaxState) -> Block | None:
+    """Take the arrays of this name out of `left`, if each has its leaf's shape."""
+    pairs = list(zip(block.views, left, strict=True))
+    for view, arrays in pairs:
+        if name not in arrays or np.shape(state.leaves[arrays[name]]) != view.leaf.shape:
             return None
+    return replace(block, views=tuple(replace(v, index=arrays.pop(name)) for v, arrays in pairs))
+
+
+def _take_own(
+    block: Block, name: str, shape: tuple[int, ...], left: _Arrays, state: OptaxState
+) -> View | None:
+    """Take the array of a slot that has a shape of its own out of `left`."""
+    view, arrays = block.views[0], left[0]
+    whole = (*view.stack_shape, *shape)  # Ours has the layers first, and then torch's shape.
+    if name in arrays and np.shape(state.leaves[arrays[name]]) == whole:
         return replace(
             view,
-            index=left[0].pop(name).position,
+            index=arrays.pop(name),
             leaf=replace(view.leaf, shape=whole),
             stack_axes=tuple(range(len(view.stack_axes))),
             merges=axes.unchanged(len(shape)),
         )
     if name not in ("nu_rows", "nu_columns") or len(block.views) > 1:
         return None
-    for key, (position, axis) in left[0].items():
-        if axis is not None and axis not in view.stack_axes:
-            kept = tuple(1 if i == axis else n for i, n in enumerate(view.leaf.shape))
-            factor = replace(view, index=position, leaf=replace(view.leaf, shape=kept))
-            if factor.shape == shape:
-                del left[0][key]
-                return factor
+    # Optax's rows are means over the leaf's longest axis, and its columns over the next.
+    for key, axis in zip(
+        (ROW_MEANS, COLUMN_MEANS), np.argsort(view.leaf.shape)[::-1], strict=False
+    ):
+        kept = tuple(1 if i == axis else n for i, n in enumerate(view.leaf.shape))
+        factor = replace(view, leaf=replace(view.leaf, shape=kept))
+        if key in arrays and axis not in view.stack_axes and factor.shape == shape:
+            return replace(factor, index=arrays.pop(key))
     return None
+
+
+def wholly_written(placement: Placement, count: int) -> set[int]:
+    """The leaves of the state of which `write_moments` keeps no fresh value."""
+    found: set[int] = set()
+    for block, trained, places in placement.blocks:
+        held = [own.moments(count).keys() for own in trained.values()]
+        for slot, place in places.items():
+            if sum(slot in slots for slots in held) == len(block.tensors):
+                found.update(view.index for view in place.block.views)
+    return found
+
+
+def write_moments(placement: Placement, state: OptaxState, count: int) -> None:
+    """Put torch's moments after `count` updates in the state's leaves."""
+    # The largest come first, so that their copies are gone before the state is whole.
+    by_size = sorted(placement.blocks, key=lambda x: -sum(t.size for t in x.block.tensors))
+    for _, trained, places in by_size:
+        moments = {name: own.moments(count) for name, own in trained.items()}
+        for name in moments:
+            if RESIDUE in moments[name] and RESIDUE not in places:
+                raise OptxError(
+                    f"{name} has a Kahan residue that tx would lose: end its chain with "
+                    "optx.kahan(), or leave out kahan=False"
+                )
+        for slot, (block, held_as) in places.items():
+            layers: dict[str, Array] = {
+                name: to_numpy(scaled(x[slot], form_factor(trained[name].algorithm, slot, held_as)))
+                for name, x in moments.items()
+                if slot in x
+            }
+            if len(layers) < len(block.tensors):  # The others keep their fresh values.
+                layers = dict(from_leaves(block, state.leaves)) | layers
+            like = [state.leaves[view.index] for view in block.views]
+            for view, x in zip(
+                block.views, to_leaves(block, layers.__getitem__, like), strict=True
+            ):
+                state.leaves[view.index] = x
+
+
+def read_moments(
+    placement: Placement, state: OptaxState, count: int
+) -> Iterator[tuple[TrainedParameter, Moments]]:
+    """Each parameter's moments in the state, one at a time. What torch would lose is an error."""
+    for name, position in placement.frozen:
+        if to_numpy(state.leaves[position]).any():
+            raise OptxError(
+                f"{name} is trained in JAX and frozen in torch, which would lose its state"
+            )
+    for block, trained, places in placement.blocks:
+        starts = {name: slot.start for own in trained.values() for name, slot in own.slots.items()}
+        stacks = {slot: dict(from_leaves(p.block, state.leaves)) for slot, p in places.items()}
+        for name in (tensor.name for tensor in block.tensors):
+            own, moments = trained.get(name), {}
+            for slot, (_, held_as) in places.items():
+                array, start = stacks[slot][name], starts.get(slot, 0.0)
+                if own and own.adapter.age(count) and slot in (*own.slots, RESIDUE):
+                    factor = form_factor(own.algorithm, held_as, slot)
+                    moments[slot] = scaled(to_tensor(array), factor)
+                elif start != "parameter" and (array != np.asarray(start, array.dtype)).any():
+                    raise OptxError(
+                        f"{name} has {held_as} in JAX, which it does not keep in torch "
+                        "(is it frozen there?), so that state would be lost"
+                    )
+            if own:
+                yield own, moments

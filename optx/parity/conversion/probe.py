@@ -1,11 +1,20 @@
-"""The probe step with which a conversion verifies itself."""
+"""The probe steps, with which a conversion verifies the state and the settings.
 
-import contextlib
+Both sides take two steps on copies, with a constant gradient for each leaf. Their updates and the
+changes of their moments are compared on a few elements of each tensor.
+
+1. From the converted state. The update shows the state and the rate, and the changes show the βs.
+2. From moments of zero, with a gradient below ε. This shows ε and the weight decay, which are too
+   small a part of an ordinary update.
+"""
+
 import copy
 import functools
+import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -13,13 +22,14 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from optx.parity.adapters.optax_state import MOST_MICRO_STEPS, Survey
-from optx.parity.adapters.torch_optimizers import RESIDUE_KEY, GroupAdapter, Moments, State
+from optx.parity.adapters.optax_state import MOST_MICRO_STEPS, OptaxState
+from optx.parity.adapters.torch_optimizers import RESIDUE_KEY, State
 from optx.parity.adapters.torch_precision import AtLeast
 from optx.parity.adapters.torch_setup import is_stock
-from optx.parity.adapters.torch_state import Member
+from optx.parity.adapters.torch_state import TrainedParameter, form_factor
 from optx.parity.adapters.user_code import failure, undisturbed
-from optx.parity.arrays import Array, to_numpy, to_tensor
+from optx.parity.arrays import Array, device_of, from_leaves, to_numpy, to_tensor
+from optx.parity.conversion.placement import PlacedBlock, Placement, read_moments, write_moments
 from optx.parity.identify.replay import traits
 from optx.spec import contract
 from optx.spec.algorithms import Algorithm, reach, running
@@ -29,109 +39,284 @@ from optx_torch import RecipeOptimizer
 from optx_torch.parallel import shards
 
 _SAMPLES = 512
+_TOLERANCE = 3e-3
+"""A wrong conversion is off by 0.26 or more; float32 schedules early in a long warm-up, by 1e-3."""
+_NARROW_MUON = 0.25
+"""Real momenta are not of full rank, so bfloat16 products move Muon's update by up to 0.15."""
+_SAMPLES_PER_OUTLIER = 128
+"""Rounding may flip the sign that Lion or cautious decay takes of an element that is nearly 0."""
+_BLIND_NORM = 1e-2
+"""The gradient's global norm, where the state does not tell how large gradients are."""
+_SMALLEST_GRADIENT = 1e-15
+"""The second moment of a smaller one is subnormal, which XLA flushes to 0 and torch does not."""
+_MOMENTA = ("mu", "momentum", "momentum_sum")
+_UPDATE = "the update"
+
+_Failures = dict[str, dict[str, float]]
+"""By what was compared, the relative error of each tensor on which the two sides disagree."""
+_Samples = dict[tuple[str, str], Array]
+"""By the tensor's name, and the slot or `_UPDATE`."""
+_Steps = dict[tuple[str, str], tuple[Array, Array]]
+"""The same, before a step and after it."""
+
+
+def verified_placement(
+    candidates: Sequence[Placement], state: OptaxState, count: int, *, from_torch: bool
+) -> Placement:
+    """Return the first placement under which both sides take the same probe steps.
+
+    Args:
+        candidates: The ways in which the Optax state's arrays might be torch's slots.
+        state: The Optax state.
+        count: The number of updates made.
+        from_torch: Whether torch holds the run. Its moments are then written into `state`.
+            Otherwise copies of the torch optimizer are given those of `state`.
+    """
+    results = []
+    for placement in candidates:
+        if not (failures := _probe(placement, state, count, from_torch)):
+            return placement
+        results.append(failures)
+    parts = []
+    for what, errors in min(results, key=lambda each: sum(map(len, each.values()))).items():
+        worst = sorted(errors, key=errors.__getitem__, reverse=True)
+        parts.append(f"{what}: {listing((f'{name} ({errors[name]:.2g})' for name in worst), 3)}")
+    raise OptxError(
+        f"nothing was converted: a probe step differs in {'; and in '.join(parts)}. So the Optax "
+        "chain and the torch optimizer do not do the same at this step, or keep their state in "
+        "different ways: optx.parity.check names any difference in their updates"
+    )
+
+
+def _probe(placement: Placement, state: OptaxState, count: int, from_torch: bool) -> _Failures:
+    with _compiling(placement, state) as jax_step:
+        if from_torch:
+            write_moments(placement, state, count)
+            states = (own.state for placed in placement.blocks for own in placed.trained.values())
+        else:
+            states = (own.state_from(x, count) for own, x in read_moments(placement, state, count))
+        ordinary, weights = (
+            _ordinary_gradients(placement, state, count),
+            jax.tree.leaves(state.params),
+        )
+        tiny = list(map(_tiny_gradient, placement.blocks))
+        first: _Steps = {}
+        second: _Steps = {}
+        for (block, trained, _), g, tiny_g in zip(placement.blocks, ordinary, tiny, strict=True):
+            for name, values in from_leaves(block, weights):
+                if own := trained.get(name):
+                    held = next(states)
+                    first |= _torch_step(own, held, values, g, count, from_zero=False)
+                    if own.adapter.age(count):
+                        second |= _torch_step(own, held, values, tiny_g, count, from_zero=True)
+                else:
+                    first[name, _UPDATE] = second[name, _UPDATE] = (_sampled(values),) * 2
+
+    for from_zero, gradients, expected in ((False, ordinary, first), (True, tiny, second)):
+        got, calls = jax_step(gradients, from_zero)
+        failures = _compare(placement, state, got, expected, from_zero)
+        if (
+            failures and calls > 1
+        ):  # A `MultiSteps` may sum its micro-batches, and not average them.
+            got, _ = jax_step([g / calls for g in gradients], from_zero)
+            failures = failures if _compare(placement, state, got, expected, from_zero) else {}
+        if failures:
+            return failures
+    return {}
+
+
+def _ordinary_gradients(placement: Placement, state: OptaxState, count: int) -> list[float]:
+    """For each block, a constant that matters beside the moments, yet is not clipped."""
+    weights, gradients, limit = jax.tree.leaves(state.params), [], math.inf
+    sizes = [sum(tensor.size for tensor in placed.block.tensors) for placed in placement.blocks]
+    for block, trained, places in placement.blocks:
+        slot = next((name for name in (*_MOMENTA, "nu", "nu_rows") if name in places), None)
+        started = [own for own in trained.values() if slot in own.slots and own.adapter.age(count)]
+        size = _BLIND_NORM / math.sqrt(max(sum(sizes), 1))
+        if slot and started:
+            own, (moment, held_as) = started[0], places[slot]
+            size = _root_mean(moment, state.leaves, 2 if slot in _MOMENTA else 1) / 2
+            if held_as == "momentum_sum":
+                size *= 1 - (getattr(own.algorithm, "momentum", None) or 0)
+            if running.decays_by_gradient(own.algorithm):
+                # L2 decay joined the gradients after they were clipped.
+                size -= own.adapter.weight_decay() * _root_mean(block, weights, 2) / 2
+            # Our optimizer may hold a foreign checkpoint's momentum, which it never clipped.
+            if isinstance(own.adapter.optimizer, RecipeOptimizer):
+                limit = min(limit, own.adapter.optimizer.recipe.clip_norm or math.inf)
+        # A stack with a frozen layer gets 0, as that layer would.
+        gradients.append(max(float(size), 0.0) if len(trained) == len(block.tensors) else 0.0)
+    norm = math.hypot(*(g * size**0.5 for g, size in zip(gradients, sizes, strict=True)))
+    return [g * limit / (2 * norm) if 2 * norm > limit else g for g in gradients]
+
+
+def _root_mean(block: Block, leaves: Sequence[Any], power: int) -> float:
+    arrays = [to_numpy(leaves[view.index]).ravel("K") for view in block.views]
+    wide = (x.astype(np.float32, copy=False) for x in arrays)
+    total = sum(float(x @ x if power == 2 else abs(x.sum())) for x in wide)
+    return math.sqrt(total / max(sum(x.size for x in arrays), 1))
+
+
+def _tiny_gradient(placed: PlacedBlock) -> float:
+    """Lion and Muon make a whole step of any gradient but 0, which would hide their decay."""
+    algorithms = (own.algorithm for own in placed.trained.values())
+    epsilons = [getattr(x, "eps", None) for x in algorithms if not _orthogonalizes(x)]
+    numbers = [eps for eps in epsilons if isinstance(eps, float)]
+    if len(numbers) < len(placed.block.tensors):
+        return 0.0
+    return max(min(numbers) / 100, _SMALLEST_GRADIENT)
+
+
+@functools.lru_cache(64)
+def _orthogonalizes(algorithm: Algorithm) -> bool:
+    return traits(algorithm, (2,) * max(2, algorithm.min_ndim)).orthogonalizes
 
 
 @functools.lru_cache(256)
-def sample_positions(size: int) -> Array:
+def _sample_positions(size: int) -> Array:
     """The elements of a logical tensor that are compared."""
     if size <= _SAMPLES:
         return np.arange(size)
     return np.random.default_rng(0).integers(size, size=_SAMPLES)
 
 
-class JaxProbe:
-    """Samples of each logical tensor's update, from a constant gradient for each leaf.
-
-    The `idle` leaves of the state are disturbed.
-    """
-
-    def __init__(
-        self, tx: Any, survey: Survey, params: Any, blocks: Sequence[Block], idle: Collection[int]
-    ) -> None:
-        self._survey, self._params, self._blocks = survey, params, blocks
-        self._located = [_locate(block) for block in blocks]
-        self._places = [[at for at, _ in views] for views in self._located]
-        self._step = _sampled_step(tx, survey, blocks, idle)
-
-    @contextlib.contextmanager
-    def compiling(self, gradients: Sequence[float]) -> Iterator[None]:
-        """Let XLA compile the step while the block runs. The state's leaves need no values yet."""
-        with _in_the_users_chain():
-            lowered = self._step.lower(*self._arguments(self._survey.leaves, np.array(gradients)))
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(lowered.compile)  # It only fills JAX's cache. The call reports any error.
-            yield
-
-    def samples(self, gradients: Sequence[float]) -> Iterator[dict[str, Array]]:
-        """From the survey's leaves as they are now.
-
-        A `MultiSteps` may average its micro-batches or sum them, so for it there is a second
-        answer, in which each of them is a share of the gradient.
-        """
-        samples, calls = self._update(np.array(gradients))
-        yield samples
-        if calls > 1:
-            yield self._update(np.array(gradients) / calls)[0]
-
-    def _arguments(self, leaves: Sequence[Any], sizes: Array) -> tuple[Any, ...]:
-        return leaves, self._params, list(sizes), self._places
-
-    def _update(self, sizes: Array) -> tuple[dict[str, Array], int]:
-        leaves = self._survey.leaves
-        for calls in range(1, MOST_MICRO_STEPS + 1):
-            with _in_the_users_chain():
-                picks, new = self._step(*self._arguments(leaves, sizes))
-            if not any(to_numpy(new[i]) for i in self._survey.micro_steps):
-                return _by_name(self._blocks, self._located, picks), calls
-            leaves = [new.get(i, x) for i, x in enumerate(leaves)]
-        raise OptxError(f"MultiSteps made no update in {MOST_MICRO_STEPS:,} calls")
+def _sampled(x: Any) -> Array:
+    array = to_numpy(x)
+    return np.asarray(array.flat[_sample_positions(array.size)], np.float64)
 
 
-@contextlib.contextmanager
-def _in_the_users_chain() -> Iterator[None]:
+def _torch_step(
+    own: TrainedParameter, state: State, values: Array, g: float, count: int, *, from_zero: bool
+) -> _Steps:
+    """Samples of a parameter and of its moments, before a step of its real optimizer and after."""
+    p, state = _working_copies(own, state, values)
+    for key in (own.adapter.key(*slot) for slot in own.slots.items() if from_zero):
+        if state.get(key) is not None:
+            state[key].zero_()
+
+    def samples(count: int) -> dict[str, Array]:
+        arrays = {_UPDATE: p, **own.adapter.moments(state, tuple(p.shape), count)}
+        return {key: _sampled(x) for key, x in arrays.items() if key != running.RESIDUE}
+
+    before, p.grad = samples(count), torch.full_like(p, g)
+    with _blaming("the torch optimizer"), undisturbed(), AtLeast(p.dtype):
+        own.adapter.step(p, state, count, **own.adapter.group_from(count))
+    after = samples(count + 1)
+    return {(own.name, key): (x, after[key]) for key, x in before.items()}
+
+
+def _working_copies(
+    own: TrainedParameter, state: State, values: Array
+) -> tuple[torch.nn.Parameter, dict[str, Any]]:
+    """A parameter with these values and its state: unsharded, and in at least 32 bits."""
+    like, optimizer = own.p, own.adapter.optimizer
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    if isinstance(optimizer, RecipeOptimizer):
+        state = {key: x for key, x in state.items() if key != RESIDUE_KEY}
+    # A count stays as it is, since its dtype and device matter to the kernel that reads it.
+    arrays = {
+        key: shards.full_tensor(x)
+        for key, x in state.items()
+        if key != "step" and torch.is_tensor(x) and x.is_floating_point()
+    }
+    whole = {key: x for key, x in arrays.items() if x.shape == like.shape}
+    # Where each element goes its own way, the samples alone need to take the step.
+    is_elementwise = is_stock(optimizer) and reach(own.algorithm) == "elements"
+    if is_elementwise and own.shape and all(x.stride() == like.stride() for x in whole.values()):
+        arrays |= {key: torch.from_numpy(_sampled(x)) for key, x in whole.items()}
+        p = torch.from_numpy(_sampled(values)).to(like.device, dtype)
+    elif shards.split_of(like) is None:  # In the parameter's strides, as its state is.
+        p = torch.empty_like(like, dtype=dtype, requires_grad=False).copy_(to_tensor(values))
+    else:
+        p = to_tensor(values).to(like.device, dtype)
+    return torch.nn.Parameter(p), {
+        key: arrays[key].to(p.device, dtype, copy=True) if key in arrays else copy.deepcopy(x)
+        for key, x in state.items()
+    }
+
+
+@contextmanager
+def _blaming(culprit: str) -> Iterator[None]:
     try:
-        with jax.default_matmul_precision("highest"):
-            yield
+        yield
     except OptxError:
         raise
     except Exception as error:
-        raise failure("the Optax chain in JAX", "in the probe step", error) from error
+        raise failure(culprit, "in the probe step", error) from error
 
 
-def _sampled_step(tx: Any, survey: Survey, blocks: Sequence[Block], idle: Collection[int]) -> Any:
-    carried = survey.micro_steps + survey.accumulators
+@contextmanager
+def _compiling(
+    placement: Placement, state: OptaxState
+) -> Iterator[Callable[[Sequence[float], bool], tuple[_Samples, int]]]:
+    """Give the chain's step, which XLA compiles while the block runs.
+
+    The step takes each block's gradient, and whether to start from moments of zero. It returns
+    samples of the updates and the new moments, so that XLA computes no more than those, and the
+    number of calls that the update took.
+    """
+    compared, located = [], {}
+    for number, (block, trained, places) in enumerate(placement.blocks):
+        own_shape = {n for x in trained.values() for n, s in x.slots.items() if s.shape is not None}
+        slots = {slot: place.block for slot, place in places.items() if slot != running.RESIDUE}
+        for key, arrays in ({_UPDATE: block} | slots).items():
+            shape_key = (number, key if key in own_shape else _UPDATE)
+            if shape_key not in located:
+                located[shape_key] = _locate(arrays)
+            compared.append((key, arrays, shape_key))
+    indices = {shape_key: at for shape_key, (at, _) in located.items()}
+    numbers = {v.index: n for n, placed in enumerate(placement.blocks) for v in placed.block.views}
+    moments = {v.index for b in placement.blocks for p in b.places.values() for v in p.block.views}
 
     def wide(x: Any) -> Any:
         return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x
 
-    # Sizes and places are arguments of their own, so that XLA compiles like layers only once.
+    # Gradients and indices are arguments, so that XLA compiles like layers only once.
     @jax.jit
-    def step(leaves: Any, params: Any, sizes: Any, places: Any) -> tuple[Any, Any]:
+    def call(leaves: Any, params: Any, indices: Any, gradients: Any, kept: Any) -> Any:
         params = jax.tree.map(wide, params)
         flat, structure = jax.tree.flatten(params)
-        grads = [jnp.full_like(p, size) for p, size in zip(flat, sizes, strict=True)]
-        leaves = [wide(x) + 1 if i in idle else wide(x) for i, x in enumerate(leaves)]
-        state = jax.tree.unflatten(survey.structure, leaves)
-        result = tx.update(jax.tree.unflatten(structure, grads), state, params)
-        updates, new = map(jax.tree.leaves, result)
+        grads = [jnp.full_like(p, gradients[numbers[i]]) for i, p in enumerate(flat)]
+        leaves = [wide(x) + 1 if i in placement.idle else wide(x) for i, x in enumerate(leaves)]
+        leaves = [x * kept if i in moments else x for i, x in enumerate(leaves)]
+        updates, new = state.update(jax.tree.unflatten(structure, grads), leaves, params)
         picks = [
-            [_pick(updates[view.index], at) for view, at in zip(block.views, ats, strict=True)]
-            for block, ats in zip(blocks, places, strict=True)
+            [
+                _pick((updates if key == _UPDATE else new)[view.index].reshape(view.leaf.shape), at)
+                for view, at in zip(block.views, indices[shape_key], strict=True)
+            ]
+            for key, block, shape_key in compared
         ]
-        return picks, {i: new[i] for i in carried}
+        return picks, {i: new[i] for i in state.micro_steps + state.accumulators}
 
-    return step
+    def step(gradients: Sequence[float], from_zero: bool) -> tuple[_Samples, int]:
+        leaves, kept = state.leaves, 0.0 if from_zero else 1.0
+        for calls in range(1, MOST_MICRO_STEPS + 1):
+            with _blaming("the Optax chain in JAX"), jax.default_matmul_precision("highest"):
+                picks, carried = call(leaves, state.params, indices, gradients, kept)
+            if not any(to_numpy(carried[i]) for i in state.micro_steps):
+                return {
+                    (tensor.name, key): row
+                    for (key, block, shape_key), parts in zip(compared, picks, strict=True)
+                    for tensor, row in zip(
+                        block.tensors, _merged(parts, located[shape_key][1]), strict=True
+                    )
+                }, calls
+            leaves = [carried.get(i, x) for i, x in enumerate(leaves)]
+        raise OptxError(f"MultiSteps made no update in {MOST_MICRO_STEPS:,} calls")
 
-
-def _by_name(blocks: Sequence[Block], located: Any, picks: Any) -> dict[str, Array]:
-    samples: dict[str, Array] = {}
-    for block, views, parts in zip(blocks, located, picks, strict=True):
-        merged = sum(
-            np.where(inside, to_numpy(part).astype(np.float64), 0)
-            for part, (_, inside) in zip(parts, views, strict=True)
+    with _blaming("the Optax chain in JAX"), jax.default_matmul_precision("highest"):
+        lowered = call.lower(
+            state.leaves, state.params, indices, [0.0] * len(placement.blocks), 1.0
         )
-        samples |= {t.name: np.asarray(merged)[layer] for layer, t in enumerate(block.tensors)}
-    return samples
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lowered.compile)  # It only fills JAX's cache. The call reports any error.
+        yield step
+
+
+def _merged(parts: Sequence[jax.Array], owners: Array) -> Array:
+    """Each sample from the leaf that holds it, with a row for each layer."""
+    return np.stack([to_numpy(part) for part in parts], -1)[:, np.arange(len(owners)), owners]
 
 
 @jax.jit
@@ -146,17 +331,17 @@ def _pick(leaf: jax.Array, at: tuple[Any, ...]) -> jax.Array:
     )
 
 
-def _locate(block: Block) -> list[tuple[tuple[Array, ...], Array]]:
-    """For each leaf: the sampled elements' indices in it, and which of the samples it holds."""
-    positions = sample_positions(math.prod(block.shape))
+def _locate(block: Block) -> tuple[list[tuple[Array, ...]], Array]:
+    """The sampled elements' indices in each of a block's leaves, and which leaf holds each."""
+    positions = _sample_positions(math.prod(block.shape))
     logical = list(np.unravel_index(positions, block.shape)) if block.shape else []
-    located, start = [], 0
-    for view in block.views:
-        own, inside = list(logical), np.ones(len(positions), bool)
+    located, owners, start = [], np.zeros(len(positions), int), 0
+    for number, view in enumerate(block.views):
+        own = list(logical)
         if len(block.views) > 1:
             axis = view.output_axis
-            inside = (own[axis] >= start) & (own[axis] < start + view.shape[axis])
-            own[axis] = np.where(inside, own[axis] - start, 0)
+            owners[own[axis] >= start] = number
+            own[axis] = np.clip(own[axis] - start, 0, view.shape[axis] - 1)
             start += view.shape[axis]
         indices: dict[int, Array] = {}
         if view.stack_axes:
@@ -166,160 +351,44 @@ def _locate(block: Block) -> list[tuple[tuple[Array, ...], Array]]:
             if axes := [view.tensor_axes[axis] for axis in group]:
                 parts = np.unravel_index(index[None], [view.leaf.shape[axis] for axis in axes])
                 indices |= dict(zip(axes, parts, strict=True))
-        located.append((tuple(indices[axis].astype(np.int32) for axis in sorted(indices)), inside))
-    return located
+        located.append(tuple(indices[axis].astype(np.int32) for axis in sorted(indices)))
+    return located, owners
 
 
-# A wrong conversion is off by 0.26 or more; float32 schedules early in a long warm-up, by 1e-3.
-_TOLERANCE = 3e-3
-_NARROW_MUON = 0.25
-"""Real momenta are not of full rank, so bfloat16 products move Muon's update by up to 0.15."""
-_SAMPLES_PER_OUTLIER = 128
-"""Rounding may flip the sign that Lion or cautious decay takes of an element that is nearly 0."""
-_BLIND_NORM = 1e-2
-"""The probe gradient's global norm, where the state does not tell how large gradients are."""
+def _compare(
+    placement: Placement, state: OptaxState, got: _Samples, expected: _Steps, from_zero: bool
+) -> _Failures:
+    """Compare JAX's samples after a step with torch's before and after it."""
+    failures: _Failures = {}
+    is_accelerated = device_of(state.params).platform != "cpu"
+    for block, trained, places in placement.blocks:
+        old = {slot: dict(from_leaves(p.block, state.leaves)) for slot, p in places.items()}
+        widths = [state.leaves[p.block.views[0].index].itemsize for p in places.values()]
+        for name, key in itertools.product((t.name for t in block.tensors), (_UPDATE, *places)):
+            if (name, key) not in expected:
+                continue
+            own, change, (before, after) = trained.get(name), got[name, key], expected[name, key]
+            if from_zero and not np.isfinite(after).all():
+                continue  # Not every algorithm is defined where its moments are 0.
+            eps = 2.0**-52 if own and own.p.dtype == torch.float64 else 2.0**-23
+            if own and key != _UPDATE:
+                eps = max(eps, float(jnp.finfo(change.dtype).eps))
+                change = change.astype(np.float64) - (0 if from_zero else _sampled(old[key][name]))
+                change *= form_factor(own.algorithm, places[key].held_as, key)
+            dtypes = own.adapter.dtypes(own.p).values() if own else ()
+            is_narrow = 2 in (*widths, *(dtype.itemsize for dtype in dtypes))
+            tolerance = contract.BFLOAT16 if is_narrow else _TOLERANCE
+            if own and key not in _MOMENTA and _orthogonalizes(own.algorithm):
+                tolerance = _NARROW_MUON if is_accelerated or is_narrow else contract.BFLOAT16
+            if not (error := _error(change, after - before, before, eps, is_narrow)) <= tolerance:
+                what = key if key == _UPDATE else f"the change of {key}"
+                start = " from moments of zero, where ε and the decay show" if from_zero else ""
+                failures.setdefault(what + start, {})[name] = error
+    return failures
 
 
-def probe_gradient(member: Member, moments: Moments, model_size: int) -> float:
-    """A constant that matters beside the moments, yet keeps the norm under any clipping limit."""
-    slot = next(
-        (s for s in ("mu", "momentum", "momentum_sum", "nu", "nu_rows") if s in moments), ""
-    )
-    if not slot:
-        return _BLIND_NORM / math.sqrt(max(model_size, 1))
-    if slot.startswith("nu"):
-        size = math.sqrt(_mean_of_power(moments[slot], 1))
-    else:
-        size = math.sqrt(_mean_of_power(moments[slot], 2))
-    if slot == "momentum_sum":
-        size *= 1 - (getattr(member.algorithm, "momentum", None) or 0)
-    if running.decays_by_gradient(member.algorithm) and not member.p.is_meta:
-        # L2 decay joined the gradients after they were clipped.
-        size -= member.adapter.weight_decay() * math.sqrt(_mean_of_power(member.p, 2))
-    return 0.5 * max(size, 0.0)
-
-
-def _mean_of_power(x: torch.Tensor, power: int) -> float:
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    norm = torch.linalg.vector_norm(shards.full_tensor(x.detach()), power, dtype=dtype)
-    return float(float(norm) ** power / max(x.numel(), 1))
-
-
-def within_our_limit(
-    gradients: Sequence[float], sizes: Sequence[int], trained: Mapping[str, Member]
-) -> list[float]:
-    """Our optimizer may hold a foreign checkpoint's momentum, which its limit never clipped."""
-    optimizers = (member.adapter.optimizer for member in trained.values())
-    limits = (o.recipe.clip_norm for o in optimizers if isinstance(o, RecipeOptimizer))
-    limit = min(filter(None, limits), default=math.inf)
-    norm = math.hypot(*(g * size**0.5 for g, size in zip(gradients, sizes, strict=True)))
-    return [g * limit / (2 * norm) if 2 * norm > limit else g for g in gradients]
-
-
-def sampled(x: Any) -> Array:
-    array = to_numpy(x)
-    return np.asarray(array.flat[sample_positions(array.size)], np.float64)
-
-
-def working_copy(values: torch.Tensor, like: torch.Tensor) -> torch.nn.Parameter:
-    """A whole parameter of at least 32 bits, on the device and in the strides of `like`."""
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    if shards.split_of(like) is None:
-        empty = torch.empty_like(like, dtype=dtype, requires_grad=False)
-    else:
-        empty = torch.empty(like.shape, dtype=dtype, device=like.device)
-    return torch.nn.Parameter(empty.copy_(values))
-
-
-def torch_probe(
-    adapter: GroupAdapter,
-    p: torch.nn.Parameter,
-    g: float,
-    state: State,
-    count: int,
-    **settings: Any,
-) -> Array:
-    """Samples of the update that the real optimizer makes to a copy `p`, which it overwrites."""
-    wide = {
-        key: shards.full_tensor(x).to(p.device, p.dtype, copy=True)
-        if _is_array(key, x)
-        else copy.deepcopy(x)
-        for key, x in state.items()
-        if key != RESIDUE_KEY or not isinstance(adapter.optimizer, RecipeOptimizer)
-    }
-    before, p.grad = sampled(p), torch.full_like(p, g)
-    try:
-        with undisturbed(), AtLeast(p.dtype):
-            adapter.step(p, wide, count, **settings)
-    except OptxError:
-        raise
-    except Exception as error:
-        raise failure("the torch optimizer", "in the probe step", error) from error
-    return sampled(p) - before
-
-
-def _is_array(key: str, x: Any) -> bool:
-    """Not a count, whose dtype and device matter to the kernel that reads it."""
-    return key != "step" and torch.is_tensor(x) and x.is_floating_point()
-
-
-def own_update(member: Member, values: Array, g: float, count: int) -> Array:
-    """Samples of the update that a member's optimizer makes from the state that it holds."""
-    state = member.state
-    is_elementwise = is_stock(member.adapter.optimizer) and reach(member.algorithm) == "elements"
-    if not is_elementwise or not member.shape:
-        p = working_copy(to_tensor(values), member.p)
-        return torch_probe(member.adapter, p, g, state, count)
-    # Each element goes its own way, so the samples alone need to take the step.
-    dtype = torch.promote_types(member.p.dtype, torch.float32)
-    p = torch.nn.Parameter(torch.from_numpy(sampled(values)).to(member.p.device, dtype))
-    state = {
-        key: torch.from_numpy(sampled(x)) if _is_array(key, x) and x.shape == member.shape else x
-        for key, x in state.items()
-    }
-    return torch_probe(member.adapter, p, g, state, count)
-
-
-def update_from(member: Member, moments: Moments, values: Array, g: float, count: int) -> Array:
-    """Samples of the update that a member's optimizer would make once it holds `moments`."""
-    p, settings = working_copy(to_tensor(values), member.p), member.adapter.group_from(count)
-    return torch_probe(
-        member.adapter, p, g, member.state_from(moments, count, p), count, **settings
-    )
-
-
-def _orthogonalizes(algorithm: Algorithm) -> bool:
-    return traits(algorithm, (2,) * max(2, algorithm.min_ndim)).orthogonalizes
-
-
-class ProbeResult:
-    """Collects the tensors on which a probe step disagrees."""
-
-    def __init__(self, *, narrow_state: bool = False, narrow_products: bool = False) -> None:
-        self._narrow_state, self._narrow_products = narrow_state, narrow_products
-        self.failures: dict[str, float] = {}
-
-    def add(
-        self, name: str, member: Member | None, got: Array, expected: Array, values: Array
-    ) -> None:
-        narrow = self._narrow_state or bool(
-            member
-            and any(dtype.itemsize == 2 for dtype in member.adapter.dtypes(member.p).values())
-        )
-        tolerance = contract.BFLOAT16 if narrow else _TOLERANCE
-        if member and _orthogonalizes(member.algorithm):
-            tolerance = _NARROW_MUON if self._narrow_products or narrow else contract.BFLOAT16
-        outliers = got.size // _SAMPLES_PER_OUTLIER or int(narrow and got.size > 2)
-        kept = np.argsort(np.abs(got - expected))[: got.size - outliers]
-        eps = 2.0**-52 if member and member.p.dtype == torch.float64 else 2.0**-23
-        error = contract.update_error(got[kept], expected[kept], values[kept], steps=4, eps=eps)
-        if not error <= tolerance:
-            self.failures[name] = error
-
-    def raise_if_failed(self, advice: str) -> None:
-        if self.failures:
-            worst = sorted(self.failures, key=lambda name: -self.failures[name])
-            raise OptxError(
-                "nothing was converted: after the conversion a probe step differs on "
-                f"{listing((f'{name} ({self.failures[name]:.2g})' for name in worst), 4)}. {advice}"
-            )
+def _error(got: Array, expected: Array, values: Array, eps: float, is_narrow: bool) -> float:
+    """The relative error of a change to `values`, without the worst few samples."""
+    outliers = got.size // _SAMPLES_PER_OUTLIER or int(is_narrow and got.size > 2)
+    kept = np.argsort(np.abs(got - expected))[: got.size - outliers]
+    return contract.update_error(got[kept], expected[kept], values[kept], steps=4, eps=eps)

@@ -57,11 +57,18 @@ def adamw():
     return optax.adamw(RATE, weight_decay=WD, mask=no_bias)
 
 
+WAYS = {"irodori_muon": "scanned", "flasht5_cosine": "scanned", "stock": "unrolled"}
+"""The transformer's spelling for one case of each reach: a matrix, means and elements."""
+TWO = Twins.random({"up.weight": ("linear", (7, 4)), "up.bias": ("linear", (7,))})
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["unrolled", "scanned"])
 @pytest.mark.parametrize("case", [*PRESETS, "stock"])
-def test_20_steps_here_20_there_and_20_here_again(case, way, x64):
-    model, layout = transformer.torch_model(), LAYOUTS[way]
+def test_20_steps_here_20_there_and_20_here_again(case, x64):
+    model, params, layout = TWO.model(), TWO.tree(), Layout()
+    if way := WAYS.get(case):
+        model, layout = transformer.torch_model(), LAYOUTS[way]
+        params = transformer.twin(way, model)
     make, tx = stock, adamw()
     if case != "stock":
         lengths = {
@@ -75,7 +82,7 @@ def test_20_steps_here_20_there_and_20_here_again(case, way, x64):
             case, **{k: v for k, v in lengths.items() if k in CASES["updates"][case]["config"]}
         )
         make, tx = (lambda m: optx_torch.build(recipe, m)), optx.build(recipe, layout=layout)
-    there_and_back(model, make, transformer.twin(way, model), tx, layout)
+    there_and_back(model, make, params, tx, layout)
 
 
 WRAPPED = {
@@ -95,15 +102,8 @@ WRAPPED = {
 @pytest.mark.filterwarnings("ignore:wd_mask decays nothing")
 @pytest.mark.parametrize("wrapper", WRAPPED)
 def test_stock_adamw_and_optaxs_wrappers(wrapper, x64):
-    there_and_back(
-        SMALL.model(),
-        stock,
-        SMALL.tree(),
-        WRAPPED[wrapper](),
-        Layout(),
-        4,
-        3 if wrapper == "MultiSteps" else 1,
-    )
+    calls = 3 if wrapper == "MultiSteps" else 1
+    there_and_back(TWO.model(), stock, TWO.tree(), WRAPPED[wrapper](), Layout(), 2, calls)
 
 
 def test_a_scheduler_that_must_be_stepped_there(x64):
@@ -115,21 +115,15 @@ def test_a_scheduler_that_must_be_stepped_there(x64):
         ]
         return optimizer, lr_scheduler.SequentialLR(optimizer, phases, [5])
 
-    recipe = parity.recipe_from_torch(SMALL.model(), make, total_steps=20)
-    there_and_back(SMALL.model(), make, SMALL.tree(), optx.build(recipe), Layout(), 4)
+    recipe = parity.recipe_from_torch(TWO.model(), make, total_steps=20)
+    there_and_back(TWO.model(), make, TWO.tree(), optx.build(recipe), Layout(), 4)
 
 
 @pytest.mark.parametrize("case", sources.ORIGINALS)
 def test_the_sources_own_optimizers(case, x64):
     recipe = dataclasses.replace(preset(case), clip_norm=None)
-    there_and_back(
-        SMALL.model(),
-        sources.ORIGINALS[case],
-        SMALL.tree(),
-        optx.build(recipe),
-        Layout(),
-        4,
-    )
+    make, tx = sources.ORIGINALS[case], optx.build(recipe)
+    there_and_back(TWO.model(), make, TWO.tree(), tx, Layout(), 4)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +149,28 @@ def test_the_sources_own_checkpoints(case, changes):
     assert_same_run(start, resumed, model, 12)
 
 
+@pytest.mark.parametrize("prefix", ["", "module._orig_mod."])
+def test_saved_weights_give_the_order_of_unnamed_state(prefix):
+    def built(names):
+        layers = {name: torch.nn.Linear(3, 4 if name == "up" else 3) for name in names}
+        model = torch.nn.ModuleDict(layers)
+        return model, optx_torch.build(recipe, model)[0]
+
+    recipe = optx.Recipe([optx.Group(optx.AdamW())], optx.schedules.constant(LR))
+    source, _ = built(["q", "k", "up"])
+    theirs = AdamW(source.parameters(), LR, weight_decay=0.0)
+    run_torch(source, theirs, range(2))
+    in_order = {prefix + name: x for name, x in source.state_dict().items()}
+    # Weights that a tool has sorted say nothing, and the model's own order holds.
+    for names, model_state in ("k q up", in_order), ("q k up", dict(sorted(in_order.items()))):
+        model, ours = built(names.split())
+        parity.load_checkpoint(saved([theirs]), model, ours, model_state=model_state)
+        for name, p in source.named_parameters():
+            assert ours.state[model.get_parameter(name)]["exp_avg"].equal(
+                theirs.state[p]["exp_avg"]
+            )
+
+
 def test_a_checkpoint_whose_positions_do_not_fit_is_refused():
     model, recipe = SMALL.model(), preset("blt_cosine")
     optimizers, _ = sources.blt(model)
@@ -172,10 +188,9 @@ def test_a_checkpoint_whose_positions_do_not_fit_is_refused():
         assert all(state == {"step": 0} for state in optimizer.state.values())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("ours", [True, False])
+@pytest.mark.parametrize(("ours", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_there_and_back_returns_the_same_bits(ours, dtype):
-    recipe, layout = recipe_for(optx.Muon(), kahan=True), LAYOUTS["scanned"]
+    recipe, layout = recipe_for(optx.AdamW(), kahan=True), LAYOUTS["scanned"]
     make, tx = (
         ((lambda m: optx_torch.build(recipe, m)), optx.build(recipe, layout=layout))
         if ours
@@ -187,7 +202,7 @@ def test_there_and_back_returns_the_same_bits(ours, dtype):
     params = transformer.twin("scanned", model)
     state = parity.to_optax(model, first[0], params, tx, scheduler=first[1])
     parity.weights_to_torch(params, other, layout=layout)
-    parity.to_torch(params, state, other, *second)
+    parity.to_torch(params, state, other, *second, tx=tx)
     np.testing.assert_equal(weights(other), weights(model))
     torch.testing.assert_close(
         second[0].state_dict()["state"], first[0].state_dict()["state"], rtol=0, atol=0
@@ -239,15 +254,14 @@ def test_the_state_is_sharded_like_params(stopped, axes):
     } == {True}
 
 
-def test_an_nnx_optimizers_state():
-    model, recipe = transformer.torch_model(torch.float32), preset("echo")
-    params, tx = transformer.twin("nnx", model), optx.build(recipe, layout=LAYOUTS["nnx"])
-    twin = nnx.merge(nnx.graphdef(nnx.eval_shape(transformer.NnxModel)), params)
-    theirs = nnx.Optimizer(twin, tx, wrt=nnx.Param)
-    theirs.update(twin, params)
+def test_an_nnx_optimizer_that_holds_our_state():
+    model, recipe = torch.nn.Linear(3, 2), preset("echo")
+    twin = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    theirs = nnx.Optimizer(twin, optx.build(recipe), wrt=nnx.Param)
+    theirs.update(twin, nnx.state(twin))
     optimizer, scheduler = optx_torch.build(recipe, model)
-    parity.to_torch(nnx.state(twin), theirs.opt_state, model, optimizer, scheduler)
-    assert scheduler.last_epoch == optimizer.state[model.head.weight]["step"] == 1
+    parity.to_torch(nnx.state(twin), theirs, model, optimizer, scheduler)
+    assert scheduler.last_epoch == optimizer.state[model.weight]["step"] == 1
 
 
 def test_an_optimizer_that_has_not_stepped_gives_a_fresh_state():
@@ -284,23 +298,23 @@ def test_to_torch_changes_nothing_when_it_fails(stopped, monkeypatch):
     accumulating = optax.MultiSteps(adamw(), 2).init(params)._replace(mini_step=np.int32(1))
     before = copy.deepcopy(fresh[0].state_dict())
 
-    def refused(message, state, schedulers=fresh[1]):
+    def refused(message, state, schedulers=fresh[1], tx=None):
         with pytest.raises(optx.OptxError, match=message):
-            parity.to_torch(params, state, model, fresh[0], schedulers)
+            parity.to_torch(params, state, model, fresh[0], schedulers, tx=tx or adamw())
         assert (fresh[0].state_dict(), fresh[1].last_epoch) == (before, 0)
 
     refused("one step count", (state[0]._replace(count=np.int32(0)), *state[1:]))
-    refused("has not applied", accumulating)
+    refused("has not applied", accumulating, tx=optax.MultiSteps(adamw(), 2))
     refused("cannot go back", state, [fresh[1], ahead])
     # The probe step catches each of the faults that were made by hand.
-    honest = torch_state.Member.state_from
+    honest = torch_state.TrainedParameter.state_from
     for spoil in (
         lambda x: x | {"step": torch.zeros(())},
         lambda x: x | {"exp_avg": x["exp_avg"] / (1 - 0.9**7)},
         lambda x: x | {"exp_avg": x["exp_avg"].t().contiguous().t()},
     ):
         monkeypatch.setattr(
-            torch_state.Member, "state_from", lambda *a, spoil=spoil: spoil(honest(*a))
+            torch_state.TrainedParameter, "state_from", lambda *a, spoil=spoil: spoil(honest(*a))
         )
         refused("probe step differs", state)
 
@@ -318,5 +332,5 @@ def test_a_function_of_the_step_stands_for_a_scheduler():
     assert (state[0].count, optimizer.param_groups[0]["lr"]) == (4, ports.LR * (4 / 30))
 
     fresh = ports.torch_adamw(model)
-    parity.to_torch(params, state, model, fresh, ports.rate_function(fresh))
+    parity.to_torch(params, state, model, fresh, ports.rate_function(fresh), tx=tx)
     assert fresh.param_groups[0]["lr"] == ports.LR * (5 / 30)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import types
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ import pytest
 import torch
 import transformers
 from flax import nnx
+from flax.training import train_state
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 import optx
@@ -35,6 +37,9 @@ TINY = Twins.random(
         "c.weight": ("conv", (5, 6, 3, 2)),
     }
 )
+ONE = Twins.random({"a.weight": ("linear", (7, 4))})
+"""Enough where the layout is not the point. Each tensor adds to the time that XLA compiles."""
+KERNEL = Twins.random({"c.weight": ("conv", (5, 6, 3, 2))})
 
 
 def stock(cls, **settings):
@@ -61,11 +66,11 @@ def with_l2(tx):
     return optax.chain(optax.add_decayed_weights(WD), tx)
 
 
-def stopped(make, steps=3, dtype="float32"):
-    model = TINY.model(dtype)
+def stopped(make, steps=3, dtype="float32", twins=TINY):
+    model = twins.model(dtype)
     optimizer, scheduler = make(model)
     run_torch(model, (optimizer, scheduler), range(steps))
-    return model, optimizer, scheduler, TINY.tree(dtype, weights(model))
+    return model, optimizer, scheduler, twins.tree(dtype, weights(model))
 
 
 NESTEROV = stock(SGD, momentum=0.9, nesterov=True, weight_decay=WD)
@@ -101,7 +106,8 @@ PAIRS = {
 @pytest.mark.parametrize("name", PAIRS)
 def test_a_run_goes_there_and_back_between_stock_forms(name, x64):
     make, tx = PAIRS[name]
-    there_and_back(TINY.model(), make, TINY.tree(), tx, TINY.layout, 3)
+    twins = TINY if "ours" in name else ONE
+    there_and_back(twins.model(), make, twins.tree(), tx, twins.layout, 3)
 
 
 def jax_run(tx, steps=3):
@@ -163,11 +169,11 @@ def test_the_state_is_the_one_that_the_other_side_would_have_reached(name, x64):
 @pytest.mark.parametrize("name", REGISTERED)
 def test_every_registered_algorithm_crosses_with_its_bits(name):
     recipe = recipe_for(REGISTERED[name])
-    model, optimizer, scheduler, params = stopped(lambda m: optx_torch.build(recipe, m))
-    tx = optx.build(recipe, layout=TINY.layout)
-    state = parity.to_optax(model, optimizer, params, tx, scheduler=scheduler, layout=TINY.layout)
+    model, optimizer, scheduler, params = stopped(partial(optx_torch.build, recipe), twins=KERNEL)
+    tx = optx.build(recipe, layout=KERNEL.layout)
+    state = parity.to_optax(model, optimizer, params, tx, scheduler=scheduler, layout=KERNEL.layout)
     other = optx_torch.build(recipe, model)
-    parity.to_torch(params, state, model, *other, layout=TINY.layout)
+    parity.to_torch(params, state, model, *other, layout=KERNEL.layout, tx=tx)
     torch.testing.assert_close(
         other[0].state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0
     )
@@ -252,7 +258,7 @@ def test_a_stock_checkpoint_resumes_in_ours(make, algorithm):
 
 
 def test_a_count_that_one_side_lacks_must_be_given():
-    model, optimizer, _, params = stopped(NESTEROV)
+    model, optimizer, _, params = stopped(NESTEROV, twins=ONE)
     tx = with_l2(optax.sgd(RATE, 0.9, nesterov=True))
     with pytest.raises(optx.OptxError, match="pass step="):
         parity.to_optax(model, optimizer, params, tx)
@@ -262,8 +268,8 @@ def test_a_count_that_one_side_lacks_must_be_given():
     state = parity.to_optax(model, optimizer, params, constant)
     other, scheduler = NESTEROV(model)
     with pytest.raises(optx.OptxError, match="pass step="):
-        parity.to_torch(params, state, model, other, scheduler)
-    parity.to_torch(params, state, model, other, scheduler, step=3)
+        parity.to_torch(params, state, model, other, scheduler, tx=constant)
+    parity.to_torch(params, state, model, other, scheduler, tx=constant, step=3)
     torch.testing.assert_close(other.state_dict()["state"], optimizer.state_dict()["state"])
     assert scheduler.last_epoch == 3
 
@@ -294,7 +300,7 @@ def test_containers_of_optimizers_and_of_schedulers(x64):
 
 
 def test_momentum_that_torch_lacks_is_refused_unless_it_is_zero():
-    model, optimizer, scheduler, params = stopped(stock(SGD))
+    model, optimizer, scheduler, params = stopped(stock(SGD), twins=ONE)
     parity.to_optax(model, optimizer, params, optax.sgd(RATE, 0.0), scheduler=scheduler)
     with pytest.raises(optx.OptxError, match="probe step differs"):
         parity.to_optax(model, optimizer, params, optax.sgd(RATE, 0.9), scheduler=scheduler)
@@ -302,9 +308,8 @@ def test_momentum_that_torch_lacks_is_refused_unless_it_is_zero():
 
 def test_a_trace_of_steps_is_not_taken_for_one_of_gradients(x64):
     tx = optax.chain(optax.scale_by_learning_rate(RATE), optax.trace(0.9))
-    for options, message in (({}, "Pass tx="), ({"tx": tx}, "probe step differs")):
-        with pytest.raises(optx.OptxError, match=message):
-            back_in_torch(stock(SGD, momentum=0.9), *jax_run(tx), **options)
+    with pytest.raises(optx.OptxError, match="probe step differs"):
+        back_in_torch(stock(SGD, momentum=0.9), *jax_run(tx), tx=tx)
 
 
 def test_factors_that_do_not_correspond_are_refused():
@@ -314,7 +319,7 @@ def test_factors_that_do_not_correspond_are_refused():
 
 
 def test_what_a_strangers_state_holds_is_judged_by_its_use():
-    model, optimizer, _, params = stopped(stock(Adam))
+    model, optimizer, _, params = stopped(stock(Adam), twins=ONE)
 
     def convert(*arguments):
         tx = optax.chain(home_made.watching(*arguments), optax.adam(RATE))
@@ -340,29 +345,111 @@ def test_what_a_torch_wrapper_keeps_for_itself_is_named():
         parity.to_optax(model, wrapper, params, optax.adam(RATE))
 
 
-def test_a_copy_of_optaxs_state_type_is_read_with_a_warning(x64):
+def test_a_copy_of_optaxs_state_type_is_read_by_what_it_does(x64):
     class ScaleByAdamState(NamedTuple):
         count: Any
-        mu: Any
         nu: Any
+        mu: Any
 
-    params, state = jax_run(optax.adam(RATE))
-    with pytest.warns(UserWarning, match="ScaleByAdamState. Pass tx="):
-        model, optimizer, _ = back_in_torch(stock(Adam), params, ScaleByAdamState(*state[0]))
+    def update(grads, state, params):
+        updates, new = inner.update(grads, optax.ScaleByAdamState(*state))
+        return updates, ScaleByAdamState(*new)
+
+    inner = optax.scale_by_adam()
+    copied = optax.GradientTransformation(lambda p: ScaleByAdamState(*inner.init(p)), update)
+    tx = optax.chain(copied, optax.scale_by_learning_rate(RATE))
+    params, state = jax_run(tx)
+    model, optimizer, _ = back_in_torch(stock(Adam), params, state, tx=tx)
     np.testing.assert_array_equal(
-        optimizer.state[model.a.bias]["exp_avg"], state[0].mu["a"]["bias"]
+        optimizer.state[model.a.bias]["exp_avg"], state[0].nu["a"]["bias"]
     )
 
 
-def test_with_tx_other_settings_are_refused_and_nothing_changes(x64):
-    tx = optax.adam(RATE, b1=0.5)
-    params, state = jax_run(tx)
-    model = Twins(TINY.kinds, TINY.from_tree(params)).model()
-    optimizer, scheduler = stock(Adam)(model)
-    before = copy.deepcopy(optimizer.state_dict())
+LATE = 100_000
+ADAMW = {"b1": 0.9, "b2": 0.999, "eps": 1e-8, "weight_decay": 0.01}
+
+
+def late_in_a_run(tx, dtype="float32"):
+    """Small weights and a state without bias correction: an update shows little of the settings."""
+    params = jax.tree.map(lambda x: x / 50, ONE.tree(dtype))
+    state = tx.init(params)
+    for grads in ONE.gradients(2):
+        _, state = tx.update(ONE.tree(dtype, grads), state, params)
+    state = jax.tree.map(lambda x: x + LATE if x.dtype == "int32" else x, state)
+    return params, state, Twins(ONE.kinds, ONE.from_tree(params)).model(dtype)
+
+
+def torch_adamw(model, b1, b2, lr=LR, **settings):
+    return AdamW(model.parameters(), lr, (b1, b2), **settings)
+
+
+def torch_lion(model, b1, b2, lr=LR, **settings):
+    return optimi.Lion(model.parameters(), lr, (b1, b2), kahan_sum=False, **settings)
+
+
+LION = {"b1": 0.9, "b2": 0.99, "weight_decay": 0.01}
+OTHER_ADAMW = [{"b1": 0.91}, {"b2": 0.998}, {"eps": 1e-7}, {"lr": 2 * LR}, {"weight_decay": 0.02}]
+
+
+@pytest.mark.parametrize(
+    ("factory", "make", "settings", "changes", "dtype"),
+    [
+        (optax.adamw, torch_adamw, ADAMW, OTHER_ADAMW, "float32"),
+        (optax.adamw, torch_adamw, ADAMW, OTHER_ADAMW[1:], "bfloat16"),
+        (optax.adamw, torch_adamw, ADAMW | {"lr": 0.0}, [{"b2": 0.998}], "float32"),
+        (optax.lion, torch_lion, LION, [{"b2": 0.98}, {"weight_decay": 0.02}], "bfloat16"),
+    ],
+    ids=["AdamW", "AdamW in 16 bits", "at a rate of 0", "Lion"],
+)
+def test_other_settings_are_refused_in_both_directions(factory, make, settings, changes, dtype):
+    tx = factory(settings.get("lr", LR), **{k: x for k, x in settings.items() if k != "lr"})
+    params, state, model = late_in_a_run(tx, dtype)
+    right = make(model, **settings)
+    parity.to_torch(params, state, model, right, tx=tx)
+    parity.to_optax(model, right, params, tx, step=LATE + 2)
+    for change in changes:
+        wrong = make(model, **settings | change)
+        before = copy.deepcopy(wrong.state_dict())
+        with pytest.raises(optx.OptxError, match="do not do the same"):
+            parity.to_torch(params, state, model, wrong, tx=tx)
+        assert wrong.state_dict() == before
+    wrong.state.update(right.state)
     with pytest.raises(optx.OptxError, match="do not do the same"):
-        parity.to_torch(params, state, model, optimizer, scheduler, tx=tx)
-    assert (optimizer.state_dict(), scheduler.last_epoch) == (before, 0)
+        parity.to_optax(model, wrong, params, tx, step=LATE + 2)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.adam(LR),
+        optx.adamw(LR, weight_decay=WD),
+        optax.inject_hyperparams(optax.sgd)(LR, 0.9),
+        optax.inject_hyperparams(optax.adamw, "mask")(LR, mask=optx.wd_mask),
+        optax.chain(optax.inject_hyperparams(optax.adam)(LR), optax.scale_by_schedule(RATE)),
+    ],
+    ids=["Optax's", "ours", "Nesterov or not", "a mask", "another link"],
+)
+def test_a_state_that_does_not_show_its_settings_needs_tx(tx):
+    model, params = ONE.model("float32"), ONE.tree("float32")
+    with pytest.raises(optx.OptxError, match="cannot be verified: pass as tx="):
+        parity.to_torch(params, tx.init(params), model, Adam(model.parameters(), LR))
+
+
+@pytest.mark.parametrize("way", ["injected", "scheduled", "TrainState"])
+def test_a_state_that_shows_its_settings_is_verified_without_tx(way):
+    class OwnTrainState(train_state.TrainState):
+        pass
+
+    factory = optax.adamw if way == "TrainState" else optax.inject_hyperparams(optax.adamw)
+    rate = optax.constant_schedule(LR) if way == "scheduled" else LR
+    tx = optax.chain(optax.clip_by_global_norm(1.0), factory(rate, **ADAMW))
+    params, state, model = late_in_a_run(tx)
+    if way == "TrainState":
+        state = OwnTrainState(LATE + 2, None, params, tx, state)
+    with pytest.raises(optx.OptxError, match="the change of nu"):
+        parity.to_torch(params, state, model, torch_adamw(model, **ADAMW | {"b2": 0.998}))
+    parity.to_torch(params, state, model, right := torch_adamw(model, **ADAMW))
+    assert right.state[model.a.weight]["step"] == LATE + 2
 
 
 @pytest.mark.parametrize(("count", "rate"), [(2, LR), (3, LR / 10)])
@@ -375,7 +462,8 @@ def test_a_function_that_acts_at_one_step_acts_once(count, rate, x64):
 
         return optimizer, drop
 
-    _, optimizer, _ = back_in_torch(make, *jax_run(optax.adam(LR), count))
+    tx = optax.adam(optax.piecewise_constant_schedule(LR, {2: 0.1}))
+    _, optimizer, _ = back_in_torch(make, *jax_run(tx, count), tx=tx)
     assert optimizer.param_groups[0]["lr"] == rate
 
 
@@ -386,7 +474,7 @@ def test_a_channels_last_model(make):
         options = {"fused": True} if make is AdamW else {"triton": False}
         return stock(make, weight_decay=WD, **options)(model)
 
-    model, optimizer, scheduler, params = stopped(channels_last)
+    model, optimizer, scheduler, params = stopped(channels_last, twins=KERNEL)
     tx = our_tx(optx.AdamW() if make is AdamW else optx.StableAdamW())
     state = parity.to_optax(model, optimizer, params, tx, scheduler=scheduler, layout=TINY.layout)
     moment = optimizer.state[model.c.weight]["exp_avg"].permute(2, 3, 1, 0)
@@ -398,13 +486,13 @@ def test_a_channels_last_model(make):
     parity.to_torch(params, state, other, *steppers, layout=TINY.layout, tx=tx)
     run_torch(model, (optimizer, scheduler), range(3, 5))
     run_torch(other, steppers, range(3, 5))
-    TINY.assert_close(weights(other), weights(model), 5, "float32")
+    KERNEL.assert_close(weights(other), weights(model), 5, "float32")
 
 
 def test_nothing_is_made_on_the_hosts_default_devices():
     """Another CPU device stands for JAX's accelerator, and `meta` for torch's."""
-    model, optimizer, scheduler, params = stopped(HF)
-    cpu, tx, other = jax.devices("cpu")[3], our_tx(HF_FORM), HF(model)
+    model, optimizer, scheduler, params = stopped(HF, twins=ONE)
+    cpu, tx, other = jax.devices("cpu")[3], optx.build(recipe_of(HF_FORM)), HF(model)
     params = jax.device_put(params, cpu)
     with torch.device("meta"):
         state = parity.to_optax(model, optimizer, params, tx, scheduler=scheduler)
@@ -426,6 +514,8 @@ def test_an_nnx_optimizer_takes_the_state_and_gives_it_back():
     params = parity.weights_to_flax(model, nnx.state(twin, nnx.Param))
     nnx.update(twin, params)
     nnx.update(theirs.opt_state, nnx.state(parity.to_optax(model, optimizer, params, tx)))
+    with pytest.raises(optx.OptxError, match="the change of nu"):
+        parity.to_torch(params, theirs, model, *stock(Adam, betas=(0.9, 0.99))(model))
     whole = nnx.state(theirs)
     for state, options in (
         (theirs, {}),
