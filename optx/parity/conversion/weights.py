@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import optax
 import torch
+from torch.optim.swa_utils import AveragedModel
 
 from optx.parity.arrays import from_leaves, has_values, to_leaves, to_numpy, to_tensor
 from optx.parity.pairing.matching import Pairing, pair_sides
@@ -82,6 +83,7 @@ def weights_to_torch(params: Any, model: torch.nn.Module, *, layout: Layout | No
         )
     ours, twin, pairing = _pair(model, params, layout)
     require_values((twin.arrays[v.index] for b in pairing.blocks for v in b.views), "params")
+    needs_count = isinstance(model, AveragedModel) and _lacks_its_count(model, pairing)
     # Before the first copy, so that a warning that is turned into an error changes nothing.
     _warn_of_the_rest(ours, twin, pairing, to_flax=False)
     with torch.no_grad():
@@ -89,6 +91,28 @@ def weights_to_torch(params: Any, model: torch.nn.Module, *, layout: Layout | No
             for name, array in from_leaves(block, twin.arrays):
                 p = ours.values[name]
                 p.copy_(shards.copy_like(to_tensor(array), p))
+    if needs_count:
+        ours.values["n_averaged"].fill_(1)  # At 0, the next update would overwrite the average.
+
+
+def _lacks_its_count(model: AveragedModel, pairing: Pairing) -> bool:
+    """Whether nothing gives a new average its count. That is an error if its updates need it."""
+    if model.n_averaged or any(b.tensors[0].name == "n_averaged" for b in pairing.blocks):
+        return False
+
+    def updated(count: int) -> float:
+        average, new, n = torch.zeros(1), torch.ones(1), torch.tensor(count)
+        if model.multi_avg_fn:
+            model.multi_avg_fn([average], [new], n)
+            return float(average)
+        return float(model.avg_fn(average, new, n)) if model.avg_fn else 1 / (count + 1)
+
+    if updated(1) != updated(1000):
+        raise OptxError(
+            "this AveragedModel weighs each update by n_averaged, which params does not hold: call "
+            "model.n_averaged.fill_(n) first, or pass model.module if the average need not go on"
+        )
+    return True
 
 
 def _is_ema_state(node: Any) -> bool:
@@ -116,6 +140,7 @@ def _warn_of_the_rest(
     names = {tensor.name for block in pairing.blocks for tensor in block.tensors}
     indices = {view.index for block in pairing.blocks for view in block.views}
     in_torch = [n for n in model.tensors if n not in names and n not in model.dispensable]
+    in_torch = [name for name in in_torch if to_flax or name != "n_averaged"]
     in_flax = [label for i, label in enumerate(twin.labels) if i not in indices] + twin.streams
     sides = [("torch", in_torch), ("Flax", in_flax)]
     (source, behind), (target, stale) = sides if to_flax else sides[::-1]
@@ -130,8 +155,6 @@ def _warn_of_the_rest(
         sentences.append(
             "To carry BatchNorm's statistics, pass all the variables, not only params."
         )
-    if "n_averaged" in in_torch and not to_flax:
-        sentences.append("Set n_averaged: while it is 0, update_parameters overwrites the average.")
     if sentences:
         # Past the public function and its check of keywords.
         warnings.warn(" ".join(sentences), LeftBehindWarning, stacklevel=4)

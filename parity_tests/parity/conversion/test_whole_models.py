@@ -12,7 +12,7 @@ import pytest
 import torch
 from flax import nnx
 from torch import nn
-from torch.optim.swa_utils import AveragedModel
+from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_avg_fn
 
 import optx
 from optx import Layout, parity
@@ -147,18 +147,34 @@ def test_an_equinox_module_keeps_its_functions():
     np.testing.assert_allclose(jax.vmap(twin)(X), outputs(model), rtol=1e-5)
 
 
-def test_an_averaged_copy_crosses_under_the_models_own_layout():
+@pytest.mark.parametrize(
+    "rule",
+    [{}, {"avg_fn": get_ema_avg_fn(0.9)}, {"multi_avg_fn": get_ema_multi_avg_fn(0.9)}],
+    ids=["equal weights", "avg_fn", "multi_avg_fn"],
+)
+def test_an_average_crosses_under_the_models_own_layout_and_goes_on(rule):
     model, shapes = normed(), linen_shapes()
     layout = parity.match(model, shapes)
-    averaged, other = AveragedModel(model, use_buffers=True), AveragedModel(normed(2))
+    averaged, other = (AveragedModel(normed(seed), use_buffers=True, **rule) for seed in (0, 2))
     for seed in (0, 1):
         averaged.update_parameters(normed(seed))
     with pytest.warns(UserWarning, match=r"stay behind in torch: n_averaged\.$"):
         variables = parity.weights_to_flax(averaged, shapes, layout=layout)
     np.testing.assert_allclose(Linen().apply(variables, X), outputs(averaged.eval()), rtol=1e-5)
-    with pytest.warns(UserWarning, match="update_parameters overwrites the average"):
-        parity.weights_to_torch(variables, other, layout=layout)
+    if not rule:
+        with pytest.raises(optx.OptxError, match=r"n_averaged.fill_\(n\) first"):
+            parity.weights_to_torch(variables, other, layout=layout)
+        torch.testing.assert_close(other.module.state_dict(), normed(2).state_dict())
+        other.n_averaged.fill_(2)
+    parity.weights_to_torch(variables, other, layout=layout)
+    for each in (averaged, other):
+        each.update_parameters(normed(3))
     torch.testing.assert_close(outputs(other.eval()), outputs(averaged), rtol=0, atol=0)
+
+
+def test_the_state_of_optaxs_average_is_refused():
+    model = normed()
+    variables = parity.weights_to_flax(model, linen_shapes())
     with pytest.raises(optx.OptxError, match="starts from zero"):
         parity.weights_to_torch(optax.ema(0.9).init(variables), model)
 
