@@ -17,6 +17,21 @@ CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "ch
 """The primitives that only call their first inner jaxpr."""
 PLACEMENTS = ("sharding_constraint", "device_put", "reshard", "propagation_barrier")
 """The primitives that say where a value lives, and do not change it."""
+PRODUCTS = ("dot_general", "conv_general_dilated")
+REARRANGEMENTS = {
+    "reshape",
+    "transpose",
+    "squeeze",
+    "broadcast_in_dim",
+    "convert_element_type",
+    "copy",
+    "pad",
+    "slice",
+    "dynamic_slice",
+    "split",
+    "gather",
+}
+"""The primitives that only select or move the elements of their first input."""
 
 
 def is_jaxpr(value: Any) -> bool:
@@ -57,11 +72,6 @@ def cpu_branch(params: Params) -> Any:
     """The CPU's branch of `lax.platform_dependent`, or None for any other equation."""
     branches = zip(params.get("branches_platforms") or (), inner_jaxprs(params), strict=False)
     return next((body for names, body in branches if not names or "cpu" in names), None)
-
-
-def scan_order(params: Params) -> range:
-    """The indices that a `scan` visits."""
-    return range(params["length"])[:: -1 if params["reverse"] else 1]
 
 
 def conversion_params(dtype: Any) -> dict[str, Any]:

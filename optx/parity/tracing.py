@@ -6,7 +6,7 @@ noise hides faults.
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -36,6 +36,11 @@ class Node(NamedTuple):
     @property
     def name(self) -> str:
         return str(self.primitive.name)
+
+    def apply(self, inputs: Iterable[Any]) -> Sequence[Any]:
+        """The values of the outputs, from those of the inputs."""
+        result = self.primitive.bind(*inputs, **self.params)
+        return result if self.primitive.multiple_results else [result]
 
 
 class ValueType(NamedTuple):
@@ -68,8 +73,7 @@ class Graph:
         known |= {slot[number]: x for number, x in zip(self.inputs, arguments, strict=True)}
         for node in self.nodes:
             if any(slot[number] not in known for number in node.outputs):
-                result = node.primitive.bind(*(known[slot[i]] for i in node.inputs), **node.params)
-                results = result if node.primitive.multiple_results else [result]
+                results = node.apply(known[slot[i]] for i in node.inputs)
                 known.update(zip((slot[i] for i in node.outputs), results, strict=True))
         return [known[slot[number]] for number in self.outputs]
 

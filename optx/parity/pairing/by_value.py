@@ -1,20 +1,63 @@
-"""Pair leaves with torch tensors by their values, where the weights were copied across."""
+"""Candidates from the user's layout, and from equal values where the weights were copied across."""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from optx.parity.arrays import Array
-from optx.parity.pairing.readings import Reading, layer_shape, merged, orientations, stackings
+from optx.parity.arrays import Array, from_leaves, to_numpy
+from optx.parity.pairing.candidates import (
+    Candidate,
+    Placement,
+    Table,
+    at,
+    element_order,
+    fits,
+    layer_of,
+    placements_of,
+    stackings,
+)
+from optx.parity.pairing.models import Models
+from optx.spec.errors import OptxError
 from optx.spec.layout.blocks import Leaf, View
-from optx.spec.tensors import Tensor
 
 _MOST_PARTS = 64
 _TILE = 256
+
+
+def as_spelled(models: Models, table: Table, *, if_equal: bool = False) -> Iterator[Candidate]:
+    """The leaves that have torch's names and shapes under the user's layout as it stands.
+
+    With `if_equal`, only those that have torch's values too.
+    """
+    for block in models.spelled:
+        if all(v.index in table.views and v.index not in table.chosen for v in block.views):
+            layers = from_leaves(block, models.flax.arrays) if if_equal else ()
+            is_wanted = all(tensor.name in table.tensors for tensor in block.tensors)
+            if is_wanted and all(same(x, models.torch.read(name)) for name, x in layers):
+                yield from itertools.starmap(Candidate, placements_of(block).items())
+
+
+def by_value(models: Models, table: Table) -> Iterator[Candidate]:
+    """The leaves whose values are in exactly one place in torch."""
+    index = _Index(models, [name for name in table.tensors if name not in table.taken])
+    for view in table.open:
+        # Unrelated counters and flags are often equal.
+        if view.index in models.flax.state and math.prod(view.leaf.shape) == 1:
+            continue
+        if found := _find_stack(index, view, to_numpy(models.flax.arrays[view.index])):
+            if view.declared and found.stack_axes == view.stack_axes:
+                shape = layer_of(view.leaf, view.stack_axes).shape
+                if element_order(shape, found.merges) != element_order(shape, view.merges):
+                    raise OptxError(
+                        f"the layout's axes for {view.names[0]} contradict the weights: torch "
+                        f"holds the values of {view.leaf} in another orientation"
+                    )
+            yield Candidate(view.index, found)
 
 
 def same(a: Array, b: Array) -> bool:
@@ -24,8 +67,9 @@ def same(a: Array, b: Array) -> bool:
     return a.shape == b.shape and all(np.array_equal(_single(a[t]), _single(b[t])) for t in tiles)
 
 
-def _single(x: Array) -> Array:
-    return x.astype(np.float32, copy=False)
+def varies(x: Array) -> bool:
+    """Equal constants, such as a norm's initial ones, say nothing of a pair."""
+    return bool(x.size > 1 and x.min() != x.max())
 
 
 def fingerprint(x: Array, axis: Any = None) -> Any:
@@ -33,94 +77,92 @@ def fingerprint(x: Array, axis: Any = None) -> Any:
     return _single(x).view(np.uint32).sum(axis, dtype=np.uint64)
 
 
-class ValueIndex:
-    """Finds the torch tensor, or the part of one, that holds given values."""
+def _single(x: Array) -> Array:
+    return x.astype(np.float32, copy=False)
 
-    def __init__(self, tensors: Mapping[str, Tensor], read: Callable[[str], Array]) -> None:
-        self.tensors, self.read = tensors, read
-        self._wholes: dict[tuple[int, int], list[str]] = {}
-        self._by_row_size: dict[int, list[tuple[str, int]]] = {}
-        for name, tensor in tensors.items():
-            self._wholes.setdefault((tensor.size, int(fingerprint(read(name)))), []).append(name)
-            for axis, length in enumerate(tensor.shape[:2] if tensor.size else ()):
-                self._by_row_size.setdefault(tensor.size // length, []).append((name, axis))
-        self._running = functools.cache(self._running_fingerprints)
-        self._windows = functools.cache(self._sorted_windows)
 
-    def _running_fingerprints(self, name: str, axis: int) -> Array:
-        x = self.read(name)
-        rows = fingerprint(x, tuple(other for other in range(x.ndim) if other != axis))
-        return np.concatenate([np.zeros(1, np.uint64), np.cumsum(rows)])
+@dataclass
+class _Index:
+    """Finds the tensors, or the parts of tensors, that have a given fingerprint."""
 
-    def _sorted_windows(self, row_size: int, rows: int) -> Array:
-        """For every run of so many rows: its fingerprint, whose it is, and its offset."""
-        windows = [np.zeros((3, 0), np.uint64)]
-        for owner, (name, axis) in enumerate(self._by_row_size[row_size]):
-            if rows < self.tensors[name].shape[axis] <= _MOST_PARTS * rows:
-                running = self._running(name, axis)
-                sums = running[rows:] - running[:-rows]
-                offsets = np.arange(len(sums), dtype=np.uint64)
-                windows.append(np.stack([sums, np.full_like(sums, owner), offsets]))
-        joined = np.concatenate(windows, axis=1)
-        return np.ascontiguousarray(joined[:, joined[0].argsort()])
+    models: Models
+    names: list[str]
+    _rows: dict[tuple[int, int], Array] = field(default_factory=dict)
+    _windows: dict[tuple[int, int], Array] = field(default_factory=dict)
 
-    def _places(self, x: Array) -> Iterator[tuple[str, int, int | None]]:
-        """Name, axis and offset of the tensors, or else the parts, with the fingerprint of `x`."""
+    def places(self, x: Array) -> Iterator[tuple[str, int]]:
+        """Each tensor that may hold `x`, and the row at which it would start."""
         wanted = fingerprint(x)
         wholes = self._wholes.get((x.size, int(wanted)), [])
         if wholes or not x.ndim:  # A scalar has no axis to be fused along.
-            yield from ((name, 0, None) for name in wholes)
+            yield from ((name, 0) for name in wholes)
             return
         groups = (itertools.combinations(x.shape, count) for count in range(x.ndim + 1))
-        for row_size in set(map(math.prod, itertools.chain(*groups))) & self._by_row_size.keys():
-            sums, owners, offsets = self._windows(row_size, x.size // row_size)
+        for row_size in set(map(math.prod, itertools.chain(*groups))):
+            if (key := (row_size, x.size // row_size)) not in self._windows:
+                self._windows[key] = self._sorted_windows(*key)
+            sums, owners, starts = self._windows[key]
             for i in range(sums.searchsorted(wanted), sums.searchsorted(wanted, "right")):
-                name, axis = self._by_row_size[row_size][owners[i]]
-                yield name, axis, int(offsets[i])
+                yield self.names[owners[i]], int(starts[i])
 
-    def _find(self, leaf: Leaf, x: Array) -> Reading | None:
-        """The one place that holds `x`. Constants and repeated values tell nothing."""
-        if not x.size or (x.size > 1 and x.min() == x.max()):
-            return None
-        found = []
-        for name, axis, offset in self._places(x):
-            target = self.read(name)
-            if offset is not None:
-                rows = x.size * target.shape[axis] // target.size
-                target = target.take(range(offset, offset + rows), axis)
-            for merges in orientations(leaf, x.ndim, self.tensors[name]):
-                view = View(0, Leaf(leaf.path, x.shape, leaf.dtype), (), merges, (name,))
-                joins = offset is None or view.output_axis == axis
-                if (
-                    joins
-                    and merged(x.shape, merges) == target.shape
-                    and same(view.to_logical(x)[0], target)
-                ):
-                    found.append(Reading((), merges, (name,), offset))
-                    break
-            if len(found) > 1:  # A common value, such as 0, is in a great many places.
-                return None
-        return found[0] if found else None
+    @functools.cached_property
+    def _wholes(self) -> dict[tuple[int, int], list[str]]:
+        found: dict[tuple[int, int], list[str]] = {}
+        for name in self.names:
+            x = self.models.torch.read(name)
+            found.setdefault((x.size, int(fingerprint(x))), []).append(name)
+        return found
 
-    def reading(self, leaf: Leaf, array: Array, declared: tuple[int, ...]) -> Reading | None:
-        for stack_axes in stackings(leaf, declared):
-            count = math.prod(leaf.shape[axis] for axis in stack_axes)
-            if not 0 < count <= len(self.tensors):
-                continue
-            stack = np.moveaxis(array, stack_axes, range(len(stack_axes)))
-            layers: list[Reading] = []
-            for x in stack.reshape(count, *layer_shape(leaf, stack_axes)):
-                found = self._find(leaf, np.asarray(x))
-                first = layers[0] if layers else found
-                if (
-                    not found
-                    or not first
-                    or (found.merges, found.offset) != (first.merges, first.offset)
-                ):
-                    break
-                layers.append(found)
-            else:
-                targets = tuple(layer.targets[0] for layer in layers)
-                if len(set(targets)) == count:
-                    return Reading(stack_axes, layers[0].merges, targets, layers[0].offset)
-        return None
+    @functools.cached_property
+    def _by_row_size(self) -> dict[int, list[tuple[int, int, int]]]:
+        """The tensors' first two axes: whose each is, which one, and its length."""
+        found: dict[int, list[tuple[int, int, int]]] = {}
+        for owner, tensor in enumerate(self.models.torch.tensors[name] for name in self.names):
+            for axis, length in enumerate(tensor.shape[:2] if tensor.size else ()):
+                found.setdefault(tensor.size // length, []).append((owner, axis, length))
+        return found
+
+    def _sorted_windows(self, row_size: int, rows: int) -> Array:
+        """For every run of so many rows: its fingerprint, whose it is, and where it starts."""
+        windows = [np.zeros((3, 0), np.uint64)]
+        for owner, axis, length in self._by_row_size.get(row_size, ()):
+            if rows < length <= _MOST_PARTS * rows:
+                if (owner, axis) not in self._rows:
+                    x = self.models.torch.read(self.names[owner])
+                    self._rows[owner, axis] = fingerprint(
+                        x, (*range(axis), *range(axis + 1, x.ndim))
+                    )
+                running = np.concatenate([np.zeros(1, np.uint64), self._rows[owner, axis].cumsum()])
+                sums = running[rows:] - running[:-rows]
+                starts = np.arange(len(sums), dtype=np.uint64)
+                windows.append(np.stack([sums, np.full_like(sums, owner), starts]))
+        joined = np.concatenate(windows, axis=1)
+        return np.ascontiguousarray(joined[:, joined[0].argsort()])
+
+
+def _find_stack(index: _Index, view: View, array: Array) -> Placement | None:
+    """The one place of each of the leaf's layers, if they are all placed alike."""
+    for stack_axes, stack_shape in stackings(view).items():
+        layer, count = layer_of(view.leaf, stack_axes), math.prod(stack_shape)
+        stack = np.moveaxis(array, stack_axes, range(len(stack_axes)))
+        layers = np.ndindex(stack_shape) if count <= len(index.names) else ()
+        places = (_find(index, layer, stack[(*i, ...)]) for i in layers)
+        found = [x for x in itertools.takewhile(bool, places) if x]
+        targets = tuple(x.targets[0] for x in found)
+        if len(set(targets)) == count and len({(x.merges, x.part) for x in found}) == 1:
+            return replace(found[0], stack_axes=stack_axes, targets=targets)
+    return None
+
+
+def _find(index: _Index, layer: Leaf, x: Array) -> Placement | None:
+    """The one place that holds `x`. Repeated values tell nothing."""
+    model = index.models.torch
+
+    def in_tensor(name: str, start: int) -> Placement | None:
+        ways = fits(layer, (), (name,), model.tensors[name], None, at(start))
+        return next((way for _, way in ways if same(way.cut(layer, model.read), x)), None)
+
+    places = index.places(x) if x.size == 1 or varies(x) else ()
+    # Two are enough to know, and a common value, such as 0, is in a great many places.
+    found = list(itertools.islice(filter(None, itertools.starmap(in_tensor, places)), 2))
+    return found[0] if len(found) == 1 else None

@@ -1,28 +1,70 @@
-"""Pair a torch model's tensors with a Flax tree's leaves."""
+"""Pair a torch model's tensors with a Flax tree's leaves.
 
+Every pair is chosen from one `Table`, which takes candidates from the strongest evidence to the
+weakest: a run of both models, equal values, the user's layout, and names. The result is written as
+a `Layout`. Where both models can be run, their outputs then prove it.
+"""
+
+import functools
+import itertools
+import math
 import warnings
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
+import numpy as np
 import torch
 
-from optx.parity.pairing.by_use import wording
-from optx.parity.pairing.by_use.proof import Forward, Outcome, pair_by_use
-from optx.parity.pairing.layout_writing import write_layout
+from optx.parity.adapters.user_code import undisturbed
+from optx.parity.arrays import Array, has_values, to_numpy
+from optx.parity.pairing import torch_run
+from optx.parity.pairing.by_name import beside_siblings, choose_by_name
+from optx.parity.pairing.by_use import Scorer, Search
+from optx.parity.pairing.by_value import as_spelled, by_value, varies
+from optx.parity.pairing.candidates import (
+    Candidate,
+    Placement,
+    Placements,
+    Table,
+    declared_axes,
+    placements_of,
+)
+from optx.parity.pairing.jax_run import (
+    Difference,
+    JaxRun,
+    Program,
+    compare,
+    make_program,
+    trace_model,
+)
+from optx.parity.pairing.layouts import doubtful_squares, unpaired, write_layout
 from optx.parity.pairing.models import (
     FlaxModel,
+    Models,
     TorchModel,
     read_model,
     read_params,
     read_variables,
 )
-from optx.parity.pairing.readings import Readings, targets_of, whole_tensors_only
-from optx.parity.pairing.without_running import Matcher
+from optx.parity.pairing.torch_run import Recording, Weights
+from optx.parity.tracing import Graph
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, check_layout
-from optx.spec.layout.blocks import Block, Leaf, resolve
+from optx.spec.layout.blocks import Block, Leaf
 from optx.spec.tensors import Tensor
+
+Forward = tuple[Callable[[Any], Any], Callable[[Any], Any]]
+"""A function of the torch model and one of the Flax tree, which compute the same outputs."""
+
+_SAME = 1e-5
+"""Outputs that differ by less are the same."""
+_SAME_IN_16_BITS = 2e-2
+"""The same, where tracing has rounded a constant to 16 bits."""
+_PAIRED = 0.05
+"""Under random weights, a larger difference may come from a wrong pair."""
 
 
 @dataclass(frozen=True)
@@ -78,46 +120,24 @@ def match(
         {'^0\\\\.weight$': 'a b -> b a'}
     """
     hints, ours = check_layout(layout), read_model(model)
-    twin = read_variables(params, ours, hints)
+    models = Models(ours, read_variables(params, ours, hints), hints)
     if forward is None:
-        return _layout(ours, twin, Matcher(ours, twin, hints).run(), hints)
+        return write_layout(models, _choose(models, {}))[0]
     if not isinstance(forward, tuple | list) or [*map(callable, forward)] != [True, True]:
         raise checks.refuse(
             "forward", forward, "two functions: one of the torch model, and one of the Flax tree"
         )
-    return _conclude(ours, twin, hints, pair_by_use(model, ours, twin, hints, forward))
-
-
-def _conclude(model: TorchModel, twin: FlaxModel, hints: Layout, outcome: Outcome) -> Layout:
-    readings = whole_tensors_only(outcome.readings, twin.leaves, model.tensors)
-    difference = outcome.difference and wording.describe(outcome.difference, outcome.weights)
-    if outcome.difference and not outcome.is_paired:
-        # Past the difference the pairing is arbitrary, so what it leaves over may mean nothing.
-        is_short = outcome.difference.first not in {*targets_of(readings), None}
-        is_short |= twin.parameter_count != sum(t.size for t in model.parameters.values())
-        missing = _unpaired(model, twin, readings, only_required=True) if is_short else []
-        sentences = [
-            f"no pairing{' that keeps to your layout' if hints != Layout() else ''} was found that "
-            f"gives the same outputs. {difference}",
-            *([f"These found no twin: {listing(missing)}."] if missing else []),
-            wording.advise(outcome.difference, model.tensors, all_paired=not missing),
-        ]
-        raise OptxError(" ".join(sentences))
-    found = _layout(model, twin, readings, hints)
-    stacklevel = 4  # Past `match` and its check of keywords.
-    if difference:
-        warnings.warn(
-            f"the models pair up, but do not compute quite the same. {difference} "
-            "Compare a norm's ε or an activation function there.",
-            stacklevel=stacklevel,
-        )
-    if unproved := [twin.labels[index] for index in outcome.unproved if index in readings]:
-        warnings.warn(
-            f"forward's example does not prove the pairing of {listing(unproved)}: it leaves them "
-            "unused, or another pairing gives the same outputs. They were paired by name or by "
-            "order. Use an example of several different rows that reaches the whole model.",
-            stacklevel=stacklevel,
-        )
+    traced = trace_model(forward[1], models.flax)
+    with (
+        undisturbed(),
+        jax.default_device(jax.local_devices(backend="cpu")[0]),
+        jax.enable_x64(),
+        np.errstate(all="ignore"),
+    ):
+        chosen, doubts = _choose_by_use(model, forward[0], traced, models)
+    found, _ = write_layout(models, chosen)
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=3)  # Past the check of keywords.
     return found
 
 
@@ -126,51 +146,214 @@ def pair(
 ) -> Pairing:
     """Pair the tree that an optimizer is given: every leaf and trainable parameter needs a twin.
 
-    With `buffers`, a leaf that is none of the parameters may be one of the model's buffers.
+    Args:
+        model: The torch model.
+        params: The Flax parameters, or their shapes.
+        layout: What is known already.
+        buffers: Whether a leaf that is none of the parameters may be one of the model's buffers.
     """
     ours, twin = read_model(model, buffers=False), read_params(params)
     if buffers:
-        hints = check_layout(layout)
-        readings = Matcher(ours, twin, hints).run()
-        if _unpaired(ours, twin, readings, only_required=True):
-            layout = _layout(ours, twin, readings, hints)
+        models = Models(ours, twin, check_layout(layout))
+        chosen = _choose(models, {})
+        if unpaired(models, chosen, only_required=True):
+            layout, _ = write_layout(models, chosen)
             ours = replace(read_model(model), buffers=frozenset())
     return pair_sides(ours, twin, layout)
 
 
 def pair_sides(model: TorchModel, twin: FlaxModel, layout: Layout | None) -> Pairing:
     """As `pair`, but state may go without a twin. It then has no block."""
-    hints = check_layout(layout)
-    readings = Matcher(model, twin, hints).run()
-    found = _layout(model, twin, readings, hints)
-    if missing := _unpaired(model, twin, readings, only_required=True):
+    models = Models(model, twin, check_layout(layout))
+    chosen = _choose(models, {})
+    found, blocks = write_layout(models, chosen)
+    if missing := unpaired(models, chosen, only_required=True):
         raise OptxError(
             f"these could not be paired: {listing(missing)}. Pass as layout= what "
             "optx.parity.match(model, params, forward=...) finds by running both models, or a "
             f"layout of your own. This much was found:\n{found}"
         )
-    blocks = [block for block in resolve(twin.leaves, found) if block.views[0].index in readings]
     return Pairing(found, twin.leaves, blocks, model.tensors, model.values)
 
 
-def _layout(model: TorchModel, twin: FlaxModel, readings: Readings, hints: Layout) -> Layout:
-    found = write_layout(twin.leaves, model.tensors, readings, hints)
-    unpaired = tuple(_unpaired(model, twin, readings))
-    return found if found.unpaired == unpaired else replace(found, unpaired=unpaired)
+def _choose(models: Models, by_use: Placements) -> Placements:
+    """All that can be paired, given what a run of both models has found."""
+    model, twin = models.torch, models.flax
+    parameters = {index: view for index, view in models.views.items() if index not in twin.state}
+    table, proved = Table(parameters, model.parameters), set(by_use)
+    table.choose(itertools.starmap(Candidate, by_use.items()))
+    proved |= _fill(models, table)
+    # The parameters come first, since they tell where the state belongs.
+    table = replace(table, views=models.views, tensors=model.tensors)
+    if model.buffers or twin.state:
+        table.choose(beside_siblings(models, table))
+        proved |= _fill(models, table)
+
+    spelled = {x for block in models.spelled for x in placements_of(block).items()}
+    unchanged = {index for index, _ in spelled & table.chosen.items()}
+    for index in doubtful_squares(models, table.chosen, unchanged) - proved:
+        view, x = models.views[index], table.chosen[index]
+        if not view.declared and not declared_axes(view, x.stack_axes, x.targets[0], models.hints):
+            del table.chosen[index]
+    return table.complete()
 
 
-def _unpaired(
-    model: TorchModel, twin: FlaxModel, readings: Readings, *, only_required: bool = False
-) -> list[str]:
-    """What has no twin, apart from torch's buffers. State and frozen parameters require none."""
-    taken = targets_of(readings)
-    leaves = [
-        f"Flax {twin.labels[index]} {leaf.shape}"
-        for index, leaf in enumerate(twin.leaves)
-        if index not in readings and not (only_required and index in twin.state)
+def _fill(models: Models, table: Table) -> set[int]:
+    """Pair what can be paired without a run, and return the leaves that their values prove."""
+    arrays, proved = models.flax.arrays, set()
+    values = [*(arrays[i] for i in table.views), *map(models.torch.values.get, table.tensors)]
+    if all(map(has_values, values)):
+        before = set(table.chosen)
+        table.choose(as_spelled(models, table, if_equal=True))
+        table.choose(by_value(models, table))
+        proved = {i for i in table.chosen.keys() - before if varies(to_numpy(arrays[i]))}
+    table.choose(as_spelled(models, table))
+    if table.open:
+        # Weights are often copied without the state, so only its own values speak for that.
+        choose_by_name(models, table, copied=bool(proved))
+    return proved
+
+
+def _choose_by_use(
+    module: torch.nn.Module, forward: Callable[[Any], Any], traced: Graph, models: Models
+) -> tuple[Placements, list[str]]:
+    """The pairing under which the outputs agree, and what the user must be warned of.
+
+    Args:
+        module: The torch model.
+        forward: The user's function of it.
+        traced: The operations of the user's JAX function.
+        models: What the two models hold.
+    """
+    model, twin, static = models.torch, models.flax, _choose(models, {})
+    tracked = torch_run.tracked_tensors(models)
+    random = torch_run.random_weights(model, tracked)
+    record = functools.partial(torch_run.record, module, forward, tracked=tracked)
+    first = record(random, evaluating=True)
+    if empty := sorted(n for n in first.touched - tracked if not has_values(model.values[n])):
+        raise OptxError(
+            f"forward needs the values of {listing(empty)}, and the meta device holds none: "
+            "build the model on the CPU"
+        )
+    program = make_program(traced, first.outputs)
+
+    def searches() -> Iterator[Search]:
+        """First in eval mode, where dropout is off; then as the model is, for batch statistics."""
+        yield from _searches(models, program, first, random, static)
+        if any(part.training for part in module.modules()):
+            random_state = torch.get_rng_state()
+            second = record(random, evaluating=False)
+            has_dropout = not torch.equal(torch.get_rng_state(), random_state)
+            if not has_dropout and not all(map(np.array_equal, first.outputs, second.outputs)):
+                yield from _searches(models, program, second, random, static)
+
+    def difference_under(weights: Weights) -> Difference:
+        recording = search.run.recording
+        if weights is not random:
+            recording = record(weights, evaluating=recording is first)
+        return compare(program, recording, lambda i: _values(twin, weights, i, chosen.get(i)))
+
+    failed = []
+    for search in searches():
+        # Names and values pair what the example leaves unused.
+        chosen = _choose(models, by_use := search.find())
+        if (difference := difference_under(random)).gap < _PAIRED:
+            break
+        failed.append((chosen, difference))
+    else:
+        raise _no_pairing(models, *max(failed, key=lambda x: len(x[1].agreeing)))
+
+    def differences() -> Iterator[tuple[str, Difference]]:
+        if all(has_values(model.values[name]) for name in tracked):
+            yield "the torch model's weights", difference_under(torch_run.own_weights(model))
+        yield "random weights", difference
+        small = torch_run.small_weights(model, random, tracked)
+        yield "small random weights", difference_under(small)
+
+    doubts, tolerance = [], _SAME_IN_16_BITS if program.has_16_bit_constants else _SAME
+    if text := next((_describe(*x) for x in differences() if x[1].gap > tolerance), None):
+        doubts.append(
+            f"the models pair up, but do not compute quite the same. {text} "
+            "Compare a norm's ε or an activation function there."
+        )
+    unproved = chosen.keys() - by_use.keys() - twin.state
+    for leaf, rival in search.rivals().items():
+        # Names or values may say which tensor it is, but only a run shows its orientation.
+        if by_use[leaf] != static.get(leaf) or rival.targets == by_use[leaf].targets:
+            unproved.add(leaf)
+    if labels := [twin.labels[index] for index in sorted(unproved & chosen.keys())]:
+        doubts.append(
+            f"forward's example does not prove the pairing of {listing(labels)}: it leaves them "
+            "unused, or another pairing gives the same outputs. They were paired by name or by "
+            "order. Use an example of several different rows that reaches the whole model."
+        )
+    return chosen, doubts
+
+
+def _searches(
+    models: Models, program: Program, recording: Recording, weights: Weights, static: Placements
+) -> Iterator[Search]:
+    """One that takes stacks for consecutive layers, and one for interleaved ones if need be."""
+    for interleaved in (False, True):
+        scorer = Scorer(models, recording, program.scanned, static, interleaved)
+        values = functools.partial(_values, models.flax, weights)
+        table = Table(models.views, models.torch.tensors)
+        yield Search(JaxRun(program, recording), scorer, values, table)
+        if not scorer.could_interleave:
+            return
+
+
+def _values(twin: FlaxModel, weights: Weights, index: int, placement: Placement | None) -> Array:
+    if placement is None:
+        return torch_run.without_twin(twin, index)
+    return placement.cut(twin.leaves[index], weights)
+
+
+def _no_pairing(models: Models, chosen: Placements, difference: Difference) -> OptxError:
+    # Past the difference the pairing is arbitrary, so what it leaves over may mean nothing.
+    is_short = difference.first not in {None, *(n for x in chosen.values() for n in x.targets)}
+    is_short |= models.flax.parameter_count != sum(t.size for t in models.torch.parameters.values())
+    if missing := unpaired(models, chosen, only_required=True) if is_short else []:
+        advice = (
+            f"These found no twin: {listing(missing)}. One side may have a bias that the other "
+            "lacks, or Flax may fuse what torch keeps apart, which no Layout can say."
+        )
+    else:
+        advice = _usual_causes(difference, models.torch.tensors)
+    return OptxError(
+        f"no pairing{' that keeps to your layout' if models.layout != Layout() else ''} was found "
+        f"that gives the same outputs. {_describe('random weights', difference)} {advice}"
+    )
+
+
+def _describe(weights: str, difference: Difference) -> str:
+    """By how much, with which `weights`, and from which tensor on."""
+    gap, agreeing, first = difference
+    amount = f"differ by {gap:.2g} of their size" if gap < math.inf else "are not all finite"
+    text = f"With {weights} on both sides, the outputs {amount}."
+    if first is None:
+        return f"{text} The activations differ only after the last tensor, {agreeing[-1]}."
+    before = f"and agree up to {agreeing[-1]}" if agreeing else "which is the first to be used"
+    return f"{text} The activations differ from {first} on, {before}."
+
+
+def _usual_causes(difference: Difference, tensors: Mapping[str, Tensor]) -> str:
+    """Those of a large difference at that place."""
+    _, agreeing, first = difference
+    if not agreeing:
+        return (
+            "Check that both functions get the same example, and that the first layers are alike."
+        )
+    kernels = [
+        tensors[name] for name in (*agreeing, first) if name and tensors[name].role == "kernel"
     ]
-    return leaves + [
-        f"torch {name} {tensor.shape}"
-        for name, tensor in model.parameters.items()
-        if name not in taken and (tensor.trainable or not only_required)
-    ]
+    ranks = [len(kernel.shape) for kernel in kernels[-2:]]
+    if len(ranks) == 2 and kernels[-1].name == first and ranks[0] > ranks[1]:
+        return (
+            "If a feature map is flattened there, torch has its channels first and Flax has them "
+            "last. No Layout can say that: move them first in Flax before the reshape."
+        )
+    return (
+        "Compare what the models compute there: the padding, an activation, a mask, an ε, or a "
+        "scale such as LoRA's alpha / r."
+    )

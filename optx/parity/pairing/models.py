@@ -1,5 +1,6 @@
 """What each of the two models holds: parameters, and state such as BatchNorm's statistics."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -9,9 +10,11 @@ from typing import Any
 import jax
 import torch
 
+from optx.parity.arrays import Array, to_numpy
 from optx.parity.private_torch import is_persistent
 from optx.spec.layout import Layout
-from optx.spec.layout.blocks import Leaf
+from optx.spec.layout.blocks import Block, Leaf, View, resolve
+from optx.spec.layout.lookup import Lookup
 from optx.spec.tensors import Tensor
 from optx.transforms import trees
 from optx_torch.model import bare, describe, modules
@@ -36,9 +39,17 @@ class TorchModel:
     dispensable: frozenset[str] = frozenset()
     """Buffers that a new model has too, or that have no effect on it."""
 
-    @property
+    @functools.cached_property
     def parameters(self) -> dict[str, Tensor]:
         return {name: t for name, t in self.tensors.items() if name not in self.buffers}
+
+    @functools.cached_property
+    def state_keys(self) -> set[str]:
+        """The last components of the names that state may have."""
+        return {*STATISTICS.values(), *map(torch_key, self.buffers)}
+
+    def read(self, name: str) -> Array:
+        return to_numpy(self.values[name])
 
     def is_statistic(self, name: str) -> bool:
         return name in self.buffers and torch_key(name) in STATISTICS.values()
@@ -56,6 +67,7 @@ class TorchModel:
 
 
 def read_model(model: torch.nn.Module, *, buffers: bool = True) -> TorchModel:
+    """The model's parameters and, with `buffers`, its buffers."""
     described, dispensable = describe(model), set()
     parameters = {tensor.name for tensor in described.values()}
     for prefix, module in modules(model, "") if buffers else ():
@@ -99,6 +111,47 @@ class FlaxModel:
         for index, array in arrays.items():
             flat[self.positions[index]] = array
         return jax.tree.unflatten(structure, flat)
+
+
+@dataclass(frozen=True)
+class Models:
+    """The two models, and what the user's layout makes of the Flax one."""
+
+    torch: TorchModel
+    flax: FlaxModel
+    layout: Layout
+
+    @functools.cached_property
+    def hints(self) -> Lookup:
+        return Lookup(self.layout)
+
+    @functools.cached_property
+    def blocks(self) -> list[Block]:
+        return resolve(self.flax.leaves, self.layout)
+
+    @functools.cached_property
+    def block_of(self) -> dict[int, Block]:
+        return {view.index: block for block in self.blocks for view in block.views}
+
+    @functools.cached_property
+    def views(self) -> dict[int, View]:
+        return {view.index: view for block in self.blocks for view in block.views}
+
+    @functools.cached_property
+    def spelled(self) -> list[Block]:
+        """The blocks that have torch's names and shapes under the layout as it stands."""
+        return list(filter(self._is_spelled, self.blocks))
+
+    def name(self, view: View) -> str:
+        """What the layout calls the tensor that holds the leaf's first layer."""
+        return self.block_of[view.index].tensors[0].name
+
+    def _is_spelled(self, block: Block) -> bool:
+        ours, theirs = block.tensors[0], [self.torch.tensors.get(t.name) for t in block.tensors]
+        if not all(tensor and tensor.shape == ours.shape for tensor in theirs):
+            return False
+        inputs_first = any(tensor and tensor.fan_in_first for tensor in (ours, *theirs))
+        return block.views[0].declared or not (inputs_first and block.views[0].leaf.is_kernel)
 
 
 def read_params(params: Any) -> FlaxModel:

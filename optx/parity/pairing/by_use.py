@@ -1,0 +1,439 @@
+"""Candidates from how the two models use their tensors.
+
+The JAX model runs one operation at a time. Where it first uses a leaf, the leaf gets the values of
+its cheapest candidate, and a candidate that reproduces one of torch's activations is the cheaper
+for it.
+
+One activation does not settle a choice: the query's kernel gives one of torch's activations with
+the key's values too. The mistake shows at the input of a later layer. The choices that lead to
+that input are then varied, the likeliest variation first, until it agrees.
+"""
+
+import functools
+import heapq
+import itertools
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from optx.parity.arrays import Array
+from optx.parity.pairing.by_name import words
+from optx.parity.pairing.candidates import (
+    FORCED_AXES,
+    PART,
+    Candidate,
+    Placement,
+    Placements,
+    Table,
+    declared_axes,
+    fits,
+    placements_of,
+    ranked,
+    stackings,
+)
+from optx.parity.pairing.jax_run import JaxRun, Step, outputs_gap
+from optx.parity.pairing.models import STATISTICS, Models, torch_key
+from optx.parity.pairing.torch_run import NONE_NEAR, Recording, Use
+from optx.spec.layout import Layout
+from optx.spec.layout.blocks import View
+from optx.spec.tensors import fold
+
+# These costs only order the search. Whether a pairing is right is settled by the outputs.
+_NEXT_STAGE = 0.3
+_OTHER_STRIDE = 0.5
+_OTHER_STACKING = 2.0
+_OTHER_ROLE = 2.0
+_UNTRACKED = 2.2
+_NO_TWIN = 2.5
+_ELSEWHERE = 3.0
+_SAME_WORDS = -0.3
+_BESIDE_ITS_KERNEL = -0.3
+_AS_BY_NAME_OR_VALUE = -0.4
+_AS_IN_AN_EARLIER_LAYER = -0.8
+_REPRODUCES_AN_ACTIVATION = -3.0
+_PER_CHANGE = 0.3
+_PER_LAYER_SINCE = 0.3
+_TIE = 2.0
+"""Candidates whose costs differ by less are both plausible."""
+
+# Gaps between two activations.
+_NO_EFFECT = 1e-9
+_NOISE = 1e-5
+"""What rounding may leave, since tracing and tables keep constants in float32."""
+_UNRELATED = 0.25
+_GROWTH = 10
+"""How much wider than any before it a gap may be, and still be inherited."""
+
+# Limits of the search.
+_LONGEST_STRIDE = 8
+_MOST_ELSEWHERE = 3
+_MOST_TRIED_AT_ONCE = 16
+_MOST_COST = 9.0
+_MOST_TRIALS, _FEWEST_TRIALS = 200, 25
+"""For one input. Each that no variation mends halves the number."""
+_MOST_FAILURES = 2
+"""After so many such inputs in a row the models differ, and going back is a waste."""
+_MOST_RIVALS = 4
+
+
+@dataclass
+class Scorer:
+    """Lists a leaf's candidates, from where each side is in its computation."""
+
+    models: Models
+    recording: Recording
+    scanned: Collection[int]
+    """The leaves that a loop takes one layer at a time."""
+    by_name_or_value: Placements
+    """It decides only between candidates that compute the same."""
+    interleaved: bool
+    """Whether a stack more likely holds every n-th layer, as in a loop over pairs of layers."""
+    could_interleave: bool = False
+    """Whether any stack so far could be read both ways."""
+    learned: dict[tuple[str, ...], object] = field(default_factory=dict)
+    """For each place in a layer, the choice that the search had to go back for."""
+
+    def place_in_layer(self, leaf: int) -> tuple[str, ...]:
+        """The leaf's path without the numbers of its containers. `Dense_1` keeps its own."""
+        path = self.models.flax.leaves[leaf].path
+        return (*(part.rstrip("0123456789") for part in path[:-2]), *path[-2:])
+
+    def candidates(self, leaf: int, stages: Collection[int], table: Table) -> list[Candidate]:
+        """The free ones, the cheapest first, given the stages that the leaf's input may be at."""
+        view, static = self.models.views[leaf], self.by_name_or_value.get(leaf)
+        if hint := self._hinted.get(leaf):
+            found = [
+                Candidate(leaf, x, cost)
+                for cost, x in self._fits(view, hint.targets[0], table)
+                if x.targets == hint.targets and (x.part == hint.part or x.merges != hint.merges)
+            ]
+            return ranked(found) or [Candidate(leaf, None)]
+        costs = dict(self._near[None])
+        for name, cost in itertools.chain(*(self._near.get(stage, ()) for stage in stages)):
+            costs[name] = min(cost, costs.get(name, cost))
+        if static:
+            costs.setdefault(static.targets[0], _ELSEWHERE)
+        found = [x for name, cost in costs.items() for x in self._in(view, name, cost, table)]
+        # A parameter that fits here has a twin more likely than not, however odd the fit.
+        cheapest = min((x.cost for x in found if leaf not in self.models.flax.state), default=0.0)
+        free = (n for n in self.recording.uses if n not in table.taken and n not in costs)
+        elsewhere = filter(None, (self._in(view, name, _ELSEWHERE, table) for name in free))
+        found += itertools.chain(*itertools.islice(elsewhere, _MOST_ELSEWHERE))
+        found.append(Candidate(leaf, None, max(_NO_TWIN, cheapest + _NEXT_STAGE)))
+        learned = self.learned.get(self.place_in_layer(leaf), ())
+        kernel = next(reversed(table.chosen.values()), None) if view.leaf.role == "bias" else None
+
+        def adjusted(candidate: Candidate) -> Candidate:
+            x, cost = candidate.placement, candidate.cost
+            if _in_any_layer(x) == learned:
+                cost += _AS_IN_AN_EARLIER_LAYER
+            if x and x == static:
+                cost += _AS_BY_NAME_OR_VALUE
+            if x and x.part and kernel and kernel.part and x.part.start == kernel.part.start:
+                cost += _BESIDE_ITS_KERNEL
+            return candidate._replace(cost=cost)
+
+        return ranked(map(adjusted, found))
+
+    @functools.cached_property
+    def _near(self) -> dict[int | None, list[tuple[str, float]]]:
+        """For each stage, the tensors that torch uses there or next. The untracked have none."""
+        untracked = sorted(self.recording.touched - self.recording.uses.keys())
+        near: dict[int | None, list[tuple[str, float]]] = {
+            None: [(n, _UNTRACKED) for n in untracked]
+        }
+        for name, use in self.recording.uses.items():
+            near.setdefault(use.stage, []).append((name, 0.0))
+            near.setdefault(use.follows, []).append((name, _NEXT_STAGE))
+        return near
+
+    @functools.cached_property
+    def _hinted(self) -> Placements:
+        """The leaves that the user's layout renames or fuses. Their tensors are not questioned."""
+        models, tensors = self.models, self.models.torch.tensors
+        plain = Models(models.torch, models.flax, Layout(models.layout.stacked))
+        return {
+            index: placement
+            for block in (models.blocks if models.layout.rename or models.layout.fused else ())
+            if plain.name(block.views[0]) != block.tensors[0].name
+            and all(t.name in tensors and tensors[t.name].size == t.size for t in block.tensors)
+            for index, placement in placements_of(block).items()
+        }
+
+    def _in(self, view: View, name: str, cost: float, table: Table) -> list[Candidate]:
+        """The candidates whose first layer is in the tensor of this name."""
+        leaf, target = view.leaf, table.tensors[name]
+        statistics = (
+            self.models.torch.is_statistic(name),
+            torch_key(leaf.key) in STATISTICS.values(),
+        )
+        if all(statistics) and torch_key(leaf.key) != torch_key(name):
+            return []
+        if any(statistics):
+            cost += _OTHER_ROLE if not all(statistics) and (leaf.role or target.role) else 0
+        elif leaf.role and target.role and leaf.role != target.role:
+            cost += _OTHER_ROLE
+        ours, theirs = set(words(view.names[0])), set(words(name))
+        cost += _SAME_WORDS * len(ours & theirs) / max(len(ours | theirs), 1)
+        return [Candidate(view.index, x, cost + own) for own, x in self._fits(view, name, table)]
+
+    def _fits(self, view: View, name: str, table: Table) -> Iterator[tuple[float, Placement]]:
+        leaf, target, scanned = view.leaf, table.tensors[name], view.index in self.scanned
+        if ("float" in leaf.dtype) != ("float" in target.dtype):
+            return
+
+        def starts(rows: int, length: int) -> list[int]:
+            """A few parts from either end, or beside a part that is known."""
+            known = filter(None, table.taken.get(name, ()))
+            beside = (x for part in known for x in (part.stop, part.start - rows))
+            return sorted({*range(0, 6 * rows, rows), length - rows, length - 2 * rows, *beside})
+
+        for stack_axes, shape in stackings(view).items():
+            if 1 in shape and not (scanned or view.stack_axes):
+                continue  # It says no more than merging that axis does.
+            declared = declared_axes(view, stack_axes, name, self.models.hints)
+            usual = view.stack_axes or bool(stack_axes) == scanned
+            stacking = (0 if usual else _OTHER_STACKING) + PART * sum(stack_axes)
+            for rank, targets in enumerate(self._series(name, shape, scanned)):
+                for cost, x in fits(leaf, stack_axes, targets, target, declared, starts):
+                    if table.is_free(x):
+                        yield stacking + _OTHER_STRIDE * rank + cost * (cost > FORCED_AXES), x
+
+    def _series(self, first: str, shape: tuple[int, ...], scanned: bool) -> list[tuple[str, ...]]:
+        """The runs of tensors from `first` on whose names count up as a stack's layers do."""
+        tensors, parts = self.models.torch.tensors, re.split(r"(\d+)", first)
+        if not 1 < math.prod(shape) <= len(tensors):
+            return [(first,)] if math.prod(shape) == 1 else []
+        # A loop is over the outermost number, and a batch of experts over the innermost.
+        # The number in `ln_1` or `fc2` is less likely to be counted than that in `layers.1`.
+        positions = sorted(
+            range(1, len(parts), 2)[:: 1 if scanned else -1],
+            key=lambda position: parts[position - 1][-1:] not in ("", "."),
+        )
+
+        def run(counted: Sequence[int], lengths: Sequence[int], stride: int) -> tuple[str, ...]:
+            names = []
+            for steps in itertools.product(*map(range, lengths)):
+                name = list(parts)
+                for position, step in zip(counted, steps, strict=True):
+                    name[position] = str(int(parts[position]) + step * stride)
+                tensor = tensors.get("".join(name))
+                if tensor is None or tensor.shape != tensors[first].shape:
+                    return ()
+                names.append(tensor.name)
+            return tuple(names)
+
+        grids = map(sorted, itertools.combinations(positions, len(shape))) if len(shape) > 1 else ()
+        found = [names for counted in grids if (names := run(counted, shape, 1))]
+        for position in positions:
+            strides = range(1, _LONGEST_STRIDE + 1)
+            runs = [names for s in strides if (names := run([position], [math.prod(shape)], s))]
+            self.could_interleave = self.could_interleave or len(runs) > 1
+            found += runs[::-1] if self.interleaved else runs
+        return found
+
+
+def _in_any_layer(placement: Placement | None) -> object:
+    return placement and (fold(placement.targets[0]), placement.merges, placement.part)
+
+
+class _Choice(NamedTuple):
+    step: int
+    taken: Candidate
+    candidates: Sequence[Candidate]
+
+    def alternatives(self) -> Iterator[tuple[float, "_Choice"]]:
+        """The other candidates, each with how much more it costs."""
+        for other in self.candidates:
+            if other is not self.taken:
+                yield max(other.cost - self.taken.cost, 0), self._replace(taken=other)
+
+
+@dataclass
+class Search:
+    """A run of the JAX model that chooses a place for each leaf, and can go back to any choice."""
+
+    run: JaxRun
+    scorer: Scorer
+    values: Callable[[int, Placement | None], Array]
+    """Gives a leaf's values in a place, or without one."""
+    table: Table
+    _choices: list[_Choice] = field(default_factory=list)
+    _planned: Sequence[_Choice] = ()
+    _next_step: int = 0
+    _allowed: float = _NOISE
+    """The widest gap at which two activations count as the same."""
+    _stages: dict[int, int] = field(default_factory=dict)
+    """For each value, the stage of torch's computation that it seems to be at."""
+    _gaps: dict[int, float] = field(default_factory=dict)
+    """For the step of each layer so far, the gap at its input."""
+
+    def find(self) -> Placements:
+        """The places of the leaves that the program uses."""
+        program, failures, trials = self.run.program, 0, _MOST_TRIALS
+        upstreams: list[int] = []
+        for number, step in enumerate(program.steps):
+            if not step.is_layer or not (step.inputs or step is program.steps[-1]):
+                continue
+            upstream = functools.reduce(int.__or__, (program.upstream[x] for x in step.inputs), 0)
+            if self._gap_at(number) > self._allowed and failures < _MOST_FAILURES:
+                self._repair(number, upstream, upstreams, trials)
+                if self._gap_at(number) > min(self._allowed, _UNRELATED / _GROWTH):
+                    failures, trials = failures + 1, max(trials // 2, _FEWEST_TRIALS)
+            self._gaps[number] = gap = self._gap_at(number)
+            upstreams.append(upstream)
+            failures = 0 if gap <= _NOISE else failures
+            if gap < _UNRELATED:
+                self._allowed = min(max(self._allowed, _GROWTH * gap), _UNRELATED)
+        return dict(self.table.chosen)
+
+    def rivals(self) -> Placements:
+        """After `find`, the other plausible places under which the outputs are the same.
+
+        An example of zeros, or of one token, cannot tell everything apart. Of the layers that are
+        alike, only the first is tried.
+        """
+        last, found = len(self.run.program.steps) - 1, Placements()
+        original, chosen, outputs = list(self._choices), dict(self.table.chosen), self.run.outputs()
+        firsts: dict[tuple[str, ...], int] = {}
+        for position, choice in enumerate(original):
+            firsts.setdefault(self.scorer.place_in_layer(choice.taken.leaf), position)
+        # From the end, so that the values before each choice are still those of the pairing.
+        for position in sorted(firsts.values(), reverse=True):
+            choice, leaf = original[position], original[position].taken.leaf
+            close = [x for extra, x in choice.alternatives() if extra < _TIE and x.taken.placement]
+            for other in close[:_MOST_RIVALS] if leaf in chosen else ():
+                if leaf in found:
+                    break
+                self._follow([*original[:position], other])
+                later = ((number, gap) for number, gap in self._gaps.items() if number > other.step)
+                if any(self._gap_at(number) > max(2 * gap, _NOISE) for number, gap in later):
+                    continue
+                self._gap_at(last)
+                is_same = outputs_gap(self.run.outputs(), outputs) < _NO_EFFECT
+                if is_same and self.table.chosen.keys() == chosen.keys():
+                    found |= {
+                        i: x
+                        for i, x in self.table.chosen.items() - chosen.items()
+                        if not np.array_equal(self.values(i, x), self.values(i, chosen[i]))
+                    }
+        return found
+
+    def _repair(self, number: int, upstream: int, earlier: list[int], trials: int) -> None:
+        """Vary the choices that lead to a step's input until it agrees, or keep the closest.
+
+        Args:
+            number: The step.
+            upstream: The leaves that its input was computed from, one bit for each.
+            earlier: The same for the input of each layer before it.
+            trials: The most variations to run.
+        """
+        original = best = list(self._choices)
+        # To be kept without agreeing, a variation must be clearly closer than chance makes it.
+        to_beat, order = min(self._gap_at(number) / 2, _UNRELATED), itertools.count()
+        recent = earlier[-int(_MOST_COST / _PER_LAYER_SINCE) :]
+        ages = {x.taken.leaf: sum(bits >> x.taken.leaf & 1 for bits in recent) for x in original}
+        queue: list[tuple[float, int, list[_Choice], int, _Choice]] = []
+
+        def vary(cost: float, first: int) -> None:
+            choices = list(self._choices)
+            for position, choice in enumerate(choices[first:], first):
+                leaf = choice.taken.leaf
+                for extra, other in choice.alternatives() if upstream >> leaf & 1 else ():
+                    total = cost + extra + _PER_CHANGE + _PER_LAYER_SINCE * ages[leaf]
+                    # What a later layer's input has borne out is questioned only in a tie.
+                    if total < _MOST_COST and (not ages[leaf] or extra < _TIE):
+                        heapq.heappush(queue, (total, next(order), choices, position, other))
+
+        vary(0.0, 0)
+        for _ in range(trials):
+            if not queue:
+                break
+            cost, _, choices, position, other = heapq.heappop(queue)
+            self._follow([*choices[:position], other])
+            if (gap := self._gap_at(number)) < to_beat or gap <= self._allowed:
+                best, to_beat = list(self._choices), gap / 2
+            if gap <= self._allowed:
+                break
+            vary(cost, position + 1)
+        self._follow(best)
+        for (_, new, _), (_, old, _) in zip(best, original, strict=True):
+            if new.placement != old.placement:
+                place = self.scorer.place_in_layer(new.leaf)
+                self.scorer.learned[place] = _in_any_layer(new.placement)
+
+    def _follow(self, planned: Sequence[_Choice]) -> None:
+        """Go back to the first choice that the plan changes. After the plan, the cheapest win."""
+        pairs = zip(planned, self._choices, strict=False)
+        self._next_step = next((new.step for new, old in pairs if new is not old), self._next_step)
+        kept = [choice for choice in self._choices if choice.step < self._next_step]
+        self._planned, self._choices = planned, []
+        self.table = Table(self.table.views, self.table.tensors)
+        for choice in kept:
+            self._make(choice)
+
+    def _make(self, choice: _Choice) -> None:
+        self._choices.append(choice)
+        if choice.taken.placement:
+            self.table.take(choice.taken.leaf, choice.taken.placement)
+
+    def _gap_at(self, number: int) -> float:
+        """Go on to a step, and compare its input with torch's activations, or its outputs."""
+        run, steps = self.run, self.run.program.steps
+        is_last = number == len(steps) - 1
+        while self._next_step < number + is_last:
+            self._take(self._next_step)
+            self._next_step += 1
+        if is_last:
+            return outputs_gap(run.outputs(), run.recording.outputs)
+        return max(run.nearest.get(value, NONE_NEAR).gap for value in steps[number].inputs)
+
+    def _take(self, number: int) -> None:
+        run, step = self.run, self.run.program.steps[number]
+        stage = max((self._stages.get(value, 0) for value in step.inputs), default=0)
+        for leaf in step.leaves:
+            if len(self._choices) < len(self._planned):
+                choice = self._planned[len(self._choices)]
+            else:
+                stages = {stage} if step.inputs else self._recent_stages(number)
+                candidates = self.scorer.candidates(leaf, stages, self.table)
+                candidates = (
+                    self._tried(step, candidates) if leaf == step.leaves[-1] else candidates
+                )
+                choice = _Choice(number, candidates[0], candidates)
+            self._make(choice)
+            run.set_leaf(leaf, self.values(leaf, choice.taken.placement))
+            if use := self._use(choice.taken):
+                stage = max(stage, use.stage)
+        run.take(step)
+        for value in step.outputs:
+            gap, upstream = run.nearest.get(value, NONE_NEAR)
+            self._stages[value] = run.recording.stage(upstream) if gap <= self._allowed else stage
+
+    def _tried(self, step: Step, candidates: list[Candidate]) -> list[Candidate]:
+        """Run the likeliest, and lower the cost of those that give one of torch's activations."""
+        best = math.inf
+        for rank, x in enumerate(candidates[:_MOST_TRIED_AT_ONCE]):
+            if (use := self._use(x)) and x.cost < best + _TIE:
+                self.run.set_leaf(x.leaf, self.values(x.leaf, x.placement))
+                self.run.take(step)
+                found = (self.run.nearest.get(value, NONE_NEAR) for value in step.outputs)
+                if any(gap <= self._allowed and upstream & use.bit for gap, upstream in found):
+                    candidates[rank] = x._replace(cost=x.cost + _REPRODUCES_AN_ACTIVATION)
+                    best = min(best, x.cost)
+        return ranked(candidates)
+
+    def _use(self, candidate: Candidate) -> Use | None:
+        placement = candidate.placement
+        return self.run.recording.uses.get(placement.targets[0]) if placement else None
+
+    def _recent_stages(self, number: int) -> set[int]:
+        """Weights that meet only each other, as a norm's scale and variance do, may be anywhere."""
+        before = (self.run.program.steps[earlier] for earlier in reversed(range(number)))
+        values = next((step.outputs for step in before if step.inputs), ())
+        uses = (self._use(choice.taken) for choice in self._choices[-1:])
+        return {0, *(use.stage for use in uses if use), *(self._stages[x] for x in values)}
