@@ -120,21 +120,29 @@ def _join(
     prints: Callable[[int | str], int] | None,
 ) -> Iterator[Candidate]:
     """The candidates of the leaves and series that have the same key, size and fingerprint."""
+    # State is paired only with what has the same last name, whichever side calls it state.
+    state = [models.name(view) for view in table.open if view.index in models.flax.state]
+    state += table.tensors.keys() & models.torch.buffers
+    state_keys = {key: key for key in (*STATISTICS.values(), *map(torch_key, state))}
     index: dict[Hashable, list[_Series]] = {}
     for series in all_series:
         if not any(None in table.taken.get(name, ()) for name in series.names):
             size = table.tensors[series.names[0]].size * len(series.names)
             values = prints and sum(map(prints, series.names))
+            rest = size, values, state_keys.get(torch_key(series.names[0]))
             for key in keys.of_series(series):
-                index.setdefault((key, series.shape, size, values), []).append(series)
+                index.setdefault((key, series.shape, rest), []).append(series)
     # Leaves that nothing here tells apart have the same candidates, which are listed once.
     groups: dict[tuple[Any, ...], list[View]] = {}
     for view in table.open:
         block = models.block_of[view.index]
         size = block.tensors[0].size * len(block.tensors)
         values = prints and sum(prints(part.index) for part in block.views)
-        ways = ((x, (keys.of_leaf(view, n), n, size, values)) for x, n in stackings(view).items())
-        groups.setdefault((_kind(models, view), *ways), []).append(view)
+        rest = size, values, state_keys.get(torch_key(models.name(view)))
+        ways = ((x, (keys.of_leaf(view, n), n, rest)) for x, n in stackings(view).items())
+        leaf, declared = view.leaf, view.declared and view.merges
+        kind = leaf.shape, leaf.role, leaf.role and leaf.key, declared, _before(models, view)
+        groups.setdefault((kind, *ways), []).append(view)
     for (_, *ways_to_stack), (view, *others) in groups.items():
         name = models.name(view)
         for stack_axes, key in ways_to_stack:
@@ -150,21 +158,6 @@ def _fingerprint(models: Models, which: int | str) -> int:
     return int(fingerprint(to_numpy(x)))
 
 
-def _kind(models: Models, view: View) -> Hashable:
-    """All that `_ways` reads of a leaf."""
-    leaf, key = view.leaf, torch_key(models.name(view))
-    is_state = view.index in models.flax.state
-    keys = (leaf.key, key) if is_state or leaf.role or key in models.torch.state_keys else None
-    return (
-        leaf.shape,
-        leaf.role,
-        keys,
-        is_state,
-        view.declared and view.merges,
-        _before(models, view),
-    )
-
-
 def _before(models: Models, view: View) -> int:
     """How many elements come before the leaf, where the user's layout fuses it with others."""
     views = models.block_of[view.index].views
@@ -176,10 +169,6 @@ def _ways(
 ) -> Iterator[Candidate]:
     """The ways in which the leaf fits the series, as far as a name can vouch for them."""
     leaf, target = view.leaf, models.torch.tensors[series.names[0]]
-    keys = {torch_key(models.name(view)), torch_key(target.name)}
-    is_state = view.index in models.flax.state or target.name in models.torch.buffers
-    if len(keys) > 1 and (is_state or not keys.isdisjoint(STATISTICS.values())):
-        return
     if not names_agree and leaf.role and target.role and leaf.role != target.role:
         return
     declared = declared_axes(view, stack_axes, target.name, models.hints)

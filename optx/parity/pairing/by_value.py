@@ -69,7 +69,7 @@ def same(a: Array, b: Array) -> bool:
 
 def varies(x: Array) -> bool:
     """Equal constants, such as a norm's initial ones, say nothing of a pair."""
-    return bool(x.size > 1 and x.min() != x.max())
+    return bool(x.size > 1 and (x.flat[0] != x.flat[-1] or x.min() != x.max()))
 
 
 def fingerprint(x: Array, axis: Any = None) -> Any:

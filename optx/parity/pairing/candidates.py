@@ -132,7 +132,9 @@ class Table:
             and sum(part.stop - part.start for part in parts if part)
             < self.tensors[name].shape[parts[0].axis]
         }
-        return {leaf: x for leaf, x in self.chosen.items() if unfilled.isdisjoint(x.targets)}
+        return {
+            leaf: x for leaf, x in sorted(self.chosen.items()) if unfilled.isdisjoint(x.targets)
+        }
 
 
 def ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
@@ -248,7 +250,9 @@ def _orientations(
     ranks = {len(target.shape), len(squeezed(target.shape))} if declared is None else set()
     others = [merges for rank in sorted(ranks) for merges in _regroupings(len(shape), rank)]
     found: dict[Hashable, tuple[float, axes.Merges, Part | None]] = {}
-    for merges in sorted(usual, key=lambda x: _merged(shape, x) != target.shape) + others:
+    for merges in sorted(
+        usual + others, key=lambda x: (x not in usual, _merged(shape, x) != target.shape)
+    ):
         sizes, part = _merged(shape, merges), None
         if size < target.size:
             axis = View(0, layer, (), merges, ("",)).output_axis

@@ -209,7 +209,6 @@ def _fill(models: Models, table: Table) -> set[int]:
         proved = {i for i in table.chosen.keys() - before if varies(to_numpy(arrays[i]))}
     table.choose(as_spelled(models, table))
     if table.open:
-        # Weights are often copied without the state, so only its own values speak for that.
         choose_by_name(models, table, copied=bool(proved))
     return proved
 

@@ -43,11 +43,6 @@ class TorchModel:
     def parameters(self) -> dict[str, Tensor]:
         return {name: t for name, t in self.tensors.items() if name not in self.buffers}
 
-    @functools.cached_property
-    def state_keys(self) -> set[str]:
-        """The last components of the names that state may have."""
-        return {*STATISTICS.values(), *map(torch_key, self.buffers)}
-
     def read(self, name: str) -> Array:
         return to_numpy(self.values[name])
 
