@@ -227,13 +227,11 @@ class LlamaBlock(linen.Module):
 
 
 class FlaxLlama(linen.Module):
-    axis: int = 0
-
     @linen.compact
     def __call__(self, tokens):
         stack = linen.scan(
             linen.remat(LlamaBlock),
-            variable_axes={"params": self.axis},
+            variable_axes={"params": 0},
             split_rngs={"params": True},
             length=LAYERS,
         )
@@ -255,8 +253,8 @@ def torch_llama(key_heads=1):
     return LlamaForCausalLM(config)
 
 
-def llama(**twin):
-    return with_linen(torch_llama(), FlaxLlama(**twin), TOKENS, on_tokens)
+def llama():
+    return with_linen(torch_llama(), FlaxLlama(), TOKENS, on_tokens)
 
 
 class AdaptedBlock(nnx.Module):

@@ -1,24 +1,34 @@
 """Copy a model's weights and state from one framework to the other."""
 
+import re
 import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 import torch
 from torch.optim.swa_utils import AveragedModel
 
-from optx.parity.arrays import from_leaves, has_values, to_leaves, to_numpy, to_tensor
+from optx.parity.arrays import Array, from_leaves, has_values, to_leaves, to_tensor
 from optx.parity.pairing.matching import Pairing, pair_sides
 from optx.parity.pairing.models import FlaxModel, TorchModel, read_model, read_variables
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
-from optx.spec.layout import Layout, check_layout
+from optx.spec.layout import Layout, axes, check_layout
 from optx.spec.layout.blocks import resolve
 from optx_torch.parallel import shards
 
 _WRAPPED = "module."
 """Where torch's `AveragedModel` and timm's `ModelEmaV3` keep their copy of the model."""
+_FLATTENED = (
+    "A linear layer seems to read or write a flattened feature map. torch has its channels first, "
+    "so the Flax model must move them first too before the reshape."
+)
+_TRANSPOSED = (
+    "Flax's ConvTranspose has its kernel in torch's order only with transpose_kernel=True."
+)
 
 
 class LeftBehindWarning(UserWarning):
@@ -38,6 +48,10 @@ def weights_to_flax(model: torch.nn.Module, params: Any, *, layout: Layout | Non
             They may come from `jax.eval_shape`.
         layout: How the two pair up. What it leaves open is settled as in `match`.
 
+    Raises:
+        OptxError: If a parameter has no twin, if its shape leaves the order of its elements open,
+            or if a value overflows its twin's dtype. Nothing has changed then.
+
     Examples:
         >>> import numpy as np
         >>> norm = torch.nn.BatchNorm1d(2)
@@ -52,7 +66,11 @@ def weights_to_flax(model: torch.nn.Module, params: Any, *, layout: Layout | Non
     arrays: dict[int, jax.Array] = {}
     for block in pairing.blocks:
         like = [twin.arrays[view.index] for view in block.views]
-        made = to_leaves(block, lambda name: to_numpy(ours.values[name]), like)
+        dtype = jax.dtypes.canonicalize_dtype(like[0].dtype)
+        read = {tensor.name: ours.read(tensor.name) for tensor in block.tensors}
+        for name, array in read.items():
+            _refuse_overflow(name, array, dtype)
+        made = to_leaves(block, read.__getitem__, like)
         arrays.update(zip((view.index for view in block.views), made, strict=True))
     _warn_of_the_rest(ours, twin, pairing, to_flax=True)
     return twin.with_arrays(arrays)
@@ -69,6 +87,10 @@ def weights_to_torch(params: Any, model: torch.nn.Module, *, layout: Layout | No
         model: The torch model, or an averaged copy of it such as `AveragedModel`.
         layout: How the two pair up. What it leaves open is settled as in `match`.
 
+    Raises:
+        OptxError: If a parameter has no twin, if its shape leaves the order of its elements open,
+            or if a value overflows its twin's dtype. Nothing has changed then.
+
     Examples:
         >>> import numpy as np
         >>> layer = torch.nn.Linear(2, 1, bias=False)
@@ -84,7 +106,11 @@ def weights_to_torch(params: Any, model: torch.nn.Module, *, layout: Layout | No
     ours, twin, pairing = _pair(model, params, layout)
     require_values((twin.arrays[v.index] for b in pairing.blocks for v in b.views), "params")
     needs_count = isinstance(model, AveragedModel) and _lacks_its_count(model, pairing)
-    # Before the first copy, so that a warning that is turned into an error changes nothing.
+    # Before the first copy, so that an error, or a warning turned into one, changes nothing.
+    for block in pairing.blocks:
+        if any(ours.tensors[tensor.name].dtype != tensor.dtype for tensor in block.tensors):
+            for name, array in from_leaves(block, twin.arrays):
+                _refuse_overflow(name, array, jnp.dtype(ours.tensors[name].dtype))
     _warn_of_the_rest(ours, twin, pairing, to_flax=False)
     with torch.no_grad():
         for block in pairing.blocks:
@@ -128,10 +154,49 @@ def _pair(
     if all(name.startswith(_WRAPPED) for name in ours.parameters):
         spelled = (block.tensors[0].name for block in resolve(twin.leaves, hints))
         if not any(name.startswith(_WRAPPED) for name in spelled):
-            ours = ours.without_prefix(_WRAPPED)
+            ours = read_model(model, without=_WRAPPED)
     pairing = pair_sides(ours, twin, hints)
     require_values((ours.values[t.name] for b in pairing.blocks for t in b.tensors), "the model")
+    _refuse_ambiguous(ours, pairing)
     return ours, twin, pairing
+
+
+def _refuse_ambiguous(model: TorchModel, pairing: Pairing) -> None:
+    """Only axes that are given in full say that the twin has a kernel in torch's order."""
+    entries: dict[str, str] = {}
+    names, reasons = [], set()
+    for block in pairing.blocks:
+        view, name = block.views[0], block.tensors[0].name
+        if view.pattern in (None, "conv") and model.is_ambiguous(name, view.merges):
+            reasons.add(_TRANSPOSED if name in model.transposed else _FLATTENED)
+            pattern = axes.format_pattern(view.merges, in_full=True)
+            entries |= {f"^{re.escape(x)}$": pattern for part in block.views for x in part.names}
+            names.append(name)
+    if entries:
+        raise OptxError(
+            f"the shapes do not tell in which order the Flax model holds {listing(names)}. "
+            f"{' '.join(sorted(reasons))} Pass as layout= what optx.parity.match(model, params, "
+            "forward=...) finds by running both models. Or, if you know that the order is torch's, "
+            f"put these first in your layout's axes:\n{Layout(axes=entries)}"
+        )
+
+
+def _refuse_overflow(name: str, array: Array, dtype: Any) -> None:
+    """Rounding to a narrower type is expected, but a finite value must stay finite."""
+    if array.dtype.kind == "c" or dtype.kind in "bc" or np.can_cast(array.dtype, dtype):
+        return
+    with np.errstate(all="ignore"):
+        ends = np.array([array.min(initial=0), array.max(initial=0)])
+        if not np.isfinite(ends).all():  # A mask may hold infinities, which cross as they are.
+            finite = array[np.isfinite(array)]
+            ends = np.array([finite.min(initial=0), finite.max(initial=0)])
+        cast = ends.astype(dtype)
+    lost = cast != np.trunc(ends) if dtype.kind in "iu" else ~np.isfinite(cast)
+    if lost.any():
+        raise OptxError(
+            f"{name} holds {float(ends[lost][0]):.6g}, which overflows the {dtype} of its twin: "
+            "give the twin a wider dtype there"
+        )
 
 
 def _warn_of_the_rest(

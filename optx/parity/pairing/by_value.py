@@ -78,7 +78,8 @@ def fingerprint(x: Array, axis: Any = None) -> Any:
 
 
 def _single(x: Array) -> Array:
-    return x.astype(np.float32, copy=False)
+    with np.errstate(over="ignore"):
+        return x.astype(np.float32, copy=False)
 
 
 @dataclass

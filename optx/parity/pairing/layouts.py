@@ -25,15 +25,26 @@ _MOST_COMMON_RULES = 16
 """Each is tried on every name."""
 
 
-def write_layout(models: Models, chosen: Placements) -> tuple[Layout, list[Block]]:
+def write_layout(
+    models: Models, chosen: Placements, proved: Collection[int]
+) -> tuple[Layout, list[Block]]:
     """Extend the user's layout until it yields `chosen`: in short rules, or else name by name.
+
+    Args:
+        models: The two models, and the user's layout.
+        chosen: The place of each leaf that has one.
+        proved: The leaves that a run or equal values have placed. Where the shapes could not have
+            told, the layout says so by giving their axes in full.
 
     Returns:
         The layout, and the blocks of the paired leaves under it.
     """
     # The leaves whose axes the layout must state even if they are the default. Where the two sides
     # would see a kernel's outputs on different axes, it names torch's choice.
-    stated: dict[int, int | None] = dict.fromkeys(doubtful_squares(models, chosen, chosen))
+    in_full = ambiguous(models, chosen).intersection(proved)
+    stated: dict[int, int | None] = dict.fromkeys(
+        in_full | doubtful_squares(models, chosen, chosen)
+    )
     for index, placement in chosen.items():
         leaf, theirs = models.flax.leaves[index], models.torch.tensors[placement.targets[0]]
         if leaf.is_kernel and len(theirs.shape) == 2:
@@ -42,7 +53,7 @@ def write_layout(models: Models, chosen: Placements) -> tuple[Layout, list[Block
                 stated[index] = rows[-1]
             elif theirs.fan_in_first:
                 stated[index] = None
-    extended = (_extend(models, chosen, stated, exact) for exact in (False, True))
+    extended = (_extend(models, chosen, stated, in_full, exact) for exact in (False, True))
     for layout in itertools.chain([models.layout], extended):
         try:
             blocks = (
@@ -53,8 +64,11 @@ def write_layout(models: Models, chosen: Placements) -> tuple[Layout, list[Block
         except OptxError:
             continue
         got = {index: x for block in blocks for index, x in placements_of(block).items()}
-        declared = {view.index for block in blocks for view in block.views if view.declared}
-        if chosen.items() <= got.items() and declared.issuperset(stated):
+        patterns = {view.index: view.pattern for block in blocks for view in block.views}
+        is_stated = all(
+            patterns[i] and not (i in in_full and patterns[i] == "conv") for i in stated
+        )
+        if is_stated and chosen.items() <= got.items():
             paired = [block for block in blocks if block.views[0].index in chosen]
             return replace(layout, unpaired=unpaired(models, chosen)), paired
     raise OptxError("the parameters pair up in a way that no Layout can say: pass layout=")
@@ -73,6 +87,11 @@ def unpaired(models: Models, chosen: Placements, *, only_required: bool = False)
         for name, tensor in models.torch.parameters.items()
         if name not in taken and (tensor.trainable or not only_required)
     ]
+
+
+def ambiguous(models: Models, chosen: Placements) -> set[int]:
+    """The kernels whose elements may be in another order than their shapes suggest."""
+    return {i for i, x in chosen.items() if models.torch.is_ambiguous(x.targets[0], x.merges)}
 
 
 def doubtful_squares(models: Models, chosen: Placements, spelled: Collection[int]) -> set[int]:
@@ -107,7 +126,11 @@ def doubtful_squares(models: Models, chosen: Placements, spelled: Collection[int
 
 
 def _extend(
-    models: Models, chosen: Placements, stated: Mapping[int, int | None], exact: bool
+    models: Models,
+    chosen: Placements,
+    stated: Mapping[int, int | None],
+    in_full: Collection[int],
+    exact: bool,
 ) -> Layout:
     """The user's layout with more entries, which are one for each name if `exact`."""
     leaves, base, hints = models.flax.leaves, models.layout, models.hints
@@ -129,10 +152,11 @@ def _extend(
                 pairs |= {name: f"unpaired.{name}" for name in names if name in given}
     patterns = {}
     for index, placement in chosen.items():
-        pattern = axes.format_pattern(placement.merges, stated.get(index))
+        pattern = axes.format_pattern(placement.merges, stated.get(index), in_full=index in in_full)
         is_default = placement.merges == views[index].merges and index not in stated
         for name in wanted[index]:
             hint = hints.axes(name)
+            hint = None if hint == "conv" and index in in_full else hint
             if not (
                 is_default
                 if hint is None

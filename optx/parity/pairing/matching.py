@@ -39,7 +39,7 @@ from optx.parity.pairing.jax_run import (
     make_program,
     trace_model,
 )
-from optx.parity.pairing.layouts import doubtful_squares, unpaired, write_layout
+from optx.parity.pairing.layouts import ambiguous, doubtful_squares, unpaired, write_layout
 from optx.parity.pairing.models import (
     FlaxModel,
     Models,
@@ -52,7 +52,7 @@ from optx.parity.pairing.torch_run import Recording, Weights
 from optx.parity.tracing import Graph
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
-from optx.spec.layout import Layout, check_layout
+from optx.spec.layout import Layout, axes, check_layout
 from optx.spec.layout.blocks import Block, Leaf
 from optx.spec.tensors import Tensor
 
@@ -122,7 +122,7 @@ def match(
     hints, ours = check_layout(layout), read_model(model)
     models = Models(ours, read_variables(params, ours, hints), hints)
     if forward is None:
-        return write_layout(models, _choose(models, {}))[0]
+        return write_layout(models, *_choose(models, {}))[0]
     if not isinstance(forward, tuple | list) or [*map(callable, forward)] != [True, True]:
         raise checks.refuse(
             "forward", forward, "two functions: one of the torch model, and one of the Flax tree"
@@ -134,8 +134,8 @@ def match(
         jax.enable_x64(),
         np.errstate(all="ignore"),
     ):
-        chosen, doubts = _choose_by_use(model, forward[0], traced, models)
-    found, _ = write_layout(models, chosen)
+        chosen, proved, doubts = _choose_by_use(model, forward[0], traced, models)
+    found, _ = write_layout(models, chosen, proved)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=3)  # Past the check of keywords.
     return found
@@ -152,21 +152,27 @@ def pair(
         layout: What is known already.
         buffers: Whether a leaf that is none of the parameters may be one of the model's buffers.
     """
-    ours, twin = read_model(model, buffers=False), read_params(params)
+
+    def read(*, buffers: bool) -> TorchModel:
+        # An optimizer treats a kernel alike whatever the order of its rows or of its window.
+        none = frozenset[str]()
+        ours = read_model(model, buffers=buffers)
+        return replace(ours, buffers=none, transposed=none, flattening=none)
+
+    ours, twin = read(buffers=False), read_params(params)
     if buffers:
         models = Models(ours, twin, check_layout(layout))
-        chosen = _choose(models, {})
+        chosen, proved = _choose(models, {})
         if unpaired(models, chosen, only_required=True):
-            layout, _ = write_layout(models, chosen)
-            ours = replace(read_model(model), buffers=frozenset())
+            ours, layout = read(buffers=True), write_layout(models, chosen, proved)[0]
     return pair_sides(ours, twin, layout)
 
 
 def pair_sides(model: TorchModel, twin: FlaxModel, layout: Layout | None) -> Pairing:
     """As `pair`, but state may go without a twin. It then has no block."""
     models = Models(model, twin, check_layout(layout))
-    chosen = _choose(models, {})
-    found, blocks = write_layout(models, chosen)
+    chosen, proved = _choose(models, {})
+    found, blocks = write_layout(models, chosen, proved)
     if missing := unpaired(models, chosen, only_required=True):
         raise OptxError(
             f"these could not be paired: {listing(missing)}. Pass as layout= what "
@@ -176,8 +182,12 @@ def pair_sides(model: TorchModel, twin: FlaxModel, layout: Layout | None) -> Pai
     return Pairing(found, twin.leaves, blocks, model.tensors, model.values)
 
 
-def _choose(models: Models, by_use: Placements) -> Placements:
-    """All that can be paired, given what a run of both models has found."""
+def _choose(models: Models, by_use: Placements) -> tuple[Placements, set[int]]:
+    """All that can be paired, given what a run of both models has found.
+
+    Returns:
+        The places, and the leaves for which they rest on the run or on equal values.
+    """
     model, twin = models.torch, models.flax
     parameters = {index: view for index, view in models.views.items() if index not in twin.state}
     table, proved = Table(parameters, model.parameters), set(by_use)
@@ -191,11 +201,18 @@ def _choose(models: Models, by_use: Placements) -> Placements:
 
     spelled = {x for block in models.spelled for x in placements_of(block).items()}
     unchanged = {index for index, _ in spelled & table.chosen.items()}
-    for index in doubtful_squares(models, table.chosen, unchanged) - proved:
+    guesses = doubtful_squares(models, table.chosen, unchanged)
+    for index in ambiguous(models, table.chosen):
+        # Any but the default orientation would be written in full, and so pass for proved.
+        leaf, x = twin.leaves[index], table.chosen[index]
+        default = axes.conv if leaf.is_kernel else axes.unchanged
+        if x.merges != default(len(leaf.shape) - len(x.stack_axes)):
+            guesses.add(index)
+    for index in guesses - proved:
         view, x = models.views[index], table.chosen[index]
         if not view.declared and not declared_axes(view, x.stack_axes, x.targets[0], models.hints):
             del table.chosen[index]
-    return table.complete()
+    return table.complete(), proved
 
 
 def _fill(models: Models, table: Table) -> set[int]:
@@ -215,8 +232,8 @@ def _fill(models: Models, table: Table) -> set[int]:
 
 def _choose_by_use(
     module: torch.nn.Module, forward: Callable[[Any], Any], traced: Graph, models: Models
-) -> tuple[Placements, list[str]]:
-    """The pairing under which the outputs agree, and what the user must be warned of.
+) -> tuple[Placements, set[int], list[str]]:
+    """The pairing under which the outputs agree, the leaves that it proves, and any warnings.
 
     Args:
         module: The torch model.
@@ -224,7 +241,7 @@ def _choose_by_use(
         traced: The operations of the user's JAX function.
         models: What the two models hold.
     """
-    model, twin, static = models.torch, models.flax, _choose(models, {})
+    model, twin, static = models.torch, models.flax, _choose(models, {})[0]
     tracked = torch_run.tracked_tensors(models)
     random = torch_run.random_weights(model, tracked)
     record = functools.partial(torch_run.record, module, forward, tracked=tracked)
@@ -255,7 +272,7 @@ def _choose_by_use(
     failed = []
     for search in searches():
         # Names and values pair what the example leaves unused.
-        chosen = _choose(models, by_use := search.find())
+        chosen, proved = _choose(models, by_use := search.find())
         if (difference := difference_under(random)).gap < _PAIRED:
             break
         failed.append((chosen, difference))
@@ -286,7 +303,7 @@ def _choose_by_use(
             "unused, or another pairing gives the same outputs. They were paired by name or by "
             "order. Use an example of several different rows that reaches the whole model."
         )
-    return chosen, doubts
+    return chosen, proved, doubts
 
 
 def _searches(

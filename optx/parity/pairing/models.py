@@ -1,18 +1,20 @@
 """What each of the two models holds: parameters, and state such as BatchNorm's statistics."""
 
 import functools
+import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import torch
+from torch import nn
 
 from optx.parity.arrays import Array, to_numpy
 from optx.parity.private_torch import is_persistent
-from optx.spec.layout import Layout
+from optx.spec.layout import Layout, axes
 from optx.spec.layout.blocks import Block, Leaf, View, resolve
 from optx.spec.layout.lookup import Lookup
 from optx.spec.tensors import Tensor
@@ -21,6 +23,10 @@ from optx_torch.model import bare, describe, modules
 
 STATISTICS = {"mean": "running_mean", "var": "running_var"}
 """BatchNorm's statistics, as Flax and torch call them."""
+
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
+_LAYERS = (*_CONVOLUTIONS, nn.BatchNorm2d, nn.BatchNorm3d, nn.Linear, nn.Embedding)
 
 
 def torch_key(name: str) -> str:
@@ -38,6 +44,10 @@ class TorchModel:
     buffers: frozenset[str] = frozenset()
     dispensable: frozenset[str] = frozenset()
     """Buffers that a new model has too, or that have no effect on it."""
+    transposed: frozenset[str] = frozenset()
+    """The kernels of transposed convolutions."""
+    flattening: frozenset[str] = frozenset()
+    """The kernels of linear layers that seem to read or write a flattened feature map."""
 
     @functools.cached_property
     def parameters(self) -> dict[str, Tensor]:
@@ -49,34 +59,82 @@ class TorchModel:
     def is_statistic(self, name: str) -> bool:
         return name in self.buffers and torch_key(name) in STATISTICS.values()
 
-    def without_prefix(self, prefix: str) -> "TorchModel":
-        return TorchModel(
-            {
-                name.removeprefix(prefix): replace(tensor, name=name.removeprefix(prefix))
-                for name, tensor in self.tensors.items()
-            },
-            {name.removeprefix(prefix): x for name, x in self.values.items()},
-            frozenset(name.removeprefix(prefix) for name in self.buffers),
-            frozenset(name.removeprefix(prefix) for name in self.dispensable),
-        )
+    def is_ambiguous(self, name: str, merges: axes.Merges) -> bool:
+        """Whether two usual twins hold this kernel in the same shape, but in different orders.
+
+        Flax flattens a feature map with its channels last, unless the twin moves them first. Its
+        `ConvTranspose` mirrors the kernel and swaps the channels, unless `transpose_kernel` is set.
+
+        Args:
+            name: The torch tensor.
+            merges: How the twin's leaf is turned into it.
+        """
+        shape = self.tensors[name].shape
+        as_in_torch = merges == axes.unchanged(len(shape))
+        if name in self.transposed:
+            return shape[0] == shape[1] or not (as_in_torch or merges == axes.conv(len(shape)))
+        return name in self.flattening and not as_in_torch
 
 
-def read_model(model: torch.nn.Module, *, buffers: bool = True) -> TorchModel:
-    """The model's parameters and, with `buffers`, its buffers."""
+def read_model(model: nn.Module, *, buffers: bool = True, without: str = "") -> TorchModel:
+    """What the model holds.
+
+    Args:
+        model: The torch model.
+        buffers: Whether to read its buffers too.
+        without: A prefix to take off the names.
+    """
     described, dispensable = describe(model), set()
-    parameters = {tensor.name for tensor in described.values()}
+    parameters = set(described)
     for prefix, module in modules(model, "") if buffers else ():
         for key, x in module.named_buffers(recurse=False):
             described.setdefault(x, replace(bare(prefix + key, x), trainable=False))
             # BatchNorm reads its count only for a cumulative average.
             idle = key == "num_batches_tracked" and getattr(module, "momentum", None) is not None
             if idle or not is_persistent(module, key):
-                dispensable.add(prefix + key)
-    tensors = {tensor.name: tensor for tensor in described.values()}
-    values = {tensor.name: x for x, tensor in described.items()}
+                dispensable.add(x)
+    names = {x: tensor.name.removeprefix(without) for x, tensor in described.items()}
+
+    def kernels(layers: Iterable[nn.Module]) -> frozenset[str]:
+        held = (x for layer in layers for x in layer.parameters())
+        return frozenset(names[x] for x in held if described[x].role == "kernel")
+
     return TorchModel(
-        tensors, values, frozenset(tensors.keys() - parameters), frozenset(dispensable)
+        tensors={names[x]: replace(tensor, name=names[x]) for x, tensor in described.items()},
+        values={name: x for x, name in names.items()},
+        buffers=frozenset(names[x] for x in names.keys() - parameters),
+        dispensable=frozenset(names[x] for x in dispensable),
+        transposed=kernels(x for x in model.modules() if isinstance(x, _TRANSPOSED)),
+        flattening=kernels(_flattening_layers(model)),
     )
+
+
+def _flattening_layers(model: nn.Module) -> Iterator[nn.Linear]:
+    """The linear layers that seem to read or write a flattened feature map.
+
+    The model is not run, so this goes by the layers' widths and the order of their definitions.
+    """
+    layers = [module for module in model.modules() if isinstance(module, _LAYERS)]
+    channels = {x.out_channels for x in layers if isinstance(x, _CONVOLUTIONS)}
+    latest, features, follows_a_map = channels, set(), False
+    for layer, following in itertools.zip_longest(layers, layers[1:]):
+        if isinstance(layer, nn.Linear):
+            inputs, outputs = layer.in_features, layer.out_features
+            # Other features may be joined to the map, so next to one any greater width counts.
+            reads = any(1 < n < inputs and (follows_a_map or inputs % n == 0) for n in channels)
+            # Twice the channels are a gate, or a scale and a shift.
+            n = following.in_channels if isinstance(following, _CONVOLUTIONS) else 1
+            writes = n > 1 and outputs % n == 0 and outputs > 2 * n
+            if writes or (reads and inputs not in latest and inputs not in features):
+                yield layer
+            features |= {outputs, outputs // 2}
+        elif isinstance(layer, nn.Embedding):
+            features.add(layer.embedding_dim)
+        else:
+            latest = {
+                layer.out_channels if isinstance(layer, _CONVOLUTIONS) else layer.num_features
+            }
+        follows_a_map = not isinstance(layer, nn.Linear | nn.Embedding)
 
 
 @dataclass(frozen=True)

@@ -39,10 +39,13 @@ def named_output(pattern: str | None) -> int | None:
     return names.index("o") if "o" in names else None
 
 
-def format_pattern(merges: Merges, output: int | None = None) -> str:
-    """The inverse of `parse_pattern`. The axis `output` is called `o`."""
+def format_pattern(merges: Merges, output: int | None = None, *, in_full: bool = False) -> str:
+    """The inverse of `parse_pattern`. The axis `output` is called `o`.
+
+    A convolution's pattern is `"conv"`, unless it is wanted `in_full`.
+    """
     ndim = sum(map(len, merges))
-    if ndim > 2 and merges == conv(ndim):
+    if not in_full and ndim > 2 and merges == conv(ndim):
         return "conv"
     letters = ascii_lowercase.replace("o", "")
     names = ["o" if axis == output else letters[axis] for axis in range(ndim)]

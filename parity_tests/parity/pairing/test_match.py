@@ -1,5 +1,6 @@
 """Pairing torch parameters with Flax leaves."""
 
+import cProfile
 import dataclasses
 
 import jax
@@ -267,3 +268,22 @@ def test_axes_of_length_one_may_differ_where_the_names_agree():
     moved = parity.weights_to_flax(model, abstract({"mix/kernel": (2, 3), "positions": (5, 3)}))
     np.testing.assert_array_equal(moved["positions"], values(model.positions)[0])
     np.testing.assert_array_equal(moved["mix/kernel"], values(model.mix.weight)[:, :, 0, 0].T)
+
+
+@pytest.mark.parametrize("way", ["words", "automatic names", "values", "state"])
+def test_the_work_grows_no_faster_than_the_number_of_tensors(way):
+    def calls(count):
+        model = modules({f"trunk.h.{i}.{k}": square() for i in range(count) for k in "qk"})
+        params = {}
+        for number, (name, p) in enumerate(model.named_parameters()):
+            path = f"h_{number // 2}/{name.split('.')[3]}" if way == "words" else f"Dense_{number}"
+            params[f"params/{path}/kernel"] = values(p).T + (way != "values")
+            if way == "state":
+                model.register_buffer(f"table_{number}", torch.ones(3))
+                params[f"cache/entry_{number}"] = np.zeros(3)
+        profile = cProfile.Profile()
+        layout = profile.runcall(parity.match, model, params)
+        assert bool(layout.unpaired) == (way in ("automatic names", "state"))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(40) < calls(5) * 8 * 1.25

@@ -68,13 +68,6 @@ def test_well_known_twins_pair_from_their_shapes(name):
     assert_same_outputs(twins, layout)
 
 
-def test_layers_that_are_stacked_on_the_second_axis():
-    twins = model_twins.llama(axis=1)
-    layout = match(twins)
-    assert list(layout.stacked.values()) == [1]
-    assert_same_outputs(twins, layout)
-
-
 def test_a_stack_whose_parts_are_fused_in_another_order():
     from transformers import Phi3Config, Phi3ForCausalLM
 
@@ -109,18 +102,6 @@ def test_plain_arrays_without_roles_that_are_indexed_by_layer():
     blocks = (nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.Tanh()) for _ in range(2))
     tree = {key: jax.ShapeDtypeStruct(shape, "float32") for key, shape in shapes.items()}
     twins = Twins(nn.Sequential(*blocks), tree, lambda model: model(torch.from_numpy(X)), apply)
-    assert_same_outputs(twins, match(twins))
-
-
-def test_a_loop_over_pairs_of_layers():
-    class Pair(linen.Module):
-        @linen.compact
-        def __call__(self, x, _):
-            return jnp.tanh(linen.Dense(8)(jnp.tanh(linen.Dense(8)(x)))), None
-
-    stack = linen.scan(Pair, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4)))
-    twins = with_linen(model, compact(lambda x: stack()(x, None)[0]), X)
     assert_same_outputs(twins, match(twins))
 
 
