@@ -19,6 +19,7 @@ from optx.spec.errors import OptxError
 Floats = NDArray[np.float64]
 
 MAX_PHASES = 10_000
+_BLOCK = 128
 
 _Maker = TypeVar("_Maker", bound=Callable[..., "Schedule"])
 
@@ -119,7 +120,8 @@ class Schedule(ABC):
         """The rate of update number `step + 1`: a float for an int, an array for an array."""
         last = self.total_steps or 0
         if isinstance(step, numbers.Real):
-            return float(self._rates(np.array([min(max(int(float(step)), 0), last)]))[0])
+            block, index = divmod(min(max(int(float(step)), 0), last), _BLOCK)
+            return self._block(block)[index]
         xp = step.__array_namespace__() if hasattr(step, "__array_namespace__") else np
         try:
             steps = np.asarray(step)
@@ -135,6 +137,16 @@ class Schedule(ABC):
             piece = np.arange(first, min(first + (1 << 18), steps))
             rates[piece] = self._rates(np.minimum(piece, self.total_steps or 0))
         return rates
+
+    @functools.cached_property
+    def _block(self) -> Callable[[int], list[float]]:
+        """The rates of some steps in a row, which cost no more than one of them."""
+
+        def rates(block: int) -> list[float]:
+            steps = np.arange(block * _BLOCK, (block + 1) * _BLOCK)
+            return list(map(float, self._rates(np.minimum(steps, self.total_steps or 0))))
+
+        return functools.lru_cache(2)(rates)
 
     def _look_up(self, xp: Any, step: Any) -> Any:
         # Arithmetic on the device would round differently on each backend; a table cannot.
@@ -156,7 +168,7 @@ class Schedule(ABC):
         return np.concatenate([rates[: first + 1], rates[stop:]]), first, stop - first - 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_table"}
+        return {key: value for key, value in vars(self).items() if key not in ("_table", "_block")}
 
 
 @dataclass(frozen=True)

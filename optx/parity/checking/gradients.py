@@ -45,13 +45,13 @@ def starting_values(rng: np.random.Generator, size: int) -> Array:
     return np.asarray(rng.uniform(0.25, 1.0, size) * rng.choice([-1, 1], size))
 
 
-def opening(kind: str, size: int, steps: int, scales: Scales) -> tuple[Array, Array]:
+def opening(kind: str, tensors: Representatives, steps: int, scales: Scales) -> tuple[Array, Array]:
     """Starting values, and gradients as `(steps, size)`. Only the `large` ones get clipped."""
-    rng = np.random.default_rng([3, OPENING_KINDS.index(kind)])
+    rng, size = np.random.default_rng([3, OPENING_KINDS.index(kind)]), tensors.size
     values, grads = starting_values(rng, size), rng.normal(size=(steps, size))
     if kind == "tiny":
         grads *= 10 ** rng.uniform(-12, -5, size)
-        return 0 * values, grads * min(1, scales.unclipped / np.linalg.norm(grads, axis=1).max())
+        return 0 * values, grads * min(1, scales.unclipped / tensors.global_norm(grads).max())
     step, usual = np.arange(steps), scales.unclipped
     spikes = step % 5 == min(3, steps - 1)
     norms = {
@@ -60,7 +60,7 @@ def opening(kind: str, size: int, steps: int, scales: Scales) -> tuple[Array, Ar
         "spiky": np.where(spikes, usual, usual / _SPREAD),
         "large": np.where(spikes, scales.clipped * (1 + step), usual),
     }[kind]
-    return values, grads * (norms / np.linalg.norm(grads, axis=1))[:, None]
+    return values, grads * (norms / tensors.global_norm(grads))[:, None]
 
 
 def whole_run(

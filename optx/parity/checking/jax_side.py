@@ -157,7 +157,7 @@ def number_chain(init: Graph, update: Graph, leaves: Sequence[Hashable]) -> Numb
 
     `update` takes gradients, state and parameters, and gives updates and state.
     """
-    in_init = _number(init, leaves)
+    in_init = number_values(init, leaves)
     state = dense([in_init[output] for output in init.outputs])
     while True:  # State that starts out equal is assumed to stay so, until a step tells it apart.
         inputs = [
@@ -165,7 +165,7 @@ def number_chain(init: Graph, update: Graph, leaves: Sequence[Hashable]) -> Numb
             for kind, keys in (("gradient", leaves), ("state", state), ("parameter", leaves))
             for key in keys
         ]
-        in_update = _number(update, inputs)
+        in_update = number_values(update, inputs)
         after = [in_update[output] for output in update.outputs[len(leaves) :]]
         refined = dense(list(zip(state, after, strict=True)))
         if refined == state:
@@ -179,7 +179,8 @@ def dense(keys: Sequence[Hashable]) -> list[int]:
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
-def _number(graph: Graph, inputs: Sequence[Hashable]) -> list[int]:
+def number_values(graph: Graph, inputs: Sequence[Hashable]) -> list[int]:
+    """Values get the same number if the same operations make them from inputs of the same key."""
     table: dict[Hashable, int] = {}
     numbers = [-1] * len(graph.types)
 
@@ -420,10 +421,18 @@ class JaxSide:
         spread = 0.0 if equal_micro_batches else _MICRO_BATCH_SPREAD
         return JaxRun(self.stepper(tensors), values, self.micro_steps, spread)
 
-    def respond(self, grads: Array, values: Array) -> Array:
-        """Every tensor's update at each step, with the parameters held at `values`."""
-        run = self.start(Representatives.everyone(self.space), values, equal_micro_batches=True)
-        return run.advance(grads, np.broadcast_to(values, grads.shape))
+    def respond(self, grads: Array, values: Array, tensors: Representatives | None = None) -> Array:
+        """Every tensor's update at each step, with the parameters held at `values`.
+
+        With `tensors`, only their part of the arrays is read.
+        """
+        tensors = tensors or Representatives.everyone(self.space)
+        grads, values = grads[:, tensors.places], values[tensors.places]
+        run = self.start(tensors, values, equal_micro_batches=True)
+        updates = run.advance(grads, np.broadcast_to(values, grads.shape))
+        columns = zip(run.columns.names, run.columns.slices, strict=True)
+        places = {name: where for names, where in columns for name in names}
+        return np.concatenate([updates[:, places[name]] for name in self.space.slices], axis=1)
 
 
 class JaxRun:

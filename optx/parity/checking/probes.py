@@ -9,7 +9,7 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.checking.gradients import Scales
-from optx.parity.checking.space import Space
+from optx.parity.checking.space import Representatives, Space
 from optx.parity.checking.tolerances import CLIPPING_EPSILON, UPDATE
 from optx.spec.algorithms.newton_schulz import NORM_GUARD
 
@@ -32,6 +32,30 @@ class Side(Protocol):
 
     def respond(self, grads: Array, values: Array) -> Array:
         """Every tensor's update at each step, with the parameters held at `values`."""
+
+
+@dataclass
+class Sampled:
+    """A side on which only some tensors have gradients of their own, since there are so many."""
+
+    label: str
+    space: Space
+    tensors: Representatives
+    respond_on: Callable[[Array, Array, Representatives], Array]
+
+    def respond(self, grads: Array, values: Array) -> Array:
+        return self.respond_on(grads, values, self.tensors)
+
+
+def _random_gradients(side: Side, seed: int, steps: int) -> Array:
+    grads = np.random.default_rng(seed).normal(size=(steps, side.space.size))
+    return (
+        grads[:, side.tensors.places[side.tensors.sources]] if isinstance(side, Sampled) else grads
+    )
+
+
+def _stands_alone(side: Side, name: str) -> bool:
+    return not isinstance(side, Sampled) or side.tensors.counts.get(name) == 1
 
 
 @dataclass(frozen=True)
@@ -66,9 +90,10 @@ def probe(sides: Sequence[Side], steps: int, likely: float | None = None) -> Pro
     """
     space, moves = sides[0].space, [moving(side, steps) for side in sides]
     clips = [Clipping()] * len(sides)
-    if everywhere := [name for name in space.slices if all(name in own for own in moves)]:
+    alone = [name for name in space.slices if _stands_alone(sides[0], name)]
+    if everywhere := [name for name in alone if all(name in own for own in moves)]:
         source = min(everywhere, key=lambda name: len(space.shape(name)))
-        frozen = next((n for n in space.slices if not any(n in own for own in moves)), None)
+        frozen = next((n for n in alone if not any(n in own for own in moves)), None)
         clips = [clipping(side, source, frozen, steps, likely) for side in sides]
     limits = [limit for limit in (*(own.limit for own in clips), likely) if limit]
     unclipped, clipped = min([1.0, *limits]) / 2, _FAR_ABOVE * max([1.0, *limits])
@@ -101,21 +126,21 @@ def calls_per_update(call: Callable[[int], Array], most: int, at_once: int) -> i
 
 def moving(side: Side, steps: int) -> set[str]:
     space = side.space
-    grads = np.random.default_rng(0).normal(size=(steps, space.size))
+    grads = _random_gradients(side, 0, steps)
     moved = (side.respond(grads, np.ones(space.size)) != 0).any(axis=0)
     return {name for name, where in space.slices.items() if moved[where].any()}
 
 
-def _steady_gradients(space: Space, norm: float, steps: int) -> Array:
+def _steady_gradients(side: Side, norm: float, steps: int) -> Array:
     """The same at each step, with a 0 as each tensor's first element."""
-    g = np.random.default_rng(1).normal(size=space.size)
+    space, (g,) = side.space, _random_gradients(side, 1, 1)
     g[[where.start for name, where in space.slices.items() if space.count(name) > 1]] = 0
     return np.tile(g * norm / np.linalg.norm(g), (min(steps, _PROBE_STEPS), 1))
 
 
 def orthogonalized(side: Side, norm: float, steps: int) -> set[str]:
     """The matrices whose update ignores the gradient's size, and is not elementwise."""
-    space, grads = side.space, _steady_gradients(side.space, norm, steps)
+    space, grads = side.space, _steady_gradients(side, norm, steps)
     full, half = (side.respond(grads * scale, np.zeros(space.size))[-1] for scale in (1.0, 0.5))
     found = set()
     for name, where in space.slices.items():
@@ -132,7 +157,7 @@ def _guard_effect(side: Side, norm: float, steps: int) -> Array:
     """For each tensor, the share of its update that is left at a gradient near Muon's guard."""
     space = side.space
     usual, faint = (
-        space.norms(side.respond(_steady_gradients(space, size, steps), np.zeros(space.size))[-1])
+        space.norms(side.respond(_steady_gradients(side, size, steps), np.zeros(space.size))[-1])
         for size in (norm, NORM_GUARD)
     )
     return np.asarray(faint / usual)
@@ -146,7 +171,7 @@ def clipping(
     `likely` is a limit to try first.
     """
     space = side.space
-    faint = np.random.default_rng(2).normal(size=(min(steps, _PROBE_STEPS), space.size))
+    faint = _random_gradients(side, 2, min(steps, _PROBE_STEPS))
     faint *= FAINT / np.linalg.norm(faint, axis=1, keepdims=True)
 
     def respond(name: str, spike: float) -> Array:

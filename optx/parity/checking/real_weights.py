@@ -7,7 +7,7 @@ and updates that rounding loses: neither shows in a single step of a float64 cop
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -77,9 +77,9 @@ def find_differences(subject: Subject, shapes: Shapes, trial: Trial) -> list[Fin
         trial.space, lambda name: (alike[name], dtypes[name], trial.space.count(name) > 1 or name)
     )
     values = _starting_values(subject, tensors)
-    for push in (_UP, _DOWN):
-        trial.progress("comparing from the model's weights", (push is _DOWN) / 4)
-        if gaps := _gaps(trial.sides, trial, tensors, values, push, None):
+    for pushes in [(_UP, _DOWN)] if trial.rehearsal.independent else [(_UP,), (_DOWN,)]:
+        trial.progress("comparing from the model's weights", (pushes[0] is _DOWN) / 2)
+        if gaps := _gaps(trial.sides, trial, tensors, values, pushes, None):
             fix = "Look for a bound on the weights, or another rule that depends on their values."
             return [_finding("unexplained", "From the model's weights", gaps, fix)]
 
@@ -89,8 +89,8 @@ def find_differences(subject: Subject, shapes: Shapes, trial: Trial) -> list[Fin
     with default_dtype(subject.default_dtype):
         sides = _in_their_own_dtypes(subject, shapes, trial)
         for push in (_UP, _FAINT):
-            trial.progress("comparing in the model's dtypes", (2 + (push is _FAINT)) / 4)
-            if gaps := _gaps(sides, trial, tensors, values, push, dtypes):
+            trial.progress("comparing in the model's dtypes", (push is _FAINT) / 2)
+            if gaps := _gaps(sides, trial, tensors, values, [push], dtypes):
                 return list(_precision_findings(gaps, dtypes, push))
     return []
 
@@ -158,29 +158,29 @@ def _gaps(
     trial: Trial,
     tensors: Representatives,
     values: Array,
-    push: Push,
+    pushes: Sequence[Push],
     dtypes: dict[str, tuple[str, str]] | None,
 ) -> dict[str, Gap]:
-    """The tensors that get too far apart in one run. Without `dtypes` it is in float64."""
+    """The tensors that get too far apart in these runs. Without `dtypes` they are in float64."""
     rng, steps = np.random.default_rng(14), length(trial)
-    grads = push.mean + push.noise * rng.standard_normal((steps, tensors.size))
-    grads *= 10 ** -rng.random((steps, 1))
-    torch_run = sides[0].start(tensors, values[None], stock=trial.rehearsal.stock)
-    before, torch_moves = (x[0] for x in torch_run.advance(grads[None]))
-    jax_run = sides[1].start(tensors, values)
-    jax_moves, columns = jax_run.advance(grads, before), jax_run.columns
-
-    narrowest = min(sides[1].precision, torch_run.widening.narrowest if dtypes else 64)
-    share = tolerances.OWN_DTYPES if dtypes or narrowest < 64 else tolerances.FROM_REAL_WEIGHTS
-    share = tolerances.OWN_16_BIT_STATE if narrowest <= 16 else share
+    noise, sizes = rng.standard_normal((steps, tensors.size)), 10 ** -rng.random((steps, 1))
+    grads = np.stack([sizes * (push.mean + push.noise * noise) for push in pushes])
+    starts = np.stack([values] * len(pushes))
+    torch_run = sides[0].start(tensors, starts, stock=trial.rehearsal.stock)
     found: dict[str, Gap] = {}
-    for names, where in zip(columns.names, columns.slices, strict=True):
-        sources = columns.sources[where]
-        moves = np.stack([torch_moves[:, sources], jax_moves[:, where]])
-        types = map(_float_type, dtypes[names[0]] if dtypes else ["float64"])
-        coarsest = max(types, key=lambda dtype: float(jnp.finfo(dtype).eps))
-        if gap := _gap(values[sources], moves, coarsest, share, trial.negligible(names[0])):
-            found |= dict.fromkeys(names, gap)
+    for own, before, torch_moves in zip(grads, *torch_run.advance(grads), strict=True):
+        jax_run = sides[1].start(tensors, values)
+        jax_moves, columns = jax_run.advance(own, before), jax_run.columns
+        bits = min(sides[1].precision, torch_run.widening.narrowest if dtypes else 64)
+        share = tolerances.OWN_DTYPES if dtypes or bits < 64 else tolerances.FROM_REAL_WEIGHTS
+        share = tolerances.OWN_16_BIT_STATE if bits <= 16 else share
+        for names, where in zip(columns.names, columns.slices, strict=True):
+            sources = columns.sources[where]
+            moves = np.stack([torch_moves[:, sources], jax_moves[:, where]])
+            types = map(_float_type, dtypes[names[0]] if dtypes else ["float64"])
+            coarsest = max(types, key=lambda dtype: float(jnp.finfo(dtype).eps))
+            if gap := _gap(values[sources], moves, coarsest, share, trial.negligible(names[0])):
+                found = dict.fromkeys(names, gap) | found
     return found
 
 

@@ -110,6 +110,28 @@ class Representatives:
     def everyone(space: Space) -> "Representatives":
         return Representatives(space, {name: name for name in space.slices})
 
+    def split(self, into: int) -> "Representatives":
+        """Up to `into` more for each, among which the tensors that it stood for take turns."""
+        turns = {
+            first: itertools.chain([into], itertools.cycle(range(into))) for first in self.counts
+        }
+        return Representatives.by(self.space, lambda n: (self.of[n], next(turns[self.of[n]])))
+
+    @property
+    def is_everyone(self) -> bool:
+        return len(self.counts) == len(self.of)
+
+    @functools.cached_property
+    def places(self) -> Array:
+        """Where a run's vectors are in one of the whole space."""
+        slices = map(self.space.slices.__getitem__, self.counts)
+        return np.concatenate([np.arange(where.start, where.stop) for where in slices])
+
+    @functools.cached_property
+    def sources(self) -> Array:
+        """For each element of the whole space, the one in a run's vectors that it copies."""
+        return np.concatenate(list(map(self.positions, self.space.slices)))
+
     @functools.cached_property
     def counts(self) -> dict[str, int]:
         """How many tensors each stands for, itself included."""

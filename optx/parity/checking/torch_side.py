@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,10 @@ from optx.parity.arrays import Array, to_numpy
 from optx.parity.checking import tolerances
 from optx.parity.checking.space import Representatives, Space
 from optx.progress import Progress
-from optx_torch import RecipeOptimizer
+from optx.spec.algorithms import reach, running
+from optx.spec.algorithms.ops import Ops
+from optx_torch import RecipeOptimizer, RecipeScheduler
+from optx_torch.groups import from_settings, settings_in_force
 from optx_torch.model import describe
 
 SIZE_READS = {
@@ -98,9 +101,9 @@ class TorchRun:
         # A buffer that is a leaf in Flax is no parameter here, and stays as it is.
         self._runs = [{name: parameters[name] for name in tensors.slices if name in parameters}]
         self._norm_carriers = _norm_carriers(setup, parameters, tensors)
-        self._members: list[tuple[dict[str, Any], list[torch.Tensor], list[torch.Tensor]]] = []
-        """Groups, with the tensors that their schedulers see and those that are stepped."""
-        if stock and not any(isinstance(o, RecipeOptimizer) for o in setup.optimizers):
+        self._members: list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = []
+        """Groups, with the members that their schedulers see and those that are stepped."""
+        if stock:
             self._runs += [self._copies(own) for own in values[1:]]
             self._keep_to_the_runs(may_fuse=not side.own_dtypes)
 
@@ -115,12 +118,17 @@ class TorchRun:
     def _keep_to_the_runs(self, *, may_fuse: bool) -> None:
         """Have a stock optimizer step the runs' tensors alone, since each idle one costs time."""
         twins = {p: [run[name] for run in self._runs] for name, p in self._runs[0].items()}
+        twins |= {p: [p] for p, _ in self._norm_carriers.values()}
+        for optimizer in self._setup.ours:  # Nothing changes the model, and looking costs time.
+            vars(optimizer._members)["is_behind"] = lambda: False
         for optimizer in self._setup.optimizers:
             for p in twins.keys() & optimizer.state.keys():
                 optimizer.state.update({x: copy.deepcopy(optimizer.state[p]) for x in twins[p]})
             for group in optimizer.param_groups:
-                stepped = [twin for p in group["params"] for twin in twins.get(p, ())]
-                self._members.append((group, group["params"], stepped))
+                own = {key: group[key] for key in ("params", "param_names") if key in group}
+                kept = [(i, x) for i, p in enumerate(own["params"]) for x in twins.get(p, ())]
+                stepped = {key: [members[i] for i, _ in kept] for key, members in own.items()}
+                self._members.append((group, own, stepped | {"params": [x for _, x in kept]}))
                 is_adam = may_fuse and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
                 if (
                     is_adam
@@ -141,37 +149,44 @@ class TorchRun:
 
         With `hold`, the parameters go back to their starting values after every step.
         """
+        steps, width = grads.shape[1], len(self._setup.groups)
+        after, rates = np.repeat(self.values[:, None], steps, axis=1), []
+        updates = self._updates(grads.copy(), after, hold)  # Clipping overwrites the gradients.
+        for _ in range(steps):
+            if self._setup.schedulers:
+                with self.widening:
+                    self._setup.schedule(self._step)
+            # Ours shows the next rate after a step, and some others state theirs only in it.
+            ahead = self._setup.rates() if self._setup.ours else None
+            next(updates)
+            rates.append(((ahead or self._setup.rates()) + [math.nan] * width)[:width])
+            self._step = self.widening.step = self._step + 1
+        self._rates.append(np.array(rates).reshape(steps, width))
+        before = np.broadcast_to(self.values[:, None], after.shape)
+        if not hold:
+            before, self.values = np.concatenate([before[:, :1], after[:, :-1]], 1), after[:, -1]
+        return before, after - before
+
+    def _updates(self, grads: Array, after: Array, hold: bool) -> Iterator[None]:
+        """Make one update for each item that is asked for, and write its result into `after`."""
         slices, steps = self._tensors.slices, grads.shape[1]
-        grads = grads.copy()  # Clipping and some optimizers overwrite them.
         squares = self._tensors.norms(grads) ** 2 * list(self._tensors.counts.values())
         views = [
             {n: own[:, slices[n]].reshape(steps, *p.shape).unbind() for n, p in run.items()}
             for own, run in zip(torch.from_numpy(grads), self._runs, strict=True)
         ]
-        after = np.repeat(self.values[:, None], steps, axis=1)
-        rates, width = [], len(self._setup.groups)
         for row in range(steps):
-            if self._setup.schedulers:
-                with self.widening:
-                    self._setup.schedule(self._step)
             for index, run in enumerate(self._runs):
                 own = {name: views[index][name][row] for name in run}
                 self._set_gradients(run, own, dict(zip(slices, squares[index, row], strict=True)))
-            # Ours shows the next rate after a step, and some others state theirs only in it.
-            ahead = self._setup.rates() if self._setup.ours else None
             self._update()
-            rates.append(((ahead or self._setup.rates()) + [math.nan] * width)[:width])
             for index, run in enumerate(self._runs):
                 for name, p in run.items():
                     values = to_numpy(p) if p.dtype == torch.bfloat16 else p.detach().numpy()
                     after[index, row, slices[name]] = values.ravel()
                     if hold:
                         values[...] = self.values[index, slices[name]].reshape(p.shape)
-        self._rates.append(np.array(rates).reshape(steps, width))
-        before = np.broadcast_to(self.values[:, None], after.shape)
-        if not hold:
-            before, self.values = np.concatenate([before[:, :1], after[:, :-1]], 1), after[:, -1]
-        return before, after - before
+            yield
 
     def _set_gradients(
         self, run: Parameters, grads: Parameters, squares: Mapping[str, float]
@@ -197,15 +212,87 @@ class TorchRun:
     def _update(self) -> None:
         changes = self.widening.changes
         for group, _, stepped in self._members:
-            group["params"] = stepped
+            group.update(stepped)
         with self.widening if self._needs_widening else contextlib.nullcontext():
             self._setup.update(self._step)
         for group, own, _ in self._members:
-            group["params"] = own
+            group.update(own)
         if self._stock and self._step == 1:  # Its later steps cast no more than this one.
             self._needs_widening = self.widening.changes > changes
-        self._step += 1
-        self.widening.step = self._step
+
+
+class _LongRecipeRun(TorchRun):
+    """Several runs of our own optimizer at once, on NumPy.
+
+    In float64 its step calls each algorithm's own function with the settings in `param_groups`, and
+    so does this, in a tenth of the time. Shorter runs take the real step.
+    """
+
+    def __init__(
+        self, side: "TorchSide", setup: Setup, tensors: Representatives, values: Array
+    ) -> None:
+        super().__init__(side, setup, tensors, values, stock=False)
+        (self._optimizer,) = setup.ours
+        vars(self._optimizer._members)["is_behind"] = lambda: False
+        self._optimizer._clock.has_begun = True
+        self._counts = np.zeros(tensors.size)
+        """For each element, how often it counts in the norm of the loop's own clipping."""
+        self._parts: list[list[tuple[Any, Ops, dict[str, Array]]]] = []
+        """For each group: each call's place in the runs' vectors, its `Ops` and its state."""
+        trained = [name for name, p in self._runs[0].items() if p.requires_grad]
+        for name in trained:
+            self._counts[tensors.slices[name]] = tensors.counts[name]
+        for index, group in enumerate(setup.groups):
+            names = [name for name in trained if self._group_of.get(name) == index]
+            algorithm = self._optimizer._members.origin(group).algorithm
+            flat = np.arange(values.size).reshape(values.shape)
+            places = [
+                (run[tensors.slices[name]].reshape(side.space.shape(name)), side.space.form(name))
+                for name in names
+                for run in flat
+            ]
+            if places and reach(algorithm) == "elements":
+                places = [(np.concatenate([where.ravel() for where, _ in places]), places[0][1])]
+            self._parts.append(
+                [
+                    (where, Ops(np, form), running.fresh_state(algorithm, values.take(where)))
+                    for where, form in places
+                ]
+            )
+
+    def _updates(self, grads: Array, after: Array, hold: bool) -> Iterator[None]:
+        optimizer, values = self._optimizer, self.values.copy()
+        if self._clip_norm is not None:
+            grads = _clipped(grads, self._counts, self._clip_norm, tolerances.CLIPPING_EPSILON)
+        groups = list(zip(self._setup.groups, self._parts, strict=True))
+        if (limit := optimizer.recipe.clip_norm) is not None:
+            starts = np.full(values.size, np.inf)  # A tensor counts in the norm once it is trained.
+            for group, parts in groups:
+                for where, *_ in parts:
+                    starts[where] = group.get("start_step", 0)
+            steps = self._step + np.arange(grads.shape[1])[:, None]
+            counts = self._counts * (steps >= starts[: values.shape[1]])
+            grads = _clipped(grads, counts, limit, optimizer.recipe.clip_eps)
+        for row in range(grads.shape[1]):
+            g = grads[:, row]
+            for group, parts in groups:
+                if (t := self._step - group.get("start_step", 0) + 1) < 1:
+                    continue
+                algorithm = from_settings(group)
+                h = settings_in_force(group, algorithm, t)
+                for where, ops, state in parts:
+                    p = values.take(where)
+                    change, new = running.run(algorithm, ops, g.take(where), state, p, h)
+                    values.put(where, p + change)
+                    state.update(new)
+            optimizer._go_to(self._step + 1)
+            after[:, row] = values
+            yield
+
+
+def _clipped(grads: Array, counts: Array, limit: float, eps: float) -> Array:
+    norms = np.sqrt((grads**2 * counts).sum(axis=-1, keepdims=True))
+    return np.asarray(grads * np.minimum(1, limit / (norms + eps)))
 
 
 def _norm_carriers(
@@ -292,14 +379,26 @@ class TorchSide:
         `stock` is as in `Rehearsal`, and makes a long run quicker. Several runs at once need
         `Rehearsal.independent`.
         """
-        return TorchRun(self, self.set_up(tensors, values[0]), tensors, values, stock)
+        setup = self.set_up(tensors, values[0])
+        if setup.ours and len(values) > 1:
+            return _LongRecipeRun(self, setup, tensors, values)
+        return TorchRun(self, setup, tensors, values, stock)
 
-    def respond(self, grads: Array, values: Array) -> Array:
-        """Every tensor's update at each step, with the parameters held at `values`."""
+    def respond(self, grads: Array, values: Array, tensors: Representatives | None = None) -> Array:
+        """Every tensor's update at each step, with the parameters held at `values`.
+
+        With `tensors`, which needs a stock optimizer, only their part of the arrays is read.
+        """
+        if tensors and not tensors.is_everyone:
+            run = self.start(tensors, values[None, tensors.places], stock=True)
+            _, (updates,) = run.advance(grads[:, tensors.places][None], hold=True)
+            return np.asarray(updates[:, tensors.sources])
         run = self.start(Representatives.everyone(self.space), values[None])
         return np.asarray(run.advance(grads[None], hold=True)[1][0])
 
 
+_LONG_RUN = 200
+"""Steps, above which our own optimizer runs on NumPy."""
 _LOOK_AHEAD = 10_000
 """Steps; few warm-ups are longer."""
 
@@ -310,10 +409,12 @@ class Rehearsal:
     stock: bool
     """Whether the optimizers are stock, and the schedulers keep to the groups' settings."""
     independent: bool
-    """Whether, besides, no update depends on another tensor, so that runs can share a set-up."""
+    """Whether, besides, several runs can share a set-up."""
     reads_sizes: bool
     """Whether a scheduler looks at the size of a parameter."""
     schedulers: list[Any]
+    limit: float | None
+    """That at which our own optimizer clips."""
 
 
 class _Watch(TorchFunctionMode):
@@ -371,9 +472,10 @@ def rehearse(side: TorchSide, steps: int, progress: Progress) -> Rehearsal:
     watch.watched |= {id(x) for x in state if torch.is_tensor(x)}
     stock = all(map(is_stock, setup.optimizers)) and _members(setup) == members
     stock = stock and not has_hooks(side.parameters.values())
+    has_schedulers = not all(type(scheduler) is RecipeScheduler for scheduler in setup.schedulers)
     try:
         with Widening(), watch:
-            for step in range(1, steps if setup.schedulers else 0):
+            for step in range(1, steps if has_schedulers else 0):
                 setup.schedule(step)
                 stock = stock and _members(setup) == members
                 if step % 1000 == 0:
@@ -384,8 +486,9 @@ def rehearse(side: TorchSide, steps: int, progress: Progress) -> Rehearsal:
     same_state = list(map(id, state)) == list(map(id, _state(setup)))
     stock = stock and same_state and not watch.touches and all(map(is_stock, setup.optimizers))
     tensors = Representatives.by(space, kinds.get) if stock else everyone
-    independent = stock and not any(isinstance(o, RecipeOptimizer) for o in setup.optimizers)
-    return Rehearsal(tensors, stock, independent, watch.reads_sizes, setup.schedulers)
+    independent = stock and (not setup.ours or (len(setup.optimizers) == 1 and steps > _LONG_RUN))
+    limit = next((optimizer.recipe.clip_norm for optimizer in setup.ours), None)
+    return Rehearsal(tensors, stock, independent, watch.reads_sizes, setup.schedulers, limit)
 
 
 def warm_up_ahead(side: TorchSide, steps: int) -> float:

@@ -25,7 +25,7 @@ from optx.parity.adapters.torch_setup import (
     skeleton,
 )
 from optx.parity.adapters.user_code import as_list
-from optx.parity.checking.jax_side import TracedChain
+from optx.parity.checking.jax_side import TracedChain, number_values
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.torch_side import TRACED_STEPS, TorchSide, Widening, set_up_for_the_cpu
 from optx.parity.private_jax import inner_jaxprs
@@ -261,7 +261,8 @@ def _resized(graph: Graph, lengths: Lengths) -> Graph | None:
     result = replace(graph, types=types, nodes=nodes)
     arguments = [jax.ShapeDtypeStruct(*types[value]) for value in graph.inputs]
     try:
-        outputs = jax.eval_shape(result.evaluate, arguments)
+        alike = number_values(result, [types[value] for value in graph.inputs])
+        outputs = jax.eval_shape(lambda inputs: result.evaluate(inputs, alike), arguments)
     except (TypeError, ValueError):  # One length had two meanings.
         return None
     return result if [x.shape for x in outputs] == [types[i].shape for i in graph.outputs] else None
@@ -403,7 +404,7 @@ def _record(
             setup.schedule(step)
         for name, p in parameters.items():
             if p.requires_grad and name in side.space.slices:
-                p.grad = torch.randn_like(p) / 100
+                p.grad = torch.empty_like(p) if p.is_meta else torch.randn_like(p) / 100
                 recorder.trace.gradients.add(recorder.name(p.grad))
         with _ConstantsFromTheCpu(), Widening(), recorder:
             call_hooks(parameters.values(), step)

@@ -24,6 +24,8 @@ _NOTICEABLE = 1e-3
 """The share of a run's largest update from which an update counts as the first real one."""
 _ACCUMULATION_WINDOW = 64
 _SHORTEST_CHUNK = 4
+_SAMPLED = 7
+"""Of tensors that are alike, so many and the first have their own gradients in the first steps."""
 _ENOUGH_ELEMENTS = 256
 """Of each tensor at each step, over all runs, for a rule that takes signs."""
 _MOST_UPDATES, _MOST_WORK = 100_000, 2 * 10**7
@@ -50,6 +52,8 @@ class Trial:
     total_steps: int | None
     progress: Progress
     rehearsal: Rehearsal
+    sample: Representatives
+    """Those of the first steps. Unless there are many alike, every tensor is its own."""
     moving: list[set[str]]
     """For each side, the tensors that move in the first steps."""
     clipping: list[probes.Clipping]
@@ -91,7 +95,7 @@ class Trial:
     def representatives(self) -> Representatives:
         """Those of the whole runs. For a few steps, compiling JAX again would not pay."""
         if self.steps <= OPENING_STEPS:
-            return Representatives.everyone(self.space)
+            return self.sample
         return self.rehearsal.representatives
 
     @property
@@ -173,8 +177,8 @@ class Trial:
 
     def is_reproducible(self) -> bool:
         """Whether torch still takes the same first steps. Its variables may have changed."""
-        values, grads = gradients.opening("spiky", self.space.size, self.opening_steps, self.scales)
-        run = self.sides[0].start(Representatives.everyone(self.space), values[None])
+        values, grads = gradients.opening("spiky", self.sample, self.opening_steps, self.scales)
+        run = self.sides[0].start(self.sample, values[None], stock=not self.sample.is_everyone)
         run.advance(grads[None])
         return np.allclose(run.values[0], self.comparisons["spiky"].end, 1e-12, 0, equal_nan=True)
 
@@ -187,7 +191,8 @@ class Trial:
         first = np.argmax(run.opening_sizes > _NOTICEABLE * run.opening_sizes.max(axis=0), axis=0)
         return [
             name
-            for column, (name,) in enumerate(run.columns.names)
+            for column, names in enumerate(run.columns.names)
+            for name in names
             if name in differing
             and (run.gaps[first[column], column] or not run.opening_sizes[:, column].any())
         ]
@@ -212,9 +217,11 @@ def run_trial(
     steps = total_steps or OPENING_STEPS
     rehearsal = rehearsal or rehearse(sides[0], steps, progress)
     progress("probing", 0.0)
-    find_micro_steps(sides, steps)
-    probed = probes.probe(sides, min(steps, OPENING_STEPS), sides[0].clip_norm)
-    trial = Trial(sides, total_steps, progress, rehearsal, **vars(probed))
+    sample = rehearsal.representatives.split(_SAMPLED)
+    find_micro_steps(sides, steps, sample)
+    sampled = [probes.Sampled(side.label, side.space, sample, side.respond) for side in sides]
+    probed = probes.probe(sampled, min(steps, OPENING_STEPS), sides[0].clip_norm or rehearsal.limit)
+    trial = Trial(sides, total_steps, progress, rehearsal, sample, **vars(probed))
     trial.comparisons = _first_steps(trial) | _whole_runs(trial)
     trial.outcomes = {kind: trial.judge(run, kind) for kind, run in trial.comparisons.items()}
     repeats, trial.too_small = _plan_repeats(trial)
@@ -231,11 +238,18 @@ def run_trial(
 
 
 def _first_steps(trial: Trial) -> dict[str, Comparison]:
-    found, everyone, scales = {}, Representatives.everyone(trial.space), trial.scales
+    found, sample, scales = {}, trial.sample, trial.scales
     for index, kind in enumerate(OPENING_KINDS):
         trial.progress("comparing the first steps", index / len(OPENING_KINDS))
-        values, grads = gradients.opening(kind, trial.space.size, trial.opening_steps, scales)
-        (found[kind],) = compare(trial.sides, everyone, [(values, [grads])], len(grads), scales)
+        values, grads = gradients.opening(kind, sample, trial.opening_steps, scales)
+        (found[kind],) = compare(
+            trial.sides,
+            sample,
+            [(values, [grads])],
+            len(grads),
+            scales,
+            stock=not sample.is_everyone,
+        )
     return found
 
 
@@ -282,23 +296,23 @@ def _has_thresholds(graph: Graph) -> bool:
     )
 
 
-def find_micro_steps(sides: Sides, steps: int) -> None:
+def find_micro_steps(sides: Sides, steps: int, tensors: Representatives | None = None) -> None:
     """Set how many calls of the chain go with one step of torch."""
     torch, jax = sides
-    everyone, values = Representatives.everyone(torch.space), np.ones(torch.space.size)
-    rng = np.random.default_rng(8)
+    tensors = tensors or Representatives.everyone(torch.space)
+    rng, values = np.random.default_rng(8), np.ones(tensors.size)
 
     def faint(calls: int) -> Array:
-        return rng.normal(size=(calls, len(values))) * probes.FAINT / math.sqrt(len(values))
+        return rng.normal(size=(calls, len(values))) * probes.FAINT / math.sqrt(torch.space.size)
 
     def jax_calls(calls: int) -> Array:
         return jax_run.advance(faint(calls), np.ones((calls, len(values))))
 
     jax.micro_steps = 1
-    jax_run, longest = jax.start(everyone, values), jax.stepper(everyone).chunk
+    jax_run, longest = jax.start(tensors, values), jax.stepper(tensors).chunk
     calls = probes.calls_per_update(jax_calls, _MOST_CALLS, longest)
     if calls > 1:  # A wrapper in torch may accumulate as well.
-        run = torch.start(everyone, values[None])
+        run = torch.start(tensors, values[None])
         own = probes.calls_per_update(
             lambda n: run.advance(faint(n)[None])[1][0], min(steps, 4 * calls), 1
         )

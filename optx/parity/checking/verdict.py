@@ -169,8 +169,8 @@ def _differences_at_real_sizes(
     sides = subject.sides(space, real_groups=shapes.sides[0].real_groups)
     sides[1].micro_steps = trial.sides[1].micro_steps
     steps = min(_SAMPLE_STEPS, trial.steps)
-    values, grads = gradients.opening("ordinary", space.size, steps, trial.scales)
     everyone = Representatives.everyone(space)
+    values, grads = gradients.opening("ordinary", everyone, steps, trial.scales)
     (run,) = compare(sides, everyone, [(values, grads[:, None])], steps, trial.scales)
     if sides[1].precision <= 16:
         return {}

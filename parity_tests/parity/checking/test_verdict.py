@@ -440,3 +440,48 @@ def test_progress_is_reported_throughout():
     assert len(shares) > 4
     assert shares == sorted(shares)
     assert shares[-1] == 1
+
+
+def layers(count):
+    return Twins.random({f"layers.{i}.weight": ("linear", (3, 2)) for i in range(count)})
+
+
+def test_many_tensors_that_are_alike_still_show_a_fault_in_one_and_a_mix_up_of_two():
+    def swap(updates, _):
+        own = updates["layers"]
+        return {"layers": own | {"17": own["18"], "18": own["17"]}}
+
+    def is_the_last(params):
+        return jax.tree.map_with_path(lambda path, _: path[1].key == "19", params)
+
+    tx, options = optax.chain(ports.clip(1.0), adamw()), {"torch_clip_norm": 1.0}
+    assert run(torch_adamw, tx, layers(20), **options).verdict == "same"
+    swapped = optax.chain(optax.stateless(swap), tx)
+    assert run(torch_adamw, swapped, layers(20), **options).verdict == "different"
+    slower = optax.chain(tx, optax.masked(optax.scale(0.5), is_the_last))
+    (finding,) = run(torch_adamw, slower, layers(20), **options).findings
+    assert (finding.cause, finding.parameters) == ("learning_rate", ("layers.19.weight",))
+
+
+def test_a_long_run_of_our_own_optimizer():
+    """It runs on NumPy, with clipping, a late start, a scheduled momentum and a frozen tensor."""
+
+    def recipe(start):
+        momentum = optx.schedules.linear(0.5, 0.9, total_steps=100)
+        groups = [
+            optx.Group(optx.Frozen(), where=optx.Name("layers.0")),
+            optx.Group(optx.Muon(momentum=momentum), where=optx.Name("layers.1"), start_step=start),
+            optx.Group(optx.AdamW(eps=1e-3), weight_decay=0.1),
+        ]
+        rate = optx.schedules.warmup_cosine(0.01, total_steps=300, warmup_steps=10)
+        return optx.Recipe(groups, rate, clip_norm=1.0)
+
+    def first_step(start):
+        def make(model):
+            return optx_torch.build(recipe(250), model)
+
+        report = run(make, optx.build(recipe(start)), LAYERS, total_steps=None)
+        return report.verdict, report.first_step
+
+    assert first_step(250) == ("same", None)
+    assert first_step(251) == ("different", 250)

@@ -62,7 +62,9 @@ class HeldRun:
 
 def held_run(trial: Trial, kind: str) -> HeldRun:
     space = trial.space
-    values, grads = gradients.opening(kind, space.size, trial.opening_steps, trial.scales)
+    values, grads = gradients.opening(
+        kind, Representatives.everyone(space), trial.opening_steps, trial.scales
+    )
     updates = {side.label: side.respond(grads, values) for side in trial.sides}
     clipping = np.minimum(1, trial.scales.limit / np.linalg.norm(grads, axis=1, keepdims=True))
     largest = np.maximum.accumulate(space.norms(grads * clipping), axis=0)
