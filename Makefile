@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 EXAMPLES := linen nnx_model sharded_jax plain_torch hf_trainer fsdp2 normuon speedrun \
 	lora_torch lora_nnx lightning_module mixture_of_experts
 
-.PHONY: demo test slow-test verdict-test tpu-test lint examples docs bench bench-test wheel-test lowest-test
+.PHONY: demo test slow-test verdict-test tpu-test lint examples docs bench bench-test wheel-test lowest-test newest-test
 
 demo: .venv/.product
 	$(BIN)/optx demo --force $(ARGS)
@@ -53,6 +53,9 @@ wheel-test: .venv/.tools
 
 lowest-test:
 	PYTHON=$(PYTHON) bash .ci/lowest-test $(ARGS)
+
+newest-test:
+	bash .ci/newest-test $(ARGS)
 
 .venv/.product: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -16,7 +16,7 @@ import optimi
 import torch
 
 import optx
-from parity_tests.support.twins import Twins
+from parity_tests.support.twins import Twins, weights
 
 USUAL = {"lr": 3e-3, "wd": 0.1, "b1": 0.9, "b2": 0.99, "eps": 1e-8, "clip": 1.0}
 CHANGED = {
@@ -36,6 +36,7 @@ CAUSES = {
     "clip": "clipping",
     "frozen": "algorithm",
     "doubled": "algorithm",
+    "hooked": "algorithm",
 }
 """What the check should call each change."""
 CURVES = {
@@ -46,6 +47,8 @@ CURVES = {
     "inverse root": lambda xp, t, n: (t + 1.0) ** -0.5,
 }
 ALGORITHMS = ("adamw", "adam", "sgd", "rmsprop", "lion", "adamax", "lamb", "muon", "signum", "ours")
+HOOKED = "layers.1.weight"
+"""The tensor whose gradient a hook may halve."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +75,10 @@ class Draw:
     scheduler: str
     wrapper: str | None
     change: Change | None
+    has_hook: bool = False
+    dtypes: tuple[str, str] = ("float32", "float32")
+    compensated: tuple[bool, bool] = (False, False)
+    """These two are for torch and for JAX."""
 
     @property
     def twins(self):
@@ -87,11 +94,26 @@ class Draw:
     @property
     def right_causes(self):
         """Those of which the check should name one."""
+        if self.scales_throughout:
+            other = "learning_rate" if self.algorithm == "sgd" else "epsilon"
+            return {CAUSES["doubled"], other}
+        return {CAUSES[self.change.what]}
+
+    @property
+    def scales_throughout(self):
+        """No black box can tell a scaled gradient from another ε, or from another rate in SGD."""
         change = self.change
-        if change.what == "doubled" and (change.first, change.stop) == (0, self.steps + 1):
-            # No black box can tell this from an ε of half the size, or from twice SGD's rate.
-            return {CAUSES["doubled"], "learning_rate" if self.algorithm == "sgd" else "epsilon"}
-        return {CAUSES[change.what]}
+        is_whole = change and (change.first, change.stop) == (0, self.steps + 1)
+        return is_whole and change.what in ("doubled", "hooked")
+
+    def values_of(self, side, cause):
+        """Every number that a finding with this cause may state for a side."""
+        keys = [key for key in USUAL if CAUSES[key] == cause]
+        names = [None, self.change and self.change.tensor]
+        steps = np.arange(self.steps)
+        found = [self.setting(np, side, key, steps, name) for key in keys for name in names]
+        found = np.concatenate([[0.0], *map(np.ravel, found)])
+        return np.outer(found, [1, 0.5, 2] if self.scales_throughout else [1])
 
     def setting(self, xp, side, key, step, name=None):
         """The value in force, for Python's or JAX's step."""
@@ -115,7 +137,7 @@ def draw(seed):
         if what in ("frozen", "doubled") or (what == "wd" and side == "JAX" and rng.random() < 0.5):
             tensor = rng.choice(["layers.0.weight", "layers.2.weight", "layers.1.bias"])
         change = Change(side, what, rng.choice(CHANGED.get(what, (1.0,))), first, stop, tensor)
-    return Draw(
+    port = Draw(
         seed,
         rng.choice(ALGORITHMS),
         rng.random() < 0.5,
@@ -127,6 +149,22 @@ def draw(seed):
         rng.choice([None, None, "MultiSteps", "apply_if_finite"]),
         change,
     )
+    if rng.random() < 0.25:
+        port = dataclasses.replace(port, has_hook=True)
+        if not change and not port.clipping and rng.random() < 0.5:
+            hooked = Change("torch", "hooked", 1.0, 0, steps + 1, HOOKED)
+            port = dataclasses.replace(port, change=hooked)
+    if rng.random() < (0.1 if port.change else 0.5):
+        port = dataclasses.replace(
+            port,
+            algorithm=rng.choice(["adamw", "lion", "ours"]),  # optimi has them with compensation.
+            wrapper=None,  # Optax's wrappers refuse a state whose dtypes change.
+            dtypes=rng.choice(
+                [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float32", "bfloat16")]
+            ),
+            compensated=(rng.random() < 0.6, rng.random() < 0.6),
+        )
+    return port
 
 
 def newton_schulz(x):
@@ -168,6 +206,8 @@ class HomeMade(torch.optim.Optimizer):
 def _torch_optimizer(port, model):
     groups = [{"params": [p for p in model.parameters() if p.ndim == rank]} for rank in (2, 1)]
     match port.algorithm:
+        case "adamw" | "ours" if "bfloat16" in port.dtypes:
+            return optimi.AdamW(groups, 1.0, kahan_sum=port.compensated[0])
         case "adamw" | "ours":
             return torch.optim.AdamW(groups, 1.0)
         case "adam":
@@ -179,7 +219,7 @@ def _torch_optimizer(port, model):
         case "rmsprop":
             return torch.optim.RMSprop(groups, 1.0)
         case "lion":
-            return optimi.Lion(groups, 1.0)
+            return optimi.Lion(groups, 1.0, kahan_sum=port.compensated[0])
     return HomeMade(groups, port.algorithm)
 
 
@@ -188,6 +228,9 @@ def torch_side(port):
 
     def make_optimizer(model):
         optimizer, named, now = _torch_optimizer(port, model), dict(model.named_parameters()), [0]
+
+        if port.has_hook:
+            named[HOOKED].register_hook(lambda gradient: gradient / 2)
 
         def value(key, step, name=None):
             return float(port.setting(np, "torch", key, step, name))
@@ -267,7 +310,9 @@ def _jax_chain(port, step):
 
     def ours():  # It has no settings on a schedule, so some changes change nothing.
         matrices = lambda params: jax.tree.map(lambda p: p.ndim == 2, params)  # noqa: E731
-        return optx.adamw(rate, weight_decay=value("wd"), b2=USUAL["b2"], mask=matrices)
+        return optx.adamw(
+            rate, weight_decay=value("wd"), b2=USUAL["b2"], mask=matrices, kahan=port.compensated[1]
+        )
 
     middle = {
         "adamw": [adam, decay],
@@ -282,9 +327,12 @@ def _jax_chain(port, step):
     }
     clip = optax.clip_by_global_norm(value("clip")) if port.clipping else optax.identity()
     double = _each(lambda name, u, p: u * (1 + value("doubled", name)))
+    halves = port.has_hook and not (port.change and port.change.what == "hooked")
+    hook = _each(lambda name, u, p: u / 2 if halves and name == HOOKED else u)
     if port.algorithm == "ours":
-        return optax.chain(clip, double, ours())
-    return optax.chain(clip, double, *middle[port.algorithm], optax.scale(-rate))
+        return optax.chain(hook, clip, double, ours())
+    last = optx.kahan() if port.compensated[1] else optax.identity()
+    return optax.chain(hook, clip, double, *middle[port.algorithm], optax.scale(-rate), last)
 
 
 def jax_side(port):
@@ -303,53 +351,86 @@ def jax_side(port):
 
 
 def plain_errors(port):
-    """Each step's worst error when both sides train on small gradients, and on large ones."""
+    """Each step's worst error in float64, on small gradients and on large ones."""
+    rng, values = np.random.default_rng(port.seed), port.twins.values
+    scales = {n: 10 ** -rng.integers(0, 9, v.shape).astype(float) for n, v in values.items()}
+    if port.algorithm == "muon":
+        scales = {name: np.ones_like(scale) for name, scale in scales.items()}
+    size = math.sqrt(sum((scale**2).sum() for scale in scales.values()))
+
+    def errors(norm):
+        def gradient(name):
+            return norm / size * scales[name] * rng.normal(size=scales[name].shape)
+
+        paths = train(gradient).values()
+        moves = [np.diff(path, axis=1) for path in paths]
+        gaps = np.transpose([np.linalg.norm(own[0] - own[1], axis=1) for own in moves])
+        sizes = np.transpose([np.linalg.norm(own, axis=2).max(axis=0) for own in moves])
+        return (gaps / np.maximum(sizes, 1e-2 * sizes.mean(axis=0))).max(axis=1)
+
+    with jax.enable_x64():
+        train = _trainer(port, ("float64", "float64"))
+        return np.maximum(errors(0.1), errors(1e7))
+
+
+def plain_drift(port):
+    """How far apart the sides end in their own dtypes, as a share of the way that they have come.
+
+    The first figure leaves out one rounding of each parameter, and the second does not.
+    """
+    rng, values = np.random.default_rng(port.seed), port.twins.values
+    train, found = _trainer(port, port.dtypes), []
+    for mean in (1.0, 0.25):
+        paths = train(lambda name, mean=mean: 0.01 * rng.normal(mean, size=values[name].shape))
+        for path in paths.values():
+            way = np.linalg.norm(path[:, -1] - path[:, 0], axis=1).max()
+            gap = np.abs(path[0, -1] - path[1, -1])
+            excess = np.maximum(gap - 2**-7 * np.abs(path[0, -1]), 0)
+            found.append(np.linalg.norm([excess, gap], axis=1) / (way or 1))
+    return np.max(found, axis=0)
+
+
+def _trainer(port, dtypes):
+    """A function that trains both sides, and gives each tensor as (side, step, element)."""
     twins, tx = port.twins, jax_side(port)
+    # Both start from numbers that either dtype holds.
+    if "bfloat16" in dtypes:
+        twins.values = {
+            n: v.astype(jnp.bfloat16).astype("float32") for n, v in twins.values.items()
+        }
 
     @jax.jit
     def jax_step(params, state, grads):
-        updates, state = tx.update(twins.tree("float64", grads), state, params)
-        return optax.apply_updates(params, updates), state, updates
+        updates, state = tx.update(twins.tree(dtypes[1], grads), state, params)
+        return optax.apply_updates(params, updates), state
 
-    with jax.enable_x64():
-        return np.maximum(*(_plain_run(port, tx, jax_step, norm) for norm in (0.1, 1e7)))
+    def train(gradient):
+        model, params = twins.model(dtypes[0]), twins.tree(dtypes[1])
+        make_optimizer, limit = torch_side(port)
+        (optimizer, schedulers), state = make_optimizer(model), tx.init(params)
+        schedulers = schedulers if isinstance(schedulers, list) else [schedulers]
+        history = [(weights(model), twins.from_tree(params))]
+        for step in range(port.steps):
+            for function in filter(callable, schedulers):
+                function(step)
+            batches = [{n: gradient(n) for n in twins.values} for _ in range(port.micro_steps)]
+            for grads in batches:
+                params, state = jax_step(params, state, grads)
+            model.zero_grad()
+            for name, p in model.named_parameters():
+                if p.requires_grad:
+                    mean = np.mean([grads[name] for grads in batches], axis=0)
+                    p.backward(torch.tensor(mean).to(p.dtype))
+            if limit:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
+            optimizer.step()
+            for scheduler in schedulers:
+                if not callable(scheduler):
+                    scheduler.step()
+            history.append((weights(model), twins.from_tree(params)))
+        return {
+            name: np.array([[both[side][name].ravel() for both in history] for side in (0, 1)])
+            for name in twins.values
+        }
 
-
-def _plain_run(port, tx, jax_step, norm):
-    twins, rng = port.twins, np.random.default_rng(port.seed)
-    model, params = twins.model("float64"), twins.tree("float64")
-    make_optimizer, limit = torch_side(port)
-    optimizer, schedulers = make_optimizer(model)
-    schedulers, state = (
-        schedulers if isinstance(schedulers, list) else [schedulers],
-        tx.init(params),
-    )
-    scales = {n: 10 ** -rng.integers(0, 9, v.shape).astype(float) for n, v in twins.values.items()}
-    if port.algorithm == "muon":
-        scales = {name: np.ones_like(scale) for name, scale in scales.items()}
-    unit = norm / math.sqrt(sum((scale**2).sum() for scale in scales.values()))
-    gaps, sizes = [], []
-    for step in range(port.steps):
-        for function in filter(callable, schedulers):
-            function(step)
-        batches = [
-            {n: unit * scale * rng.normal(size=scale.shape) for n, scale in scales.items()}
-            for _ in range(port.micro_steps)
-        ]
-        for grads in batches:
-            params, state, updates = jax_step(params, state, grads)
-        before = {name: p.detach().clone() for name, p in model.named_parameters()}
-        for name, p in model.named_parameters():
-            mean = torch.tensor(np.mean([grads[name] for grads in batches], axis=0))
-            p.grad = mean if p.requires_grad else None
-        if limit:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
-        optimizer.step()
-        for scheduler in schedulers:
-            if not callable(scheduler):
-                scheduler.step()
-        in_jax = twins.from_tree(updates)
-        moves = {n: (p.detach() - before[n]).numpy() for n, p in model.named_parameters()}
-        gaps.append([np.linalg.norm(moves[n] - in_jax[n]) for n in moves])
-        sizes.append([max(np.linalg.norm(moves[n]), np.linalg.norm(in_jax[n])) for n in moves])
-    return (np.array(gaps) / np.maximum(sizes, 1e-2 * np.mean(sizes, axis=0))).max(axis=1)
+    return train
