@@ -1,6 +1,6 @@
 """The private API of torch that `optx.parity` uses, so that a new release breaks only this file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -31,3 +31,22 @@ def gradient_hooks(p: torch.Tensor) -> tuple[Hooks, Hooks]:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def argument_names(operator: Any) -> list[str]:
+    """Those of an ATen operator, in order."""
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def inner_schedulers(attributes: Mapping[str, Any]) -> list[Any]:
+    """The parts of a `SequentialLR` or a `ChainedScheduler`, from its attributes or saved state."""
+    return list(attributes.get("_schedulers", ()))
+
+
+def milestones(scheduler: torch.optim.lr_scheduler.SequentialLR) -> list[int]:
+    return list(scheduler._milestones)
+
+
+def set_count(scheduler: torch.optim.lr_scheduler.LRScheduler, count: int) -> None:
+    """Have its next `step` be the one that prepares update number `count`."""
+    scheduler.last_epoch, scheduler._step_count = count - 1, count

@@ -13,6 +13,7 @@ import torch
 from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from optx.parity import private_torch
 from optx.parity.adapters.user_code import as_list, failure, undisturbed
 from optx.spec.errors import OptxError
 from optx_torch import RecipeOptimizer, RecipeScheduler
@@ -105,8 +106,8 @@ def scheduler_steps(schedulers: Any) -> list[int]:
             steps.append(scheduler.last_epoch)
         elif "last_epoch" in held or "last_step" in held:
             steps.append(int(held.get("last_epoch", held.get("last_step"))))
-        elif "_schedulers" in held or _held_by(scheduler):
-            steps += scheduler_steps(held.get("_schedulers") or _held_by(scheduler))
+        elif parts := private_torch.inner_schedulers(held) or _held_by(scheduler):
+            steps += scheduler_steps(parts)
         else:
             raise OptxError(
                 f"the scheduler ({type(scheduler).__name__}) has no last_epoch or last_step"
@@ -209,7 +210,7 @@ def _count_to(scheduler: Any, count: int) -> None:
     if isinstance(scheduler, RecipeScheduler):
         scheduler._ours._go_to(count)
     elif isinstance(scheduler, LambdaLR):
-        scheduler.last_epoch, scheduler._step_count = count - 1, count
+        private_torch.set_count(scheduler, count)
         scheduler.step()
     elif now > count:
         raise OptxError(
@@ -235,9 +236,8 @@ def planned_length(scheduler: Any) -> int | None:
         case lr_scheduler.PolynomialLR():
             return int(scheduler.total_iters)
         case lr_scheduler.SequentialLR():
-            saved = vars(scheduler)
-            last = planned_length(saved["_schedulers"][-1])
-            return last and last + max(saved["_milestones"], default=0)
+            last = planned_length(private_torch.inner_schedulers(vars(scheduler))[-1])
+            return last and last + max(private_torch.milestones(scheduler), default=0)
         case lr_scheduler.LambdaLR():  # Those of `transformers` are partial functions.
             keywords = getattr(scheduler.lr_lambdas[0], "keywords", {})
             return int(keywords.get("num_training_steps") or 0) or None

@@ -351,7 +351,7 @@ class EagerStepper:
 
     def _tree(self, vector: Array) -> Any:
         leaves = [
-            np.asarray(vector[positions], leaf.dtype if self._own_dtypes else run_dtype(leaf))
+            np.asarray(vector[positions], run_dtype(leaf, self._own_dtypes))
             for positions, leaf in zip(self._positions, self._space.leaves, strict=True)
         ]
         return jax.device_put(jax.tree.unflatten(self._space.structure, leaves))

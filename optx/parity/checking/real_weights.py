@@ -21,7 +21,7 @@ from optx.parity.checking.comparison import Sides
 from optx.parity.checking.jax_side import JaxSide, trace_unchanged, with_its_own_parameters
 from optx.parity.checking.proxies import Likeness, Shapes, Subject
 from optx.parity.checking.report import Finding
-from optx.parity.checking.space import Representatives
+from optx.parity.checking.space import NARROW_FLOATS, Representatives
 from optx.parity.checking.torch_side import TorchSide
 from optx.parity.checking.trial import Trial
 from optx.spec.errors import listing
@@ -67,10 +67,11 @@ def length(trial: Trial) -> int:
 
 def find_differences(subject: Subject, shapes: Shapes, trial: Trial) -> list[Finding]:
     """What differs between two sides that agree in the trial's runs."""
-    dtypes = {
-        name: (subject.pairing.tensors.get(name, block.tensors[0]).dtype, block.views[0].leaf.dtype)
-        for name, block in trial.space.blocks.items()
-    }
+    dtypes = {}
+    for name, block in trial.space.blocks.items():
+        in_jax = block.views[0].leaf.dtype
+        in_jax = in_jax if subject.has_x64 else in_jax.replace("float64", "float32")
+        dtypes[name] = subject.pairing.tensors.get(name, block.tensors[0]).dtype, in_jax
     # A tensor's extremes stand for those of its like, so a single number must stand for itself.
     alike = trial.representatives.of
     tensors = Representatives.by(
@@ -96,7 +97,7 @@ def find_differences(subject: Subject, shapes: Shapes, trial: Trial) -> list[Fin
 
 
 def _float_type(dtype: str) -> np.dtype[np.generic]:
-    return jnp.dtype(dtype if dtype in ("bfloat16", "float16", "float32") else "float64")
+    return jnp.dtype(dtype if dtype in NARROW_FLOATS else "float64")
 
 
 def _weights(subject: Subject) -> Iterator[tuple[str, Array]]:

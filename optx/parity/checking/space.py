@@ -16,6 +16,9 @@ from optx.parity.pairing.matching import Pairing
 from optx.spec.layout.blocks import Block, Leaf, resolve
 from optx.spec.tensors import Form
 
+NARROW_FLOATS = ("bfloat16", "float16", "float32")
+"""Those below float64 that parameters are trained in."""
+
 
 def consecutive(sizes: Sequence[int]) -> list[slice]:
     """Slices of these lengths, laid end to end."""
@@ -69,14 +72,14 @@ class Space:
     def abstract_tree(self, *, own_dtypes: bool = False) -> Any:
         """The Flax parameters without values. Every float is float64, unless `own_dtypes`."""
         shapes = [
-            jax.ShapeDtypeStruct(leaf.shape, leaf.dtype if own_dtypes else run_dtype(leaf))
-            for leaf in self.leaves
+            jax.ShapeDtypeStruct(leaf.shape, run_dtype(leaf, own_dtypes)) for leaf in self.leaves
         ]
         return jax.tree.unflatten(self.structure, shapes)
 
 
-def run_dtype(leaf: Leaf) -> str:
-    return leaf.dtype if leaf.dtype.startswith(("int", "uint", "bool")) else "float64"
+def run_dtype(leaf: Leaf, own_dtypes: bool = False) -> str:
+    kept = ("int", "uint", "bool", *(NARROW_FLOATS if own_dtypes else ()))
+    return leaf.dtype if leaf.dtype.startswith(kept) else "float64"
 
 
 def make_space(pairing: Pairing, params: Any, leaves: Sequence[Leaf] | None = None) -> Space:

@@ -347,7 +347,9 @@ class TorchSide:
         self.narrowest = torch.float8_e5m2 if own_dtypes else torch.float64
 
         def without_memory(_: str, p: torch.Tensor) -> torch.Tensor:
-            widens = (p.is_floating_point() or p.is_complex()) and not own_dtypes
+            widens = (p.is_floating_point() or p.is_complex()) and not (
+                own_dtypes and p.itemsize > 1
+            )
             return torch.ones((), dtype=torch.float64 if widens else p.dtype).expand(p.shape)
 
         self._model, self.parameters = skeleton(model, without_memory)

@@ -29,7 +29,7 @@ from optx.parity.checking.jax_side import TracedChain, number_values
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.torch_side import TRACED_STEPS, TorchSide, Widening, set_up_for_the_cpu
 from optx.parity.private_jax import inner_jaxprs
-from optx.parity.private_torch import TorchDispatchMode
+from optx.parity.private_torch import TorchDispatchMode, argument_names
 from optx.parity.tracing import Graph, Node, ValueType, flatten
 from optx.spec.algorithms import reach
 from optx_torch import RecipeOptimizer
@@ -350,7 +350,7 @@ class _Recorder(TorchDispatchMode):
         if func.namespace != "aten":  # The profiler's marks.
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
-        given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
+        given = dict(zip(argument_names(func), args, strict=False)) | kwargs
         if self.replay and "device" in kwargs and math.prod(given.get("size", ())) >= _LARGE:
             kwargs = kwargs | {"device": "meta"}
         result: Any
