@@ -1,13 +1,12 @@
 """From a source's config file to a recipe."""
 
 import codecs
-import contextlib
 import json
 import re
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
@@ -241,7 +240,11 @@ durations = (
 )
 
 
-@settings(max_examples=400)
+VALID = ("40ba", "0.5dur", "3ba", True)
+
+
+@settings(max_examples=200)
+@example(*VALID)
 @given(durations, durations, st.sampled_from(["0.1dur", "3ba", "0tok"]), st.booleans())
 def test_any_duration_gives_a_recipe_or_our_error(length, time, other, valid_length):
     schedulers = [
@@ -250,7 +253,24 @@ def test_any_duration_gives_a_recipe_or_our_error(length, time, other, valid_len
         {"name": "cosine_inverse_sqrt", "t_warmup": other, "t_cooldown": time, "t_cosine": length},
     ]
     for scheduler in schedulers:
-        with contextlib.suppress(optx.OptxError):
-            changes = {"max_duration": "90ba" if valid_length else length, "tokens_per_batch": 7}
+        changes = {"max_duration": "90ba" if valid_length else length, "tokens_per_batch": 7}
+        try:
             schedule = preset("modernbert_adamw", scheduler=scheduler, **changes).schedule
+        except optx.OptxError:
+            assert (length, time, other, valid_length) != VALID
+        else:
             assert 0 <= schedule(schedule.total_steps // 2) < 1
+
+
+@given(st.integers(1, 40), st.sampled_from(["ba", "sp", "tok", "dur"]), st.booleans())
+def test_any_valid_duration_gives_its_number_of_steps(steps, unit, spaced):
+    amount = {"ba": steps, "sp": 3 * steps, "tok": f"{7000 * steps:_}", "dur": steps / 64}[unit]
+    warmup = f"{amount}{' ' * spaced}{unit}"
+    schedule = preset(
+        "modernbert_adamw",
+        scheduler={"name": "warmup_stable_decay", "t_warmup": warmup, "t_decay": "8ba"},
+        max_duration="448_000tok",
+        global_train_batch_size=3,
+        tokens_per_batch=7000,
+    ).schedule
+    assert (schedule.total_steps, int(schedule.curve(64).argmax())) == (64, steps)

@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -69,9 +70,7 @@ junk = st.recursive(
 )
 
 
-@settings(max_examples=600)
-@given(st.sampled_from(RECIPES).map(Recipe.to_dict), st.data(), junk)
-def test_any_damage_gives_a_recipe_or_our_error(data, choose, value):
+def damaged(data, choose, value):
     node = data = copy.deepcopy(data)
     while True:
         key = choose.draw(
@@ -85,12 +84,28 @@ def test_any_damage_gives_a_recipe_or_our_error(data, choose, value):
     node[key] = value
     if choose.draw(st.integers(0, 4)) == 4:
         del node[key]
-    try:
-        recipe = Recipe.from_dict(data)
-    except optx.OptxError:
-        return
-    assert Recipe.from_dict(recipe.to_dict()) == recipe
-    assert np.isfinite(recipe.schedule.curve(50)).all()
+    return data
+
+
+def test_any_damage_gives_a_recipe_or_our_error():
+    outcomes = Counter()
+
+    @settings(max_examples=300)
+    @given(st.sampled_from(RECIPES).map(Recipe.to_dict), st.data(), junk | st.floats(0.1, 0.9))
+    def load(whole, choose, value):
+        data = damaged(whole, choose, value)
+        try:
+            recipe = Recipe.from_dict(data)
+        except optx.OptxError:
+            outcomes["refused"] += 1
+            return
+        outcomes["changed"] += recipe != Recipe.from_dict(whole)
+        assert Recipe.from_dict(recipe.to_dict()) == recipe
+        assert np.isfinite(recipe.schedule.curve(50)).all()
+
+    load()
+    # Some damage is only another value, which must be taken.
+    assert min(outcomes["changed"], outcomes["refused"]) >= 5, outcomes
 
 
 @pytest.mark.parametrize("suffix", [".json", ".yaml"])
@@ -98,6 +113,8 @@ def test_a_file_that_is_cut_anywhere_is_the_same_recipe_or_an_error(suffix, tmp_
     path, recipe = tmp_path / f"recipe{suffix}", recipe_for(optx.Muon(), state_dtype="bfloat16")
     recipe.save(path)
     text = path.read_text()
+    path.write_text(text.rstrip())
+    assert Recipe.load(path) == recipe
     for length in range(len(text)):
         path.write_text(text[:length])
         with contextlib.suppress(optx.OptxError):
