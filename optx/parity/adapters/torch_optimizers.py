@@ -5,7 +5,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ Moments = Mapping[str, torch.Tensor]
 RESIDUE_KEY = "kahan_comp"
 
 
+@dataclass(eq=False)
 class GroupAdapter(ABC):
     """Reads and writes one parameter group, and the state of its parameters.
 
@@ -54,11 +55,10 @@ class GroupAdapter(ABC):
         tensor_form: How its Muon reads a tensor. Others' know no modules, and see one matrix.
     """
 
+    group: Group
+    optimizer: Any
+    tensor_form: Form = field(default="convolution", kw_only=True)
     counts_steps = True
-    tensor_form: Form = "convolution"
-
-    def __init__(self, group: Group, optimizer: Any) -> None:
-        self.group, self.optimizer = group, optimizer
 
     @abstractmethod
     def read_algorithm(self) -> Algorithm:
@@ -217,10 +217,7 @@ class Ours(GroupAdapter):
         return start + age if age > 0 else min(start, int(made))
 
     def for_tensor(self, p: torch.Tensor) -> GroupAdapter:
-        form = self.optimizer._members.form(self._names[p])
-        own = copy.copy(self)
-        own.tensor_form = form
-        return own
+        return replace(self, tensor_form=self.optimizer._members.form(self._names[p]))
 
     @functools.cached_property
     def _names(self) -> dict[torch.Tensor, str]:
