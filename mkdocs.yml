@@ -20,7 +20,7 @@ nav:
   - The parity contract: contract.md
   - Migration guide: migration.md
   - The check: check.md
-  - Read a recipe from Optax: reading-recipes.md
+  - Read a recipe from a set-up: reading-recipes.md
   - Commands: commands.md
   - Performance: performance.md
   - Architecture: architecture.md

@@ -32,7 +32,16 @@ def build(recipe: Recipe, *, layout: Layout | None = None) -> optax.GradientTran
         0.89
     """
     schedule = check_recipe(recipe).schedule
-    return transformation(Setup(recipe, check_layout(layout), schedule, schedule.peak))
+    tx = transformation(Setup(recipe, check_layout(layout), schedule, schedule.peak))
+    vars(tx.update)["recipe"] = recipe  # On the function, since Optax's type has only two fields.
+    return tx
+
+
+def recipe_of(tx: optax.GradientTransformation) -> Recipe | None:
+    """The recipe that `build` made this transformation from, if it did."""
+    update = tx.update
+    # `functools.wraps` copies the attribute to a wrapper, which may do anything.
+    return None if hasattr(update, "__wrapped__") else getattr(update, "recipe", None)
 
 
 @checks.checked_keywords

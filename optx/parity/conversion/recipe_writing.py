@@ -1,202 +1,167 @@
-"""Write what a set-up was seen to do as groups, rules and schedules that have names."""
+"""Write what a set-up was seen to do as a recipe: groups, rules and schedules that have names.
 
+Both readers first find each tensor's `History`. From there on they share this file.
+"""
+
+import functools
+import math
 import re
+import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from optx.parity.arrays import Array
-from optx.parity.checking.space import Space
-from optx.parity.identify.candidates import OtherAdam, is_offered, title
-from optx.parity.identify.replay import DECAY, GAIN, Fit
+from optx.parity.checking.report import Report
+from optx.parity.identify.replay import DECAY
 from optx.parity.identify.schedules import PRECISION, named_schedule
 from optx.parity.identify.solving import short
 from optx.schedules import from_values
-from optx.spec.algorithms import Algorithm, Muon
-from optx.spec.errors import OptxError, listing
+from optx.spec.algorithms import Algorithm
+from optx.spec.errors import OptxError
 from optx.spec.recipe import Group, Recipe
 from optx.spec.schedule import Schedule
 from optx.spec.selectors import EVERYTHING, Key, Name, Ndim, Selector
 from optx.spec.tensors import ROLES, Tensor
 
-
-@dataclass(frozen=True)
-class Training:
-    """A tensor is frozen until `start`, and from there on it gets what `fit` says."""
-
-    fit: Fit
-    start: int
-
-
-Trainings = Mapping[str, Training]
+Spellings = Mapping[str, Sequence[Tensor]]
+"""By name, each way in which a framework may show a tensor. A rule must treat them all alike."""
 
 _CONSTANT = 100
 """A setting that stays within this many times its precision is one number."""
-
-
-def refuse_what_recipes_lack(trainings: Trainings) -> None:
-    problems: dict[str, list[str]] = {}
-    for name, training in trainings.items():
-        if problem := _problem(training.fit):
-            problems.setdefault(problem, []).append(name)
-    if problems:
-        sentences = (f"it gives {listing(names, 3)} {what}" for what, names in problems.items())
-        raise OptxError(f"a recipe cannot express this chain: {'; '.join(sentences)}")
-
-
-def _problem(fit: Fit) -> str | None:
-    algorithm, name = fit.algorithm, title(fit.algorithm)
-    if getattr(algorithm, "rate_inside", False) and name == "SGD":
-        return "SGD with the learning rate inside the velocity"
-    if isinstance(algorithm, OtherAdam) and name == "Adam":
-        name += (
-            " with another ε"
-            if algorithm.eps_root or algorithm.raw_eps
-            else " with another Nesterov momentum"
-        )
-    if not is_offered(algorithm):
-        return f"{name}, which is not a registered algorithm"
-    if (scaled := np.flatnonzero(fit.settings[GAIN] != 1)).size:
-        return f"gradients that are scaled at step {scaled[0]:,}"
-    if fit.shrinks.any():
-        return f"a decay at step {np.argmax(fit.shrinks != 0):,}, where the learning rate is 0"
-    for what, values in (("learning rate", fit.rates), ("decay", fit.settings[DECAY])):
-        if values.min() < -_precision(fit) * np.abs(values).max():
-            return f"a negative {what}"
-    return None
-
-
-def with_muons_factor(trainings: Trainings, space: Space, adjust_lr: str) -> Trainings:
-    """The same updates, with this factor for Muon and the rest in the rate."""
-
-    def one(name: str, training: Training) -> Training:
-        fit = training.fit
-        if not isinstance(fit.algorithm, Muon):
-            return training
-        tensor = space.shape(name), space.form(name)
-        other = replace(fit.algorithm, adjust_lr=adjust_lr)
-        ratio = fit.algorithm._factor_for(*tensor) / other._factor_for(*tensor)
-        settings = {**fit.settings, DECAY: fit.settings[DECAY] / ratio}
-        fit = replace(fit, algorithm=other, rates=fit.rates * ratio, settings=settings)
-        return replace(training, fit=fit)
-
-    return {name: one(name, training) for name, training in trainings.items()}
-
-
-def _precision(fit: Fit) -> float:
-    return max(PRECISION, 3 * fit.noise)
-
-
-def _schedule(values: Array, start: int, precision: float) -> Schedule:
-    """`values` begin at step `start`, before which they do not matter."""
-    whole = np.maximum(np.concatenate([np.full(start, values[0]), values]), 0)
-    return named_schedule(whole, precision) or from_values([float(f"{x:.12g}") for x in whole])
-
-
-def _setting(training: Training, name: str) -> float | Schedule:
-    fit, values = training.fit, training.fit.settings[name]
-    # It is known best where the rate is highest.
-    best, precision = float(values[np.argmax(fit.rates)]), _precision(fit)
-    spread = np.abs(values - best) * np.maximum(fit.rates / fit.rates.max(), 1 / _CONSTANT)
-    if spread.max() <= _CONSTANT * PRECISION * abs(best) or np.ptp(values) <= precision * abs(best):
-        return short(best, precision)
-    return _schedule(values, training.start, precision)
-
-
-def _multiple(training: Training, curve: Array) -> float:
-    """The number that the curve is multiplied by to give the tensor's rates, or 0."""
-    rates, curve = training.fit.rates, curve[training.start :]
-    scale = float(rates.max() / (curve.max() or np.inf))
-    gap = np.abs(rates - scale * curve).max()
-    return scale if gap <= 10 * _precision(training.fit) * rates.max() else 0.0
-
-
-def groups_of(trainings: Trainings) -> tuple[Schedule, dict[str, Group]]:
-    """The main curve, and for each tensor a group that has everything but its selector."""
-    curves: list[tuple[Array, Schedule]] = []
-    groups = {}
-
-    def rank(name: str) -> tuple[Any, ...]:
-        fit = trainings[name].fit
-        return trainings[name].start, -float(f"{fit.rates.max():.4g}"), fit.noise > PRECISION
-
-    for name in sorted(trainings, key=rank):
-        training = trainings[name]
-        fit, precision = training.fit, _precision(training.fit)
-        multiples = ((own, _multiple(training, curve)) for curve, own in curves)
-        schedule, scale = next((pair for pair in multiples if pair[1]), (None, 1.0))
-        if schedule is None:
-            schedule = _schedule(fit.rates, training.start, precision)
-            curves.append((schedule.curve(training.start + fit.steps), schedule))
-        own = {key: _setting(training, key) for key in fit.settings if key != GAIN}
-        groups[name] = Group(
-            replace(fit.algorithm, **{key: x for key, x in own.items() if key != DECAY}),
-            weight_decay=own[DECAY],
-            lr_scale=short(scale, precision),
-            schedule=None if schedule is curves[0][1] else schedule,
-            start_step=training.start,
-            cautious_decay=fit.cautious and bool(own[DECAY]),
-        )
-    return curves[0][1], groups
-
-
-def _without_decay(group: Group) -> Group:
-    algorithm: Algorithm = group.algorithm
-    if hasattr(algorithm, "decay_by"):
-        algorithm = replace(algorithm, decay_by=type(algorithm).decay_by)  # type: ignore[call-arg]
-    return replace(group, algorithm=algorithm, weight_decay=0.0, cautious_decay=False)
-
-
-def assemble(schedule: Schedule, groups: Mapping[str, Group], tensors: Sequence[Tensor]) -> Recipe:
-    """Merge groups that differ only in having a decay, and find a selector for each."""
-    decayed = {name for name, group in groups.items() if group.weight_decay}
-    hosts = {_without_decay(groups[name]): groups[name] for name in sorted(decayed)}
-    members: dict[Group, set[str]] = {}
-    guests = set()
-    for name, group in groups.items():
-        if name not in decayed:
-            group = hosts.get(_without_decay(group), _without_decay(group))
-            guests |= {name} if group.weight_decay else set()
-        members.setdefault(group, set()).add(name)
-    concerned = [tensor for tensor in tensors if tensor.name in decayed or tensor.name in guests]
-    decay = selector_for(decayed, concerned) if guests else EVERYTHING
-
-    ordered = []
-    while members:
-        left = [t for t in tensors if any(t.name in names for names in members.values())]
-        # The rest goes to the last group, which had best be one that takes any tensor.
-        group = min(members, key=lambda g: (not g.algorithm.min_ndim, len(members[g])))
-        ordered.append(replace(group, where=selector_for(members.pop(group), left)))
-    return Recipe(ordered, schedule, decay=decay)
-
-
 _RANKS = (Ndim(min=2), Ndim(max=1), Ndim(min=2, max=2), Ndim(min=3))
 _MOST_KEYS = 12
 
 
-def selector_for(names: Collection[str], among: Sequence[Tensor]) -> Selector:
-    """The plainest selector that takes those of `among` that have these names, and no others."""
+@dataclass(frozen=True, eq=False)
+class History:
+    """What a tensor gets at each step of a run.
+
+    Attributes:
+        algorithm: Its flags, and those of its numbers that are not in `settings`.
+        rates: The learning rate at each step.
+        settings: At each step, `DECAY` as a multiple of the rate, and any of the algorithm's own.
+        start: The tensor is frozen until this step.
+        cautious_decay: Whether the decay is cautious.
+        precision: How well the values are known, as a share of the largest.
+    """
+
+    algorithm: Algorithm
+    rates: Array
+    settings: Mapping[str, Array]
+    start: int
+    cautious_decay: bool
+    precision: float
+
+
+def groups_of(
+    histories: Mapping[str, History], shown: Sequence[Schedule] = ()
+) -> tuple[Schedule, dict[str, Group]]:
+    """The main curve, and for each tensor a group that has everything but its selector.
+
+    The main curve is that of the fastest tensor among those that are trained first.
+
+    Args:
+        histories: By the tensor's name.
+        shown: Schedules that the set-up holds. Each is kept wherever it gives the values.
+    """
+
+    def rank(history: History) -> tuple[float, ...]:
+        peak = float(f"{history.rates.max():.4g}")
+        return not peak, history.start, -peak, history.precision
+
+    curves: list[Schedule] = []
+    groups: dict[History, Group] = {}
+    values_of = functools.cache(lambda schedule, steps: schedule.curve(steps))
+    for history in sorted(dict.fromkeys(histories.values()), key=rank):
+        for schedule in (*curves, *shown):
+            if (scale := _multiple(history, values_of(schedule, len(history.rates)))) is not None:
+                break
+        else:
+            schedule, scale = _schedule(history.rates, history.precision), 1.0
+        if schedule not in curves:
+            curves.append(schedule)
+        settings = dict(history.settings)
+        if history.algorithm.decays_by_schedule:  # Its λ is the decay at the recipe's peak.
+            settings[DECAY] = settings[DECAY] * schedule.peak * scale
+        written = {name: _setting(values, history, shown) for name, values in settings.items()}
+        decay = written.pop(DECAY)
+        groups[history] = Group(
+            replace(history.algorithm, **written),
+            weight_decay=decay,
+            lr_scale=short(scale, history.precision),
+            schedule=None if schedule == curves[0] else schedule,
+            start_step=history.start,
+            cautious_decay=history.cautious_decay and bool(decay),
+        )
+    return curves[0], {name: groups[history] for name, history in histories.items()}
+
+
+def _multiple(history: History, curve: Array) -> float | None:
+    """The number that the curve is multiplied by to give the tensor's rates, if there is one."""
+    rates, curve = history.rates[history.start :], curve[history.start :]
+    scale = float(rates.max(initial=0) / (curve.max(initial=0) or np.inf))
+    gaps = np.abs(rates - scale * curve)
+    return scale if (gaps <= 10 * history.precision * rates.max(initial=0)).all() else None
+
+
+def _setting(values: Array, history: History, shown: Sequence[Schedule]) -> float | Schedule:
+    rates, precision = history.rates, history.precision
+    # It is known best, and matters most, where the rate is highest.
+    best = float(values[np.argmax(rates)])
+    spread = np.abs(values - best) * np.maximum(rates / (rates.max() or 1), 1 / _CONSTANT)
+    is_noise = spread.max() <= _CONSTANT * min(precision, PRECISION) * abs(best)
+    if is_noise or np.ptp(values) <= precision * abs(best):
+        return short(best, precision)
+    for schedule in shown:
+        if np.allclose(schedule.curve(len(values)), values, rtol=precision, atol=0):
+            return schedule
+    return _schedule(values, precision)
+
+
+def _schedule(values: Array, precision: float) -> Schedule:
+    """A function of `optx.schedules`, or else a table without the digits that are noise."""
+    values, digits = np.maximum(values, 0), round(3 - math.log10(min(precision, PRECISION)))
+    named = named_schedule(values, precision)
+    return named or from_values([float(f"{x:.{digits}g}") for x in values])
+
+
+def with_selectors(members: Mapping[Group, Collection[str]], spellings: Spellings) -> list[Group]:
+    """The groups in their order, each with a rule for its members among the tensors left to it."""
+    groups, left = [], dict(spellings)
+    for group, names in members.items():
+        groups.append(replace(group, where=selector_for(set(names), left)))
+        for name in names:
+            del left[name]
+    return groups
+
+
+def selector_for(names: Collection[str], among: Spellings) -> Selector:
+    """The plainest selector that takes the tensors of these names, and no others of `among`.
+
+    A plain rule also fits a deeper model, and other spellings of this one.
+    """
     return next(
         selector
-        for selector in _guesses(names, among)
-        if all(selector.matches(tensor) == (tensor.name in names) for tensor in among)
+        for selector in _selectors(names, among)
+        if all(selector.matches(x) == (name in names) for name in among for x in among[name])
     )
 
 
-def _guesses(names: Collection[str], among: Sequence[Tensor]) -> Iterator[Selector]:
+def _selectors(names: Collection[str], among: Spellings) -> Iterator[Selector]:
+    """By rank, by key, by names with any layer number, and last by the names themselves."""
     yield EVERYTHING
     yield from _RANKS
     by_key = list(_by_key(names, among))
     for rank in _RANKS:
-        within = [tensor for tensor in among if rank.matches(tensor)]
+        within = {name: own for name, own in among.items() if rank.matches(own[0])}
         by_key += [rank & keys for keys in _by_key(names, within)]
     yield from sorted(by_key, key=_complexity)
-    escaped = sorted(map(re.escape, names))
-    for spellings in ({re.sub(r"\d+", r"\\d+", name) for name in escaped}, escaped):
-        yield Name(f"^({'|'.join(sorted(spellings))})$")
+    escaped = {re.escape(tensor.name) for name in names for tensor in among[name]}
+    for patterns in ({re.sub(r"\d+", r"\\d+", name) for name in escaped}, escaped):
+        yield Name(f"^({'|'.join(sorted(patterns))})$")
 
 
 def _complexity(selector: Selector) -> int:
@@ -205,25 +170,42 @@ def _complexity(selector: Selector) -> int:
     return sum(2 if key in (*ROLES, "bias") else 3 for key in keys)
 
 
-def _by_key(names: Collection[str], among: Sequence[Tensor]) -> Iterator[Selector]:
-    inside = [set(tensor.key) for tensor in among if tensor.name in names]
-    outside = [set(tensor.key) for tensor in among if tensor.name not in names]
+def _by_key(names: Collection[str], among: Spellings) -> Iterator[Selector]:
+    inside = [own for name, own in among.items() if name in names]
+    outside = [own for name, own in among.items() if name not in names]
     if keys := _cover(inside, outside):
         yield Key(*keys)
     if keys := _cover(outside, inside):
         yield ~Key(*keys)
 
 
-def _cover(wanted: list[set[str]], unwanted: list[set[str]]) -> list[str]:
-    """A few keys, of which each wanted path has one and no unwanted path has any."""
-    taken = set[str]().union(*unwanted)
+def _cover(wanted: Sequence[Sequence[Tensor]], unwanted: Sequence[Sequence[Tensor]]) -> list[str]:
+    """A few keys, of which each wanted tensor has one and no unwanted tensor has any."""
+    taken = {key for own in unwanted for tensor in own for key in tensor.key}
+    paths = [set.intersection(*(set(tensor.key) for tensor in own)) - taken for own in wanted]
     keys: list[str] = []
-    while wanted:
-        counts = Counter(
-            key for path in wanted for key in path - taken if key and not key.isdigit()
-        )
+    while paths:
+        counts = Counter(key for path in paths for key in path if key and not key.isdigit())
         if not counts or len(keys) == _MOST_KEYS:
             return []
         keys.append(max(sorted(counts), key=lambda k: (counts[k], k in (*ROLES, "bias"))))
-        wanted = [path for path in wanted if keys[-1] not in path]
+        paths = [path for path in paths if keys[-1] not in path]
     return sorted(keys)
+
+
+def verified(recipes: Iterable[Recipe], check: Callable[[Recipe], Report], refusal: str) -> Recipe:
+    """The first recipe that the check does not find different.
+
+    Args:
+        recipes: The likeliest first. They differ in what the reader could not see.
+        check: Runs one beside the user's set-up.
+        refusal: How the error begins if all are different. It goes on with the first one's report.
+    """
+    reports = []
+    for recipe in dict.fromkeys(recipes):
+        reports.append(report := check(recipe))
+        if report.verdict == "inconclusive":
+            warnings.warn(f"the recipe was read, but not verified:\n{report}", stacklevel=4)
+        if report.verdict != "different":
+            return recipe
+    raise OptxError(f"{refusal}:\n{reports[0]}")

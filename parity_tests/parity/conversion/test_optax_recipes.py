@@ -14,6 +14,7 @@ import optx
 from optx import Group, Key, Ndim, Recipe, schedules
 from optx.cli.main import app
 from optx.parity import recipe_from_optax
+from optx.parity.conversion.optax_recipe import steps_that_change
 from optx.parity.identify.schedules import named_schedule, source
 from parity_tests.support.ports import LR, WD, chain, clip, is_embedding, mask
 from parity_tests.support.twins import Twins
@@ -25,6 +26,8 @@ MODEL = Twins.random(
         "up.bias": ("linear", (8,)),
     }
 )
+MATRIX = Twins.random({"up.weight": ("linear", (8, 6))})
+VECTOR = Twins.random({"bias": ("bare", (40,))})
 CONSTANT = schedules.constant(LR)
 
 
@@ -161,15 +164,16 @@ def test_a_chain_is_read_as_it_was_written(name):
     tx, expected = CHAINS[name]
     if name == "Muon":  # Optax takes an embedding for a kernel, and so the other way round.
         twins = Twins.random({"up.weight": ("linear", (8, 6)), "up.bias": ("linear", (8,))})
-        assert read(tx, twins, total_steps=30) == expected
     else:
-        assert read(tx, total_steps=30) == expected
+        has_rules = len(expected.groups) > 1 or expected.decay != optx.Everything()
+        twins = MODEL if has_rules else MATRIX
+    assert read(tx, twins, total_steps=30) == expected
 
 
 def test_an_algorithm_can_be_read_once_it_is_registered(register):
     tx = optax.rmsprop(LR, 0.95, eps_in_sqrt=False)
     with pytest.raises(optx.OptxError, match="RMSprop, which is not a registered algorithm"):
-        read(tx)
+        read(tx, VECTOR)
 
     @register
     @dataclass(frozen=True)
@@ -184,7 +188,7 @@ def test_an_algorithm_can_be_read_once_it_is_registered(register):
             nu = h.memory * state["nu"] + (1 - h.memory) * g * g
             return g / (ops.sqrt(nu) + h.guard), {"nu": nu}
 
-    assert read(tx) == one_group(Rms(0.95, 1e-8))
+    assert read(tx, VECTOR) == one_group(Rms(0.95, 1e-8))
 
 
 def falling(step):
@@ -208,20 +212,80 @@ def falling(step):
 )
 def test_what_a_recipe_cannot_express_is_refused_by_name(tx, message):
     with pytest.raises(optx.OptxError, match=message):
-        read(tx, total_steps=24)
+        read(tx, MODEL if "clipping" in message else MATRIX, total_steps=24)
 
 
-def test_a_schedule_needs_the_runs_length():
+COSINE = schedules.warmup_cosine(LR, total_steps=20, warmup_steps=3, end_ratio=0.1)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.sgd(optax.linear_schedule(0, LR, 100)),
+        optax.sgd(falling),
+        optax.adam(optax.exponential_decay(LR, 30, 0.1, staircase=True)),
+        optax.sgd(lambda step: LR * 0.99**step),
+        optax.sgd(lambda step: jnp.minimum(0.01, (step + 1.0) ** -0.5)),
+        optax.sgd(lambda step: COSINE(step - 100) + LR),
+        optax.sgd(lambda step: LR if step < 30 else LR / 10),
+        optax.apply_if_finite(optax.sgd(falling), 3),
+        optax.inject_hyperparams(optax.adam)(COSINE, b1=lambda step: 0.9 - falling(step - 50)),
+        beside_adam(optax.conditionally_mask(optax.adam(LR), lambda step: step >= 30)),
+    ],
+    ids=range(10),
+)
+def test_a_chain_that_may_change_needs_the_runs_length(tx):
     with pytest.raises(optx.OptxError, match="pass total_steps"):
-        read(optax.sgd(optax.linear_schedule(0, LR, 100)))
-    with pytest.warns(UserWarning, match="only 16 steps were read"):
-        read(optax.sgd(falling))
+        read(tx, VECTOR)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.nadamw(LR),
+        optax.lamb(LR),
+        optax.adafactor(LR),
+        optax.contrib.muon(LR),
+        optax.inject_hyperparams(optax.adamw)(LR),
+        chain(clip(1.0), optx.stable_adamw(CONSTANT, weight_decay=WD)),
+        optx.adafactor(LR),
+    ],
+    ids=range(7),
+)
+def test_a_bias_correction_is_no_schedule(tx):
+    params = {"kernel": jnp.ones((3, 2)), "temperature": jnp.ones(())}
+    assert steps_that_change(tx, params) == 0
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_our_own_schedule_tells_the_runs_length():
+    assert read(optax.sgd(COSINE), VECTOR) == one_group(optx.SGD(), COSINE)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_our_own_recipe_comes_back_whole(dtype):
+    recipe = one_group(optx.Lion(), COSINE, kahan=True, state_dtype="bfloat16")
+    assert recipe_from_optax(MODEL.tree(dtype), optx.build(recipe)) == recipe
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("tx", "kahan"),
+    [
+        (optx.adamw(LR, weight_decay=0.0, kahan=True), True),
+        (chain(optax.sgd(LR), optx.kahan()), True),
+        (optax.adam(LR), False),
+    ],
+    ids=range(3),
+)
+def test_whether_a_chain_compensates_is_read(tx, kahan):
+    assert recipe_from_optax(VECTOR.tree("bfloat16"), tx).kahan is kahan
 
 
 def test_what_the_training_loop_must_take_over_is_said():
     tx = optax.apply_if_finite(optax.MultiSteps(optax.sgd(LR), 3), 10)
     with pytest.warns(UserWarning, match="averages 3 micro-batches.*NaN"):
-        recipe = read(tx, total_steps=20)
+        recipe = read(tx, VECTOR, total_steps=4)
     assert (recipe, len(recipe.notes)) == (one_group(optx.SGD()), 2)
 
 
@@ -243,7 +307,7 @@ def test_a_model_of_any_size_is_read_with_the_mask_of_its_real_sizes():
 def test_no_factor_is_read_that_fits_the_stand_ins_alone():
     params = shapes_of(mix=(4096, 4096))
     expected = with_adam(Group(optx.Muon(adjust_lr="match_rms_adamw"), where=Ndim(min=2)))
-    assert recipe_from_optax(params, optx.build(expected), total_steps=8) == expected
+    assert recipe_from_optax(params, chain(optx.build(expected))) == expected
     by_width = optax.stateless_with_tree_map(lambda u, p: u / p.shape[0])
     with pytest.raises(optx.OptxError, match="follows the tensors' sizes"):
         recipe_from_optax(params, chain(optax.lamb(1.0), by_width))
