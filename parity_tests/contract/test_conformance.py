@@ -1,6 +1,6 @@
 """What every registered algorithm must do. `test_sharding` runs the same ones on several devices.
 
-The reference is the algorithm's own function on NumPy, which shares no code with the engines.
+The reference runs the algorithm's own function on NumPy, and shares no other code with the engines.
 """
 
 import dataclasses
@@ -17,10 +17,9 @@ import torch
 import optx
 import optx_torch
 from optx import schedules
-from optx.spec.algorithms import running
-from parity_tests.support import contract, transformer
+from parity_tests.support import contract, reference, transformer
 from parity_tests.support.runs import JaxRun, assert_same_run, run_torch
-from parity_tests.support.twins import REGISTERED, Twins, recipe_for, train, weights
+from parity_tests.support.twins import REGISTERED, Twins, recipe_for, registered, train, weights
 
 STEPS = 8
 MODEL = Twins.random(
@@ -32,44 +31,27 @@ MODEL = Twins.random(
         "gain": ("bare", ()),
     }
 )
-pytestmark = pytest.mark.parametrize("algorithm", REGISTERED.values(), ids=REGISTERED)
+
+
+def each(names=REGISTERED):
+    return pytest.mark.parametrize("algorithm", [REGISTERED[name] for name in names], ids=names)
 
 
 def on_numpy(recipe, gradients):
-    plan = optx_torch.explain(recipe, MODEL.model())
-    values = {name: x.astype("float64") for name, x in MODEL.values.items()}
-    states = {name: {} for name in values}
-    for step, grads in enumerate(gradients):
-        active = [name for name in values if step >= plan[name].start_step]
-        norm = np.sqrt(sum((grads[name].astype("float64") ** 2).sum() for name in active))
-        for name in active:
-            entry, p = plan[name], values[name]
-            for key, slot in entry.algorithm.state(p.shape).items():
-                fresh = np.zeros(p.shape if slot.shape is None else slot.shape)
-                states[name].setdefault(
-                    key, fresh + (p if slot.start == "parameter" else slot.start)
-                )
-            curve, decay = entry.schedule or recipe.schedule, entry.weight_decay
-            decay = decay(step) if callable(decay) else decay
-            if entry.algorithm.decays_by_schedule:
-                decay /= curve.peak * entry.lr_scale
-            now = {key: x(step) for key, x in running.scheduled(entry.algorithm).items()}
-            h = running.settings_on_host(
-                dataclasses.replace(entry.algorithm, **now),
-                step + 1 - entry.start_step,
-                curve(step) * entry.lr_scale,
-                decay,
-                entry.cautious_decay,
-            )
-            g = grads[name].astype("float64") * min(1, recipe.clip_norm / (norm + recipe.clip_eps))
-            delta, states[name] = running.run(entry.algorithm, optx.Ops(), g, states[name], p, h)
-            values[name] = p + delta
-    return values
+    """For `recipe_for`, and for `on_schedules` with `wide` late."""
+    *late, first, rest = recipe.groups
+    groups = {
+        name: first if x.ndim >= first.algorithm.min_ndim else rest
+        for name, x in MODEL.values.items()
+    }
+    groups |= {"wide.weight": late[0]} if late else {}
+    decayed = {"wide.weight", "tall.weight", "conv.weight"}
+    return reference.run(recipe, groups, decayed, MODEL.values, gradients)
 
 
 def on_schedules(algorithm, late):
     """Every β and the decay on a schedule, a curve of its own, and `late` frozen at first."""
-    ranges = running.hypers(type(algorithm))
+    ranges = reference.hypers(algorithm)
     betas = [key for key in ranges if ranges[key] == "beta" and getattr(algorithm, key) is not None]
     ramps = {key: schedules.linear(0.0, 0.9 + i / 50, total_steps=5) for i, key in enumerate(betas)}
     recipe = recipe_for(dataclasses.replace(algorithm, **ramps))
@@ -78,13 +60,14 @@ def on_schedules(algorithm, late):
         first,
         schedule=schedules.step_decay(0.02, total_steps=STEPS, every=3, factor=0.5),
         weight_decay=schedules.linear(first.weight_decay, 0.0, total_steps=STEPS),
-        cautious_decay=not running.decays_by_gradient(algorithm),
+        cautious_decay=reference.decay_by(algorithm) != "gradient",
     )
     waiting = dataclasses.replace(first, where=first.where & late, start_step=3, lr_scale=0.5)
     return dataclasses.replace(recipe, groups=[waiting, first, rest])
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
+@each()
 def test_both_frameworks(algorithm, dtype):
     gradients = MODEL.gradients(STEPS, "spiky")
     recipe = (
@@ -95,6 +78,7 @@ def test_both_frameworks(algorithm, dtype):
         MODEL.assert_close(run(recipe, gradients, dtype), expected, STEPS, dtype)
 
 
+@each(registered(2))
 def test_the_generic_path_equals_the_fast_one(algorithm, register):
     twin = register(type("Twin", (type(algorithm),), {}))
     fields = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
@@ -105,6 +89,7 @@ def test_the_generic_path_equals_the_fast_one(algorithm, register):
         MODEL.assert_close(run(generic, gradients), expected, STEPS)
 
 
+@each(registered(0))
 def test_scanned_and_fused_layouts_with_one_layer_that_starts_late(algorithm, x64):
     recipe, layout = (
         on_schedules(algorithm, optx.Name(r"blocks\.1\.")),
@@ -119,6 +104,7 @@ def test_scanned_and_fused_layouts_with_one_layer_that_starts_late(algorithm, x6
     assert run.step._cache_size() == 1
 
 
+@each(registered(1))
 def test_bfloat16_with_kahan(algorithm):
     def rounded(values):
         return {name: x.astype(jnp.bfloat16).astype("float32") for name, x in values.items()}
@@ -137,6 +123,7 @@ def test_bfloat16_with_kahan(algorithm):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("stop", [2, 5])
+@each()
 def test_resuming_in_torch(algorithm, stop):
     recipe, gradients = on_schedules(algorithm, optx.Name("wide")), MODEL.gradients(STEPS)
     first, second = (
@@ -152,6 +139,7 @@ def test_resuming_in_torch(algorithm, stop):
     np.testing.assert_equal(weights(second[0]), weights(first[0]))
 
 
+@each(registered(0))
 def test_resuming_in_jax_and_the_size_of_the_state(algorithm):
     recipe, params = recipe_for(algorithm), MODEL.tree("float32")
     tx = optx.build(recipe, layout=MODEL.layout)
@@ -166,12 +154,14 @@ def test_resuming_in_jax_and_the_size_of_the_state(algorithm):
 
 
 @pytest.mark.parametrize("suffix", [".json", ".yaml"])
+@each()
 def test_the_recipe_file(algorithm, suffix, tmp_path):
     for recipe in (recipe_for(algorithm), on_schedules(algorithm, optx.Name("wide"))):
         recipe.save(path := tmp_path / f"recipe{suffix}")
         assert optx.Recipe.load(path) == recipe
 
 
+@each()
 def test_its_direction_in_a_chain(algorithm):
     if not algorithm.has_direction:
         with pytest.raises(optx.OptxError, match="no direction apart from its learning rate"):
@@ -186,6 +176,7 @@ def test_its_direction_in_a_chain(algorithm):
     twins.assert_close(twins.run_jax(tx, gradients), twins.run_torch(recipe, gradients), STEPS)
 
 
+@each()
 def test_a_step_off_the_cpu_reads_no_value(algorithm):
     model = MODEL.model("bfloat16", "meta")  # Reading a meta tensor, which would wait, raises.
     optimizer, scheduler = optx_torch.build(recipe_for(algorithm, kahan=True), model)

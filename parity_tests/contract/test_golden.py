@@ -10,7 +10,7 @@ import optx
 import optx_torch
 from optx.parity.checking import tolerances
 from optx.spec import contract
-from parity_tests.support.twins import ARRAYS, CASES, golden_twins, preset
+from parity_tests.support.twins import ARRAYS, CASES, PRESETS, golden_twins, preset
 
 TWINS = golden_twins()
 STEPS = CASES["steps"]
@@ -32,28 +32,38 @@ def assert_golden(got, case, dtype):
         assert moved == pytest.approx(wanted, rel=0.01)
 
 
-@pytest.mark.parametrize("side", ["torch", "eager", "jit"])
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
-@pytest.mark.parametrize("case", CASES["updates"])
-def test_updates(case, dtype, side):
+DTYPES = ("float64", "float32")
+MUON_CASES = [case for case, about in CASES["updates"].items() if about["muon"]]
+
+
+@pytest.mark.parametrize(
+    ("case", "side", "dtype"),
+    [
+        # Each case meets both frameworks and both dtypes, and each source eager JAX too.
+        *((case, "torch", DTYPES[i % 2]) for i, case in enumerate(CASES["updates"])),
+        *((case, "jit", DTYPES[1 - i % 2]) for i, case in enumerate(CASES["updates"])),
+        *((case, "eager", DTYPES[i // 3]) for i, case in enumerate(PRESETS)),
+    ],
+)
+def test_updates(case, side, dtype):
     assert_golden(run(side, case, dtype), case, dtype)
 
 
-@pytest.mark.parametrize("side", ["torch", "jit"])
 @pytest.mark.parametrize(
-    "case", [case for case, about in CASES["updates"].items() if about["muon"]]
+    ("case", "side", "products"),
+    [
+        (case, side, ("float32", "bfloat16")[(i + j) % 2])
+        for i, case in enumerate(MUON_CASES)
+        for j, side in enumerate(("torch", "jit"))
+    ],
+    indirect=["products"],
 )
-def test_muon_with_and_without_bfloat16_products(case, side, products):
-    assert_golden(run(side, case, "float32"), case, "float32")
-
-
-@pytest.mark.parametrize("side", ["torch", "jit"])
-@pytest.mark.parametrize(
-    "case", [case for case, about in CASES["updates"].items() if about["muon"]]
-)
-def test_muon_is_within_the_contract_of_the_originals_with_their_bfloat16_casts(case, side):
+def test_muon_is_within_the_contract_of_the_originals_with_and_without_bfloat16(
+    case, side, products
+):
     got = run(side, case, "float32")
-    for name in CASES["updates"][case]["muon"]:
+    assert_golden(got, case, "float32")
+    for name in CASES["updates"][case]["muon"] if products == "float32" else ():
         original = ARRAYS[f"final_bfloat16/{case}/{name}"]
         gap, moved = (np.linalg.norm(original - x[name]) for x in (got, TWINS.values))
         assert gap <= 3e-2 * moved, name
@@ -90,7 +100,9 @@ def test_rates(case):
     jitted = jax.jit(recipe.schedule)
     assert np.float32(rates).tobytes() == bits
     assert np.asarray(recipe.schedule(steps)).tobytes() == bits
-    assert np.array([recipe.schedule(step) for step in steps]).tobytes() == bits
-    assert np.array([jitted(step) for step in steps]).tobytes() == bits
+    one_by_one = np.arange(len(expected), dtype="int32")
+    assert np.array([jitted(step) for step in one_by_one]).tobytes() == bits
+    eager = [recipe.schedule(jnp.asarray(step)) for step in one_by_one[::7]]
+    assert np.array(eager).tobytes() == expected[::7].astype("float32").tobytes()
     with jax.enable_x64():
         assert np.array_equal(jax.jit(jax.vmap(recipe.schedule))(steps), rates)

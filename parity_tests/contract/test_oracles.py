@@ -52,25 +52,28 @@ def stock(recipe):
 
 
 @pytest.mark.filterwarnings("ignore:You are using weight_decay")
-@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    "algorithm",
+    ("algorithm", "products"),
     [
-        optx.AdamW(),
-        optx.StableAdamW(),
-        optx.StableAdamW(decay_by="schedule"),
-        optx.Muon(),
-        optx.Muon(nesterov=False, adjust_lr="match_rms_adamw"),
+        (optx.AdamW(), "float32"),
+        (optx.StableAdamW(), "float32"),
+        (optx.StableAdamW(decay_by="schedule"), "bfloat16"),
+        (optx.Muon(), "float32"),
+        (optx.Muon(), "bfloat16"),
+        (optx.Muon(nesterov=False, adjust_lr="match_rms_adamw"), "bfloat16"),
     ],
     ids=str,
+    indirect=["products"],
 )
-def test_against_torch_and_optimi(algorithm, kind, products):
-    recipe, gradients = recipe_for(algorithm), SMALL.gradients(STEPS, kind)
-    with in_float64():
-        expected = SMALL.run_torch(stock(recipe), gradients)
-    for dtype in ("float64", "float32"):
-        SMALL.assert_close(SMALL.run_torch(recipe, gradients, dtype), expected, STEPS, dtype)
-        SMALL.assert_close(SMALL.run_jax(recipe, gradients, dtype), expected, STEPS, dtype)
+def test_against_torch_and_optimi(algorithm, products):
+    recipe = recipe_for(algorithm)
+    in_jax = {dtype: SMALL.jax_runner(recipe, dtype) for dtype in ("float64", "float32")}
+    for gradients in (SMALL.gradients(STEPS, kind) for kind in KINDS):
+        with in_float64():
+            expected = SMALL.run_torch(stock(recipe), gradients)
+        for dtype, run_jax in in_jax.items():
+            SMALL.assert_close(SMALL.run_torch(recipe, gradients, dtype), expected, STEPS, dtype)
+            SMALL.assert_close(run_jax(gradients), expected, STEPS, dtype)
 
 
 def test_against_torchs_muon_in_bfloat16():

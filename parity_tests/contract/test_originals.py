@@ -1,5 +1,7 @@
 """SGD, Adam, NAdamW, Lion, Lamb, Adafactor and Optax's Muon against their live originals."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +23,7 @@ RATE = schedules.warmup_cosine(0.02, total_steps=STEPS, warmup_steps=2, start_ra
 MOMENTUM = schedules.linear(0.85, 0.95, total_steps=8)
 DECAY = schedules.linear(0.2, 0.0, total_steps=STEPS)
 MATRICES = Twins.random({"a.weight": ("linear", (16, 6)), "b.weight": ("linear", (6, 16))})
+LAYER = Twins.random({"up.weight": ("linear", (16, 6)), "up.bias": ("linear", (16,))})
 SHAPES = Twins.random(
     {
         "a.weight": ("linear", (16, 6)),
@@ -52,7 +55,7 @@ def stock_muon(**options):
     return optax.contrib.muon(RATE, weight_decay=WD, **options)
 
 
-def case(original, algorithm, alias, twins=SMALL, weight_decay=WD, rate=RATE, float32=False):
+def case(original, algorithm, alias, twins=LAYER, weight_decay=WD, rate=RATE, float32=False):
     recipe = optx.Recipe([optx.Group(algorithm, weight_decay=weight_decay)], rate)
     return (
         original,
@@ -158,21 +161,25 @@ FLOAT32_SCALAR = 5e-7
 """What a few roundings of a scalar to float32 leave in an update."""
 
 
-@pytest.mark.parametrize("kind", ["ordinary", "zero", "tiny", "spiky"])
 @pytest.mark.parametrize("name", CASES)
-def test_each_equals_its_original(name, kind):
+def test_each_equals_its_original(name):
     original, recipe, function, twins, has_float32_scalar = CASES[name]
-    gradients = twins.gradients(STEPS, kind)
-    with in_float64():
-        expected = (twins.run_torch if callable(original) else twins.run_jax)(original, gradients)
-    runs = [twins.run_torch(recipe, gradients), twins.run_jax(recipe, gradients)]
-    if kind == "ordinary":
-        runs.append(twins.run_jax(function, gradients))
-        for run in (twins.run_torch, twins.run_jax):
-            twins.assert_close(run(recipe, gradients, "float32"), expected, STEPS, "float32")
-    for got in runs:
-        worst = max(twins.errors(got, expected, STEPS).values())
-        assert worst <= (FLOAT32_SCALAR if has_float32_scalar else contract.FLOAT64)
+    theirs = (
+        partial(twins.run_torch, original) if callable(original) else twins.jax_runner(original)
+    )
+    in_jax = twins.jax_runner(recipe)
+    for kind in ("ordinary", "zero", "tiny", "spiky"):
+        gradients = twins.gradients(STEPS, kind)
+        with in_float64():
+            expected = theirs(gradients)
+        runs = [twins.run_torch(recipe, gradients), in_jax(gradients)]
+        if kind == "ordinary":
+            runs.append(twins.run_jax(function, gradients))
+            for run in (twins.run_torch, twins.run_jax):
+                twins.assert_close(run(recipe, gradients, "float32"), expected, STEPS, "float32")
+        for got in runs:
+            worst = max(twins.errors(got, expected, STEPS).values())
+            assert worst <= (FLOAT32_SCALAR if has_float32_scalar else contract.FLOAT64), kind
 
 
 def test_the_whole_of_optaxs_muon_is_as_the_manual_gives_it():
@@ -226,19 +233,19 @@ def test_inject_hyperparams_needs_no_static_args_for_numbers(function):
         {"nesterov": True} if function is optx.sgd else {},
     )
     static = "min_dim_size_to_factor" if function is optx.adafactor else ()
-    ramp, gradients = optax.linear_schedule(0.85, 0.95, 8), SMALL.gradients(STEPS)
-    expected = SMALL.run_jax(
+    ramp, gradients = optax.linear_schedule(0.85, 0.95, 8), LAYER.gradients(STEPS)
+    expected = LAYER.run_jax(
         function(RATE, weight_decay=DECAY, **{key: MOMENTUM}, **extra), gradients
     )
     for make in (function, optax.inject_hyperparams(function, static)):
-        got = SMALL.run_jax(
+        got = LAYER.run_jax(
             make(RATE, weight_decay=DECAY, **{key: ramp}, **extra), gradients, "float32"
         )
-        SMALL.assert_close(got, expected, STEPS, "float32")
+        LAYER.assert_close(got, expected, STEPS, "float32")
 
 
 def test_a_sweep_under_vmap(x64):
-    params = SMALL.tree()
+    params = LAYER.tree()
 
     def last_update(function, b1, b2, decay):
         tx = function(0.1, b1=b1, b2=b2, weight_decay=decay)

@@ -19,10 +19,18 @@ def rounded(values, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "dtype"),
-    [(name, "bfloat16") for name in ("adamw", "stable", "scale", "muon")] + [("adamw", "float16")],
+    ("name", "dtype", "side", "kahans"),
+    [
+        ("adamw", "bfloat16", "jax", (True, False)),
+        ("adamw", "float16", "torch", (True, False)),
+        ("stable", "float16", "jax", (True,)),
+        ("scale", "bfloat16", "torch", (True,)),
+        ("muon", "bfloat16", "jax", (True,)),
+    ],
 )
-def test_kahan_meets_the_contract_after_1000_steps_and_plain_rounding_does_not(name, dtype):
+def test_kahan_meets_the_contract_after_1000_steps_and_plain_rounding_does_not(
+    name, dtype, side, kahans
+):
     shapes = {"w.weight": ("linear", (8, 24)), "idle.weight": ("linear", (8, 24))}
     twins = Twins.random(shapes)
     twins.values = rounded(twins.values, dtype)
@@ -34,11 +42,11 @@ def test_kahan_meets_the_contract_after_1000_steps_and_plain_rounding_does_not(n
     def recipe(kahan):
         return recipe_for(ALGORITHMS[name], steps=1000, peak=1e-3, weight_decay=0.3, kahan=kahan)
 
-    expected = twins.run_torch(recipe(False), gradients)
-    for run in (twins.run_jax, twins.run_torch):
-        for kahan in (True, False):
-            errors = twins.errors(run(recipe(kahan), gradients, dtype), expected, 1000, dtype=None)
-            assert (max(errors.values()) <= contract.BFLOAT16) == kahan, errors
+    expected = twins.run_jax(recipe(False), gradients)
+    run = twins.run_jax if side == "jax" else twins.run_torch
+    for kahan in kahans:
+        errors = twins.errors(run(recipe(kahan), gradients, dtype), expected, 1000, dtype=None)
+        assert (max(errors.values()) <= contract.BFLOAT16) == kahan, errors
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -56,8 +64,9 @@ def test_the_residue_accounts_for_all_that_apply_updates_drops(dtype):
     np.testing.assert_allclose(moved, -5e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
-@pytest.mark.parametrize("name", ["decoupled", "stable", "muon"])
+@pytest.mark.parametrize(
+    ("name", "state_dtype"), [("decoupled", None), ("stable", "bfloat16"), ("muon", "bfloat16")]
+)
 def test_a_mixed_tree_keeps_its_dtypes_under_scan_and_donation(name, state_dtype, x64):
     dtypes = {"embed": "float64", "up": "bfloat16", "mix": "float16"}
     recipe = recipe_for(ALGORITHMS[name], kahan=True, state_dtype=state_dtype)

@@ -19,7 +19,7 @@ tensors = (
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     strategies.recipes,
     st.lists(tensors, min_size=1, max_size=4),

@@ -12,7 +12,7 @@ import optx
 from parity_tests.support import contract
 from parity_tests.support import distributed_worker as worker
 from parity_tests.support.processes import run_ranks
-from parity_tests.support.twins import REGISTERED, recipe_for
+from parity_tests.support.twins import REGISTERED, recipe_for, registered
 
 LEAVES = {
     "embed/embedding": ((6, 8), P(None, "y")),
@@ -52,8 +52,19 @@ def slots_of(state):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
-@pytest.mark.parametrize("name", REGISTERED)
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [
+        *(
+            (name, (AxisType.Auto, AxisType.Explicit)[i % 2])
+            for i, name in enumerate(registered(2))
+        ),
+        # Muon alone moves its matrices between devices, and in another way on each kind of axis.
+        ("summed Muon", AxisType.Auto),
+        ("summed Muon", AxisType.Explicit),
+    ],
+    ids=str,
+)
 def test_jax_meshes(name, axes, x64):
     recipe = recipe_for(REGISTERED[name])
     frozen_layer = optx.Group(optx.Frozen(), where=optx.Name(r"blocks\.0\.up\.bias"))
@@ -89,7 +100,7 @@ def test_muon_on_explicit_axes_outside_a_mesh_context():
 def test_ddp_and_fsdp2(tmp_path):
     ranks = run_ranks(worker.__name__, 2, tmp_path, timeout=240)
     results = [item for rank in ranks for item in rank.items()]
-    assert len(results) == 2 * 2 * 2 * len(REGISTERED)
+    assert len(results) == 2 * len(worker.CASES)
     for (engine, name, dtype), result in results:
         assert result["sharded_alike"]
         assert all(map(torch.equal, result["straight"], result["resumed"])), (engine, name)

@@ -105,12 +105,14 @@ def test_bfloat16_state_follows_gradients_that_fall_tenfold(framework):
     gradients = [{"mix.weight": size * (1 if step < 1000 else 0.1)} for step in range(5000)]
     run = twins.run_jax if framework == "jax" else twins.run_torch
 
-    def last_steps(state_dtype):
-        recipe = adamw(1e-3, state_dtype=state_dtype)
-        before, after = (run(recipe, gradients[:n], "float32") for n in (4800, 5000))
-        return before["mix.weight"] - after["mix.weight"]
+    # Only the last steps move the weights, so one run shows them.
+    rates = optx.schedules.from_values([0.0] * 4800 + [1e-3] * 200)
 
-    ratios = last_steps("bfloat16") / last_steps(None)
+    def last_steps(run, state_dtype):
+        recipe = optx.Recipe([optx.Group(optx.AdamW())], rates, state_dtype=state_dtype)
+        return twins.values["mix.weight"] - run(recipe, gradients, "float32")["mix.weight"]
+
+    ratios = last_steps(run, "bfloat16") / last_steps(twins.run_jax, None)
     assert ratios.mean() == pytest.approx(1, abs=0.02)
     assert np.abs(ratios - 1).max() < 0.1
 

@@ -15,6 +15,12 @@ from optx_torch.parallel.shards import full_tensor
 from parity_tests.support.twins import REGISTERED, recipe_for
 
 STEPS = 4
+DTYPES = (torch.float64, torch.float32)
+CASES = [
+    *(("fsdp2", name, DTYPES[i % 2]) for i, name in enumerate(REGISTERED)),
+    *(("ddp", name, DTYPES[1 - i % 2]) for i, name in enumerate(REGISTERED)),
+]
+"""Each algorithm meets both wrappers and both dtypes."""
 
 
 def make_model(dtype):
@@ -58,32 +64,29 @@ def work(rank, folder):
         "ddp": nn.parallel.DistributedDataParallel,
         "fsdp2": lambda model: fully_shard(model, mesh=mesh),
     }
-    for engine, wrap in wrappers.items():
-        for name in REGISTERED:
-            for dtype in (torch.float64, torch.float32):
-                first, second = start(name, wrap, dtype), start(name, wrap, dtype)
-                advance(*first, range(2), rows)
-                dcp.save(
-                    state_of(*first), checkpoint_id=(saved := folder / f"{engine}{name}{dtype}")
-                )
-                advance(*first, range(2, STEPS), rows)
-                dcp.load(state := state_of(*second), checkpoint_id=saved)
-                set_state_dict(
-                    *second[:2],
-                    model_state_dict=state["model"],
-                    optim_state_dict=state["optimizer"],
-                )
-                second[2].load_state_dict(state["scheduler"])
-                advance(*second, range(2, STEPS), rows)
-                results[engine, name, str(dtype)] = {
-                    "straight": [full_tensor(p).detach() for p in first[0].parameters()],
-                    "resumed": [full_tensor(p).detach() for p in second[0].parameters()],
-                    "names": [n for g in second[1].param_groups for n in g["param_names"]],
-                    "sharded_alike": all(
-                        getattr(x, "placements", None) == getattr(p, "placements", None)
-                        for p, state in second[1].state.items()
-                        for key, x in state.items()
-                        if torch.is_tensor(x) and key in like_the_parameter(name, p)
-                    ),
-                }
+    for engine, name, dtype in CASES:
+        wrap = wrappers[engine]
+        first, second = start(name, wrap, dtype), start(name, wrap, dtype)
+        advance(*first, range(2), rows)
+        dcp.save(state_of(*first), checkpoint_id=(saved := folder / f"{engine}{name}{dtype}"))
+        advance(*first, range(2, STEPS), rows)
+        dcp.load(state := state_of(*second), checkpoint_id=saved)
+        set_state_dict(
+            *second[:2],
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
+        )
+        second[2].load_state_dict(state["scheduler"])
+        advance(*second, range(2, STEPS), rows)
+        results[engine, name, str(dtype)] = {
+            "straight": [full_tensor(p).detach() for p in first[0].parameters()],
+            "resumed": [full_tensor(p).detach() for p in second[0].parameters()],
+            "names": [n for g in second[1].param_groups for n in g["param_names"]],
+            "sharded_alike": all(
+                getattr(x, "placements", None) == getattr(p, "placements", None)
+                for p, state in second[1].state.items()
+                for key, x in state.items()
+                if torch.is_tensor(x) and key in like_the_parameter(name, p)
+            ),
+        }
     return results

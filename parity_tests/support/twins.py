@@ -69,14 +69,14 @@ class Twins:
         key = _KEYS[self.kinds[name]]
         return (*path, key), (*range(2, ndim), 1, 0) if key == "kernel" else tuple(range(ndim))
 
-    def tree(self, dtype="float64", values=None):
+    def tree(self, dtype="float64", values=None, xp=jnp):
         tree = {}
         for name, value in (values or self.values).items():
             (*path, key), order = self._place(name, value.ndim)
             node = tree
             for part in path:
                 node = node.setdefault(part, {})
-            node[key] = jnp.asarray(np.transpose(value, order), dtype)
+            node[key] = xp.asarray(np.transpose(value, order), dtype)
         return tree
 
     def from_tree(self, tree):
@@ -106,6 +106,10 @@ class Twins:
         ]
 
     def run_jax(self, tx, gradients, dtype="float64", jit=True):
+        return self.jax_runner(tx, dtype, jit)(gradients)
+
+    def jax_runner(self, tx, dtype="float64", jit=True):
+        """A function from a run's gradients to its last weights, which compiles once."""
         if isinstance(tx, optx.Recipe):
             tx = optx.build(tx, layout=self.layout)
 
@@ -113,13 +117,18 @@ class Twins:
             updates, state = tx.update(grads, state, params)
             return optax.apply_updates(params, updates), state
 
-        step = jax.jit(step) if jit else step
-        with jax.enable_x64(dtype == "float64"):
-            params = self.tree(dtype)
-            state = tx.init(params)
-            for grads in gradients:
-                params, state = step(params, state, self.tree(dtype, grads))
-            return self.from_tree(params)
+        # `jit` takes NumPy's arrays much sooner than `jnp.asarray` does.
+        step, xp = (jax.jit(step), np) if jit else (step, jnp)
+
+        def run(gradients):
+            with jax.enable_x64(dtype == "float64"):
+                params = self.tree(dtype)
+                state = tx.init(params)
+                for grads in gradients:
+                    params, state = step(params, state, self.tree(dtype, grads, xp))
+                return self.from_tree(params)
+
+        return run
 
     def run_torch(self, make, gradients, dtype="float64", device="cpu"):
         model = self.model(dtype, device)
@@ -192,6 +201,12 @@ REGISTERED |= {
     "Polar Express": optx.Muon(form="optax", ns_coefficients="polar_express"),
 }
 assert normuon.NorMuon() in REGISTERED.values()
+
+
+def registered(third):
+    """For a costly test: every algorithm, and a third of the other settings, from 0 to 2."""
+    others = [name for name in REGISTERED if name not in registry.ALGORITHMS]
+    return [name for name in REGISTERED if name not in others or name in others[third::3]]
 
 
 def recipe_for(algorithm, *, steps=40, peak=0.01, weight_decay=0.1, clip_norm=1.0, **options):
