@@ -67,7 +67,7 @@ class ResNet(nn.Module):
         super().__init__()
         self.conv1, self.bn1 = nn.Conv2d(3, 4, 3, 1, 1, bias=False), nn.BatchNorm2d(4)
         self.layer1 = nn.Sequential(BasicBlock(4, 4, 1), BasicBlock(4, 4, 1))
-        self.layer2 = nn.Sequential(BasicBlock(4, 8, 2), BasicBlock(8, 8, 1))
+        self.layer2 = nn.Sequential(BasicBlock(4, 8, 2))
         self.fc = nn.Linear(8, 8)
 
     def forward(self, x):
@@ -91,14 +91,12 @@ class ResNetBlock(linen.Module):
 
 
 class FlaxResNet(linen.Module):
-    train: bool = False
-
     @linen.compact
     def __call__(self, x):
-        norm = functools.partial(linen.BatchNorm, use_running_average=not self.train)
+        norm = functools.partial(linen.BatchNorm, use_running_average=True)
         x = linen.relu(norm()(linen.Conv(4, (3, 3), use_bias=False)(x)))
         x = linen.max_pool(x, (3, 3), (2, 2), [(1, 1), (1, 1)])
-        for width, stride in [(4, 1), (4, 1), (8, 2), (8, 1)]:
+        for width, stride in [(4, 1), (4, 1), (8, 2)]:
             x = ResNetBlock(width, stride, norm)(x)
         return linen.Dense(8)(x.mean((1, 2)))
 

@@ -14,16 +14,16 @@ import heapq
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from optx.parity.arrays import Array
 from optx.parity.pairing.by_name import words
 from optx.parity.pairing.candidates import (
     FORCED_AXES,
+    OTHER_AXES,
     PART,
     Candidate,
     Placement,
@@ -35,9 +35,9 @@ from optx.parity.pairing.candidates import (
     ranked,
     stackings,
 )
-from optx.parity.pairing.jax_run import JaxRun, Step, outputs_gap
+from optx.parity.pairing.jax_run import JaxRun, Program, Step, outputs_gap
 from optx.parity.pairing.models import STATISTICS, Models, torch_key
-from optx.parity.pairing.torch_run import NONE_NEAR, Recording, Use
+from optx.parity.pairing.torch_run import NONE_NEAR, Recording, Use, Weights
 from optx.spec.layout import Layout
 from optx.spec.layout.blocks import View
 from optx.spec.tensors import fold
@@ -80,8 +80,31 @@ _MOST_FAILURES = 2
 _MOST_RIVALS = 4
 
 
+def search(
+    models: Models, program: Program, recording: Recording, weights: Weights, static: Placements
+) -> Iterator[tuple[Placements, Placements]]:
+    """Search with stacks taken for consecutive layers, and again for interleaved ones if need be.
+
+    Args:
+        models: The two models, and the user's layout.
+        program: The JAX model's steps.
+        recording: The torch model's run.
+        weights: Those that it ran with.
+        static: What names and values have paired.
+
+    Yields:
+        The places of the leaves that the program uses, and any others that give the same outputs.
+    """
+    for interleaved in (False, True):
+        scorer = _Scorer(models, recording, program.scanned, static, interleaved)
+        table = Table(models.views, models.torch.tensors)
+        yield _Search(JaxRun(program, recording, models.flax, weights), scorer, table).find()
+        if not scorer.could_interleave:
+            return
+
+
 @dataclass
-class Scorer:
+class _Scorer:
     """Lists a leaf's candidates, from where each side is in its computation."""
 
     models: Models
@@ -193,6 +216,8 @@ class Scorer:
             return sorted({*range(0, 6 * rows, rows), length - rows, length - 2 * rows, *beside})
 
         for stack_axes, shape in stackings(view).items():
+            if math.prod(leaf.shape) > math.prod(shape) * target.size:
+                continue
             if 1 in shape and not (scanned or view.stack_axes):
                 continue  # It says no more than merging that axis does.
             declared = declared_axes(view, stack_axes, name, self.models.hints)
@@ -200,7 +225,8 @@ class Scorer:
             stacking = (0 if usual else _OTHER_STACKING) + PART * sum(stack_axes)
             for rank, targets in enumerate(self._series(name, shape, scanned)):
                 for cost, x in fits(leaf, stack_axes, targets, target, declared, starts):
-                    if table.is_free(x):
+                    # In an unusual orientation, a kernel would fit inside too many tensors.
+                    if table.is_free(x) and not (leaf.is_kernel and cost > OTHER_AXES):
                         yield stacking + _OTHER_STRIDE * rank + cost * (cost > FORCED_AXES), x
 
     def _series(self, first: str, shape: tuple[int, ...], scanned: bool) -> list[tuple[str, ...]]:
@@ -254,13 +280,11 @@ class _Choice(NamedTuple):
 
 
 @dataclass
-class Search:
+class _Search:
     """A run of the JAX model that chooses a place for each leaf, and can go back to any choice."""
 
     run: JaxRun
-    scorer: Scorer
-    values: Callable[[int, Placement | None], Array]
-    """Gives a leaf's values in a place, or without one."""
+    scorer: _Scorer
     table: Table
     _choices: list[_Choice] = field(default_factory=list)
     _planned: Sequence[_Choice] = ()
@@ -272,8 +296,8 @@ class Search:
     _gaps: dict[int, float] = field(default_factory=dict)
     """For the step of each layer so far, the gap at its input."""
 
-    def find(self) -> Placements:
-        """The places of the leaves that the program uses."""
+    def find(self) -> tuple[Placements, Placements]:
+        """The places of the leaves that the program uses, and any others that do as well."""
         program, failures, trials = self.run.program, 0, _MOST_TRIALS
         upstreams: list[int] = []
         for number, step in enumerate(program.steps):
@@ -289,16 +313,17 @@ class Search:
             failures = 0 if gap <= _NOISE else failures
             if gap < _UNRELATED:
                 self._allowed = min(max(self._allowed, _GROWTH * gap), _UNRELATED)
-        return dict(self.table.chosen)
+        return dict(self.table.chosen), self._rivals() if gap < _UNRELATED else {}
 
-    def rivals(self) -> Placements:
-        """After `find`, the other plausible places under which the outputs are the same.
+    def _rivals(self) -> Placements:
+        """The other plausible places under which the outputs are the same.
 
         An example of zeros, or of one token, cannot tell everything apart. Of the layers that are
         alike, only the first is tried.
         """
         last, found = len(self.run.program.steps) - 1, Placements()
         original, chosen, outputs = list(self._choices), dict(self.table.chosen), self.run.outputs()
+        values = self.run.leaf_values
         firsts: dict[tuple[str, ...], int] = {}
         for position, choice in enumerate(original):
             firsts.setdefault(self.scorer.place_in_layer(choice.taken.leaf), position)
@@ -319,7 +344,7 @@ class Search:
                     found |= {
                         i: x
                         for i, x in self.table.chosen.items() - chosen.items()
-                        if not np.array_equal(self.values(i, x), self.values(i, chosen[i]))
+                        if not np.array_equal(values(i, x), values(i, chosen[i]))
                     }
         return found
 
@@ -406,7 +431,7 @@ class Search:
                 )
                 choice = _Choice(number, candidates[0], candidates)
             self._make(choice)
-            run.set_leaf(leaf, self.values(leaf, choice.taken.placement))
+            run.set_leaf(leaf, choice.taken.placement)
             if use := self._use(choice.taken):
                 stage = max(stage, use.stage)
         run.take(step)
@@ -419,7 +444,7 @@ class Search:
         best = math.inf
         for rank, x in enumerate(candidates[:_MOST_TRIED_AT_ONCE]):
             if (use := self._use(x)) and x.cost < best + _TIE:
-                self.run.set_leaf(x.leaf, self.values(x.leaf, x.placement))
+                self.run.set_leaf(x.leaf, x.placement)
                 self.run.take(step)
                 found = (self.run.nearest.get(value, NONE_NEAR) for value in step.outputs)
                 if any(gap <= self._allowed and upstream & use.bit for gap, upstream in found):

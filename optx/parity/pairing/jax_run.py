@@ -11,9 +11,16 @@ import numpy as np
 
 from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import Array
-from optx.parity.pairing.candidates import squeezed
+from optx.parity.pairing.candidates import Placement, Placements, squeezed
 from optx.parity.pairing.models import FlaxModel
-from optx.parity.pairing.torch_run import NONE_NEAR, Nearest, Recording, axis_orders
+from optx.parity.pairing.torch_run import (
+    NONE_NEAR,
+    Nearest,
+    Recording,
+    Weights,
+    axis_orders,
+    without_twin,
+)
 from optx.parity.private_jax import PRODUCTS, REARRANGEMENTS
 from optx.parity.tracing import Graph, Node, Widener, flatten, float_bits
 from optx.spec.errors import OptxError, listing
@@ -189,13 +196,21 @@ class JaxRun:
 
     program: Program
     recording: Recording
+    """torch's run with the same weights."""
+    twin: FlaxModel
+    weights: Weights
     values: dict[int, Any] = field(default_factory=dict)
     nearest: dict[int, Nearest] = field(default_factory=dict)
     """For each value that depends on a leaf, the nearest of torch's activations."""
 
-    def set_leaf(self, leaf: int, array: Array) -> None:
-        value = self.program.graph.inputs[leaf]
-        self.values[value] = jnp.asarray(array, self.program.graph.types[value].dtype)
+    def leaf_values(self, leaf: int, placement: Placement | None) -> Array:
+        if placement:
+            return placement.cut(self.twin.leaves[leaf], self.weights)
+        return without_twin(self.twin, leaf)
+
+    def set_leaf(self, leaf: int, placement: Placement | None) -> None:
+        value, array = self.program.graph.inputs[leaf], self.leaf_values(leaf, placement)
+        self.values[value] = np.asarray(array, self.program.graph.types[value].dtype)
 
     def take(self, step: Step) -> None:
         for node in step.nodes:
@@ -227,13 +242,13 @@ class Difference(NamedTuple):
     """The next one, if there is any."""
 
 
-def compare(program: Program, recording: Recording, values: Callable[[int], Array]) -> Difference:
-    """Run the program on the `values` of each leaf, and find where it begins to differ."""
-    run = JaxRun(program, recording)
+def compare(run: JaxRun, chosen: Placements) -> Difference:
+    """Make a new run from start to end under one pairing, and find where it begins to differ."""
+    program, recording = run.program, run.recording
     last_read = {x: step for step in program.steps for node in step.nodes for x in node.inputs}
     for step in program.steps:
         for leaf in step.leaves:
-            run.set_leaf(leaf, values(leaf))
+            run.set_leaf(leaf, chosen.get(leaf))
         run.take(step)
         read = {x for node in step.nodes for x in node.inputs if last_read[x] is step}
         for value in read.difference(program.graph.outputs):

@@ -56,11 +56,7 @@ def write_layout(
     extended = (_extend(models, chosen, stated, in_full, exact) for exact in (False, True))
     for layout in itertools.chain([models.layout], extended):
         try:
-            blocks = (
-                resolve(models.flax.leaves, layout)
-                if layout is not models.layout
-                else models.blocks
-            )
+            blocks = resolve(models.flax.leaves, layout)
         except OptxError:
             continue
         got = {index: x for block in blocks for index, x in placements_of(block).items()}

@@ -18,14 +18,13 @@ import numpy as np
 import torch
 
 from optx.parity.adapters.user_code import undisturbed
-from optx.parity.arrays import Array, has_values, to_numpy
+from optx.parity.arrays import has_values, to_numpy
 from optx.parity.pairing import torch_run
 from optx.parity.pairing.by_name import beside_siblings, choose_by_name
-from optx.parity.pairing.by_use import Scorer, Search
+from optx.parity.pairing.by_use import search
 from optx.parity.pairing.by_value import as_spelled, by_value, varies
 from optx.parity.pairing.candidates import (
     Candidate,
-    Placement,
     Placements,
     Table,
     declared_axes,
@@ -34,7 +33,6 @@ from optx.parity.pairing.candidates import (
 from optx.parity.pairing.jax_run import (
     Difference,
     JaxRun,
-    Program,
     compare,
     make_program,
     trace_model,
@@ -253,31 +251,33 @@ def _choose_by_use(
         )
     program = make_program(traced, first.outputs)
 
-    def searches() -> Iterator[Search]:
+    def recordings() -> Iterator[Recording]:
         """First in eval mode, where dropout is off; then as the model is, for batch statistics."""
-        yield from _searches(models, program, first, random, static)
+        yield first
         if any(part.training for part in module.modules()):
             random_state = torch.get_rng_state()
             second = record(random, evaluating=False)
             has_dropout = not torch.equal(torch.get_rng_state(), random_state)
             if not has_dropout and not all(map(np.array_equal, first.outputs, second.outputs)):
-                yield from _searches(models, program, second, random, static)
-
-    def difference_under(weights: Weights) -> Difference:
-        recording = search.run.recording
-        if weights is not random:
-            recording = record(weights, evaluating=recording is first)
-        return compare(program, recording, lambda i: _values(twin, weights, i, chosen.get(i)))
+                yield second
 
     failed = []
-    for search in searches():
+    attempts = (
+        (x, found) for x in recordings() for found in search(models, program, x, random, static)
+    )
+    for recording, (by_use, rivals) in attempts:  # noqa: B007
         # Names and values pair what the example leaves unused.
-        chosen, proved = _choose(models, by_use := search.find())
-        if (difference := difference_under(random)).gap < _PAIRED:
+        chosen, proved = _choose(models, by_use)
+        difference = compare(JaxRun(program, recording, twin, random), chosen)
+        if difference.gap < _PAIRED:
             break
         failed.append((chosen, difference))
     else:
         raise _no_pairing(models, *max(failed, key=lambda x: len(x[1].agreeing)))
+
+    def difference_under(weights: Weights) -> Difference:
+        again = record(weights, evaluating=recording is first)
+        return compare(JaxRun(program, again, twin, weights), chosen)
 
     def differences() -> Iterator[tuple[str, Difference]]:
         if all(has_values(model.values[name]) for name in tracked):
@@ -293,7 +293,7 @@ def _choose_by_use(
             "Compare a norm's ε or an activation function there."
         )
     unproved = chosen.keys() - by_use.keys() - twin.state
-    for leaf, rival in search.rivals().items():
+    for leaf, rival in rivals.items():
         # Names or values may say which tensor it is, but only a run shows its orientation.
         if by_use[leaf] != static.get(leaf) or rival.targets == by_use[leaf].targets:
             unproved.add(leaf)
@@ -304,25 +304,6 @@ def _choose_by_use(
             "order. Use an example of several different rows that reaches the whole model."
         )
     return chosen, proved, doubts
-
-
-def _searches(
-    models: Models, program: Program, recording: Recording, weights: Weights, static: Placements
-) -> Iterator[Search]:
-    """One that takes stacks for consecutive layers, and one for interleaved ones if need be."""
-    for interleaved in (False, True):
-        scorer = Scorer(models, recording, program.scanned, static, interleaved)
-        values = functools.partial(_values, models.flax, weights)
-        table = Table(models.views, models.torch.tensors)
-        yield Search(JaxRun(program, recording), scorer, values, table)
-        if not scorer.could_interleave:
-            return
-
-
-def _values(twin: FlaxModel, weights: Weights, index: int, placement: Placement | None) -> Array:
-    if placement is None:
-        return torch_run.without_twin(twin, index)
-    return placement.cut(twin.leaves[index], weights)
 
 
 def _no_pairing(models: Models, chosen: Placements, difference: Difference) -> OptxError:

@@ -281,9 +281,10 @@ def test_the_work_grows_no_faster_than_the_number_of_tensors(way):
             if way == "state":
                 model.register_buffer(f"table_{number}", torch.ones(3))
                 params[f"cache/entry_{number}"] = np.zeros(3)
+        # Once before the count, so that both sizes find their patterns compiled.
+        assert bool(parity.match(model, params).unpaired) == (way in ("automatic names", "state"))
         profile = cProfile.Profile()
-        layout = profile.runcall(parity.match, model, params)
-        assert bool(layout.unpaired) == (way in ("automatic names", "state"))
+        profile.runcall(parity.match, model, params)
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(40) < calls(5) * 8 * 1.25

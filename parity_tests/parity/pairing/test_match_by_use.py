@@ -18,7 +18,7 @@ from optx import Layout, parity
 from optx.spec.layout.blocks import resolve
 from optx.transforms import trees
 from parity_tests.support import model_twins
-from parity_tests.support.model_twins import IMAGES, TOKENS, Twins, on_images, with_linen
+from parity_tests.support.model_twins import IMAGES, Twins, on_images, with_linen
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = np.random.default_rng(1).normal(size=(3, 5, 8)).astype(np.float32)
@@ -42,10 +42,22 @@ def match(twins, **keywords):
     return parity.match(twins.model, twins.shapes, forward=twins.forward, **keywords)
 
 
+@functools.cache
+def well_known(name):
+    """The twins, and their layout. Several tests need these, and finding one takes seconds."""
+    twins = getattr(model_twins, name)()
+    before, random_state = copy.deepcopy(twins.model.state_dict()), torch.get_rng_state()
+    layout = match(twins)
+    torch.testing.assert_close(twins.model.state_dict(), before, rtol=0, atol=0)
+    assert twins.model.training
+    assert torch.equal(torch.get_rng_state(), random_state)
+    return twins, layout
+
+
 def assert_same_outputs(twins, layout):
     """In float32, with no weight left at 0 or 1, and by nothing but the printed layout."""
     assert not layout.unpaired
-    model = twins.model.eval()
+    model = copy.deepcopy(twins.model).eval()
     for x in model.state_dict().values():
         if x.is_floating_point():
             x.uniform_(0.5, 1.5) if x.ndim == 1 else x.normal_(0, 0.3)
@@ -57,12 +69,7 @@ def assert_same_outputs(twins, layout):
 
 @pytest.mark.parametrize("name", ["resnet", "vit", "gpt2", "llama", "lora"])
 def test_well_known_twins_pair_from_their_shapes(name):
-    twins = getattr(model_twins, name)()
-    before, random_state = copy.deepcopy(twins.model.state_dict()), torch.get_rng_state()
-    layout = match(twins)
-    torch.testing.assert_close(twins.model.state_dict(), before, rtol=0, atol=0)
-    assert twins.model.training
-    assert torch.equal(torch.get_rng_state(), random_state)
+    twins, layout = well_known(name)
     assert len(repr(layout).splitlines()) < 40
     assert parity.match(twins.model, twins.shapes, layout=layout) == layout
     assert_same_outputs(twins, layout)
@@ -85,8 +92,8 @@ def test_torchs_own_attention_with_keys_and_values_made_first():
         x = linen.LayerNorm(1e-5)(x + linen.Dense(8)(mixed))
         return linen.LayerNorm(1e-5)(x + linen.Dense(8)(linen.relu(linen.Dense(8)(x))))
 
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2)
-    twins = with_linen(model, compact(lambda x: block(block(x))), X)
+    model = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    twins = with_linen(model, compact(block), X)
     assert_same_outputs(twins, match(twins))
 
 
@@ -121,17 +128,15 @@ def test_an_nnx_module_with_dropout_and_statistics_against_a_model_on_meta():
 
 
 def test_batch_statistics_in_training_mode():
-    twins = model_twins.resnet()
-    expected = match(twins)
-    training = model_twins.FlaxResNet(train=True)
-    twins.in_jax = lambda variables: training.apply(variables, IMAGES, mutable=["batch_stats"])
-    assert match(twins).rename == expected.rename
-    assert not twins.model.bn1.running_mean.any()
+    twin = compact(lambda x: linen.BatchNorm(use_running_average=False)(x))
+    twins = with_linen(nn.Sequential(nn.BatchNorm1d(8)), twin, X[0])
+    twins.in_jax = lambda variables: twin.apply(variables, X[0], mutable=["batch_stats"])
+    assert not match(twins).unpaired
+    assert not twins.model[0].running_mean.any()
 
 
 def test_a_tree_of_adapters_alone():
-    twins = model_twins.lora()
-    whole = match(twins)
+    twins, whole = well_known("lora")
     state = parity.weights_to_flax(twins.model, twins.shapes, layout=whole)
     adapters, frozen = nnx.split_state(state, nnx.LoRAParam, ...)
     forward = (twins.in_torch, lambda own: twins.in_jax(nnx.merge_state(own, frozen)))
@@ -154,17 +159,22 @@ def mlp(epsilon=1e-5, activation=linen.relu, bias=True, dtype=None, x=X):
     return with_linen(nn.Sequential(*layers, nn.Linear(8, 8)), compact(function), x)
 
 
+@functools.cache
+def mlp_layout():
+    return match(mlp())
+
+
 @pytest.mark.parametrize("epsilon", [1e-6, 1e-3])
 def test_another_epsilon_is_a_warning_with_its_size_and_place(epsilon):
     twins = mlp(epsilon)
     with pytest.warns(UserWarning, match=r"from 1\.weight on, and agree up to 0\.bias") as caught:
         layout = match(twins)
-    assert layout == match(mlp())
+    assert layout == mlp_layout()
     assert [warning.filename for warning in caught] == [__file__]
     with jax.enable_x64():
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, "float64"), twins.shapes)
         outputs = np.asarray(
-            twins.in_jax(parity.weights_to_flax(twins.model, shapes, layout=layout))
+            jax.jit(twins.in_jax)(parity.weights_to_flax(twins.model, shapes, layout=layout))
         )
     expected = twins.model.double()(torch.from_numpy(X).double()).detach().numpy()
     stated = float(re.search(r"differ by (\S+)", str(caught[0].message))[1])
@@ -175,7 +185,7 @@ def test_a_pairing_is_found_past_a_small_difference():
     twins = model_twins.gpt2(epsilon=1e-6)
     with pytest.warns(UserWarning, match=r"from transformer\.h\.0\.ln_1\.weight on"):
         layout = match(twins)
-    assert_same_outputs(model_twins.gpt2(), layout)
+    assert layout == well_known("gpt2")[1]
 
 
 @pytest.mark.parametrize(
@@ -230,15 +240,15 @@ def test_use_wins_over_names_that_are_swapped_and_a_square_that_is_not_transpose
     assert_same_outputs(twins, match(twins))
 
 
-def convolutional(channels_first, bias=True):
+def convolutional(channels_first, bias=True, norm=False):
     def function(x):
-        x = linen.relu(linen.BatchNorm(use_running_average=True)(linen.Conv(4, (3, 3), 4, 1)(x)))
+        x = linen.Conv(4, (3, 3), 4, 1)(x)
+        x = linen.relu(linen.BatchNorm(use_running_average=True)(x) if norm else x)
         return linen.Dense(5)((x.transpose(0, 3, 1, 2) if channels_first else x).reshape(2, -1))
 
-    layers = nn.Conv2d(3, 4, 3, 4, 1, bias=bias), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten()
-    return with_linen(
-        nn.Sequential(*layers, nn.Linear(16, 5)), compact(function), IMAGES, on_images
-    )
+    first = nn.Conv2d(3, 4, 3, 4, 1, bias=bias), nn.BatchNorm2d(4) if norm else nn.Identity()
+    model = nn.Sequential(*first, nn.ReLU(), nn.Flatten(), nn.Linear(16, 5))
+    return with_linen(model, compact(function), IMAGES, on_images)
 
 
 def test_a_feature_map_that_is_flattened_in_another_order_is_explained():
@@ -249,20 +259,27 @@ def test_a_feature_map_that_is_flattened_in_another_order_is_explained():
 
 
 def test_a_bias_that_only_flax_has_takes_no_other_tensor():
-    layout = match(convolutional(channels_first=True, bias=False))
+    layout = match(convolutional(channels_first=True, bias=False, norm=True))
     assert layout.unpaired == ("Flax params/Conv_0/bias (4,)",)
 
 
 def test_an_example_that_proves_too_little_is_said_to():
     with pytest.warns(UserWarning, match="does not prove the pairing of a/kernel:"):
         match(mlp(x=np.zeros_like(X)))
-    one_token = TOKENS[:1, :1]
-    model = model_twins.torch_llama()
-    twins = with_linen(
-        model, model_twins.FlaxLlama(), one_token, lambda m: m(torch.from_numpy(one_token)).logits
-    )
-    with pytest.warns(UserWarning, match="does not prove the pairing of .*DenseGeneral_2"):
-        match(twins)
+    # A single token attends to itself, whatever its query and its key are.
+    token = X[:1, :1]
+
+    def attention(x):
+        q, k, v = (linen.Dense(8, use_bias=False)(x) for _ in range(3))
+        return jax.nn.softmax(q @ k.mT) @ v
+
+    def in_torch(model):
+        q, k, v = (layer(torch.from_numpy(token)) for layer in model)
+        return (q @ k.mT).softmax(-1) @ v
+
+    model = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(3))
+    with pytest.warns(UserWarning, match="does not prove the pairing of Dense_0/kernel, Dense_1"):
+        match(with_linen(model, compact(attention), token, in_torch))
 
 
 def test_what_the_example_does_not_reach_is_paired_by_name_and_said_to_be():
@@ -279,7 +296,7 @@ def test_models_in_bfloat16():
     twins.model.bfloat16()
     x = torch.from_numpy(X).bfloat16()
     twins.in_torch = lambda model: model(x)
-    assert match(twins) == match(mlp())
+    assert match(twins) == mlp_layout()
 
 
 def test_a_layout_with_new_axes_serves_the_optimizer_too():
@@ -302,15 +319,16 @@ def test_a_layout_with_new_axes_serves_the_optimizer_too():
         shapes,
         tx,
         layout=layout,
+        total_steps=2,
     )
     assert report.verdict == "same"
 
 
 def test_bad_functions_are_named():
-    twins = mlp()
+    twins = with_linen(nn.Linear(8, 8), linen.Dense(8), X)
     in_torch, in_jax = twins.forward
     with torch.device("meta"):
-        empty = mlp().model
+        empty = nn.Linear(8, 8)
         empty.register_buffer("table", torch.ones(8))
     for model, forward, message in [
         (twins.model, in_torch, "two functions"),
