@@ -328,9 +328,7 @@ print(sys.modules["jax"].config.jax_platforms)
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on the size of files")
 def test_a_full_disk_gets_one_message_and_no_accelerator_is_opened():
-    Path("model.py").write_text(
-        "from torch import nn\nmodel = nn.Sequential(*(nn.Linear(99, 99) for _ in range(8)))"
-    )
+    Path("model.py").write_text("from torch import nn\nmodel = nn.Linear(300, 300, bias=False)")
     model = runpy.run_path("model.py")["model"]
     optimizer, _ = optx_torch.build(RECIPE, model)
     RECIPE.save("recipe.yaml")

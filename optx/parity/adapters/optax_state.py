@@ -121,7 +121,13 @@ class OptaxState:
     def update(self, grads: Any, leaves: Sequence[Any], params: Any) -> tuple[list[Any], ...]:
         """The leaves of the chain's updates and of its new state, from these leaves of a state."""
         state = jax.tree.unflatten(self.structure, leaves)
-        return tuple(map(jax.tree.leaves, self.tx.update(grads, state, params)))
+        updates, state = self.tx.update(grads, state, params)
+        return jax.tree.leaves(updates), self.aligned(state, leaves)
+
+    def aligned(self, other: Any, defaults: Sequence[Any]) -> list[Any]:
+        """Another state's leaves at these positions. Ours has no residues for wider parameters."""
+        found = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(other)}
+        return list(map(found.get, self.paths, defaults))
 
     @functools.cached_property
     def used(self) -> set[int]:

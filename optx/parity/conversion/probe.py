@@ -15,14 +15,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 
-from optx.parity.adapters.optax_state import MOST_MICRO_STEPS, OptaxState
+from optx.parity.adapters.optax_state import MOST_MICRO_STEPS, OptaxState, state_shapes
 from optx.parity.adapters.torch_optimizers import RESIDUE_KEY, State
 from optx.parity.adapters.torch_precision import AtLeast
 from optx.parity.adapters.torch_setup import is_stock
@@ -60,6 +60,17 @@ _Steps = dict[tuple[str, str], tuple[Array, Array]]
 """The same, before a step and after it."""
 
 
+class _Compared(NamedTuple):
+    """A block's updates or one of its slots, as JAX's step samples them."""
+
+    key: str
+    block: Block
+    indices: int
+    """Which of the step's sets of indices applies."""
+    owners: Array
+    """For each sample, which of the block's leaves holds it."""
+
+
 def verified_placement(
     candidates: Sequence[Placement], state: OptaxState, count: int, *, from_torch: bool
 ) -> Placement:
@@ -95,22 +106,21 @@ def _probe(placement: Placement, state: OptaxState, count: int, from_torch: bool
             states = (own.state for placed in placement.blocks for own in placed.trained.values())
         else:
             states = (own.state_from(x, count) for own, x in read_moments(placement, state, count))
-        ordinary, weights = (
-            _ordinary_gradients(placement, state, count),
-            jax.tree.leaves(state.params),
-        )
+        ordinary = _ordinary_gradients(placement, state, count)
         tiny = list(map(_tiny_gradient, placement.blocks))
         first: _Steps = {}
         second: _Steps = {}
-        for (block, trained, _), g, tiny_g in zip(placement.blocks, ordinary, tiny, strict=True):
-            for name, values in from_leaves(block, weights):
-                if own := trained.get(name):
-                    held = next(states)
-                    first |= _torch_step(own, held, values, g, count, from_zero=False)
-                    if own.adapter.age(count):
-                        second |= _torch_step(own, held, values, tiny_g, count, from_zero=True)
-                else:
-                    first[name, _UPDATE] = second[name, _UPDATE] = (_sampled(values),) * 2
+        weights = jax.tree.leaves(state.params)
+        tensors = (
+            (placed.trained[name], values, g, tiny_g)
+            for placed, g, tiny_g in zip(placement.blocks, ordinary, tiny, strict=True)
+            for name, values in from_leaves(placed.block, weights)
+            if name in placed.trained
+        )
+        for (own, values, g, tiny_g), held in zip(tensors, states, strict=True):
+            first |= _torch_step(own, held, values, g, count, from_zero=False)
+            if own.adapter.age(count):
+                second |= _torch_step(own, held, values, tiny_g, count, from_zero=True)
 
     for from_zero, gradients, expected in ((False, ordinary, first), (True, tiny, second)):
         got, calls = jax_step(gradients, from_zero)
@@ -255,38 +265,24 @@ def _compiling(
     samples of the updates and the new moments, so that XLA computes no more than those, and the
     number of calls that the update took.
     """
-    compared, located = [], {}
-    for number, (block, trained, places) in enumerate(placement.blocks):
-        own_shape = {n for x in trained.values() for n, s in x.slots.items() if s.shape is not None}
-        slots = {slot: place.block for slot, place in places.items() if slot != running.RESIDUE}
-        for key, arrays in ({_UPDATE: block} | slots).items():
-            shape_key = (number, key if key in own_shape else _UPDATE)
-            if shape_key not in located:
-                located[shape_key] = _locate(arrays)
-            compared.append((key, arrays, shape_key))
-    indices = {shape_key: at for shape_key, (at, _) in located.items()}
+    compared, indices = _sampling(placement)
     numbers = {v.index: n for n, placed in enumerate(placement.blocks) for v in placed.block.views}
     moments = {v.index for b in placement.blocks for p in b.places.values() for v in p.block.views}
-
-    def wide(x: Any) -> Any:
-        return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x
 
     # Gradients and indices are arguments, so that XLA compiles like layers only once.
     @jax.jit
     def call(leaves: Any, params: Any, indices: Any, gradients: Any, kept: Any) -> Any:
-        params = jax.tree.map(wide, params)
+        params, leaves = _widened(state, params, leaves)
         flat, structure = jax.tree.flatten(params)
         grads = [jnp.full_like(p, gradients[numbers[i]]) for i, p in enumerate(flat)]
-        leaves = [wide(x) + 1 if i in placement.idle else wide(x) for i, x in enumerate(leaves)]
+        leaves = [x + 1 if i in placement.idle else x for i, x in enumerate(leaves)]
         leaves = [x * kept if i in moments else x for i, x in enumerate(leaves)]
         updates, new = state.update(jax.tree.unflatten(structure, grads), leaves, params)
-        picks = [
-            [
-                _pick((updates if key == _UPDATE else new)[view.index].reshape(view.leaf.shape), at)
-                for view, at in zip(block.views, indices[shape_key], strict=True)
-            ]
-            for key, block, shape_key in compared
-        ]
+        picks = []
+        for key, block, at, _ in compared:
+            source = updates if key == _UPDATE else new
+            arrays = [source[view.index].reshape(view.leaf.shape) for view in block.views]
+            picks.append(list(map(_pick, arrays, indices[at])))
         return picks, {i: new[i] for i in state.micro_steps + state.accumulators}
 
     def step(gradients: Sequence[float], from_zero: bool) -> tuple[_Samples, int]:
@@ -295,28 +291,51 @@ def _compiling(
             with _blaming("the Optax chain in JAX"), jax.default_matmul_precision("highest"):
                 picks, carried = call(leaves, state.params, indices, gradients, kept)
             if not any(to_numpy(carried[i]) for i in state.micro_steps):
-                return {
-                    (tensor.name, key): row
-                    for (key, block, shape_key), parts in zip(compared, picks, strict=True)
-                    for tensor, row in zip(
-                        block.tensors, _merged(parts, located[shape_key][1]), strict=True
-                    )
-                }, calls
+                return _by_name(compared, picks), calls
             leaves = [carried.get(i, x) for i, x in enumerate(leaves)]
         raise OptxError(f"MultiSteps made no update in {MOST_MICRO_STEPS:,} calls")
 
+    zeros = [0.0] * len(placement.blocks)
     with _blaming("the Optax chain in JAX"), jax.default_matmul_precision("highest"):
-        lowered = call.lower(
-            state.leaves, state.params, indices, [0.0] * len(placement.blocks), 1.0
-        )
+        lowered = call.lower(state.leaves, state.params, indices, zeros, 1.0)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(lowered.compile)  # It only fills JAX's cache. The call reports any error.
         yield step
 
 
-def _merged(parts: Sequence[jax.Array], owners: Array) -> Array:
-    """Each sample from the leaf that holds it, with a row for each layer."""
-    return np.stack([to_numpy(part) for part in parts], -1)[:, np.arange(len(owners)), owners]
+def _widened(state: OptaxState, params: Any, leaves: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The parameters in at least 32 bits, and the state in the dtypes that it has for those."""
+    if all(x.dtype.itemsize > 2 for x in jax.tree.leaves(params)):
+        return params, list(leaves)
+    params = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), params)
+    wanted = state.aligned(state_shapes(state.tx, params), leaves)
+    pairs = zip(leaves, wanted, strict=True)
+    return params, [x if x.dtype == like.dtype else x.astype(like.dtype) for x, like in pairs]
+
+
+def _sampling(placement: Placement) -> tuple[list[_Compared], list[list[tuple[Array, ...]]]]:
+    """What is sampled in JAX, and the indices. Slots like the parameters share their indices."""
+    compared, indices = [], []
+    for block, trained, places in placement.blocks:
+        at, owners = _locate(block)
+        own_shape = {n for x in trained.values() for n, s in x.slots.items() if s.shape is not None}
+        slots = {slot: place.block for slot, place in places.items() if slot != running.RESIDUE}
+        alike = {_UPDATE: block} | {slot: slots[slot] for slot in slots if slot not in own_shape}
+        compared += [_Compared(key, arrays, len(indices), owners) for key, arrays in alike.items()]
+        indices.append(at)
+        for slot in sorted(own_shape):
+            at, owners = _locate(slots[slot])
+            compared.append(_Compared(slot, slots[slot], len(indices), owners))
+            indices.append(at)
+    return compared, indices
+
+
+def _by_name(compared: Sequence[_Compared], picks: Sequence[Sequence[jax.Array]]) -> _Samples:
+    samples = {}
+    for (key, block, _, owners), parts in zip(compared, picks, strict=True):
+        layers = np.stack(list(map(to_numpy, parts)), -1)[:, np.arange(len(owners)), owners]
+        samples |= {(tensor.name, key): x for tensor, x in zip(block.tensors, layers, strict=True)}
+    return samples
 
 
 @jax.jit
@@ -365,20 +384,23 @@ def _compare(
         old = {slot: dict(from_leaves(p.block, state.leaves)) for slot, p in places.items()}
         widths = [state.leaves[p.block.views[0].index].itemsize for p in places.values()]
         for name, key in itertools.product((t.name for t in block.tensors), (_UPDATE, *places)):
-            if (name, key) not in expected:
+            own = trained.get(name)
+            if not own and key == _UPDATE and got[name, key].any():
+                failures.setdefault("the update of what torch does not train", {})[name] = math.inf
+            if not own or (name, key) not in expected:
                 continue
-            own, change, (before, after) = trained.get(name), got[name, key], expected[name, key]
+            change, (before, after) = got[name, key], expected[name, key]
             if from_zero and not np.isfinite(after).all():
                 continue  # Not every algorithm is defined where its moments are 0.
-            eps = 2.0**-52 if own and own.p.dtype == torch.float64 else 2.0**-23
-            if own and key != _UPDATE:
+            eps = 2.0**-52 if own.p.dtype == torch.float64 else 2.0**-23
+            if key != _UPDATE:
                 eps = max(eps, float(jnp.finfo(change.dtype).eps))
                 change = change.astype(np.float64) - (0 if from_zero else _sampled(old[key][name]))
                 change *= form_factor(own.algorithm, places[key].held_as, key)
-            dtypes = own.adapter.dtypes(own.p).values() if own else ()
+            dtypes = own.adapter.dtypes(own.p).values()
             is_narrow = 2 in (*widths, *(dtype.itemsize for dtype in dtypes))
             tolerance = contract.BFLOAT16 if is_narrow else _TOLERANCE
-            if own and key not in _MOMENTA and _orthogonalizes(own.algorithm):
+            if key not in _MOMENTA and _orthogonalizes(own.algorithm):
                 tolerance = _NARROW_MUON if is_accelerated or is_narrow else contract.BFLOAT16
             if not (error := _error(change, after - before, before, eps, is_narrow)) <= tolerance:
                 what = key if key == _UPDATE else f"the change of {key}"

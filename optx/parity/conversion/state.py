@@ -154,10 +154,12 @@ def to_torch(
             candidates = placements(pairing.blocks, trained, state)
             spare = [i for i in candidates[0].spare if to_numpy(state.leaves[i]).any()]
             _report_spare(state, spare, "stays behind")
-            right = candidates[0]
             if count:
                 right = verified_placement(candidates, state, count, from_torch=False)
-        torch_state.install(read_moments(right, state, count), count)
+                incoming = read_moments(right, state, count)
+            else:  # Nothing crosses. Reading all of it here shows that the state is fresh.
+                incoming = iter(list(read_moments(candidates[0], state, count)))
+        torch_state.install(incoming, count)
 
 
 def _chain_and_state(tx: Any, opt_state: Any, params: Any) -> tuple[Any, Any]:

@@ -57,8 +57,8 @@ def adamw():
     return optax.adamw(RATE, weight_decay=WD, mask=no_bias)
 
 
-WAYS = {"irodori_muon": "scanned", "flasht5_cosine": "scanned", "stock": "unrolled"}
-"""The transformer's spelling for one case of each reach: a matrix, means and elements."""
+WAYS = {"irodori_muon": "scanned", "stock": "unrolled"}
+"""The cases that run on the transformer, and its spelling. The others need only two tensors."""
 TWO = Twins.random({"up.weight": ("linear", (7, 4)), "up.bias": ("linear", (7,))})
 
 
@@ -317,6 +317,20 @@ def test_to_torch_changes_nothing_when_it_fails(stopped, monkeypatch):
             torch_state.TrainedParameter, "state_from", lambda *a, spoil=spoil: spoil(honest(*a))
         )
         refused("probe step differs", state)
+
+
+def test_a_layer_that_only_torch_freezes_is_refused_and_nothing_changes():
+    model = torch.nn.ModuleDict({"layers": torch.nn.Sequential(*map(torch.nn.RMSNorm, (2, 2)))})
+    model.layers[1].requires_grad_(False)
+    params, layout = {"layers": {"scale": np.ones((2, 2), "f")}}, Layout(stacked={"layers": 0})
+    optimizer, tx = AdamW(model.parameters(), LR, weight_decay=WD), optax.adamw(LR, weight_decay=WD)
+    state = tx.update(params, tx.init(params), params)[1]
+    with pytest.raises(optx.OptxError, match=r"layers\.1\.weight has mu in JAX"):
+        parity.to_torch(params, state, model, optimizer, layout=layout, tx=tx)
+    assert not optimizer.state
+    run_torch(model, optimizer, range(1))
+    with pytest.raises(optx.OptxError, match=r"torch does not train: layers\.1\.weight"):
+        parity.to_optax(model, optimizer, params, tx, layout=layout)
 
 
 def test_a_function_of_the_step_stands_for_a_scheduler():

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import types
 from functools import partial
 from typing import Any, NamedTuple
@@ -166,10 +167,14 @@ def test_the_state_is_the_one_that_the_other_side_would_have_reached(name, x64):
     )
 
 
-@pytest.mark.parametrize("name", REGISTERED)
-def test_every_registered_algorithm_crosses_with_its_bits(name):
+@pytest.mark.parametrize(
+    ("name", "dtype"), list(zip(REGISTERED, itertools.cycle(["float32", "bfloat16"])))
+)
+def test_every_registered_algorithm_crosses_with_its_bits(name, dtype):
     recipe = recipe_for(REGISTERED[name])
-    model, optimizer, scheduler, params = stopped(partial(optx_torch.build, recipe), twins=KERNEL)
+    model, optimizer, scheduler, params = stopped(
+        partial(optx_torch.build, recipe), dtype=dtype, twins=KERNEL
+    )
     tx = optx.build(recipe, layout=KERNEL.layout)
     state = parity.to_optax(model, optimizer, params, tx, scheduler=scheduler, layout=KERNEL.layout)
     other = optx_torch.build(recipe, model)
@@ -450,6 +455,13 @@ def test_a_state_that_shows_its_settings_is_verified_without_tx(way):
         parity.to_torch(params, state, model, torch_adamw(model, **ADAMW | {"b2": 0.998}))
     parity.to_torch(params, state, model, right := torch_adamw(model, **ADAMW))
     assert right.state[model.a.weight]["step"] == LATE + 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_16_bit_moment_in_a_chain_that_branches(dtype):
+    tx = optax.apply_if_finite(optax.adam(RATE, mu_dtype="bfloat16"), 1)
+    model, optimizer, _, params = stopped(stock(Adam), dtype=dtype, twins=ONE)
+    assert parity.to_optax(model, optimizer, params, tx).inner_state[0].count == 3
 
 
 @pytest.mark.parametrize(("count", "rate"), [(2, LR), (3, LR / 10)])
