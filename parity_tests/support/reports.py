@@ -1,6 +1,7 @@
 """Run the check on the tests' twins, and read its advice."""
 
 import functools
+import math
 
 import jax.numpy as jnp
 
@@ -29,4 +30,4 @@ PAIR = Twins.random({"up.weight": ("linear", (8, 6)), "up.bias": ("linear", (8,)
 
 
 def keywords(text):
-    return eval(f"dict({text})", {"optx": optx})
+    return eval(f"dict({text})", {"optx": optx, "math": math})

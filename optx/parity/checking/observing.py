@@ -1,11 +1,15 @@
-"""Give one side gradients that tell algorithms apart, and keep its updates for fitting."""
+"""Observe one side for `identify`: the settings that it shows, and the updates that it makes."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
+import jax
 import numpy as np
 
+from optx.parity.adapters.user_code import UserCodeError
 from optx.parity.arrays import Array
 from optx.parity.checking.comparison import guard_allowance
 from optx.parity.checking.gradients import starting_values
@@ -13,8 +17,8 @@ from optx.parity.checking.jax_side import JaxSide
 from optx.parity.checking.probes import LIMIT_PRECISION, Side
 from optx.parity.checking.space import Representatives, Space
 from optx.parity.checking.tolerances import CLIPPING_EPSILON, UPDATE
-from optx.parity.checking.torch_side import TorchSide
-from optx.parity.identify.replay import Observed
+from optx.parity.checking.torch_side import TorchSide, Widening
+from optx.parity.identify.replay import Observed, Shown, shown_numbers
 from optx.parity.identify.solving import short
 
 _RUNS = (
@@ -31,6 +35,50 @@ _SIGN_PRECISION = 0.03
 _FAINTEST, _SPIKE = 1e-12, 8.0
 _PERIOD, _MOST_GRADIENTS = 211, 10_000_000
 """A whole run's gradients repeat after so many steps, or fewer for a large model."""
+
+
+def shown_by_torch(side: TorchSide, steps: int) -> dict[str, Shown]:
+    """What each tensor's parameter group holds at each step, as the schedulers alone set it."""
+    setup = side.set_up(Representatives.everyone(side.space), np.ones(side.space.size))
+    group_of = {p: index for index, group in enumerate(setup.groups) for p in group["params"]}
+    groups: list[dict[str, list[float]]] = [{} for _ in setup.groups]
+    with contextlib.suppress(UserCodeError), Widening():  # A scheduler may need real updates.
+        for step in range(steps):
+            setup.schedule_without_updates(step)
+            for own, group in zip(groups, setup.groups, strict=False):
+                for name, x in shown_numbers(group).items():
+                    own.setdefault(name, []).append(float(x))
+    shown = [{k: np.pad(x, (0, steps - len(x)), "edge") for k, x in g.items()} for g in groups]
+    return {name: shown[group_of[p]] for name, p in side.parameters.items() if p in group_of}
+
+
+def shown_by_jax(side: JaxSide, steps: int) -> list[Shown]:
+    """The values of each `optax.inject_hyperparams` in the chain, at each step."""
+
+    def is_injected(node: Any) -> bool:
+        return hasattr(node, "hyperparams")
+
+    def injected(state: Sequence[Any]) -> list[dict[str, Any]]:
+        nodes = jax.tree.leaves(jax.tree.unflatten(structure, state), is_leaf=is_injected)
+        return [own for x in filter(is_injected, nodes) if (own := shown_numbers(x.hyperparams))]
+
+    def call(state: list[Any], _: None) -> Any:
+        after = chain.update.evaluate([*ones, *state, *ones])[len(ones) :]
+        state = [jax.numpy.asarray(x, old.dtype) for x, old in zip(after, state, strict=True)]
+        return state, injected(state)
+
+    if not side.chain:  # One that cannot be traced shows nothing, and is fitted.
+        return []
+    # The traced chain is run, since the user's own would round the values to float32.
+    chain, params = side.chain, side.space.abstract_tree()
+    leaves, structure = jax.tree.flatten(jax.eval_shape(side.tx.init, params))
+    if len(leaves) != len(chain.init.outputs) or not injected(leaves):
+        return []
+    ones = [np.ones(x.shape, x.dtype) for x in jax.tree.leaves(params)]
+    start = [jax.numpy.asarray(x, x.dtype) for x in chain.init.evaluate(ones)]
+    _, calls = jax.lax.scan(call, start, length=steps * side.micro_steps)
+    updates = slice(side.micro_steps - 1, None, side.micro_steps)
+    return [{name: np.asarray(x, float)[updates] for name, x in own.items()} for own in calls]
 
 
 def _watched(count: int, most: int) -> Array:
@@ -99,6 +147,7 @@ class Openings:
         norm: A global norm at which it does not clip.
         tolerance: How far two updates may be apart.
         matrices: The tensors that it orthogonalises, whose updates the guard on the norm blurs.
+        shown: From a tensor's name to the sets of settings that may be its own.
     """
 
     def __init__(
@@ -108,9 +157,10 @@ class Openings:
         norm: float,
         tolerance: float,
         matrices: Collection[str],
+        shown: Callable[[str], Sequence[Shown]] = lambda name: (),
     ) -> None:
         self.side, self.space, self.matrices = side, side.space, matrices
-        self._steps, self._tolerance = steps, tolerance
+        self._steps, self._tolerance, self._shown = steps, tolerance, shown
         self._norm = norm / len(self.space.slices) ** 0.5
         self._has_large_tensor = max(map(self.space.count, self.space.slices)) >= _MANY_ELEMENTS
         self._runs: list[tuple[Array, Array, Array]] = []
@@ -141,7 +191,7 @@ class Openings:
         )
         updates = updates[..., _watched(count, _WATCHED)].swapaxes(0, 1)
         seen = _observed(self.space, name, grads, values, updates, self.tolerance(name))
-        return replace(seen, orthogonalized=name in self.matrices)
+        return replace(seen, orthogonalized=name in self.matrices, shown=self._shown(name))
 
     def tolerance(self, name: str) -> float:
         guard = guard_allowance(np.array(2 * self._norm / _SPIKE)) if name in self.matrices else 0.0
@@ -149,12 +199,25 @@ class Openings:
 
 
 class WholeRun:
-    """One run through all steps, with the parameters held still. Every side gets the same one."""
+    """One run through all steps, with the parameters held still. Every side gets the same one.
+
+    Args:
+        tensors: Those that get gradients of their own.
+        steps: The run's length.
+        norm: A global norm at which no side clips.
+        matrices: The tensors that a side orthogonalises.
+        seed: Another gives other gradients and parameters.
+    """
 
     def __init__(
-        self, tensors: Representatives, steps: int, norm: float, matrices: Collection[str]
+        self,
+        tensors: Representatives,
+        steps: int,
+        norm: float,
+        matrices: Collection[str],
+        seed: int = 0,
     ) -> None:
-        self.tensors, self.steps, rng = tensors, steps, np.random.default_rng(10)
+        self.tensors, self.steps, rng = tensors, steps, np.random.default_rng(10 + seed)
         period = min(steps, _PERIOD, max(_MOST_GRADIENTS // tensors.size, 7))
         self.grads = rng.normal(size=(period, tensors.size)) * rng.uniform(0.3, 1, (period, 1))
         self.values = starting_values(rng, tensors.size)
@@ -181,10 +244,10 @@ class WholeRun:
             torch = side.start(self.tensors, self.values[None], stock=stock)
             places = {name: self.tensors.slices[own] for name, own in self.tensors.of.items()}
             return places, lambda first: torch.advance(grads(first)[None], hold=True)[1][0]
-        jax = side.start(self.tensors, self.values, equal_micro_batches=True)
-        columns = zip(jax.columns.names, jax.columns.slices, strict=True)
+        run = side.start(self.tensors, self.values, equal_micro_batches=True)
+        columns = zip(run.columns.names, run.columns.slices, strict=True)
         places = {name: where for names, where in columns for name in names}
-        return places, lambda first: jax.advance(
+        return places, lambda first: run.advance(
             own := grads(first), np.broadcast_to(self.values, own.shape)
         )
 

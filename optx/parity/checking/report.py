@@ -28,7 +28,7 @@ class Finding:
 
     Attributes:
         cause: `learning_rate`, `weight_decay`, `epsilon`, `betas`, `nesterov`, `clipping`,
-            `algorithm`, `muon_scale`, `precision` or `unexplained`.
+            `algorithm`, `muon_scale`, `accumulation`, `precision` or `unexplained`.
         parameters: The torch names of the tensors that it affects.
         message: What differs, with both sides' values.
         torch_value: The setting in torch.

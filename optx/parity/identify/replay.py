@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -22,6 +22,27 @@ from optx.spec.tensors import Form
 _ROUNDING = 1e-4
 """torch's update is read from the parameter, so errors are weighed against this share of it."""
 _NEVER_ZERO = 1e-100
+_OUR_NAMES = {"beta1": "b1", "beta2": "b2", "alpha": "b2", "decay": "b2", "beta": "momentum"}
+
+Shown: TypeAlias = Mapping[str, Array]
+"""The numbers that an optimizer shows of itself at each step, under our algorithms' names."""
+
+
+def shown_numbers(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """The scalars of a parameter group, or of injected hyperparameters, under our names.
+
+    The rate and the decay are left out. They are always measured, since masks, factors and
+    conventions stand between them and the update.
+    """
+    renamed = {ours: stated[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in stated}
+    if isinstance(betas := stated.get("betas"), tuple | list):
+        renamed |= dict(zip(("b1", "b2"), betas, strict=False))
+    return {
+        name: x
+        for name, x in {**renamed, **stated}.items()
+        if name not in ("lr", "learning_rate", DECAY)
+        and (type(x) in (int, float) or getattr(x, "ndim", None) == 0)
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +60,7 @@ class Observed:
         axis: The axis along which Flax stores the tensor in parts, if it does.
         cuts: Where those parts meet.
         form: How the tensor is made of matrices.
+        shown: Sets of settings that may be the tensor's. One counts only if the updates confirm it.
     """
 
     grads: Array
@@ -51,6 +73,7 @@ class Observed:
     axis: int = 0
     cuts: tuple[int, ...] = ()
     form: Form = "outputs first"
+    shown: Sequence[Shown] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -70,12 +93,26 @@ class Observed:
 
     def starting_at(self, step: int) -> "Observed":
         """For a tensor that was frozen until then."""
-        return replace(self, grads=np.roll(self.grads, -step, axis=1), updates=self.updates[step:])
+        return replace(
+            self,
+            grads=np.roll(self.grads, -step, axis=1),
+            updates=self.updates[step:],
+            shown=[{name: x[step:] for name, x in own.items()} for own in self.shown],
+        )
 
     def only(self, runs: Any) -> "Observed":
         """`runs` is a slice or a mask."""
         return replace(
             self, grads=self.grads[runs], values=self.values[runs], updates=self.updates[:, runs]
+        )
+
+    def joined(self, other: "Observed") -> "Observed":
+        """With the runs of another observation of the same tensor and steps."""
+        return replace(
+            self,
+            grads=np.concatenate([self.grads, other.grads]),
+            values=np.concatenate([self.values, other.values]),
+            updates=np.concatenate([self.updates, other.updates], axis=1),
         )
 
     def at_zero(self) -> "Observed":
@@ -244,6 +281,15 @@ def starting_values(algorithm: Algorithm) -> dict[str, float]:
     return numbers | {DECAY: 0.0, GAIN: 1.0}
 
 
+def with_shown(rows: Iterable[Values], shown: Shown, steps: int) -> Iterator[Values]:
+    """Each step's settings, with the shown values in place of their own. The last row repeats."""
+    row: Values = {}
+    rows = iter(rows)
+    for step in range(steps):
+        row = next(rows, row)
+        yield {name: float(shown[name][step]) if name in shown else x for name, x in row.items()}
+
+
 def size(residuals: Array) -> float:
     """The root mean square, with NaN as infinity."""
     square = float(residuals @ residuals) / len(residuals)
@@ -309,15 +355,20 @@ class Replay:
             before, rate = (rate, made), better
         return target - made, after, rate
 
+    def errors(
+        self, rows: Iterable[Values], first: int = 0, states: States | None = None
+    ) -> Iterator[Array]:
+        """The relative errors of one step after another, by default from the start."""
+        states = states or self.start()
+        for step, values in zip(range(first, self.seen.steps), rows, strict=False):
+            errors, states, _ = self.advance(states, step, values)
+            yield errors
+
     def residuals(
         self, rows: Iterable[Values], first: int = 0, states: States | None = None
     ) -> Array:
-        """The relative errors of consecutive steps, by default from the start."""
-        states, found = states or self.start(), []
-        for step, values in zip(range(first, self.seen.steps), rows, strict=False):
-            errors, states, _ = self.advance(states, step, values)
-            found.append(errors)
-        return np.concatenate(found)
+        """All of `errors`, end to end."""
+        return np.concatenate(list(self.errors(rows, first, states)))
 
 
 def _multiple(a: Array, b: Array) -> float:

@@ -1,5 +1,6 @@
 """Recognise a schedule from its values, with the short decimals that people wrote."""
 
+import bisect
 import contextlib
 import functools
 import math
@@ -29,6 +30,7 @@ _PROGRESS: dict[str, Callable[[float], float]] = {
 }
 _USUAL_ENDS = (0.0, 0.1, 0.01)
 _FACTOR_PLACES, _MOST_JUMPS = 4, 8
+_MOST_PIECES = 4
 
 
 def source(value: object) -> str:
@@ -124,3 +126,65 @@ def _ends(ratios: Array, start: int, settled: int, shape: str) -> Iterator[tuple
     yield from usual
     yield last + 1, (final - left) / (1 - left)
     yield last, final
+
+
+def schedule_source(values: Array, precision: float = PRECISION) -> str | None:
+    """Python for a schedule that was evaluated at every step, and gave these values.
+
+    It is a function of `optx.schedules` where one fits, and else a few lines, exponentials and
+    cosines one after another. If those do not fit either, there is none.
+    """
+    if schedule := named_schedule(values, precision):
+        return source(schedule)
+    allowed, first, text = 10 * precision * np.abs(values).max(), 0, ""
+    for _ in range(_MOST_PIECES):
+        if last := _formula(values, allowed, first, len(values)):
+            function = f"lambda step: {text}{last}"
+            return f"optx.schedules.from_function({function}, total_steps={len(values)})"
+        piece, first = _longest_formula(values, allowed, first)
+        text += f"{piece} if step < {first} else "
+    return None
+
+
+def _longest_formula(values: Array, allowed: float, first: int) -> tuple[str | None, int]:
+    """An expression that holds from step `first` on, and the step at which it stops holding."""
+    formula = functools.partial(_formula, values, allowed, first)
+    stop = first + bisect.bisect(range(first + 1, len(values)), False, key=lambda n: not formula(n))
+    return formula(stop), stop
+
+
+def _formula(values: Array, allowed: float, first: int, stop: int) -> str | None:
+    """The shortest expression of `step` that gives the values from `first` up to `stop`."""
+    steps, own = np.arange(first, stop, dtype=float), values[first:stop]
+    with np.errstate(all="ignore"):
+        for digits in (6, 10, 16):
+            for text in _expressions(steps, own, 10.0**-digits):
+                # The text itself is run, since that is what the user will paste.
+                if np.abs(eval(text, {"math": np, "step": steps}) - own).max() <= allowed:
+                    return text.replace("+ -", "- ").replace("(step - 0.0)", "step")
+    return None
+
+
+def _expressions(steps: Array, values: Array, precision: float) -> Iterator[str]:
+    top, length = np.abs(values).max(), steps[-1] + 1
+
+    def rounded(x: float, scale: float = top) -> float:
+        return short(float(x), 0, precision * scale) if math.isfinite(x) else 0.0
+
+    def coefficients(y: Array, *columns: Array) -> Array:
+        return np.asarray(np.linalg.lstsq(np.stack([np.ones_like(y), *columns], axis=1), y)[0])
+
+    yield f"{rounded(values[0])}"
+    start, slope = coefficients(values, steps)
+    yield f"{rounded(start)} + {rounded(slope, top / length)} * step"
+    if values.min() > 0:
+        start, factor = np.exp(coefficients(np.log(values), steps))
+        yield f"{rounded(start, start)} * {rounded(factor, 1 / length)} ** step"
+    if stride := (len(values) - 1) // 3:
+        # A cosine's differences over equal strides obey d₀ + d₂ = 2·cos(ω·stride)·d₁.
+        before, middle, after = np.diff(values[::stride][:4])
+        if (omega := np.arccos((before + after) / (2 * middle)) / stride) > 0:
+            mean, even, odd = coefficients(values, np.cos(omega * steps), np.sin(omega * steps))
+            origin, half = (rounded(x / omega, length) for x in (math.atan2(odd, even), math.pi))
+            angle = f"math.pi * (step + {-origin}) / {half}"
+            yield f"{rounded(mean)} + {rounded(math.hypot(even, odd))} * math.cos({angle})"

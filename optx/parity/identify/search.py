@@ -1,19 +1,33 @@
 """Find which algorithm a black box runs on a tensor, and with which settings.
 
+What the optimizer shows of its settings is tried first, and only the others are fitted. If no
+algorithm reproduces the updates with those, all settings are fitted.
+
 At `p = 0` no decay has an effect, so the algorithm's own settings are fitted there first, with the
 rate free at every step. Only then come the decay and the other runs.
 """
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.identify.candidates import candidates, family, suits
-from optx.parity.identify.replay import DECAY, GAIN, Fit, Observed, Replay, Values, starting_values
+from optx.parity.identify.replay import (
+    DECAY,
+    GAIN,
+    Fit,
+    Observed,
+    Replay,
+    Shown,
+    Values,
+    size,
+    starting_values,
+    with_shown,
+)
 from optx.parity.identify.solving import EXACT, Problem, follow
 from optx.spec.algorithms import Algorithm, running
 
@@ -43,18 +57,19 @@ def cautions(algorithm: Algorithm) -> tuple[bool, ...]:
     return (False,) if running.decays_by_gradient(algorithm) else (False, True)
 
 
-def _constant(replay: Replay, names: Sequence[str]) -> Problem[str]:
-    return Problem(
-        lambda values: replay.residuals(itertools.repeat(values)),
-        {name: replay.domains[name] for name in names},
-    )
-
-
 class Search:
-    """The search for one observation's algorithm."""
+    """The search for one observation's algorithm.
 
-    def __init__(self, seen: Observed, hints: Sequence[Algorithm]) -> None:
-        self.seen, self._hints = seen, hints
+    Args:
+        seen: What it is to reproduce.
+        hints: Algorithms to try early.
+        shown: Settings that are taken as they are given.
+    """
+
+    def __init__(
+        self, seen: Observed, hints: Sequence[Algorithm], shown: Shown | None = None
+    ) -> None:
+        self.seen, self._hints, self._shown = seen, hints, shown or {}
         at_zero = seen.at_zero()
         self._fixed = (GAIN, DECAY) if len(at_zero.values) else (GAIN,)
         self._at_zero = at_zero if len(at_zero.values) else seen
@@ -64,13 +79,20 @@ class Search:
         self._solved: dict[Hashable, tuple[Values, float]] = {}
         self._tuned: list[_Plan] = []
 
-    def _free(self, values: Values) -> list[str]:
-        return [name for name in values if name not in self._fixed]
+    def _free(self, values: Iterable[str]) -> list[str]:
+        return [name for name in values if name not in self._fixed and name not in self._shown]
+
+    def _constant(self, replay: Replay, names: Sequence[str]) -> Problem[str]:
+        """The problem of finding one value for each of these settings."""
+        return Problem(
+            lambda values: replay.residuals(with_shown([values], self._shown, replay.seen.steps)),
+            {name: replay.domains[name] for name in names},
+        )
 
     def _solve(self, algorithm: Algorithm, start: Values, seen: Observed) -> tuple[Values, float]:
         """Forms of a class that start alike differ in what these steps do not show."""
         replay = Replay(algorithm, seen)
-        problem = _constant(replay, self._free(start))
+        problem = self._constant(replay, self._free(start))
         key = (
             type(algorithm),
             id(seen),
@@ -80,7 +102,7 @@ class Search:
         if key not in self._solved:
             if seen is self._first:  # A first update shows sizes such as ε, and no β.
                 sizes = [name for name, domain in problem.domains.items() if domain != "beta"]
-                found = _constant(replay, sizes).solve(start, seen.tolerance)
+                found = self._constant(replay, sizes).solve(start, seen.tolerance)
             elif replay.traits.takes_signs:
                 found = problem.search(start)
             elif replay.traits.orthogonalizes:
@@ -99,10 +121,11 @@ class Search:
         seen = self._at_zero if Replay(algorithm, self._first).traits.takes_signs else self._early
         values, error = self._solve(algorithm, values, seen)
         if error <= self.seen.tolerance:
-            values = _constant(Replay(algorithm, seen), self._free(values)).rounded(
+            values = self._constant(Replay(algorithm, seen), self._free(values)).rounded(
                 values, defaults
             )
-        return _Plan(algorithm, [values], error)
+        rows = list(with_shown([values], self._shown, self.seen.steps))
+        return _Plan(algorithm, rows[:1] if rows.count(rows[0]) == len(rows) else rows, error)
 
     def _complete(self, plan: _Plan, *, steady: bool, thorough: bool) -> Fit | None:
         """Add the decay to the first steps' settings, and follow them through all runs.
@@ -132,7 +155,7 @@ class Search:
         problem = Problem(residuals, {DECAY: replay.domains[DECAY]})
         values, error = problem.solve(start, enough)
         if error > enough and thorough and not later and not replay.traits.takes_signs:
-            wider = _constant(replay, [name for name in start if name != GAIN])
+            wider = self._constant(replay, [*self._free(k for k in start if k != DECAY), DECAY])
             if (found := wider.descend(values))[1] <= enough:
                 problem, (values, error) = wider, found
         return problem.rounded(values, start) if error <= self.seen.tolerance else values
@@ -147,9 +170,18 @@ class Search:
                 yield self._complete(plan, steady=True, thorough=False)
         yield from (self._complete(plan, steady=True, thorough=True) for plan in plans)
 
-    def steady(self) -> Fit | None:
-        """A fit in which next to nothing changes but the rate and the decay."""
-        for _, forms in itertools.groupby(candidates(self.seen, self._hints), type):
+    def steady(self, likely: Collection[str] = ()) -> Fit | None:
+        """A fit in which next to nothing changes but the rate, the decay and what is shown.
+
+        The families in `likely` are tried first.
+        """
+
+        def rank(algorithm: Algorithm) -> tuple[int, bool]:
+            named = running.hypers(type(algorithm)).keys() & self._shown.keys()
+            return -len(named), family(algorithm) not in ("SGD", *likely)
+
+        ranked = sorted(candidates(self.seen, self._hints), key=rank)
+        for _, forms in itertools.groupby(ranked, type):
             fits = filter(None, self._steady_fits(forms))
             if fit := next(fits, None):
                 # Muon's forms differ in little more than the guard on the norm; one may be exact.
@@ -163,7 +195,7 @@ class Search:
         plan = next(plan for plan in self._tuned if plan.algorithm == algorithm)
         replay = Replay(algorithm, self._early)
         for name in (name for name in plan.rows[0] if replay.domains[name] == "beta"):
-            rows, error = self._vary(replay, plan.rows[0], name, 2)
+            rows, error = self._vary(replay, plan.rows[0], name, (0, replay.seen.steps - 1))
             if MUCH_BETTER * error < plan.error:
                 return self._complete(_Plan(algorithm, rows, error), steady=False, thorough=True)
         return None
@@ -207,7 +239,13 @@ class Search:
             betas = {name: x for name, x in defaults.items() if replay.domains[name] == "beta"}
             starts += [dict(tuned.rows[0]), {**tuned.rows[0], **betas}]
             names, near = [name for name in defaults if name != DECAY], []
-            for knots, values, name in itertools.product((2, self._early.steps), starts, names):
+            # A setting that jumps after it has shown is simply followed from there.
+            first_steps = replay.seen.first_move + _FITTED_STEPS // 2
+            for values in starts:
+                if size(replay.residuals([values] * first_steps)) <= NEARLY_EXACT:
+                    yield [values], 0.0
+            every = range(self._early.steps)
+            for knots, values, name in itertools.product(((0, every[-1]), every), starts, names):
                 rows, error = self._vary(replay, values, name, knots)
                 if error <= NEARLY_EXACT:
                     yield rows, error
@@ -216,26 +254,26 @@ class Search:
             # They are listed from the plainest on.
             least = min((error for _, error in near), default=0.0)
             yield from [found for found in near if found[1] <= MUCH_BETTER * least][:2]
+            yield from (([values], 0.0) for values in starts[:-2])
 
     def _vary(
-        self, replay: Replay, start: Values, name: str, knots: int
+        self, replay: Replay, start: Values, name: str, knots: Sequence[int]
     ) -> tuple[list[Values], float]:
-        """Fit with one setting on straight lines between so many values of its own."""
+        """Fit with one setting on straight lines between values of its own at these steps."""
         steps = np.arange(replay.seen.steps)
-        places = np.linspace(0, steps[-1], knots)
 
         def rows(values: Mapping[str, float]) -> list[Values]:
-            curve = np.interp(steps, places, [values[f"{name} {k}"] for k in range(knots)])
+            curve = np.interp(steps, knots, [values[f"{name} {k}"] for k in knots])
             return [{key: values[key] for key in start} | {name: float(x)} for x in curve]
 
-        own = {f"{name} {k}": start[name] for k in range(knots)}
+        own = {f"{name} {k}": start[name] for k in knots}
         # Beside a free ε, only the changes of the gradients' scale would show.
         others = [] if name == GAIN else self._free(start)
         domains = {key: replay.domains[key] for key in others if key != name}
         domains |= dict.fromkeys(own, replay.domains[name])
         problem = Problem(lambda values: replay.residuals(rows(values)), domains)
         values, error = problem.descend({**start, **own})
-        if error <= EXACT or (error <= self.seen.tolerance and knots > 2):
+        if error <= EXACT or (error <= self.seen.tolerance and len(knots) > 2):
             values = problem.rounded(values, {**start, **own})
         return rows(values), error
 
@@ -256,15 +294,18 @@ class Fitter:
         self._known: list[Fit] = []
         self._failures: Counter[bool] = Counter()
 
-    def fit(self, *observed: Observed | None) -> list[Fit | None]:
+    def fit(self, *observed: Observed | None, steady: bool = False) -> list[Fit | None]:
         """A fit of each observation's first steps, or `None` where no algorithm reproduces them.
 
         Those with steady settings are fitted first, since they tell what the others may be.
+        With `steady`, no setting is taken to change unless it is shown to.
         """
         searches = [Search(seen, self._hints) if seen else None for seen in observed]
         fits = [self._steady(search) if search else None for search in searches]
         pairs = zip(fits, searches, strict=True)
-        return [fit or (self._changing(search) if search else None) for fit, search in pairs]
+        return [
+            fit or (self._changing(search, steady) if search else None) for fit, search in pairs
+        ]
 
     def _suitable(self, seen: Observed) -> list[Fit]:
         return [fit for fit in self._known if suits(fit.algorithm, seen)]
@@ -274,18 +315,23 @@ class Fitter:
 
     def _steady(self, search: Search) -> Fit | None:
         seen, near = search.seen, None
-        for known in sorted(self._suitable(seen), key=lambda fit: not fit.is_steady):
+        earlier = sorted(self._suitable(seen), key=lambda fit: not fit.is_steady)
+        for shown, known in itertools.product([*seen.shown, {}], earlier):
             replay = Replay(known.algorithm, seen, cautious=known.cautious)
-            if (fit := follow(replay, known.rows(), known.noise, steady=True)).steps == seen.steps:
+            rows = with_shown(known.rows(), shown, min(known.steps, seen.steps))
+            if (fit := follow(replay, rows, known.noise, steady=True)).steps == seen.steps:
                 if fit.noise <= max(NEARLY_EXACT, MUCH_BETTER * known.noise):
                     return fit
                 near = near or fit
-        return self._remember((None if self._gave_up(seen) else search.steady()) or near)
+        searches = [*(Search(seen, self._hints, shown) for shown in seen.shown), search]
+        likely = {family(fit.algorithm) for fit in earlier}
+        found = (own.steady(likely) for own in searches if not self._gave_up(seen))
+        return self._remember(next(filter(None, found), near))
 
-    def _changing(self, search: Search) -> Fit | None:
+    def _changing(self, search: Search, steady: bool) -> Fit | None:
         if self._gave_up(search.seen):
             return None
-        fit = search.changing(self._suitable(search.seen))
+        fit = None if steady else search.changing(self._suitable(search.seen))
         self._failures[len(search.seen.shape) > 1] += fit is None
         return self._remember(fit)
 
@@ -299,25 +345,33 @@ def follow_run(opening: Fit, seen: Observed, run: Observed, others: Sequence[Fit
     """Carry a fit of the first steps, `seen`, on through as much of a whole `run` as can be.
 
     The first steps leave some things open, such as where a decay of 0 would be added, so each
-    reading of them is tried. `others` are fits of other tensors' whole runs.
+    form that reproduces them is tried. `others` are fits of other tensors' whole runs.
     """
     for other in others:
         if other.algorithm == opening.algorithm and other.steps == run.steps:
             replay = Replay(other.algorithm, run, cautious=other.cautious)
             if (fit := follow(replay, other.rows(), other.noise, steady=True)).steps == run.steps:
                 return fit
+    confirmed = {
+        name: curve
+        for shown in run.shown
+        for name, curve in shown.items()
+        if np.ptp(curve) and np.array_equal(curve[: opening.steps], opening.settings.get(name, ()))
+    }
     fits = []
     for steady in (True, False):
-        for algorithm, cautious, rows in _readings(opening, seen):
+        for algorithm, cautious in _forms_alike(opening, seen):
             replay = Replay(algorithm, run, cautious=cautious)
+            rows = with_shown(opening.rows(), confirmed, run.steps if confirmed else opening.steps)
             fits.append(follow(replay, rows, opening.noise, steady=steady))
             if fits[-1].steps == run.steps:
                 return fits[-1]
     return max(fits, key=lambda fit: fit.steps)
 
 
-def _readings(opening: Fit, seen: Observed) -> Iterator[tuple[Algorithm, bool, list[Values]]]:
-    yield opening.algorithm, opening.cautious, list(opening.rows())
+def _forms_alike(opening: Fit, seen: Observed) -> Iterator[tuple[Algorithm, bool]]:
+    """The algorithms that reproduce the first steps with a fit's settings, and whether cautious."""
+    yield opening.algorithm, opening.cautious
     found = [(opening.algorithm, opening.cautious)]
     for algorithm in candidates(seen, ()):
         start = starting_values(algorithm)
@@ -334,4 +388,4 @@ def _readings(opening: Fit, seen: Observed) -> Iterator[tuple[Algorithm, bool, l
                 for steps in (seen.first_move + 1, seen.steps)
             ):
                 found.append((algorithm, cautious))
-                yield algorithm, cautious, rows
+                yield algorithm, cautious

@@ -396,8 +396,5 @@ class _Follower:
 
     def _reach(self, rows: Sequence[Values], first: int, states: States) -> int:
         """The first step that these settings do not reproduce."""
-        for step, values in enumerate(rows, first):
-            residuals, states, _ = self.replay.advance(states, step, values)
-            if size(residuals) > self.seen.tolerance:
-                return step
-        return first + len(rows)
+        errors = enumerate(map(size, self.replay.errors(rows, first, states)), first)
+        return next((step for step, x in errors if x > self.seen.tolerance), first + len(rows))

@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from optx.parity import check
+from optx.parity.checking import trial
 from parity_tests.support.twins import Twins
 
 TWINS = Twins.random({"layer.weight": ("linear", (3, 4)), "layer.bias": ("linear", (3,))})
 STEPS = 40
 
 
-def run(make, tx, total_steps=STEPS):
-    return check(TWINS.model("float32"), make, TWINS.tree("float32"), tx, total_steps=total_steps)
+def run(make, tx):
+    return check(TWINS.model("float32"), make, TWINS.tree("float32"), tx, total_steps=STEPS)
 
 
 def torch_lion(model):
@@ -43,12 +44,13 @@ def test_adamax_with_a_smaller_epsilon_once(step):
     assert "clipping" not in {finding.cause for finding in report.findings}
 
 
-def test_a_run_too_long_to_repeat_enough_says_what_it_could_miss():
+def test_a_run_too_long_to_repeat_enough_says_what_it_could_miss(monkeypatch):
     def says_so(report):
         assert report.verdict == "same"
         return any("could be missed on" in note and "layer.bias" in note for note in report.notes)
 
     assert not says_so(run(torch_lion, LION))
-    assert says_so(run(torch_lion, LION, 13_000))
-    adam = run(lambda model: torch.optim.Adam(model.parameters()), optax.adam(1e-3), 13_000)
+    monkeypatch.setattr(trial, "_MOST_UPDATES", 4 * STEPS)  # As little as a long run gets.
+    assert says_so(run(torch_lion, LION))
+    adam = run(lambda model: torch.optim.Adam(model.parameters()), optax.adam(1e-3))
     assert not says_so(adam)

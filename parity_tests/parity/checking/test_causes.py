@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 import torch
@@ -10,8 +12,9 @@ import transformers
 import optx
 import optx_torch
 from examples.normuon import NorMuon
-from parity_tests.support.ports import LR, WD
+from parity_tests.support.ports import LR, WD, adamw, chain, mask, torch_adamw, with_settings
 from parity_tests.support.reports import PAIR, keywords, run
+from parity_tests.support.twins import Twins
 
 
 def recipe(algorithm, **options):
@@ -104,4 +107,95 @@ def test_the_stock_adafactors_are_told_apart_and_can_be_made_alike(make, setting
     assert sorted({finding.cause for finding in report.findings}) == causes, report
     for finding in report.findings:
         settings = settings | keywords(finding.fix.removeprefix("Pass ").removesuffix("."))
-    assert run(make, function(LR, **settings), PAIR).ok, report
+    # The floor of torch's own follows the dtype, which no setting of the others imitates.
+    left = [finding.cause for finding in run(make, function(LR, **settings), PAIR).findings]
+    assert left == ["precision"] * (make is torchs_adafactor), report
+
+
+def values(make, tx, twins=PAIR, total_steps=24):
+    report = run(make, tx, twins, total_steps=total_steps)
+    return [(f.cause, f.torch_value, f.jax_value) for f in report.findings]
+
+
+def swinging(step):
+    return 0.9 + 0.05 * jnp.cos(step / 3)
+
+
+def hidden_b1(b1, **settings):
+    """Adam with a schedule of b1 that its state does not show."""
+
+    def update(grads, state, params):
+        return adamw(b1=b1(state[0].count), **settings).update(grads, state, params)
+
+    return optax.GradientTransformation(adamw().init, update)
+
+
+SWINGING = with_settings(lambda step: {"betas": (0.9 + 0.05 * np.cos(step / 3), 0.999)})
+INJECTED = optax.inject_hyperparams(optax.adamw, "mask")(LR, swinging, weight_decay=WD, mask=mask)
+
+
+@pytest.mark.parametrize(
+    ("make", "tx", "expected"),
+    [
+        (torch_adamw, INJECTED, ("betas", 0.9, 0.95)),
+        (torch_adamw, optax.MultiSteps(INJECTED, 2), ("betas", 0.9, 0.95)),
+        (SWINGING, hidden_b1(swinging, eps=1e-6), ("epsilon", 1e-8, 1e-6)),
+        (torch_adamw, hidden_b1(lambda t: jnp.where(t < 3, 0.9, 0.8)), ("betas", 0.9, 0.8)),
+        (torch_adamw, hidden_b1(swinging), ("betas", None, None)),
+    ],
+    ids=["injected", "accumulated", "as in torch", "an early jump", "not to be told"],
+)
+def test_a_beta_that_changes_from_the_start_is_given_only_values_that_it_has(make, tx, expected):
+    assert values(make, tx) == [expected]
+
+
+def test_what_a_group_shows_counts_only_if_the_updates_confirm_it():
+    class IgnoresItsBetas(torch.optim.AdamW):
+        def step(self):
+            self.param_groups[0]["betas"] = (0.8, 0.999)
+            super().step()
+            self.param_groups[0]["betas"] = (0.9, 0.999)
+
+    found = values(lambda m: IgnoresItsBetas(m.parameters(), weight_decay=0), optax.adam(1e-3))
+    assert found == [("betas", 0.8, 0.9)]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "tx"), [(torch.optim.SGD, optax.sgd(LR)), (torch.optim.Adam, optax.adam(LR))]
+)
+def test_a_gradient_hook_is_not_taken_for_another_rate_or_epsilon(optimizer, tx):
+    def make(model):
+        model.up.weight.register_hook(lambda g: 0.1 * g)
+        return optimizer(model.parameters(), LR)
+
+    assert values(make, tx) == [("algorithm", 0.1, 1.0)]
+
+
+def halved_later(step):
+    return LR * jnp.where(step < 20, 1, 0.5)
+
+
+def test_a_rule_that_nothing_fits_still_gets_its_rate_and_its_decay():
+    def make(model):
+        return torch.optim.Adadelta(model.parameters(), LR)
+
+    assert values(make, optax.adadelta(halved_later)) == [("learning_rate", LR, LR / 2)]
+    decayed = chain(optax.scale_by_adadelta(), optax.add_decayed_weights(WD), optax.scale(-LR))
+    assert values(make, decayed) == [("weight_decay", 0, WD)]
+
+
+def test_a_single_element_tells_a_late_rate_from_a_late_beta():
+    one = Twins({"w": "bare"}, {"w": np.ones(1)})
+    assert values(torch_adamw, adamw(halved_later), one) == [("learning_rate", LR, LR / 2)]
+    later = hidden_b1(lambda step: jnp.where(step < 18, 0.9, 0.8))
+    assert values(torch_adamw, later, one) == [("betas", 0.9, 0.8)]
+
+
+def test_groups_with_other_rates_are_not_given_one_schedule():
+    def make(model):
+        groups = [{"params": [model.up.weight]}, {"params": [model.up.bias], "lr": 2 * LR}]
+        return torch.optim.Adam(groups, LR)
+
+    (finding,) = run(make, optax.adam(LR), PAIR, total_steps=24).findings
+    assert (finding.parameters, finding.torch_value, finding.jax_value) == (("up.bias",), 0.006, LR)
+    assert "The peak on up.bias is 0.006 in torch and 0.003 in JAX" in finding.message

@@ -1,12 +1,15 @@
 """Every fix that the check suggests, applied as it is written, makes the two sides the same."""
 
+import math
 import re
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 import optimi
 import pytest
 import torch
+import transformers
 from torch.optim import SGD, Adagrad, AdamW, NAdam, RMSprop, lr_scheduler
 
 import optx
@@ -25,7 +28,8 @@ from parity_tests.support.ports import (
     torch_adamw,
     with_settings,
 )
-from parity_tests.support.reports import PAIR, keywords, report_on, run
+from parity_tests.support.reports import PAIR, keywords, run
+from parity_tests.support.timm_schedulers import timm_schedulers
 
 DECAY = r"Put optax\.add_decayed_weights\((\S+)\)"
 INJECTED = r"Pass (.*)[;,] (?:Optax's own functions take it )?through optax\.inject_hyperparams"
@@ -110,20 +114,8 @@ CATALOGUE = {
         ),
     ),
     "a frozen parameter moves": ("set_to_zero in a partition", lambda: ports.frozen(adamw())),
-    "an unknown algorithm's rate": (
-        r"Multiply it by (\S+)\.",
-        lambda x: optax.adamax(2 * LR * float(x)),
-    ),
-    "a shift by one step": (
-        r"Read the schedule at count (. \d)",
-        lambda shift: adamw(lambda count: cosine(100, 2000)(eval(f"count {shift}") + 1)),
-    ),
-    "another warm-up": (r"Warm up for (\d+) steps", lambda n: adamw(cosine(int(n), 2000))),
-    "a cosine over N - 1": (
-        "Give it another length",
-        lambda: adamw(optax.cosine_decay_schedule(1.0, 5, 0.1)),
-    ),
-    "another shape": passing(adamw),
+    "an unknown algorithm's rate": passing(optax.adamax),
+    "a cosine over N - 1": passing(adamw),
     "Muon's factor": (r"Use optx\.muon\((.*)\)", lambda text: our_muon(**keywords(text))),
     "Muon's routing": (r"optx\.muon\(where=", lambda: our_muon(where=optx.Key("kernel"))),
     "Muon's iterations": passing(ports.muon),
@@ -145,6 +137,11 @@ class RawEpsilon(torch.optim.Optimizer):
             m, v = self.state[p].get("moments", (0, 0))
             m, v = self.state[p]["moments"] = 0.9 * m + 0.1 * p.grad, 0.999 * v + 0.001 * p.grad**2
             p -= LR * (1 - 0.999**self.t) ** 0.5 / (1 - 0.9**self.t) * m / (v.sqrt() + 1e-6)
+
+
+def raw_epsilon(grads, state, params):
+    eps = 1e-8 / (1 - 0.999 ** (state[0].count + 1)) ** 0.5
+    return optax.adam(LR, eps=eps).update(grads, state, params)
 
 
 def frozen_from_step_20(model):
@@ -176,7 +173,11 @@ def doubled_from_step_20():
 
 
 def falling(step):
-    return jnp.where(step < 200, 0.05, 0.01)
+    return jnp.where(step < 20, 0.05, 0.01)
+
+
+def uneven(step):
+    return LR / (1 + step % 7)
 
 
 def lion(b2):
@@ -207,12 +208,12 @@ OTHERS = {
         says="At step 30, 2 tensors use b2=0.999 in torch and 0.95 in JAX",
     ),
     "the rate inside the velocity": small(
-        rates(lambda step: 0.05 if step < 200 else 0.01, without_decay(SGD, momentum=0.8)),
+        rates(lambda step: 0.05 if step < 20 else 0.01, without_decay(SGD, momentum=0.8)),
         chain(optax.scale_by_learning_rate(falling), optax.trace(0.8)),
         "algorithm",
         "Put optax.trace before the learning rate",
         lambda: chain(optax.trace(0.8), optax.scale_by_learning_rate(falling)),
-        total_steps=230,
+        total_steps=30,
         says="outside the velocity of 2 tensors in torch, and inside it in JAX",
     ),
     "torch's NAdam": small(
@@ -271,7 +272,7 @@ OTHERS = {
     ),
     "epsilon before the bias correction in JAX": small(
         without_decay(torch.optim.Adam),
-        injected("weight_decay=0.0, eps=lambda t: 1e-8 / (1 - 0.999 ** (t + 1)) ** 0.5"),
+        optax.GradientTransformation(optax.adam(LR).init, raw_epsilon),
         "epsilon",
         "optax.scale_by_adam adds it after",
         lambda: chain(optax.scale_by_adam(), optax.scale(-LR)),
@@ -281,7 +282,8 @@ OTHERS = {
         adamw(),
         "betas",
         "Pass torch's schedule of b1",
-        lambda: injected("b1=lambda step: 0.9 - 0.1 * (step >= 8)"),
+        lambda: {"tx": injected("b1=lambda step: 0.9 - 0.1 * (step >= 8)"), "total_steps": 16},
+        total_steps=None,
     ),
     "Muon without a factor": small(
         muon_without_a_factor,
@@ -294,16 +296,32 @@ OTHERS = {
         ports.scheduled(lambda o: lr_scheduler.LinearLR(o, 1e-6, total_iters=100)),
         adamw(optax.linear_schedule(0, LR, 100)),
         "learning_rate",
-        r"Start the warm-up from (\S+)\.",
-        lambda x: adamw(optax.linear_schedule(float(x), LR, 100)),
+        *passing(adamw),
         total_steps=120,
     ),
     "a curve without a name": small(
-        rates(lambda step: LR / (1 + step % 7)),
+        rates(uneven),
         adamw(),
         "learning_rate",
         "optx.schedules.from_values",
-        lambda: adamw(optx.schedules.from_values([LR / (1 + step % 7) for step in range(16)])),
+        lambda: adamw(optx.schedules.from_values(list(map(uneven, range(24))))),
+        total_steps=24,
+    ),
+    "a multiple of a curve without a name": small(
+        rates(uneven),
+        adamw(lambda step: 2 * uneven(step)),
+        "learning_rate",
+        r"Multiply it by (\S+)\.",
+        lambda x: adamw(lambda step: 2 * uneven(step) * float(x)),
+        total_steps=24,
+    ),
+    "a shift of a curve without a name": small(
+        rates(uneven),
+        adamw(lambda step: uneven(step + 1)),
+        "learning_rate",
+        r"Read the schedule at count (. \d)",
+        lambda shift: adamw(lambda count: uneven(eval(f"count {shift}") + 1)),
+        total_steps=24,
     ),
     "a mask that is too narrow": small(
         lambda m: AdamW(m.parameters(), LR, weight_decay=WD),
@@ -385,6 +403,22 @@ OTHERS = {
         total_steps=30,
         torch_clip_norm=1.0,
     ),
+    "the optimizer before apply_every": small(
+        torch_adamw,
+        chain(adamw(), optax.apply_every(4)),
+        "accumulation",
+        r"optax.MultiSteps\(optimizer, (\d)\)",
+        lambda k: optax.MultiSteps(adamw(), int(k)),
+        says="steps on every micro-batch",
+    ),
+    "the optimizer after apply_every": small(
+        torch_adamw,
+        chain(optax.apply_every(4), adamw()),
+        "accumulation",
+        r"optax.MultiSteps\(optimizer, k\)",
+        lambda: optax.MultiSteps(adamw(), 4),
+        says="steps on every micro-batch",
+    ),
     "clipped micro-batches": small(
         torch_adamw,
         chain(clip(1.0), optax.MultiSteps(adamw(), 2)),
@@ -409,7 +443,10 @@ def apply(report, faulty, advice, mend):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", CATALOGUE)
 def test_the_fix_of_a_fault_in_the_catalogue_mends_it(fault):
-    apply(report_on(fault), ports.FAULTS[fault], *CATALOGUE[fault])
+    faulty = ports.FAULTS[fault]
+    if not re.search("frozen|routing|fused", fault):  # Those need the tensors that they name.
+        faulty = faulty | {"twins": PAIR}
+    apply(run(**faulty), faulty, *CATALOGUE[fault])
 
 
 @pytest.mark.slow
@@ -419,3 +456,100 @@ def test_a_fault_gets_its_cause_and_a_fix_that_mends_it(fault):
     report = run(**faulty)
     assert [finding.cause for finding in report.findings] == faulty["causes"], report
     apply(report, faulty, advice, mend)
+
+
+def timm_cosine(length, **settings):
+    def scheduler(optimizer):
+        cosine = timm_schedulers().CosineLRScheduler
+        return cosine(optimizer, t_initial=length, warmup_t=20, t_in_epochs=False, **settings)
+
+    return ports.scheduled(scheduler)
+
+
+def warm_up_then(share):
+    return rates(lambda step: LR * ((step + 1) / 200 if step < 200 else share(step - 200)))
+
+
+# torch, JAX's schedule, the run's length, and what the finding must say.
+CURVES = {
+    "timm's cosine": (timm_cosine(200), cosine(20, 200), 200, "another shape"),
+    "timm's cosine with floors": (
+        timm_cosine(50, lr_min=1e-5, warmup_lr_init=1e-6),
+        optax.warmup_cosine_decay_schedule(1e-6, LR, 20, 50, 1e-5),
+        60,
+        "another shape",
+    ),
+    "a warm-up from step 1": (
+        warm_up_then(lambda step: 1),
+        optax.linear_schedule(0, LR, 200),
+        220,
+        "is 1 step behind",
+    ),
+    "a warm-up from step 1, and a cosine": (
+        warm_up_then(lambda step: (1 + math.cos(math.pi * step / 20)) / 2),
+        cosine(200, 220),
+        220,
+        "another shape",
+    ),
+    "another shape at 10 times the peak": (
+        ports.scheduled(lambda o: transformers.get_linear_schedule_with_warmup(o, 4, 40)),
+        cosine(4, 40, 10 * LR),
+        40,
+        "another shape",
+    ),
+    "another warm-up": (ports.hf_cosine(4, 40), cosine(8, 40), 40, "another warm-up length"),
+    "an exponential": (
+        ports.scheduled(lambda o: lr_scheduler.ExponentialLR(o, 0.9)),
+        optax.exponential_decay(LR, 2, 0.9),
+        24,
+        "another shape",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CURVES)
+def test_a_rate_is_described_by_its_real_values_and_mended_by_the_printed_code(case):
+    make, schedule, steps, says = CURVES[case]
+    faulty = port(make, adamw(schedule), twins=PAIR, total_steps=steps, says=says)
+    report = run(**faulty)
+    (finding,) = report.findings
+    in_torch, in_jax = torch_rates(make, steps), np.asarray(schedule(np.arange(steps)))
+    first = np.argmax(~np.isclose(in_torch, in_jax, rtol=0, atol=1e-6 * in_jax.max()))
+    assert f"differ from step {first}," in finding.message
+    worst = re.search(r"most at step (\d+)", finding.message)
+    steps = [first, int(worst[1])] if worst else [first]
+    real = [(in_torch.max(), in_jax.max()), *((in_torch[at], in_jax[at]) for at in steps)]
+    stated = re.findall(r"(\S+) in torch and (\S+) in JAX", finding.message)
+    np.testing.assert_allclose(np.array(stated, float), real, atol=1e-6 * in_jax.max())
+    assert not re.search(r"early|late|199 steps", finding.message)
+    apply(report, faulty, *passing(adamw))
+
+
+def torch_rates(make, steps):
+    """From a plain loop."""
+    (optimizer, scheduler), found = make(PAIR.model("float32")), []
+    for step in range(steps):
+        if hasattr(scheduler, "step_update"):
+            scheduler.step_update(step)
+        elif callable(scheduler):
+            scheduler(step)
+        elif step:
+            scheduler.step()
+        found.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+    return np.array(found)
+
+
+@pytest.mark.parametrize("steps", [16, 100])
+def test_one_cycle_gets_its_own_b1_and_rate_and_nothing_else(steps):
+    make = ports.scheduled(
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, LR, total_steps=steps),
+        without_decay(AdamW, weight_decay=0.02),
+    )
+    report = run(make, optax.adamw(LR, weight_decay=0.02), PAIR, total_steps=steps)
+    b1, rate = report.findings
+    assert (b1.cause, b1.torch_value, b1.jax_value) == ("betas", 0.95, 0.9)
+    assert (rate.cause, rate.jax_value) == ("learning_rate", LR)
+    fixes = keywords(re.search(INJECTED, b1.fix)[1]) | keywords(rate.fix[len("Pass ") : -1])
+    mended = optax.inject_hyperparams(optax.adamw)(weight_decay=0.02, **fixes)
+    assert run(make, mended, PAIR, total_steps=steps).ok

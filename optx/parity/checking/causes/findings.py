@@ -1,4 +1,7 @@
-"""From each tensor's differences to one finding for each fault."""
+"""A difference as it is seen on one tensor, and one finding for all tensors that share it.
+
+The tolerances here decide what a difference is called, and never the verdict.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,26 +12,18 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.checking.report import Finding
-from optx.parity.identify.schedules import PRECISION, named_schedule, source
+from optx.parity.identify.schedules import PRECISION, schedule_source
 from optx.spec.tensors import Tensor
 from optx.spec.text import counted
 
 FITTED = 10
 """A quantity that comes out of a fit gets this many times an update's tolerance."""
-MUON = 3e-3
-"""Muon's updates and rates, which the guard on its norm blurs."""
 SAME_SETTING = 1e-4
 """Two fitted values that are this close were written as the same number."""
 SAME_CURVE = 1e-3
 """Two curves that are this close have the same shape."""
-NO_DECAY = 1e-15
-"""A share of the parameter that is float64's rounding, and no decay."""
-EXACT_DECAY = 1e-5
-"""A decay that comes out of a fit without noise."""
-NOISE = 30
-"""A fitted decay may be off by this many times the error that its fit left."""
 
-
+_DIGITS = 6
 _NOUNS = {
     "scale": "norm weight",
     "bias": "bias vector",
@@ -63,7 +58,13 @@ def findings(
     tensors: Mapping[str, Tensor],
     first_steps: Mapping[str, int],
 ) -> list[Finding]:
-    """One finding for each fault, however many tensors show it."""
+    """One finding for each fault, however many tensors show it.
+
+    Args:
+        found: Pairs of a tensor's name and a difference.
+        tensors: All tensors, in the order in which to list them.
+        first_steps: The step from which each tensor's updates differ.
+    """
     groups: dict[tuple[str, str], dict[str, Difference]] = {}
     for name, difference in found:
         groups.setdefault((difference.cause, difference.kind), {}).setdefault(name, difference)
@@ -101,6 +102,7 @@ def _fill_in(sentence: str, names: Sequence[str], tensors: Mapping[str, Tensor])
 
 
 def close(a: Array, b: Array, tolerance: float, floor: float = 0.0) -> bool:
+    """Whether two curves agree at every step, to a relative tolerance or an absolute floor."""
     return bool(np.all(np.abs(a - b) <= tolerance * np.maximum(np.abs(a), np.abs(b)) + floor))
 
 
@@ -110,17 +112,6 @@ def ratio(a: Array, b: Array, tolerance: float, floor: float = 0.0) -> float | N
     # A warm-up may start from 0 on one side and from next to nothing on the other.
     floor += tolerance * np.abs(a).max()
     return factor if factor and close(a, factor * b, tolerance, floor) else None
-
-
-def step_ratios(a: Array, b: Array, tolerance: float) -> Array | None:
-    """For `(runs, steps, elements)`, each step's one factor from `b` to `a`, if there is one."""
-    power = (b * b).sum(axis=(0, 2))
-    factors = (a * b).sum(axis=(0, 2)) / np.where(power > 0, power, 1)
-    misses = np.linalg.norm(a - factors[:, None] * b, axis=2)
-    return factors if np.all(misses <= tolerance * np.linalg.norm(a, axis=2)) else None
-
-
-_DIGITS = 6
 
 
 def apart(torch: Array, jax: Array, tolerance: float) -> Array:
@@ -137,7 +128,17 @@ def _shown(torch: float, jax: float) -> tuple[float, float]:
 def setting_difference(
     cause: str, label: str, torch: Array, jax: Array, steps: Array, noise: float, whole_run: bool
 ) -> Difference:
-    """`steps` are those at which the two curves differ, and `noise` is their relative error."""
+    """Name a setting that differs, be it throughout the run or in a part of it.
+
+    Args:
+        cause: That of the finding.
+        label: The setting's name.
+        torch: Its value at each step in torch.
+        jax: The same in JAX.
+        steps: Those at which the two differ.
+        noise: The values' relative error.
+        whole_run: Whether the curves reach the end of the run.
+    """
     first, last = int(steps[0]), int(steps[-1])
     a, b = _shown(torch[first], jax[first])
     sentence = f"<tensors> use<s> {label}={a:g} in torch and {b:g} in JAX."
@@ -159,7 +160,7 @@ def setting_difference(
     if not np.ptp(torch):
         fix = f"Pass {label}={a:g}, at every step."
     else:
-        schedule = named_schedule(torch, max(PRECISION, noise)) if whole_run else None
-        wanted = f"{label}={source(schedule)}" if schedule else f"torch's schedule of {label}"
+        code = schedule_source(torch, max(PRECISION, noise)) if whole_run else None
+        wanted = f"{label}={code}" if code else f"torch's schedule of {label}"
         fix = f"Pass {wanted}; Optax's own functions take it through optax.inject_hyperparams."
     return Difference(cause, f"changing {label}", sentence, a, b, fix, first)

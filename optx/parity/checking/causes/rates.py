@@ -7,7 +7,6 @@ import numpy as np
 from optx.parity.arrays import Array
 from optx.parity.checking.causes.findings import (
     FITTED,
-    NO_DECAY,
     SAME_CURVE,
     Difference,
     apart,
@@ -17,7 +16,7 @@ from optx.parity.checking.causes.findings import (
     setting_difference,
 )
 from optx.parity.identify.replay import Observed
-from optx.parity.identify.schedules import named_schedule, source
+from optx.parity.identify.schedules import named_schedule, schedule_source, source
 from optx.parity.identify.solving import short
 from optx.spec.algorithms import Muon
 from optx.spec.algorithms.muon import ADJUSTMENTS
@@ -26,29 +25,36 @@ from optx.spec.text import counted
 
 OTHER_CURVE = "Give JAX torch's rate at every step, with optx.schedules.from_values."
 _SHIFTS = (1, -1, 2, -2)
-_AT_THE_PEAK = 1 - 1e-12
-_STRAIGHT, _STRAIGHT_PER_STEP = 0.1, 1e-5
-"""In steps, how far a stretched curve may be from where one factor puts it."""
+_ARGUMENTS = {
+    "total_steps": "has another length",
+    "warmup_steps": "has another warm-up length",
+    "start_ratio": "starts from another value",
+    "start": "starts from another value",
+}
+"""How to say that two schedules differ in one argument alone."""
 _NEAR = 1.1
-_SMALLEST_STRETCH = 0.3
-"""In steps, over the whole decay."""
-_LARGEST_STRETCH = 1e6
-"""In lengths of the run. Beyond it, JAX's rate is as good as flat."""
-
-
-def no_rate_difference(*, in_torch: bool, steps: int) -> Difference:
-    a, b = ("torch", "JAX") if in_torch else ("JAX", "torch")
-    sentence = (
-        f"The learning rate of <tensors> is 0 in the first {steps} steps in {a}, and not in {b}."
-    )
-    torch, jax = (0.0, None) if in_torch else (None, 0.0)
-    return Difference("learning_rate", "zero", sentence, torch, jax, OTHER_CURVE)
+_SHOWN = 1e-7
+"""The relative precision to which rates are printed."""
+_NO_DECAY = 1e-15
+"""A share of the parameter that is float64's rounding, and no decay."""
+_DEFAULTS = (0.01, 0.0001)
+"""Of torch's AdamW and Optax's."""
+_BY_THE_SCHEDULE = 50
+"""Two decays that are this many times apart probably differ by the peak rate."""
 
 
 def rate_difference(
-    torch: Array, jax: Array, tolerance: float, *, whole_run: bool
+    torch: Array, jax: Array, tolerance: float, *, whole_run: bool, group: str | None
 ) -> Difference | None:
-    """What differs between the two sides' rates at every step, if anything does."""
+    """What differs between the two sides' rates, if anything does.
+
+    Args:
+        torch: The rate at each step in torch.
+        jax: The same in JAX.
+        tolerance: Their relative error.
+        whole_run: Whether they reach the end of the run. Only then is torch's written as code.
+        group: A tensor that has these rates, if others have other ones.
+    """
     floor, gaps = tolerance * max(torch.max(), jax.max()), np.abs(jax - torch)
     if gaps.max() <= _NEAR * floor:
         # The verdict weighs a gap against the ordinary rate, which is below the peak.
@@ -56,86 +62,50 @@ def rate_difference(
     if not (gaps > floor).any():
         return None
     first, worst = int(np.argmax(gaps > floor)), int(np.argmax(gaps >= gaps.max() - floor))
-    values = float(f"{torch[worst] + 0:.7g}"), float(f"{jax[worst] + 0:.7g}")
-    figures = (
-        f"The rates differ from step {first:,}, and most at step {worst:,}: "
-        f"{values[0]:.7g} in torch and {values[1]:.7g} in JAX."
+
+    def shown(rate: float) -> float:
+        return short(float(rate), max(_SHOWN, tolerance / 30), floor / 1000)
+
+    def both(ours: float, theirs: float) -> str:
+        return f"{shown(ours):.8g} in torch and {shown(theirs):.8g} in JAX"
+
+    kind, what, fix = _relation(torch, jax, tolerance, floor)
+    peak = "The peak" if whole_run else f"In the first {len(torch):,} steps, the peak"
+    sentence = (
+        f"JAX's learning rate {what}. {peak}{f' on {group}' if group else ''} is "
+        f"{both(torch.max(), jax.max())}. The rates differ from step {first:,}, where they are "
+        f"{both(torch[first], jax[first])}"
     )
+    if worst != first:
+        sentence += f", and most at step {worst:,}: {both(torch[worst], jax[worst])}"
+    # A factor or a shift mends all groups at once, and a schedule only those that have it.
+    if whole_run and not (group and fix) and (code := schedule_source(torch)):
+        fix = f"{'For that tensor, pass' if group else 'Pass'} learning_rate={code}."
+    values = shown(torch[worst]), shown(jax[worst])
+    return Difference("learning_rate", kind, f"{sentence}.", *values, fix or OTHER_CURVE, first)
 
-    def found(kind: str, sentence: str, fix: str) -> Difference:
-        return Difference("learning_rate", kind, f"{sentence} {figures}", *values, fix, first)
 
-    def advice(otherwise: str) -> str:
-        schedule = named_schedule(torch) if whole_run else None
-        return f"Pass learning_rate={source(schedule)}." if schedule else otherwise
-
-    if _only_the_start_differs(torch, jax, floor):
-        fix = f"Start the warm-up from {short(torch[0], tolerance, floor / 1000):.7g}."
-        return found("start", "The warm-up starts from another learning rate in JAX.", fix)
+def _relation(torch: Array, jax: Array, tolerance: float, floor: float) -> tuple[str, str, str]:
+    """How JAX's curve comes from torch's, at every step: the kind, in words, and how to undo it."""
     factor = float(jax @ torch / (torch @ torch)) if torch.any() else 0.0
     if factor and abs(factor - 1) > tolerance and np.all(np.abs(jax - factor * torch) <= floor):
-        sentence = f"In JAX the learning rate has another peak, {factor:.7g} times torch's."
-        return found("peak", sentence, f"Multiply it by {1 / factor:.7g}.")
+        factor = short(factor, max(_SHOWN, tolerance / 30))
+        what = f"has another peak, {factor:.8g} times torch's"
+        return "peak", what, f"Multiply it by {1 / factor:.8g}."
     for shift in _SHIFTS:
         ours, theirs = (torch[shift:], jax[:-shift]) if shift > 0 else (torch[:shift], jax[-shift:])
-        overlaps = (gaps[abs(shift) : -abs(shift)] > floor).any()  # Or any shift would do.
-        if overlaps and np.all(np.abs(ours - theirs) <= floor):
+        inner = slice(abs(shift), -abs(shift))  # If only the ends differ, any shift would do.
+        if np.any(np.abs(jax - torch)[inner] > floor) and np.all(np.abs(ours - theirs) <= floor):
             way, sign = ("ahead of", "-") if shift > 0 else ("behind", "+")
-            sentence = f"JAX's learning rate is {counted(abs(shift), 'step')} {way} torch's."
-            return found("shift", sentence, f"Read the schedule at count {sign} {abs(shift)}.")
-    tops = _first_peak(torch), _first_peak(jax)
-    if tops[0] != tops[1] and abs(torch.max() - jax.max()) <= floor and first < max(tops):
-        sentence = f"The warm-up length is {tops[0]:,} steps in torch and {tops[1]:,} in JAX."
-        return found("shape", sentence, f"Warm up for {counted(tops[0], 'step')}.")
-    if extra := _extra_decay_steps(torch, jax, floor):
-        sentence = (
-            f"The learning-rate decay ends {counted(abs(extra), 'step')} "
-            f"{'late' if extra > 0 else 'early'} in JAX."
-        )
-        fix = (
-            "Give it another length: see whether the warm-up is part of the total, and whether "
-            "the decay's last step is counted."
-        )
-        return found("shape", sentence, fix)
-    sentence = "The learning-rate curve has another shape in JAX."
-    return found("shape", sentence, advice(OTHER_CURVE))
-
-
-def _only_the_start_differs(torch: Array, jax: Array, floor: float) -> bool:
-    """Whether the gap closes in a straight line, at the end of a warm-up that both sides have."""
-    top, gaps = _first_peak(torch), torch - jax
-    if top < 2 or not gaps[0] or abs(gaps[top]) >= abs(gaps[0]):
-        return False
-    closing = np.maximum(1 - (1 - gaps[top - 1] / gaps[0]) * np.arange(len(gaps)) / (top - 1), 0)
-    return bool(np.abs(gaps - gaps[0] * closing).max() <= floor / 2 and gaps[1] / gaps[0] > 0)
-
-
-def _first_peak(curve: Array) -> int:
-    return int(np.argmax(curve >= _AT_THE_PEAK * curve.max()))
-
-
-def _extra_decay_steps(torch: Array, jax: Array, floor: float) -> int:
-    """How many steps longer JAX's decay is, if it is torch's stretched by one factor; or 0."""
-    top = len(torch) - 1 - _first_peak(torch[::-1])
-    falling, steps = torch[top:], np.arange(len(torch))
-    if np.any(np.diff(falling) > floor):
-        return 0
-    margin = SAME_CURVE * np.ptp(falling) + floor
-    inside = (steps > top) & (jax < falling[0] - margin) & (jax > falling[-1] + margin)
-    if inside.sum() < 2:
-        return 0
-    reached = np.interp(-jax[inside], -falling, steps[top:])
-    (slope, start), *_ = np.polyfit(steps[inside], reached, 1, full=True)
-    bend = np.abs(slope * steps[inside] + start - reached).max()
-    ends_at = int(np.argmin(falling))
-    extra = (1 / slope - 1) * (len(falling) if ends_at == len(falling) - 1 else ends_at)
-    if (
-        bend > _STRAIGHT + _STRAIGHT_PER_STEP * len(falling)
-        or not _SMALLEST_STRETCH < abs(extra) < _LARGEST_STRETCH * len(torch)
-        or slope <= 0
-    ):
-        return 0
-    return int(np.sign(extra) * max(1, round(abs(extra))))
+            what = f"is {counted(abs(shift), 'step')} {way} torch's"
+            return "shift", what, f"Read the schedule at count {sign} {abs(shift)}."
+    schedules = named_schedule(torch), named_schedule(jax)
+    (a, in_torch), (b, in_jax) = (x._call if x and x._call else ("", {}) for x in schedules)
+    changed = [key for key in {**in_torch, **in_jax} if in_torch.get(key) != in_jax.get(key)]
+    what = "has another shape"
+    if a == b and len(changed) == 1:
+        what = _ARGUMENTS.get(changed[0], what)
+    return "shape", f"{what}: it equals {source(schedules[1])}" if b else what, ""
 
 
 def factor_difference(
@@ -148,12 +118,21 @@ def factor_difference(
 ) -> tuple[Difference, float] | None:
     """The part of a constant ratio of rates that is Muon's factor, and not the learning rate.
 
-    `shares` are each side's decays, and `unit` is torch's factor.
+    Args:
+        seen: The matrix.
+        shares: The share of it that decays at each step, for each side.
+        rates: For each side, the rates with Muon's factor in them, over `unit`.
+        unit: torch's factor.
+        common: JAX's rate over torch's on the other tensors, if that is one number.
+        tolerance: The rates' relative error.
+
+    Returns:
+        The difference, and JAX's factor over torch's.
     """
     overall = ratio(rates[1], rates[0], tolerance)
     if overall is None or abs(overall - 1) <= tolerance:
         return None
-    by_decay = ratio(shares[1], shares[0], tolerance, NO_DECAY)
+    by_decay = ratio(shares[1], shares[0], tolerance, _NO_DECAY)
     if any(rate and abs(overall / rate - 1) <= tolerance for rate in (common, by_decay)):
         return None
     own = overall / (common or 1.0)
@@ -165,8 +144,6 @@ def factor_difference(
         "1": 1.0,
         "√max(1, cols/rows)": Muon().factor(cols, rows),
     }
-    if abs(own - 1) <= tolerance:
-        return None
     names = [
         next((name for name, k in formulas.items() if abs(k / value - 1) <= tolerance), None)
         for value in (unit, unit * own)
@@ -183,28 +160,15 @@ def factor_difference(
     return Difference("muon_scale", "", sentence, rounded(unit), rounded(unit * own), fix), own
 
 
-_DEFAULTS = (0.01, 0.0001)
-"""Of torch's AdamW and Optax's."""
-_BY_THE_SCHEDULE = 50
-"""Two decays that are this many times apart probably differ by the peak rate."""
-
-
-def order_difference(after_in_jax: bool) -> Difference:
-    a, b = ("before", "after") if after_in_jax else ("after", "before")
-    sentence = f"<tensors> decay<s> {a} the step in torch and {b} it in JAX."
-    fix = "Decay the parameter as it was before the step, as AdamW does."
-    return Difference("weight_decay", "order", sentence, a, b, fix)
-
-
-def decay_order(
-    rates: list[Array], torch: Array, jax: Array, tolerance: float
-) -> Difference | None:
-    """Decay after the step shrinks the step too."""
-    if close(rates[0], rates[1], tolerance) or not close(torch, jax, SAME_CURVE):
+def decay_order(rates: list[Array], shares: list[Array], tolerance: float) -> Difference | None:
+    """Decay after the step shrinks the step too. The lists have torch's curve and JAX's."""
+    if close(rates[0], rates[1], tolerance) or not close(shares[0], shares[1], SAME_CURVE):
         return None
-    for after_in_jax, (early, late) in ((True, rates), (False, rates[::-1])):
-        if close(late, early * (1 - jax), tolerance / 2):
-            return order_difference(after_in_jax)
+    for a, b, (early, late) in (("before", "after", rates), ("after", "before", rates[::-1])):
+        if close(late, early * (1 - shares[1]), tolerance / 2):
+            sentence = f"<tensors> decay<s> {a} the step in torch and {b} it in JAX."
+            fix = "Decay the parameter as it was before the step, as AdamW does."
+            return Difference("weight_decay", "order", sentence, a, b, fix)
     return None
 
 
@@ -240,13 +204,21 @@ def _is_flat(curve: Array) -> bool:
 
 
 def decay_difference(
-    torch: Decay, jax: Decay, tolerance: float, *, whole_run: bool, jax_decays: bool
+    torch: Decay, jax: Decay, tolerance: float, whole_run: bool, jax_decays: bool
 ) -> Difference | None:
-    """`jax_decays` says whether any tensor does in JAX."""
+    """What differs between the two sides' decays, apart from what follows from their rates.
+
+    Args:
+        torch: The decay in torch.
+        jax: That in JAX, over the same steps.
+        tolerance: Their relative error.
+        whole_run: Whether they reach the end of the run.
+        jax_decays: Whether any tensor decays in JAX.
+    """
     is_l2, moving = (torch.l2.any(), jax.l2.any()), (torch.rates != 0) & (jax.rates != 0)
     if not moving.any():
         return None
-    if not any(is_l2) and close(torch.shares, jax.shares, tolerance, NO_DECAY):
+    if not any(is_l2) and close(torch.shares, jax.shares, tolerance, _NO_DECAY):
         return None
     curves = torch.per_rate(moving), jax.per_rate(moving)
     steps = apart(*curves, FITTED * tolerance)

@@ -1,7 +1,8 @@
 """Name a difference in the algorithm, in one of its flags, or in one of its numbers."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,139 +10,26 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.checking.causes.findings import (
+    FITTED,
     SAME_CURVE,
     SAME_SETTING,
     Difference,
     apart,
     close,
+    ratio,
     rounded,
     setting_difference,
 )
 from optx.parity.identify.candidates import MuonInParts, family, is_offered, title
-from optx.parity.identify.replay import DECAY, GAIN, Fit, Observed, Replay
+from optx.parity.identify.replay import DECAY, GAIN, Fit, Observed, Replay, Shown
 from optx.spec.algorithms import Adafactor, AlgoPerfNAdamW, Algorithm, Muon, running
 from optx.spec.errors import OptxError
 
-SCALE_ALIKE = "Scale the gradients alike on both sides."
+_SCALE_ALIKE = "Scale the gradients alike on both sides."
 _ZERO = 1e-8
-
-
-def _reset_at(fit: Fit) -> int | None:
-    """The first step at which a β is 0 for that step alone, so that its moment starts afresh."""
-    betas = (n for n, domain in running.hypers(type(fit.algorithm)).items() if domain == "beta")
-    curves = (fit.settings[name] > _ZERO for name in betas if name in fit.settings)
-    steps = (step + 1 for on in curves for step in np.flatnonzero(on[:-2] & ~on[1:-1] & on[2:]))
-    return min(map(int, steps), default=None)
-
-
-def reset_difference(torch: Fit, jax: Fit) -> Difference | None:
-    steps = _reset_at(torch), _reset_at(jax)
-    if steps[0] == steps[1]:
-        return None
-    step = min(step for step in steps if step is not None)
-    a, b = ("reset" if own == step else "kept" for own in steps)
-    sentence = f"At step {step:,}, the momentum of <tensors> is {a} in torch and {b} in JAX."
-    fix = "Reset the state at the same steps on both sides, or on neither."
-    return Difference("algorithm", "reset", sentence, a, b, fix, step)
-
-
-def scale_difference(torch: Fit, jax: Fit) -> Difference | None:
-    """Larger gradients pass for a smaller L2 decay, with a smaller ε or a higher rate."""
-    if torch.algorithm != jax.algorithm or not (torch.has_l2 and jax.has_l2):
-        return None
-    scale = float(torch.settings[DECAY].max() / jax.settings[DECAY].max())
-    if not abs(scale - 1) > SAME_CURVE:
-        return None
-    scaled = {DECAY, "eps"} & torch.settings.keys()
-    pairs = [
-        (x, jax.settings[k] * (scale if k in scaled else 1)) for k, x in torch.settings.items()
-    ]
-    pairs.append((torch.rates * (1 if "eps" in scaled else scale), jax.rates))
-    if not all(close(a, b, SAME_SETTING) for a, b in pairs):
-        return None
-    sentence = f"<tensors> get<s> gradients that are {rounded(scale):g} times torch's in JAX."
-    return Difference("algorithm", "gradient scale", sentence, 1.0, rounded(scale), SCALE_ALIKE)
-
-
-def flipped_signs(
-    found: Sequence[tuple[str, Difference]],
-    first_steps: Mapping[str, int],
-    takes_signs: Callable[[str], bool],
-) -> list[tuple[str, Difference]]:
-    """A β that was found to change on other tensors may flip a sign too rarely to be fitted."""
-    named = {name for name, _ in found}
-    changes = [x for _, x in found if x.cause == "betas" and x.step is not None]
-    sentence = "<tensors> then differ<s> too, probably in signs that this change flips."
-    return [
-        (name, replace(change, sentence=sentence))
-        for name, step in first_steps.items()
-        for change in changes[:1]
-        if name not in named and step >= (change.step or 0) and takes_signs(name)
-    ]
-
-
-EPSILONS = ("eps", "eps_root")
-_FAMILIES = ("Adam", "RMSprop", "Adagrad")
-
-
-@dataclass(frozen=True)
-class _Denominator:
-    """`√(v + inside) + outside`, where `v` may have had its bias `corrected`."""
-
-    outside: float
-    inside: float
-    corrected: bool
-
-    def __str__(self) -> str:
-        moment = "v̂" if self.corrected else "v"
-        root = f"√({moment} + {rounded(self.inside):g})" if self.inside else f"√{moment}"
-        return f"{root} + {rounded(self.outside):g}" if self.outside else root
-
-
-def _denominator(fit: Fit) -> _Denominator:
-    corrected = family(fit.algorithm) == "Adam" and not getattr(fit.algorithm, "raw_eps", False)
-    values = fit.at(0)
-    return _Denominator(values.get("eps", 0.0), values.get("eps_root", 0.0), corrected)
-
-
-def epsilon_difference(torch: Fit, jax: Fit, corrects_alike: bool) -> Difference | None:
-    """For an ε that stays as it is; one that changes is a setting like any other."""
-    kin = family(torch.algorithm)
-    curves = (fit.settings.get(name, 0.0) for fit in (torch, jax) for name in EPSILONS)
-    if kin not in _FAMILIES or any(map(np.ptp, curves)):
-        return None
-    a, b = _denominator(torch), _denominator(jax)
-    same_place = a.corrected == b.corrected or not corrects_alike or not (a.outside or a.inside)
-    sizes = (a.outside, a.inside), (b.outside, b.inside)
-    if same_place and np.allclose(*sizes, rtol=SAME_SETTING, atol=0):
-        return None
-    plain = same_place and not (a.inside or b.inside)
-    values: tuple[Any, Any] = (
-        (rounded(a.outside), rounded(b.outside)) if plain else (str(a), str(b))
-    )
-    sentence = f"The update of <tensors> is divided by {a} in torch and by {b} in JAX."
-    return Difference("epsilon", "", sentence, *values, _fix(torch, a, b, same_place))
-
-
-def _fix(fit: Fit, torch: _Denominator, jax: _Denominator, same_place: bool) -> str:
-    kin, outside, inside = family(fit.algorithm), f"{torch.outside:.7g}", f"{torch.inside:.7g}"
-    if kin == "RMSprop" and (torch.inside or jax.inside):
-        return f"Pass eps={inside if torch.inside else outside}, eps_in_sqrt={bool(torch.inside)}."
-    if kin == "Adagrad" and torch.outside:
-        return (
-            "Optax has no ε outside the root. In torch, pass "
-            f"initial_accumulator_value={jax.inside:.9g}, eps=0."
-        )
-    if kin == "Adagrad":
-        return f"Pass initial_accumulator_value={inside}, eps=0."
-    if not same_place and not torch.corrected and not torch.inside:
-        curve = f"lambda count: {outside} / (1 - {fit.at(0)['b2']:.7g} ** (count + 1)) ** 0.5"
-        return f"Pass eps={curve}, through optax.inject_hyperparams."
-    if not same_place:
-        return "Add ε on the same side of the bias correction; optax.scale_by_adam adds it after."
-    return f"Pass eps={outside}{f', eps_root={inside}' if torch.inside or jax.inside else ''}."
-
-
+_EPSILONS = ("eps", "eps_root")
+_WITH_A_DENOMINATOR = ("Adam", "RMSprop", "Adagrad")
+_TELLING_STEPS, _WRITTEN_DIGITS = 4, 6
 _FUNCTIONS = {
     "Adam": "adamw",
     "AdamWScale": "adamw_scale",
@@ -155,22 +43,8 @@ _ALMOST_ZERO = 1e-37
 _SAME_VALUE, _NOISE = 1e-8, 10
 
 
-def frozen_difference(*, in_torch: bool, step: int | None = None) -> Difference:
-    """`step` is one at which it is frozen, if it is not so from the start."""
-    a, b = ("frozen", "trained") if in_torch else ("trained", "frozen")
-    if step is not None:
-        sentence = f"At step {step:,}, <tensors> stay<s> frozen in torch and move<s> in JAX."
-        fix = "Freeze them at the same steps in JAX, with optax.conditionally_mask."
-    elif in_torch:
-        sentence = "<tensors> stay<s> frozen in torch and move<s> in JAX."
-        fix = "Use optax.set_to_zero in a partition; optax.masked does not freeze."
-    else:
-        sentence = "<tensors> move<s> in torch and stay<s> frozen in JAX."
-        fix = "Train them there too."
-    return Difference("algorithm", "frozen", sentence, a, b, fix)
-
-
 def other_algorithm(torch: Fit, jax: Fit) -> Difference:
+    """For two fits whose rules have different names."""
     t, j = torch.algorithm, jax.algorithm
     names = title(t), title(j)
     kind, fix = " ".join(sorted(names)), "Use the same update rule on both sides."
@@ -188,12 +62,121 @@ def other_algorithm(torch: Fit, jax: Fit) -> Difference:
     return Difference("algorithm", kind, sentence, *names, fix)
 
 
+def undetermined_difference(fits: tuple[Fit, Fit], seen: Sequence[Observed]) -> Difference | None:
+    """Name a β whose fitted values are only one solution of many.
+
+    A moment's first β sets its scale, for which later βs and rates can make up. So where β changes
+    from the first step on, updates do not tell its values, nor the rate and the decay. They count
+    only if the side shows them, or if they are short decimals or on a line.
+    """
+    for side, fit, own in zip(("torch", "JAX"), fits, seen, strict=True):
+        for name in _betas(fit):
+            values = fit.settings[name][:_TELLING_STEPS]
+            if not (
+                any(np.array_equal(values, x.get(name, ())[: len(values)]) for x in own.shown)
+                or all(x == float(f"{x:.{_WRITTEN_DIGITS}g}") for x in values)
+                or np.allclose(np.diff(values, 2), 0, atol=_ZERO)
+            ):
+                sentence = (
+                    f"In {side}, {name} of <tensors> changes in the first steps. The updates do "
+                    "not tell its values apart from the rate's."
+                )
+                fix = (
+                    f"Give {name} the same schedule on both sides. The check reads it from "
+                    "param_groups and from optax.inject_hyperparams."
+                )
+                return Difference("betas", f"changing {name}", sentence, None, None, fix)
+    return None
+
+
+def _betas(fit: Fit) -> list[str]:
+    domains = running.hypers(type(fit.algorithm))
+    return [name for name in fit.settings if domains.get(name) == "beta"]
+
+
+def reset_difference(torch: Fit, jax: Fit) -> Difference | None:
+    """A β that is 0 for one step alone makes its moment start afresh."""
+
+    def reset_at(fit: Fit) -> int | None:
+        curves = (fit.settings[name] > _ZERO for name in _betas(fit))
+        steps = (step + 1 for on in curves for step in np.flatnonzero(on[:-2] & ~on[1:-1] & on[2:]))
+        return min(map(int, steps), default=None)
+
+    steps = reset_at(torch), reset_at(jax)
+    if steps[0] == steps[1]:
+        return None
+    step = min(step for step in steps if step is not None)
+    a, b = ("reset" if own == step else "kept" for own in steps)
+    sentence = f"At step {step:,}, the momentum of <tensors> is {a} in torch and {b} in JAX."
+    fix = "Reset the state at the same steps on both sides, or on neither."
+    return Difference("algorithm", "reset", sentence, a, b, fix, step)
+
+
+def scale_difference(torch: Fit, jax: Fit, stated: Shown) -> Difference | None:
+    """Larger gradients pass for a smaller ε, or for a higher rate of SGD, and for less L2 decay.
+
+    They are named where two settings are off by one factor, or where torch states JAX's value and
+    does not act on it. `stated` is what its group holds, with the rate as `lr`.
+    """
+    ours, theirs = ({**fit.settings, "lr": fit.rates} for fit in (torch, jax))
+    size = "lr" if family(torch.algorithm) == "SGD" else "eps"
+    if torch.algorithm != jax.algorithm or size not in ours:
+        return None
+    factor, both_l2 = ratio(ours[size], theirs[size], SAME_SETTING), torch.has_l2 and jax.has_l2
+    in_torch = size in stated and close(stated[size][: jax.steps], theirs[size], SAME_SETTING)
+    if not factor or abs(factor - 1) <= SAME_CURVE or not (in_torch or both_l2):
+        return None
+    scale = factor if size == "eps" else 1 / factor  # JAX's gradients over torch's.
+    factors = {size: factor, DECAY: scale if both_l2 or size == "lr" else 1}
+    if not all(close(x, theirs[k] * factors.get(k, 1), SAME_SETTING) for k, x in ours.items()):
+        return None
+    if in_torch:
+        a, b = rounded(1 / scale), 1.0
+        sentence = f"In torch, <tensors> move<s> as if a hook multiplied the gradients by {a:g}."
+    else:
+        a, b = 1.0, rounded(scale)
+        sentence = f"<tensors> get<s> gradients that are {b:g} times torch's in JAX."
+    return Difference("algorithm", "gradient scale", sentence, a, b, _SCALE_ALIKE)
+
+
+def without_corrections(
+    fits: tuple[Fit, Fit], rates: list[Array], steps: int, tolerance: float
+) -> tuple[list[Array], Difference | None]:
+    """Adam without its bias correction passes for a curve of the rate: take it out of `rates`.
+
+    It is looked for in the first `steps`, so that a later fault in the rate does not hide it.
+    """
+    t = np.arange(1.0, len(rates[0]) + 1)
+
+    def factors(fit: Fit) -> list[tuple[str, Any]]:
+        first, second = 1 - fit.at(0).get("b1", 0) ** t, (1 - fit.at(0).get("b2", 0) ** t) ** -0.5
+        return [("on", 1), ("off", first * second), ("partly off", first), ("partly off", second)]
+
+    pairs = itertools.product(*map(factors, fits))
+    for (a, ours), (b, theirs) in sorted(pairs, key=lambda pair: sum(k != "on" for k, _ in pair)):
+        own = [rates[0] / ours, rates[1] / theirs]
+        if ratio(own[1][:steps], own[0][:steps], FITTED * tolerance):
+            sentence = f"Adam's bias correction of <tensors> is {a} in torch and {b} in JAX."
+            fix = "Correct both moments on both sides, as optax.scale_by_adam does."
+            found = Difference("algorithm", "bias correction", sentence, a, b, fix)
+            return own, None if a == b else found
+    return rates, None
+
+
 def setting_differences(
     torch: Fit, jax: Fit, seen: Observed, whole_run: bool, corrects_alike: bool
 ) -> Iterator[Difference]:
-    """For two fits of one family. `seen` is what torch's was made from."""
+    """The numbers and flags in which two fits of one family differ, if the updates show it.
+
+    Args:
+        torch: The fit of torch's updates.
+        jax: That of JAX's, over the same steps.
+        seen: What torch's was made from.
+        whole_run: Whether they reach the end of the run.
+        corrects_alike: Whether both have the same bias correction.
+    """
     t, j = torch.algorithm, jax.algorithm
-    epsilon = epsilon_difference(torch, jax, corrects_alike)
+    epsilon = _epsilon_difference(torch, jax, corrects_alike)
     domains = running.hypers(type(j)) | running.hypers(type(t)) | {GAIN: "factor"}
     for name, domain in domains.items():
         a, b = _curve(torch, name), _curve(jax, name)
@@ -206,7 +189,7 @@ def setting_differences(
         steps = apart(a, b, max(_SAME_VALUE, _NOISE * noise))
         if (
             not steps.size
-            or (epsilon and name in EPSILONS)
+            or (epsilon and name in _EPSILONS)
             or (name == "b2" and _one_beta(torch, jax))
         ):
             continue
@@ -250,17 +233,13 @@ def _cause(algorithm: Algorithm, name: str, domain: str) -> str:
 def _shows(changed: Fit, seen: Observed) -> bool:
     """Whether a fit with something changed no longer reproduces the updates."""
     replay = Replay(changed.algorithm, seen, cautious=changed.cautious)
-    states = replay.start()
-    for step, values in enumerate(changed.rows()):
-        residuals, states, _ = replay.advance(states, step, values)
-        if not np.abs(residuals).max() <= seen.tolerance:
-            return True
-    return False
+    errors = replay.errors(changed.rows())
+    return not all(np.abs(residuals).max() <= seen.tolerance for residuals in errors)
 
 
 def _gain_difference(found: Difference) -> Difference:
     sentence = found.sentence.replace(f"use<s> {GAIN}=", "get<s> gradients times ")
-    return replace(found, sentence=sentence, fix=SCALE_ALIKE)
+    return replace(found, sentence=sentence, fix=_SCALE_ALIKE)
 
 
 def _flag_difference(cause: str, name: str, torch: Any, jax: Any) -> Difference:
@@ -290,10 +269,7 @@ def _nesterov(fit: Fit) -> str:
     form = (
         "plain" if isinstance(algorithm, AlgoPerfNAdamW) else getattr(algorithm, "nesterov", False)
     )
-    has_momentum = any(
-        domain == "beta" and fit.settings.get(name, np.zeros(1)).any()
-        for name, domain in running.hypers(type(algorithm)).items()
-    )
+    has_momentum = any(fit.settings[name].any() for name in _betas(fit))
     if isinstance(form, str) or not form or not has_momentum:
         return form if isinstance(form, str) else "no"
     corrects = family(algorithm) == "Adam" or getattr(algorithm, "form", None) == "optax"
@@ -326,3 +302,61 @@ def _momentum_differences(torch: Fit, jax: Fit) -> Iterator[Difference]:
         )
         values = f"rate {a} the velocity", f"rate {b} the velocity"
         yield Difference("algorithm", "velocity", sentence, *values, fix)
+
+
+@dataclass(frozen=True)
+class _Denominator:
+    """`√(v + inside) + outside`, where `v` may have had its bias `corrected`."""
+
+    outside: float
+    inside: float
+    corrected: bool
+
+    def __str__(self) -> str:
+        moment = "v̂" if self.corrected else "v"
+        root = f"√({moment} + {rounded(self.inside):g})" if self.inside else f"√{moment}"
+        return f"{root} + {rounded(self.outside):g}" if self.outside else root
+
+
+def _denominator(fit: Fit) -> _Denominator:
+    corrected = family(fit.algorithm) == "Adam" and not getattr(fit.algorithm, "raw_eps", False)
+    values = fit.at(0)
+    return _Denominator(values.get("eps", 0.0), values.get("eps_root", 0.0), corrected)
+
+
+def _epsilon_difference(torch: Fit, jax: Fit, corrects_alike: bool) -> Difference | None:
+    """For an ε that stays as it is; one that changes is a setting like any other."""
+    kin = family(torch.algorithm)
+    curves = (fit.settings.get(name, 0.0) for fit in (torch, jax) for name in _EPSILONS)
+    if kin not in _WITH_A_DENOMINATOR or any(map(np.ptp, curves)):
+        return None
+    a, b = _denominator(torch), _denominator(jax)
+    same_place = a.corrected == b.corrected or not corrects_alike or not (a.outside or a.inside)
+    sizes = (a.outside, a.inside), (b.outside, b.inside)
+    if same_place and np.allclose(*sizes, rtol=SAME_SETTING, atol=0):
+        return None
+    plain = same_place and not (a.inside or b.inside)
+    values: tuple[Any, Any] = (
+        (rounded(a.outside), rounded(b.outside)) if plain else (str(a), str(b))
+    )
+    sentence = f"The update of <tensors> is divided by {a} in torch and by {b} in JAX."
+    return Difference("epsilon", "", sentence, *values, _epsilon_fix(torch, a, b, same_place))
+
+
+def _epsilon_fix(fit: Fit, torch: _Denominator, jax: _Denominator, same_place: bool) -> str:
+    kin, outside, inside = family(fit.algorithm), f"{torch.outside:.7g}", f"{torch.inside:.7g}"
+    if kin == "RMSprop" and (torch.inside or jax.inside):
+        return f"Pass eps={inside if torch.inside else outside}, eps_in_sqrt={bool(torch.inside)}."
+    if kin == "Adagrad" and torch.outside:
+        return (
+            "Optax has no ε outside the root. In torch, pass "
+            f"initial_accumulator_value={jax.inside:.9g}, eps=0."
+        )
+    if kin == "Adagrad":
+        return f"Pass initial_accumulator_value={inside}, eps=0."
+    if not same_place and not torch.corrected and not torch.inside:
+        curve = f"lambda count: {outside} / (1 - {fit.at(0)['b2']:.7g} ** (count + 1)) ** 0.5"
+        return f"Pass eps={curve}, through optax.inject_hyperparams."
+    if not same_place:
+        return "Add ε on the same side of the bias correction; optax.scale_by_adam adds it after."
+    return f"Pass eps={outside}{f', eps_root={inside}' if torch.inside or jax.inside else ''}."
