@@ -142,7 +142,8 @@ def _slot_names(recipe: Recipe, tasks: Sequence[Task]) -> list[str]:
     names = {name for task in tasks for name in task.slots}
     # `RecipeState` also has the moments of a group that takes no leaf, as its checkpoints do.
     for group in recipe.groups:
-        if reach(group.algorithm) != "anything":
+        is_ours = type(group.algorithm).__module__.startswith("optx.spec.")
+        if is_ours and reach(group.algorithm) != "anything":
             names.update(running.slots_of(group.algorithm, (1, 1)))
     return sorted(names | {running.RESIDUE} if recipe.kahan else names)
 

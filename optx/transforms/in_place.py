@@ -1,4 +1,4 @@
-"""The fast path: our own algorithms run on each leaf as it is stored, with no change of layout.
+"""The fast path: an algorithm runs on each leaf as it is stored, with no change of layout.
 
 One pass notes the arrays whose means or orthogonalisations the update asks for. Those are worked
 out across a block's leaves, and across blocks for Muon. A second pass is handed the results.
@@ -21,14 +21,19 @@ Result = tuple[jax.Array, dict[str, jax.Array]]
 
 
 class _TwoPassOps(Ops):
-    def __init__(self, inputs: LeafInputs, answers: Sequence[jax.Array] | None) -> None:
+    def __init__(
+        self, inputs: LeafInputs, answers: Sequence[jax.Array] | None, size: int = 1
+    ) -> None:
         super().__init__(jnp)
-        self._inputs, self._answers = inputs, answers
+        self._inputs, self._answers, self._size = inputs, answers, size
         self.operands: list[jax.Array] = []
 
     def mean(self, x: Array, axis: Axes = None) -> Array:
         self.operands.append(x)
         return x if self._answers is None else self._answers[len(self.operands) - 1]
+
+    def sum(self, x: Array, axis: Axes = None) -> Array:
+        return self.mean(x) * float(self._size)
 
     def _gradient_again(self, g: Array) -> Array:
         if self._inputs.clip is None:
@@ -66,8 +71,11 @@ def step(
     for i, arrays in zip(jobs, muon.orthogonalize(list(jobs.values())), strict=True):
         answers[i] = [[x] for x in arrays]
     return [
-        [_update(rule, leaf, own) for leaf, own in zip(leaves, answered, strict=True)]
-        for rule, leaves, answered in zip(rules, inputs, answers, strict=True)
+        [
+            _update(rule, task.block.tensors[0].size, leaf, own)
+            for leaf, own in zip(leaves, answered, strict=True)
+        ]
+        for task, rule, leaves, answered in zip(tasks, rules, inputs, answers, strict=True)
     ]
 
 
@@ -89,7 +97,7 @@ def _operands(rule: Rule, inputs: LeafInputs) -> list[jax.Array]:
     return ops.operands
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _update(rule: Rule, inputs: LeafInputs, answers: list[jax.Array]) -> Result:
-    wide, ops = leaf_inputs.widened(rule, inputs), _TwoPassOps(inputs, answers)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _update(rule: Rule, size: int, inputs: LeafInputs, answers: list[jax.Array]) -> Result:
+    wide, ops = leaf_inputs.widened(rule, inputs), _TwoPassOps(inputs, answers, size)
     return leaf_inputs.finish(inputs, *leaf_inputs.run(rule, ops, wide))

@@ -27,11 +27,14 @@ class TorchOps(Ops):
 
 
 class ShardOps(TorchOps):
-    """For our own algorithms on a local shard: their only reduction is the mean of everything."""
+    """For an algorithm whose only reductions are means and sums of everything, on a local shard."""
 
     def __init__(self, split: shards.Split, size: int) -> None:
         super().__init__()
         self._split, self._size = split, size
 
     def mean(self, x: Array, axis: Axes = None) -> Array:
-        return shards.total(x.sum(), self._split) / max(self._size, 1)
+        return self.sum(x) / max(self._size, 1)
+
+    def sum(self, x: Array, axis: Axes = None) -> Array:
+        return shards.total(x.sum(), self._split)

@@ -80,7 +80,10 @@ def test_both_frameworks(algorithm, dtype):
 
 @each(registered(2))
 def test_the_generic_path_equals_the_fast_one(algorithm, register):
-    twin = register(type("Twin", (type(algorithm),), {}))
+    def state(self, shape):  # Reading the shape sends it down the generic path.
+        return type(algorithm).state(self, tuple(shape))
+
+    twin = register(type("Twin", (type(algorithm),), {"state": state}))
     fields = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
     gradients = MODEL.gradients(STEPS, "spiky")
     fast, generic = (on_schedules(a, optx.Name("wide")) for a in (algorithm, twin(**fields)))

@@ -5,11 +5,11 @@ from optx.spec.algorithms.adamw import Adam, AdamW
 from optx.spec.algorithms.adamw_scale import AdamWScale
 from optx.spec.algorithms.algoperf_nadamw import AlgoPerfNAdamW
 from optx.spec.algorithms.base import Algorithm, Frozen, Settings, Slot, hyper
-from optx.spec.algorithms.fast_paths import reach
 from optx.spec.algorithms.lamb import Lamb
 from optx.spec.algorithms.lion import Lion
 from optx.spec.algorithms.muon import Muon
 from optx.spec.algorithms.ops import Ops
+from optx.spec.algorithms.recording import reach
 from optx.spec.algorithms.registry import ALGORITHMS, register
 from optx.spec.algorithms.sgd import SGD
 from optx.spec.algorithms.stable_adamw import StableAdamW

@@ -99,14 +99,28 @@ def run(
     direction_only: bool = False,
 ) -> tuple[Array, dict[str, Array]]:
     """What to add to the parameter, or only the direction; and the new state."""
+    result = call(algorithm, ops, g, state, p, h, direction_only=direction_only)
+    check_result(algorithm, result, g, state)
+    return result[0], dict(result[1])
+
+
+def call(
+    algorithm: Algorithm,
+    ops: Ops,
+    g: Array,
+    state: State,
+    p: Array,
+    h: Settings,
+    *,
+    direction_only: bool,
+) -> Any:
+    """The algorithm's answer, unchecked."""
     if decays_by_gradient(algorithm) and not direction_only:
-        if not isinstance(h.weight_decay, float) or h.weight_decay:
+        if type(h.weight_decay) is not float or h.weight_decay:
             g = g + h.weight_decay * p
         h = Settings(**vars(h) | {"weight_decay": 0.0})
     method = algorithm.update if direction_only else algorithm.step
-    result = method(ops, g, dict(state), p, h)
-    check_result(algorithm, result, g, state)
-    return result[0], dict(result[1])
+    return method(ops, g, dict(state), p, h)
 
 
 def check_result(algorithm: Algorithm, result: Any, g: Array, state: State) -> None:

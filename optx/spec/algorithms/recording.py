@@ -1,0 +1,215 @@
+"""Find what an algorithm needs of a tensor, by calling it on values that record their use.
+
+These values have operators and nothing else: no shape, no methods and no truth value. So a function
+that runs on them does the same for every tensor at every step, and the record is all that it does.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, NoReturn
+
+import numpy as np
+
+from optx.spec.algorithms import running
+from optx.spec.algorithms.base import Algorithm, Frozen, Settings
+from optx.spec.algorithms.muon import Muon
+from optx.spec.algorithms.ops import Array, Axes, Ops
+
+Reach = Literal["elements", "means", "matrix", "anything"]
+"""What an element's update depends on besides that element.
+
+- `elements`: nothing.
+- `means`: means and sums over the whole tensor, and so norms.
+- `matrix`: Muon's orthogonalisation.
+- `anything`: whatever else, such as the shape, an axis, a maximum or a slot of another shape.
+
+With `means` and `matrix`, no operand of a whole-tensor operation depends on the result of another.
+"""
+
+PARAMETER, GRADIENT = "the parameter", "the gradient"
+"""Their names among the slots, whose own names are identifiers."""
+REDUCTIONS = ("sum", "mean", "max")
+
+
+class Operation(NamedTuple):
+    """One value in a record.
+
+    Attributes:
+        name: A method of `Ops`, a function of the module `operator`, or `"muon"`. The inputs are
+            called `"array"`, `"setting"`, `"bias_correction"` and `"constant"`.
+        operands: The places of earlier values in the record.
+        detail: An input's name, or a constant's value.
+        is_array: Whether it has the parameter's shape. If not, it is a scalar.
+        depth: How many whole-tensor operations, one after another, it depends on.
+    """
+
+    name: str
+    operands: tuple[int, ...] = ()
+    detail: Any = None
+    is_array: bool = False
+    depth: int = 0
+
+
+class Record(NamedTuple):
+    """An update's operations in order, with the places of its result and of the new state."""
+
+    operations: tuple[Operation, ...]
+    result: int
+    state: tuple[tuple[str, int], ...]
+
+
+@functools.lru_cache(256)
+def reach(algorithm: Algorithm) -> Reach:
+    """How much of a tensor the algorithm must see at once, in any of the ways that it is called."""
+    if isinstance(algorithm, Frozen):
+        return "elements"
+    operations: list[Operation] = []
+    for direction_only in (False, True) if algorithm.has_direction else (False,):
+        for cautious in (False, True):
+            if (found := record(algorithm, cautious, direction_only=direction_only)) is None:
+                return "anything"
+            operations += found.operations
+    names = {operation.name for operation in operations}
+    if "max" in names or any(operation.depth > 1 for operation in operations):
+        return "anything"
+    return "matrix" if "muon" in names else "means" if names & {"mean", "sum"} else "elements"
+
+
+@functools.lru_cache(256)
+def record(
+    algorithm: Algorithm, cautious: bool, *, decays: bool = True, direction_only: bool = False
+) -> Record | None:
+    """What `running.run` does, or `None` if that takes more than operators and whole reductions.
+
+    Args:
+        algorithm: The algorithm to call.
+        cautious: Whether the group has `cautious_decay`.
+        decays: Whether the weight decay is a setting. If not, it is the constant 0.
+        direction_only: Whether to record `update` in place of `step`.
+    """
+    ops = _RecordingOps(algorithm)
+    try:
+        # A value also stands for the shape, of which no use is allowed.
+        slots = running.slots_of(algorithm, ops.input("setting", "shape"))
+        g, p = ops.input("array", GRADIENT), ops.input("array", PARAMETER)
+        state = {name: ops.input("array", name) for name in slots}
+        h = _settings(ops, algorithm, cautious, decays)
+        answer = running.call(algorithm, ops, g, state, p, h, direction_only=direction_only)
+        result, new = answer
+        is_whole = isinstance(answer, tuple) and isinstance(new, Mapping) and set(new) == set(slots)
+        places = [ops.place(x) for x in (result, *(new[name] for name in slots))]
+    except Exception:  # On real arrays it either works, or `running.try_out` names the fault.
+        return None
+    if ops.has_refused or not is_whole or any(slot.shape is not None for slot in slots.values()):
+        return None
+    if not all(ops.operations[place].is_array for place in places):
+        return None
+    return Record(tuple(ops.operations), places[0], tuple(zip(slots, places[1:], strict=True)))
+
+
+def _settings(ops: "_RecordingOps", algorithm: Algorithm, cautious: bool, decays: bool) -> Settings:
+    ranges = running.hypers(type(algorithm))
+    given = [name for name in ranges if getattr(algorithm, name) is not None]
+    names = ["t", "lr", *given, *(["weight_decay"] if decays else [])]
+    values = dict.fromkeys(ranges) | {"weight_decay": 0.0}
+    values |= {name: ops.input("setting", name) for name in names}
+    betas = [name for name in given if ranges[name] == "beta"]
+    corrections = {name: ops.input("bias_correction", name) for name in betas}
+    return Settings(**values, bias_correction=corrections, cautious=cautious)
+
+
+def _recorded(name: str) -> Callable[..., Array]:
+    return lambda ops, *operands: ops.apply(name, *operands)
+
+
+def _reduction(name: str) -> Callable[..., Array]:
+    def reduce(ops: "_RecordingOps", x: Array, axis: Axes = None) -> Array:
+        if axis is not None or not ops.operations[ops.place(x)].is_array:
+            ops.refuse()
+        return ops.apply(name, x)
+
+    return reduce
+
+
+class _RecordingOps(Ops):
+    def __init__(self, algorithm: Algorithm) -> None:
+        # The rest of `Ops` uses the values' methods, which they refuse.
+        self._algorithm = algorithm
+        self.operations: list[Operation] = []
+        self._places: dict[tuple[Operation, str], int] = {}
+        self.has_refused = False
+
+    def refuse(self) -> NoReturn:
+        self.has_refused = True  # The algorithm may catch the error, as `hasattr` does.
+        raise TypeError("this use of a value cannot be recorded")
+
+    def _note(self, operation: Operation) -> int:
+        """Work that is repeated keeps its first place. The text tells 1 from 1.0 and `True`."""
+        place = self._places.setdefault((operation, repr(operation.detail)), len(self.operations))
+        if place == len(self.operations):
+            self.operations.append(operation)
+        return place
+
+    def input(self, kind: str, name: str) -> Array:
+        return _Value(self, self._note(Operation(kind, (), name, is_array=kind == "array")))
+
+    def place(self, x: Array) -> int:
+        if type(x) is _Value:
+            return x._place
+        if not isinstance(x, int | float | np.number):
+            self.refuse()
+        return self._note(Operation("constant", (), x if isinstance(x, int) else float(x)))
+
+    def apply(self, name: str, *operands: Array) -> Array:
+        places = tuple(map(self.place, operands))
+        sources = [self.operations[place] for place in places]
+        is_array = name not in REDUCTIONS and any(source.is_array for source in sources)
+        depth = max(source.depth for source in sources) + (name in (*REDUCTIONS, "muon"))
+        return _Value(self, self._note(Operation(name, places, None, is_array, depth)))
+
+    sqrt, exp, log, sign = map(_recorded, ("sqrt", "exp", "log", "sign"))
+    maximum, minimum, where = map(_recorded, ("maximum", "minimum", "where"))
+    sum, mean, max = map(_reduction, REDUCTIONS)
+
+    def _gradient_again(self, g: Array) -> Array:
+        if self.operations[self.place(g)].detail != GRADIENT:  # A subclass has changed it.
+            self.refuse()
+        return g
+
+    def _muon_direction(self, u: Array, muon: Muon) -> Array:
+        # The engines read its factor for each shape, which a subclass may make anything of.
+        if muon is not self._algorithm or type(muon) is not Muon:
+            self.refuse()
+        return self.apply("muon", u)
+
+
+def _operator(name: str) -> Callable[..., Array]:
+    return lambda x, *others: x._ops.apply(name, x, *others)
+
+
+def _reflected(name: str) -> Callable[..., Array]:
+    return lambda x, other: x._ops.apply(name, other, x)
+
+
+class _Value:
+    """An array or a setting, as the algorithm sees it while it is recorded."""
+
+    __array_ufunc__ = None  # NumPy's scalars then leave their operators to ours.
+
+    def __init__(self, ops: _RecordingOps, place: int) -> None:
+        self._ops, self._place = ops, place
+
+    __add__, __sub__, __mul__ = map(_operator, ("add", "sub", "mul"))
+    __radd__, __rsub__, __rmul__ = map(_reflected, ("add", "sub", "mul"))
+    __truediv__, __pow__, __and__, __or__ = map(_operator, ("truediv", "pow", "and_", "or_"))
+    __rtruediv__, __rpow__, __rand__, __ror__ = map(_reflected, ("truediv", "pow", "and_", "or_"))
+    __mod__, __floordiv__, __neg__, __abs__ = map(_operator, ("mod", "floordiv", "neg", "abs"))
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
+    __eq__, __ne__, __invert__ = map(_operator, ("eq", "ne", "invert"))
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        self._ops.refuse()
+
+    __getattr__ = __getitem__ = __len__ = __iter__ = __hash__ = __array__ = _refuse
+    __bool__ = __float__ = __index__ = __matmul__ = __repr__ = _refuse
+    __class__ = property(_refuse)  # `isinstance` asks for it.
