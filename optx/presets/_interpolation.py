@@ -1,27 +1,24 @@
-"""Resolve `${...}` in the settings that a preset reads, and nowhere else.
+"""Resolve references such as `${a.b}` in the settings that a preset reads, and nowhere else.
 
-OmegaConf parses and resolves, but left alone it would run resolvers, expand without bound, and
-overflow the stack on a long chain. So it gets one value at a time. Every section and every other
-interpolation is held back behind a reference to a key that does not exist. When OmegaConf misses
-such a key, the value behind it is checked and put in place, and the first one is tried again.
+They mean what they do in OmegaConf, which the tests compare with. OmegaConf itself cannot be given
+a file that nobody vouches for: it has no way to switch resolvers off or to limit an expansion.
 """
 
-import itertools
 import re
-from collections.abc import Iterator
 from typing import Any
 
-from optx.spec.errors import OptxError, first_line
+from optx.spec.errors import OptxError
 from optx.spec.io.documents import MAX_DEPTH, MAX_NODES, Tagged
 
 Place = tuple[str, ...]
+"""The keys that lead to a value."""
 
 MISSING: Any = object()
 MAX_INTERPOLATIONS = 2_000
 MAX_CHARACTERS = 256
-MAX_ENTRIES = 10_000
 
-_HELD = "__held_by_optx_"
+# One with no other inside it. Its leading dots make it relative.
+_REFERENCE = re.compile(r"\$\{\s*(\.*)([^${}\s]+)\s*\}")
 
 
 class Unresolved(str):
@@ -37,186 +34,126 @@ def may_call_resolver(text: str) -> bool:
     return ":" in text.partition("${")[2]
 
 
-def failure(text: str, error: Exception) -> str:
-    """What to say of a value that OmegaConf could not resolve."""
-    from omegaconf.errors import InterpolationKeyError
-
-    if isinstance(error, InterpolationKeyError):
-        return f"is {text!r}, and what it refers to is not in the config"
-    if first_line(error).startswith("Recursive"):
-        return f"is {text!r}, and refers to itself through its interpolation"
-    return f"is {text!r}, which fails: {first_line(error)}"
-
-
 def find(config: Any, place: Place) -> tuple[Place, Any]:
     """Follow `place` to its value, or to an interpolation that stands in the way."""
     for depth, key in enumerate(place):
         if is_interpolation(config):
             return place[:depth], config
-        config = _entries(config).get(key, MISSING)
+        config = _entry(config, key)
     return place, config
 
 
 def resolve(config: dict[Any, Any], place: Place) -> Any:
     """The value at `place` with its interpolations resolved, or `MISSING`."""
-    return _Resolution(config, place).result()
+    resolution = _Resolution(config, place)
+    return resolution.expand(*resolution.look_up(place))
 
 
-def keys(config: dict[Any, Any], place: Place) -> list[str]:
-    """The keys of the section at `place`. References to it are followed, and none inside it."""
-    return _Resolution(config, place).keys()
+def follow(config: dict[Any, Any], place: Place) -> Any:
+    """The section at `place`. References to it are followed, and none inside it."""
+    resolution = _Resolution(config, place)
+    return resolution.follow(*resolution.look_up(place))[1]
 
 
-def _entries(value: Any) -> dict[str, Any]:
-    if isinstance(value, list | tuple):
-        value = dict(enumerate(value))
-    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else {}
+def _entry(section: Any, key: str) -> Any:
+    index = int(key) if key.isdecimal() else None
+    if isinstance(section, dict):
+        return section.get(key if key in section or index is None else index, MISSING)
+    if isinstance(section, list | tuple) and index is not None and index < len(section):
+        return section[index]
+    return MISSING
 
 
-def _is_section(value: Any) -> bool:
-    return isinstance(value, dict | list | tuple)
-
-
-def _fault(value: Any) -> str | None:
-    """Why a value cannot be read, if it cannot."""
+def _check_readable(place: Place, value: Any) -> None:
+    name = ".".join(place)
     if isinstance(value, Tagged):
-        return f"has the tag {value}, and tags are never executed"
+        raise OptxError(f"{name} has the tag {value}, and tags are never executed")
     if isinstance(value, Unresolved):
-        return value
+        raise OptxError(f"{name} {value}")
     if isinstance(value, str) and value == "???":
-        return "is '???': it has yet to be filled in"
+        raise OptxError(f"{name} is '???': it has yet to be filled in")
     if is_interpolation(value) and may_call_resolver(value):
-        return (
-            f"is {value[:80]!r}: only references such as ${{a.b}} are resolved, and resolvers "
-            "never run; pass the value as an override"
+        raise OptxError(
+            f"{name} is {value[:80]!r}: only references such as ${{a.b}} are resolved, and "
+            "resolvers never run; pass the value as an override"
         )
-    return None
-
-
-def _is_harmless(value: Any) -> bool:
-    if isinstance(value, str):
-        return len(value) <= MAX_CHARACTERS and not is_interpolation(value) and not _fault(value)
-    return value is None or type(value) in (bool, int, float)
 
 
 class _Resolution:
-    """The work on one setting."""
+    """Counts the work on one setting. A `trail` has the places that wait for the value in hand."""
 
-    def __init__(self, config: dict[Any, Any], place: Place) -> None:
-        self._place = place
-        self._values: dict[Place, Any] = {(): config}
-        self._nodes: dict[Place, Any] = {}
-        """OmegaConf's container for each section that is in place."""
-        self._held: list[Place] = []
-        self._resolved: dict[Place, tuple[Place, Any]] = {}
-        """For each interpolation, its value and where that lies."""
+    def __init__(self, config: dict[Any, Any], setting: Place) -> None:
+        self._config, self._setting = config, setting
+        self._interpolations = self._values = 0
 
-    def result(self) -> Any:
-        return self._expand(*self._reach(), 0, itertools.count(1))
-
-    def keys(self) -> list[str]:
-        return list(_entries(self._follow(*self._reach())[1]))
-
-    def _reach(self) -> tuple[Place, Any]:
-        here: Place = ()
-        value = self._values[here]
-        for key in self._place:
+    def look_up(
+        self, keys: Place, trail: frozenset[Place] = frozenset(), depth: int = 0
+    ) -> tuple[Place, Any]:
+        """Where these keys lead through any references on the way, and the value there."""
+        place: Place = ()
+        value: Any = self._config
+        for key in keys:
             if is_interpolation(value):
-                here, value = self._follow(here, value)
-            here, value = (*here, key), _entries(value).get(key, MISSING)
-        return here, value
+                place, value = self.follow(place, value, trail, depth + 1)
+            place, value = (*place, key), _entry(value, key)
+        return place, value
 
-    def _expand(self, place: Place, value: Any, depth: int, counter: Iterator[int]) -> Any:
-        if depth > MAX_DEPTH or next(counter) > MAX_NODES:
-            raise self._past_limit(f"{MAX_DEPTH} levels and {MAX_NODES:,} values")
-        place, value = self._follow(place, value)
-        if not _is_section(value):
-            return value
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        done = {k: self._expand((*place, str(k)), x, depth + 1, counter) for k, x in items}
-        return done if isinstance(value, dict) else list(done.values())
+    def follow(
+        self, place: Place, value: Any, trail: frozenset[Place] = frozenset(), depth: int = 0
+    ) -> tuple[Place, Any]:
+        """What a value stands for, and where that lies."""
+        _check_readable(place, value)
+        while is_interpolation(value):
+            self._interpolations += 1
+            self._limit(self._interpolations, MAX_INTERPOLATIONS, "interpolations")
+            self._limit(depth, MAX_DEPTH, "levels")
+            self._limit(len(value), MAX_CHARACTERS, "characters")
+            trail |= {place}
+            place, value = self._substitute(place, value, trail, depth)
+            _check_readable(place, value)
+        return place, value
 
-    def _follow(self, place: Place, value: Any) -> tuple[Place, Any]:
-        if fault := _fault(value):
-            raise OptxError(f"{'.'.join(place)} {fault}")
-        if not is_interpolation(value):
-            return place, value
-        trail = [place]
-        while place not in self._resolved:
-            if len(self._resolved) + len(trail) > MAX_INTERPOLATIONS:
-                raise self._past_limit(f"{MAX_INTERPOLATIONS:,} interpolations")
-            needed = self._attempt(trail[-1])
-            if needed is None:
-                trail.pop()
-            elif needed in trail:
-                raise OptxError(f"{'.'.join(needed)} refers to itself through its interpolation")
-            elif _is_section(self._values[needed]):
-                self._node(needed)
-            else:
-                trail.append(needed)
-        return self._resolved[place]
+    def expand(self, place: Place, value: Any, depth: int = 0) -> Any:
+        """A copy of the value, with no reference left in it."""
+        self._values += 1
+        self._limit(self._values, MAX_NODES, "values")
+        self._limit(depth, MAX_DEPTH, "levels")
+        place, value = self.follow(place, value)
+        if isinstance(value, dict):
+            return {k: self.expand((*place, str(k)), x, depth + 1) for k, x in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.expand((*place, str(i)), x, depth + 1) for i, x in enumerate(value)]
+        return value
 
-    def _attempt(self, place: Place) -> Place | None:
-        """Have OmegaConf resolve one value, or return the place that it needs first."""
-        from omegaconf.errors import OmegaConfBaseException
+    def _substitute(
+        self, place: Place, text: str, trail: frozenset[Place], depth: int
+    ) -> tuple[Place, Any]:
+        """Replace one reference. If it is the whole text, its target keeps its type."""
+        said = f"{'.'.join(place)} is {text!r}"
+        reference = _REFERENCE.search(text)
+        if reference is None:
+            raise OptxError(f"{said}, which is no reference of the form ${{a.b}}")
+        dots, path = reference.groups()
+        keys = (*place[: -len(dots)], *re.findall(r"[^.\[\]]+", path))
+        target, value = self.look_up(keys, trail, depth)
+        if value is MISSING or len(dots) > len(place):
+            raise OptxError(f"{said}, and what it refers to is not in the config")
+        if target in trail:
+            raise OptxError(f"{'.'.join(target)} refers to itself through its interpolation")
+        if isinstance(value, str):
+            self._limit(len(value), MAX_CHARACTERS, "characters")
+        if reference[0] == text:
+            return target, value
+        _, value = self.follow(target, value, trail, depth + 1)
+        if isinstance(value, dict | list | tuple):
+            raise OptxError(f"{said}, which puts a whole section inside a text")
+        joined = f"{text[: reference.start()]}{value}{text[reference.end() :]}"
+        self._limit(len(joined), MAX_CHARACTERS, "characters")
+        return place, joined
 
-        parent, key = self._slot(place)
-        name, text, placeholder = ".".join(place), self._values[place], self._hold(place)
-        if not is_interpolation(text) or _fault(text) or len(text) > MAX_CHARACTERS:
-            wrong = f"is no number, and no text within the limit of {MAX_CHARACTERS} characters"
-            raise OptxError(f"{name} {_fault(text) or wrong}")
-        try:
-            parent[key] = text
-            value = parent[key]
-        except (OmegaConfBaseException, RecursionError) as error:
-            parent[key] = placeholder
-            found = re.search(rf"{_HELD}(\d+)", first_line(error))
-            if found and int(found[1]) < len(self._held):
-                return self._held[int(found[1])]
-            raise OptxError(f"{name} {failure(text, error)}") from None
-
-        target = next((at for at, node in self._nodes.items() if node is value), None)
-        if target is not None:  # A direct reference, so that no chain is ever walked twice.
-            value = f"${{{'.'.join(target)}}}"
-        elif isinstance(value, str) and len(value) > MAX_CHARACTERS:
-            raise self._past_limit(f"{MAX_CHARACTERS} characters")
-        # OmegaConf would resolve the result again, and its pieces could join into a resolver.
-        if _fault(value) or (target is None and not _is_harmless(value)):
-            raise OptxError(f"{name} is {text!r}, which gives no value that a setting can have")
-        parent[key] = value
-        self._resolved[place] = (place, value) if target is None else (target, self._values[target])
-        return None
-
-    def _slot(self, place: Place) -> tuple[Any, str | int]:
-        """OmegaConf's container for the value at `place`, and its key there."""
-        parent = self._node(place[:-1])
-        return parent, place[-1] if isinstance(self._values[place[:-1]], dict) else int(place[-1])
-
-    def _node(self, place: Place) -> Any:
-        """Put a section in place, with all of its entries held back that are not plain."""
-        from omegaconf import OmegaConf
-
-        if place not in self._nodes:
-            parent, key = self._slot(place) if place else (None, None)
-            entries = _entries(section := self._values[place])
-            if len(entries) > MAX_ENTRIES:
-                raise self._past_limit(f"{MAX_ENTRIES:,} entries in one section")
-            self._values |= {(*place, name): item for name, item in entries.items()}
-            shown = {
-                name: item if _is_harmless(item) else self._hold((*place, name))
-                for name, item in entries.items()
-            }
-            if parent is None:
-                self._nodes[place] = OmegaConf.create(shown)
-            else:
-                parent[key] = shown if isinstance(section, dict) else list(shown.values())
-                self._nodes[place] = parent[key]
-        return self._nodes[place]
-
-    def _hold(self, place: Place) -> str:
-        self._held.append(place)
-        return f"${{{_HELD}{len(self._held) - 1}}}"
-
-    def _past_limit(self, limit: str) -> OptxError:
-        name = ".".join(self._place)
-        return OptxError(f"the interpolations of {name} expand past the limit of {limit}")
+    def _limit(self, count: int, most: int, what: str) -> None:
+        if count > most:
+            name = ".".join(self._setting)
+            raise OptxError(
+                f"the interpolations of {name} expand past the limit of {most:,} {what}"
+            )

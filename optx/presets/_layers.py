@@ -5,14 +5,9 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from optx.presets._interpolation import (
-    MISSING,
-    Unresolved,
-    failure,
-    is_interpolation,
-    may_call_resolver,
-)
+from optx.presets._interpolation import MISSING, Unresolved, is_interpolation, may_call_resolver
 from optx.spec import checks, hydra
+from optx.spec.errors import first_line
 from optx.spec.io import documents
 
 Config = str | os.PathLike[str] | Mapping[Any, Any]
@@ -66,7 +61,7 @@ def _evaluated(node: Any, raw: Any, overridden: Collection[str], is_root: bool) 
             try:
                 raw[key] = hydra.plain(item, node[key])
             except (OmegaConfBaseException, ValueError) as error:
-                raw[key] = Unresolved(failure(item, error))
+                raw[key] = Unresolved(f"is {item!r}, which fails: {first_line(error)}")
             if stale := [word for word in re.findall(r"\w+", item) if word in overridden]:
                 raw[key] = Unresolved(
                     f"is {item!r}, which its DictConfig resolves without the override of "

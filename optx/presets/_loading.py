@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from optx.presets import _layers
-from optx.presets._interpolation import MISSING, Place, find, is_interpolation, keys, resolve
+from optx.presets._interpolation import MISSING, Place, find, follow, is_interpolation, resolve
 from optx.presets._layers import Config, Layer, merge
 from optx.presets._sources import SOURCES, Source
 from optx.presets._spelling import refuse_misspelt
@@ -120,7 +120,7 @@ def _check_spelling(
     for config in (*configs, changes):
         for place, names in wanted.items():
             section = find(config, place)[1]
-            given = keys(merged, place) if is_interpolation(section) else section
+            given = follow(merged, place) if is_interpolation(section) else section
             if isinstance(given, dict | list):
                 # What an override sets counts as given, since no config can change it.
                 overridden = [name for name, is_open in names.items() if not is_open]

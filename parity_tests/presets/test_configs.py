@@ -6,12 +6,14 @@ import re
 
 import pytest
 import yaml
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 import optx
 from optx import presets
+from optx.presets._interpolation import resolve
 from optx.spec.io import documents
 from parity_tests.support.configs import CONFIGS, EXPECTED, clean
 from parity_tests.support.twins import preset
@@ -142,6 +144,29 @@ def test_references_resolve(case, load):
     assert load("blt", clean("blt").replace("0.0008", value) + rest) == EXPECTED["blt"]
 
 
+TARGETS = ["a", "b", "s", "s.a", "s.b", ".a", ".b", "..a", "...a", "l[0]", "l.1", "b.a", "s.${a}"]
+references = st.sampled_from(TARGETS).map("${{{}}}".format)
+values = st.sampled_from([1, 2.5, None, True, "a", "b"]) | references | references.map("x{}".format)
+
+
+@settings(max_examples=300)
+@given(st.lists(values, min_size=6, max_size=6), references)
+def test_a_reference_means_what_it_does_in_omegaconf(drawn, text):
+    a, b, inner_a, inner_b, *items = drawn
+    config = {"a": a, "b": b, "s": {"a": inner_a, "b": inner_b}, "l": items, "x": text}
+    try:
+        theirs = OmegaConf.create(config).x
+        expected = OmegaConf.to_object(theirs) if OmegaConf.is_config(theirs) else theirs
+    except (OmegaConfBaseException, RecursionError):
+        expected = "refused"
+    try:
+        got = resolve(config, ("x",))
+    except optx.OptxError as error:
+        assume("section inside a text" not in str(error))  # OmegaConf prints the section.
+        got = "refused"
+    assert got == expected
+
+
 def rate(value, rest):
     return "blt", clean("blt").replace("0.0008", value) + rest
 
@@ -178,16 +203,18 @@ BAD = [
     ("blt", b"lr: \xff\x80", "not UTF-8"),
     ("blt", clean("blt") + LAUGHS, "limit of 200,000"),
     ("blt", clean("blt").replace("0.0008", "${a40}") + ECHOES, "expand past the limit"),
-    (*rate("${a40}", LISTS), "limit of 64 levels and 200,000 values"),
-    (*rate("${a}", "a: {b: '${c}'}\nc: {d: '${a}'}"), "limit of 64 levels and"),
+    (*rate("${a40}", LISTS), "limit of 2,000 interpolations"),
+    (*rate("${a}", f"b: {[0] * 1000}\na: {['${b}'] * 201}"), "limit of 200,000 values"),
+    (*rate("${a}", "a: {b: '${c}'}\nc: {d: '${a}'}"), "limit of 64 levels"),
     (*rate("${a0}", chain(2001)), "limit of 2,000 interpolations"),
     (*rate("${a}", "a: " + "x" * 257), "limit of 256 characters"),
-    (*rate("${a.0}", f"a: {[0] * 10_001}"), "limit of 10,000 entries"),
+    (*rate("${a.b}", "a: ${a.b}"), "limit of 64 levels"),
+    (*rate("1${optim}", ""), "a whole section inside a text"),
     (*rate("${a}", "a: ${b}\nb: ${a}"), "a refers to itself"),
     (*rate("${a}", "a: ???"), r"a is '\?\?\?'"),
     (*rate("${a}", "a: !!python/name:os.abort"), "a has the tag"),
-    (*rate("${a", ""), "optim.lr is .* fails"),
-    (*rate("${steps.a}", ""), "not a container"),
+    (*rate("${a", ""), "optim.lr is .* no reference"),
+    (*rate("${steps.a}", ""), "is .*steps.a.* not in the config"),
     ("blt", "a: " + "[" * 100_000, "limit of 64 levels"),
     ("blt", "a: &a [*a]", "contains itself"),
     ("blt", clean("blt") + "#" * 2**20, "limit of 1 MiB"),
@@ -228,7 +255,7 @@ def test_bad_json(content, cause, load):
 def test_no_resolver_runs(rest, load):
     calls = []
     OmegaConf.register_new_resolver("spy", lambda: calls.append(1) or 1, replace=True)
-    with pytest.raises(optx.OptxError, match=r"resolvers never run|no value that a setting can"):
+    with pytest.raises(optx.OptxError, match="resolvers never run"):
         load(*rate("${rate}", rest))
     assert not calls
 
