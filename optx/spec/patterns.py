@@ -4,11 +4,9 @@
 """
 
 import functools
+import math
 import re
 import reprlib
-from collections.abc import Iterable
-from re import _parser  # type: ignore[attr-defined]
-from typing import Any
 
 import regex
 
@@ -16,12 +14,14 @@ from optx.spec import checks
 from optx.spec.errors import OptxError
 
 MAX_LENGTH = 500_000
-MAX_REPEATED = 10_000
-"""What repeats may add to a pattern. `regex` writes `x{1000}` out when it compiles."""
+MAX_WRITTEN_OUT = 1_000_000
+"""`regex` writes `x{1000}` out when it compiles, and takes up to 300 bytes for each character."""
 MAX_SECONDS = 1.0
 
 # Only `regex` reads `{i}` as fuzzy matching and `[:alpha:]` as a class. Escapes are passed over.
 _EXTENSIONS = re.compile(r"(\\N\{|\\.)|\{(?![0-9]+\}|[0-9]*,[0-9]*\})|(?<=\[):", re.DOTALL)
+# In a verbose pattern, white space may stand between a group and its repeat.
+_REPEAT = re.compile(r"(?P<of_group>[)\s])?(?:\+|\{(?P<least>[0-9]+)(?P<more>,[0-9]*)?\})")
 
 
 def check(name: str, pattern: object) -> int:
@@ -57,24 +57,22 @@ def _compile(pattern: str) -> "regex.Pattern[str]":
     if len(pattern) > MAX_LENGTH:
         raise ValueError(f"it is longer than the limit of {MAX_LENGTH:,} characters")
     re.compile(pattern)
-    if _written_out(_parser.parse(pattern)) > len(pattern) + MAX_REPEATED:
-        raise ValueError(f"its repeats add more than the limit of {MAX_REPEATED:,} characters")
+    if len(pattern) * _most_copies(pattern) > MAX_WRITTEN_OUT:
+        raise ValueError(
+            f"its length times its repeats passes the limit of {MAX_WRITTEN_OUT:,} characters: "
+            "split it into several, or repeat with *"
+        )
     escaped = _EXTENSIONS.sub(lambda found: found[0] if found[1] else "\\" + found[0], pattern)
     return regex.compile(escaped, regex.VERSION0, cache_pattern=False)
 
 
-def _written_out(node: Any) -> int:
-    """The number of items in a parsed pattern, with each repeat's required rounds written out."""
-    if not isinstance(node, _parser.SubPattern):
-        return sum(map(_written_out, node)) if isinstance(node, Iterable) else 0
-    size = 0
-    for operation, operand in node:
-        if operation.name.endswith("_REPEAT"):
-            least, most, body = operand
-            size += (least + (most > least)) * _written_out(body)
-        else:
-            size += max(_written_out(operand), 1)
-    return size
+def _most_copies(pattern: str) -> float:
+    """How often a character may be written out. Repeated groups count as if they were nested."""
+    of_groups, of_characters = [], [1.0]
+    for repeat in _REPEAT.finditer(pattern):
+        copies = float(repeat["least"]) + bool(repeat["more"]) if repeat["least"] else 2.0
+        (of_groups if repeat["of_group"] else of_characters).append(max(copies, 1.0))
+    return math.prod(of_groups) * max(of_characters)
 
 
 def _too_slow(pattern: str, text: str) -> OptxError:

@@ -46,11 +46,17 @@ def test_a_pattern_that_would_never_finish_is_refused(recipe, layout, monkeypatc
 
 @pytest.mark.parametrize(
     "pattern",
-    ["(?:a{1000}){1000}", "a{999999999}", "(" * 30 + "a" + "+)" * 30, "(?=(a{200}|b){200})"],
-    ids=range(4),
+    [
+        "(?:a{1000}){1000}",
+        "a{999999999}",
+        "(" * 30 + "a" + "+)" * 30,
+        "(?=(a{300}|b){300})",
+        "(?x)((a{99}) # )\n{99}) {99}",
+    ],
+    ids=range(5),
 )
 def test_repeats_that_would_fill_the_memory_are_refused(pattern):
-    with pytest.raises(optx.OptxError, match="limit of 10,000 characters"):
+    with pytest.raises(optx.OptxError, match="limit of 1,000,000 characters"):
         Name(pattern)
 
 
