@@ -68,7 +68,7 @@ def _compile(pattern: str) -> "regex.Pattern[str]":
 
 def _most_copies(pattern: str) -> float:
     """How often a character may be written out. Repeated groups count as if they were nested."""
-    of_groups, of_characters = [], [1.0]
+    of_groups, of_characters = [1.0], [1.0]
     for repeat in _REPEAT.finditer(pattern):
         copies = float(repeat["least"]) + bool(repeat["more"]) if repeat["least"] else 2.0
         (of_groups if repeat["of_group"] else of_characters).append(max(copies, 1.0))

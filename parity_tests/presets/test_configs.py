@@ -173,6 +173,10 @@ def rate(value, rest):
 
 LISTS = "a0: [x]\n" + "".join(f"a{i + 1}: ['${{a{i}}}', '${{a{i}}}']\n" for i in range(40))
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
+MERGES = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(40)
+)
+NESTED = "a0: &a0 []\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(64))
 ECHOES = "a0: xx\n" + "".join(f"a{i + 1}: ${{a{i}}}${{a{i}}}\n" for i in range(40))
 BAD = [
     ("blt", clean("blt") + "  lr: 1\n", "duplicate key 'lr' on line 7"),
@@ -202,6 +206,8 @@ BAD = [
     ("blt", clean("blt").replace("0.0008", "!!python/name:os.abort"), "never executed"),
     ("blt", b"lr: \xff\x80", "not UTF-8"),
     ("blt", clean("blt") + LAUGHS, "limit of 200,000"),
+    ("blt", clean("blt") + MERGES, "limit of 200,000"),
+    ("blt", clean("blt") + NESTED, "limit of 64 levels"),
     ("blt", clean("blt").replace("0.0008", "${a40}") + ECHOES, "expand past the limit"),
     (*rate("${a40}", LISTS), "limit of 2,000 interpolations"),
     (*rate("${a}", f"b: {[0] * 1000}\na: {['${b}'] * 201}"), "limit of 200,000 values"),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from optx.spec.errors import OptxError
 from optx.spec.io.files import replacing
@@ -19,12 +20,7 @@ MAX_NODES = 200_000
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,40}\Z")
 _FLOAT = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?\Z")
 _LONGEST_NUMBER = 64
-# JSON up to where its next value begins: after a comma, or in a list or object that is not empty.
-_TO_NEXT_VALUE = re.compile(
-    r'(?:"(?:[^"\\]++|\\.)*+"?|[\[{]\s*+[\]}]|[^"\[{,]++)*+.', flags=re.DOTALL
-)
-_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+_TOO_DEEP = f"nesting is deeper than the limit of {MAX_DEPTH} levels"
 
 
 def unquote(value: Any) -> Any:
@@ -39,12 +35,42 @@ def unquote(value: Any) -> Any:
     return {"true": True, "false": False}.get(text.lower(), value)
 
 
-class _Loader(_SafeLoader):  # type: ignore[misc]
-    """Builds plain data and nothing else: a tag that names code becomes a `Tagged`."""
+class _Loader(Composer, yaml.CSafeLoader):
+    """Builds plain data and nothing else: a tag that names code becomes a `Tagged`.
 
-    def construct_document(self, node: yaml.Node) -> Any:
-        _refuse_duplicates(node, set())
-        return super().construct_document(node)
+    libyaml parses, and PyYAML's own composer joins the nodes, so that they can be counted before
+    any alias is expanded.
+    """
+
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        Composer.__init__(self)
+        self._count = self._depth = 0
+        self._sizes: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event: Any = self.peek_event()
+        _check_size(self._count, self._depth)
+        before = self._count
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if isinstance(event, yaml.AliasEvent) and node not in self._sizes:
+            raise OptxError(f"the alias *{event.anchor} contains itself")
+        self._count = before + self._sizes.setdefault(node, 1 + self._count - before)
+        _check_size(self._count, self._depth)
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    line = key.start_mark.line + 1
+                    raise OptxError(f"duplicate key {key.value!r} on line {line}")
+                seen.add(key.value)
+        return node
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
         # YAML 1.1 would read 0100 as octal and 1:30 as 90.
@@ -61,95 +87,47 @@ class Tagged(str):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequence)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
 _Loader.add_constructor(None, lambda _, node: Tagged(f"<{node.tag}>"))
-
-
-def _refuse_duplicates(node: yaml.Node, visited: set[int]) -> None:
-    if id(node) in visited or isinstance(node, yaml.ScalarNode):
-        return
-    visited.add(id(node))
-    seen = set()
-    for child in node.value:
-        if isinstance(node, yaml.MappingNode):
-            key, child = child
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise OptxError(
-                        f"duplicate key {key.value!r} on line {key.start_mark.line + 1}"
-                    )
-                seen.add(key.value)
-        _refuse_duplicates(child, visited)
-
-
-def _check_yaml_limits(text: str) -> None:
-    """Measure the document from the parser's events, before anything is built or expanded."""
-    anchors: dict[str, tuple[int, int]] = {}
-    open_nodes: list[list[Any]] = []  # Each holds its anchor, the count at its start, its height.
-    count = 0
-    for event in yaml.parse(text, Loader=_SafeLoader):
-        height = 0
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append([event.anchor, count, 0])
-            count += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start, height = open_nodes.pop()
-            height += 1
-            anchors[anchor] = (count - start, height)
-        elif isinstance(event, yaml.AliasEvent):
-            if any(event.anchor == anchor for anchor, _, _ in open_nodes):
-                raise OptxError(f"the alias *{event.anchor} contains itself")
-            size, height = anchors.get(str(event.anchor), (1, 0))
-            count += size
-        elif isinstance(event, yaml.ScalarEvent):
-            count += 1
-        if open_nodes:
-            open_nodes[-1][2] = max(open_nodes[-1][2], height)
-        _check_size(count, len(open_nodes) + height)
 
 
 def _check_size(count: int, depth: int) -> None:
     if depth > MAX_DEPTH:
-        raise OptxError(f"nesting is deeper than the limit of {MAX_DEPTH} levels")
+        raise OptxError(_TOO_DEEP)
     if count > MAX_NODES:
         raise OptxError(f"it passes the limit of {MAX_NODES:,} values, with any aliases expanded")
 
 
-def _parse_json(text: str) -> Any:
-    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in result:
-                raise OptxError(f"duplicate key {key!r}")
-            result[key] = value
-        return result
-
-    # Counted in the text, since the objects would take up to thirty times its size.
-    count = position = 0
-    while found := _TO_NEXT_VALUE.match(text, position):
-        count, position = count + 1, found.end()
-        _check_size(count, 0)
-    try:
-        data = json.loads(text, object_pairs_hook=mapping)
-    except RecursionError:
-        _check_size(0, MAX_DEPTH + 1)
-    level, depth = [data], 0
+def _within_limits(data: Any) -> Any:
+    level, count, depth = [data], 0, 0
     while level := [node for node in level if isinstance(node, dict | list)]:
-        depth += 1
-        _check_size(0, depth)
         level = [x for node in level for x in (node.values() if isinstance(node, dict) else node)]
+        count, depth = count + len(level), depth + 1
+        _check_size(count, depth)
     return data
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise OptxError(f"duplicate key {key!r}")
+        result[key] = value
+    return result
 
 
 def parse(text: str, *, as_json: bool = False) -> Any:
     """The data in a YAML or JSON text."""
     try:
-        if as_json:
-            return _parse_json(text)
-        _check_yaml_limits(text)
-        return yaml.load(text, Loader=_Loader)
+        if not as_json:
+            return _within_limits(yaml.load(text, Loader=_Loader))
+        # A low estimate comes first, since the objects take up to thirty times the text's size.
+        _check_size(sum(map(text.count, ",[{")) // 3, 0)
+        return _within_limits(json.loads(text, object_pairs_hook=_json_object))
     except OptxError:
         raise
+    except RecursionError:
+        raise OptxError(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise OptxError(f"bad or cut-off JSON on line {error.lineno}: {error.msg}") from None
     except yaml.MarkedYAMLError as error:
@@ -158,7 +136,7 @@ def parse(text: str, *, as_json: bool = False) -> Any:
             raise OptxError(f"line {line + 1} is indented with a tab; YAML needs spaces") from None
         problem = ", ".join(filter(None, (error.context, error.problem)))
         if "nesting depth" in problem:  # The parser looks ahead, and can reach its own limit first.
-            _check_size(0, MAX_DEPTH + 1)
+            raise OptxError(_TOO_DEEP) from None
         raise OptxError(f"bad or cut-off YAML on line {line + 1}: {problem}") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError) as error:
         raise OptxError(f"it cannot be parsed: {' '.join(str(error).split())}") from None
@@ -198,7 +176,9 @@ def write(path: str | os.PathLike[str], data: dict[str, Any]) -> None:
     if suffix == ".json":
         text = json.dumps(data, indent=2) + "\n"
     elif suffix in (".yaml", ".yml"):
-        text = yaml.dump(data, Dumper=_SafeDumper, sort_keys=False, allow_unicode=True, width=100)
+        text = yaml.dump(
+            data, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True, width=100
+        )
     else:
         raise OptxError(f"{path}: the name must end in .json, .yaml or .yml")
     with replacing(path) as draft:
