@@ -5,9 +5,6 @@
 import functools
 import logging
 import os
-import sys
-import threading
-import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -53,25 +50,6 @@ class _Command(TyperCommand):
             )
         return super().parse_args(ctx, args)
 
-    # Typer would show each argument with its Python type, and in brackets that vary by version.
-    def _arguments(self) -> list[Any]:
-        return [p for p in self.params if p.param_type_name == "argument"]
-
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]"] + [
-            p.metavar if p.required else f"[{p.metavar}]" for p in self._arguments()
-        ]
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        options = [p for p in self.get_params(ctx) if p.param_type_name == "option"]
-        for title, rows in (
-            ("Arguments", [(p.metavar, p.help) for p in self._arguments()]),
-            ("Options", [p.get_help_record(ctx) for p in options]),
-        ):
-            if rows:
-                with formatter.section(title):
-                    formatter.write_dl(rows)
-
 
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
@@ -97,26 +75,6 @@ def main() -> None:
     # the user's that do need one can have it through this variable.
     platforms = filter(None, [*os.environ.get("JAX_PLATFORMS", "").split(","), "cpu"])
     os.environ["JAX_PLATFORMS"] = ",".join(dict.fromkeys(platforms))
-    if sys.argv[1:2] == ["convert"]:
-        _silence_the_background()
+    # Orbax logs a failed write with its traceback, and then raises it, which gets our message.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     app(prog_name="optx")
-
-
-def _silence_the_background() -> None:
-    """Once Orbax has failed, each task that it left prints a traceback, up to the process's end.
-
-    The failure itself still reaches the main thread, which reports it.
-    """
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
-    report = sys.excepthook
-
-    def in_the_main_thread(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        is_abandoned = str(error) == "Event loop is closed"
-        if threading.current_thread() is threading.main_thread() and not is_abandoned:
-            report(kind, error, trace)
-
-    sys.excepthook = in_the_main_thread
-    sys.unraisablehook = lambda _: None
-    threading.excepthook = lambda _: None
