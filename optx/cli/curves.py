@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rich.bar import Bar
+from rich.console import RenderableType
 
+from optx.cli.output import show_table
 from optx.spec.io.files import replacing, save_figure
 from optx.spec.schedule import Floats
 
-MARKS = "*o+x#@%&"
-
-
-_ROWS, _COLUMNS = 12, 64
-
+_BARS, _BAR_WIDTH = 20, 48
 
 Curves = Sequence[tuple[str, Floats]]
 
@@ -25,21 +24,14 @@ def _envelope(rates: Floats, bins: int) -> tuple[Any, Floats, Floats]:
     return edges, np.minimum.reduceat(rates, edges), np.maximum.reduceat(rates, edges)
 
 
-def text_chart(curves: Curves) -> str:
+def show_bars(curves: Curves) -> None:
+    """A row for each stretch of steps, with a bar as long as each curve's highest value there."""
     top = max(float(rates.max()) for _, rates in curves) or 1.0
-    grid = np.full((_ROWS, _COLUMNS), " ")
-    for index, (_, rates) in enumerate(curves):
-        _, lows, highs = (
-            np.rint(x / top * (_ROWS - 1)).astype(int) for x in _envelope(rates, _COLUMNS)
-        )
-        for column, (low, high) in enumerate(zip(lows, highs, strict=True)):
-            grid[low : high + 1, column] = MARKS[index % len(MARKS)]
-    labels = {0: "0", _ROWS - 1: f"{top:.3g}"}
-    lines = [
-        f"{labels.get(row, ''):>9} |{''.join(grid[row])}".rstrip() for row in reversed(range(_ROWS))
-    ]
-    last = f"step {len(curves[0][1]) - 1:,}"
-    return "\n".join([*lines, f"{'':>9} +{'-' * _COLUMNS}", f"{'':>11}0{last:>{_COLUMNS - 1}}"])
+    columns: list[list[RenderableType]] = []
+    for label, rates in curves:
+        steps, _, highs = _envelope(rates, min(len(rates), _BARS))
+        columns.append([label, *(Bar(top, 0, high, width=_BAR_WIDTH) for high in highs)])
+    show_table(list(zip(["from step", *(f"{step:,}" for step in steps)], *columns, strict=True)))
 
 
 def write_plot(rates: Curves, others: Curves, path: Path) -> None:

@@ -1,12 +1,11 @@
 """`optx lr`."""
 
-import itertools
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from optx.cli.curves import MARKS, text_chart, write_csv, write_plot
+from optx.cli.curves import show_bars, write_csv, write_plot
 from optx.cli.output import AsJson, show, show_json, show_table
 from optx.cli.recipes import Configs, Preset, Settings, read_recipes
 from optx.cli.writing import Force, guarding
@@ -22,7 +21,7 @@ _STEPS_OF_A_CONSTANT = 1000
 def command(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="RECIPE...", help="Recipe files. Several are drawn together."),
+        typer.Argument(metavar="RECIPE", help="Recipe files. Several are drawn together."),
     ] = None,
     preset: Preset = None,
     configs: Configs = None,
@@ -61,15 +60,13 @@ def command(
     if as_json:
         show_json([_summary(*entry, total) for entry in shown])
         return
-    show(text_chart(rates))
-    marks = itertools.cycle(MARKS)
+    show_bars(rates)
     for label, recipe, own in shown:
-        show(f"\n{next(marks)} {label}: peak {recipe.schedule.peak:g}", style="bold")
+        show(f"\n{label}: peak {recipe.schedule.peak:g}", style="bold")
         _show_phases(_phases(recipe.schedule, total))
         for curve in own:
-            mark = f"{next(marks)} " if curve.setting == "learning_rate" else ""
             start = f", in force from step {curve.start_step:,}" if curve.start_step else ""
-            show(f"\n{mark}{label}: {curve.title}{start}", style="bold")
+            show(f"\n{label}: {curve.title}{start}", style="bold")
             _show_phases(_phases(curve.schedule, total, curve.scale))
         for note in recipe.notes:
             show(f"note: {note}")

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from rich.console import Console, RenderableType
 from rich.text import Text
 
-from optx.spec.text import printable
+from optx.spec.text import printable, rich_table
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
@@ -33,11 +31,6 @@ def show_json(data: Any) -> None:
     sys.stdout.write(json.dumps(data, indent=2) + "\n")
 
 
-def show_table(rows: Sequence[Sequence[str]]) -> None:
+def show_table(rows: Sequence[Sequence[RenderableType]]) -> None:
     """The first row is the header."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for title in rows[0]:
-        table.add_column(Text(printable(title)), overflow="fold")
-    for row in rows[1:]:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    _console().print(table)
+    _console().print(rich_table(rows))

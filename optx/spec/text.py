@@ -1,6 +1,15 @@
 """Plain-text output."""
 
+import io
 from collections.abc import Sequence
+
+from rich.box import Box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+_RULE_UNDER_THE_HEADER = Box("    \n    \n -  \n" + "    \n" * 5, ascii=True)
+_WIDER_THAN_ANY_ROW = 1 << 20
 
 
 def printable(text: str) -> str:
@@ -8,15 +17,23 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def rich_table(rows: Sequence[Sequence[RenderableType]]) -> Table:
+    """A table for Rich to print. The first row is the header, and no string is read as markup."""
+    header, *body = ([Text(printable(x)) if isinstance(x, str) else x for x in row] for row in rows)
+    grid = Table(box=_RULE_UNDER_THE_HEADER, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for title in header:
+        grid.add_column(title, overflow="fold")
+    for row in body:
+        grid.add_row(*row)
+    return grid
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns; the first row is the header."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rule = ["-" * width for width in widths]
-    lines = (
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in (rows[0], rule, *rows[1:])
-    )
-    return "\n".join(lines)
+    """The same table as plain text."""
+    file = io.StringIO()
+    console = Console(file=file, width=_WIDER_THAN_ANY_ROW, color_system=None, force_jupyter=False)
+    console.print(rich_table(rows))
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
 def byte_size(count: float) -> str:

@@ -49,6 +49,8 @@ def test_export_and_lr_with_names_that_look_like_markup_and_formulas():
     text = optx_("lr", name, *BLT, "--steps", 1200, "--csv", "rates.csv", "--plot", "rates.svg")
     assert name in text
     assert "500 to 999" in text
+    bars = {line.split()[0]: line.count("█") for line in text.splitlines() if "█" in line}
+    assert bars["0"] < bars["240"] < bars["480"] > bars["900"]
     header, *rows = csv.reader(Path("rates.csv").read_text().splitlines())
     assert header == ["step", f"'{name}", "blt"]
     assert np.array_equal(np.array(rows, float)[:, 1], recipe.schedule.curve(1200))
@@ -190,6 +192,16 @@ def python(code):
     return subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT, check=True
     ).stdout
+
+
+def test_an_exception_in_a_thread_is_shown():
+    code = (
+        "import sys, threading; from optx.cli.main import main; sys.stderr = sys.stdout\n"
+        "sys.argv = ['optx', 'convert', '--help']\n"
+        "try: main()\n"
+        "finally: threading.Thread(target=lambda: 1 / 0).start()"
+    )
+    assert "ZeroDivisionError" in python(code)
 
 
 @pytest.mark.parametrize(
