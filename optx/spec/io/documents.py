@@ -72,6 +72,9 @@ class _Loader(Composer, yaml.CSafeLoader):
                 seen.add(key.value)
         return node
 
+    def construct_tuple(self, node: yaml.SequenceNode) -> list[Any]:
+        return self.construct_sequence(node)
+
     def construct_number(self, node: yaml.ScalarNode) -> Any:
         # YAML 1.1 would read 0100 as octal and 1:30 as 90.
         number = unquote(node.value)
@@ -87,7 +90,7 @@ class Tagged(str):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_tuple)
 _Loader.add_constructor(None, lambda _, node: Tagged(f"<{node.tag}>"))
 
 
