@@ -14,7 +14,7 @@ import torch
 from optx.parity.adapters.torch_setup import MakeOptimizer
 from optx.parity.adapters.user_code import UserCodeError, in_float64_on_the_cpu
 from optx.parity.arrays import spans_processes, without_values
-from optx.parity.checking.proxies import MOST_ELEMENTS, Subject, uniform_lengths
+from optx.parity.checking.proxies import MOST_ELEMENTS, Inputs, uniform_lengths
 from optx.parity.checking.report import Report
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.verdict import reach_verdict
@@ -93,24 +93,24 @@ def check(
     pairing = pair(model, params, layout, buffers=True)
     if not any(tensor.size for block in pairing.blocks for tensor in block.tensors):
         raise OptxError("the model has no parameters")
-    subject = Subject(model, make_optimizer, params, tx, pairing, total, clip_norm)
+    inputs = Inputs(model, make_optimizer, params, tx, pairing, total, clip_norm)
     with in_float64_on_the_cpu(), ExitStack() as stack:
-        subject = replace(subject, total_steps=total or _known_length(subject))
-        return reach_verdict(subject, progress or stack.enter_context(progress_bar()))
+        inputs = replace(inputs, total_steps=total or _known_length(inputs))
+        return reach_verdict(inputs, progress or stack.enter_context(progress_bar()))
 
 
-def _known_length(subject: Subject) -> int | None:
+def _known_length(inputs: Inputs) -> int | None:
     """The run's length, if torch's set-up or a recipe in the chain states it."""
-    space = subject.space()
+    space = inputs.space()
     if space.size > MOST_ELEMENTS:
-        space = subject.proxy_space(uniform_lengths(subject.pairing))
+        space = inputs.proxy_space(uniform_lengths(inputs.pairing))
     with suppress(UserCodeError):  # The runs report it, if it is not due to the shapes.
-        setup = subject.torch_side(space).set_up(
+        setup = inputs.torch_side(space).set_up(
             Representatives.everyone(space), np.ones(space.size)
         )
         if length := setup.known_length():
             return length
-    rates = [own.rate for own in _enclosed(subject.tx, set()) if isinstance(own, EngineSetup)]
+    rates = [own.rate for own in _enclosed(inputs.tx, set()) if isinstance(own, EngineSetup)]
     return (
         max((rate.total_steps or 0 for rate in rates if isinstance(rate, Schedule)), default=0)
         or None

@@ -11,7 +11,7 @@ import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.checking import tolerances
-from optx.parity.checking.gradients import OPENING_STEPS, Scales
+from optx.parity.checking.gradients import SHORT_RUN_STEPS, Scales
 from optx.parity.checking.jax_side import Columns, JaxSide
 from optx.parity.checking.space import Representatives, norms
 from optx.parity.checking.torch_side import TorchSide, Widening
@@ -46,7 +46,7 @@ class Comparison:
     Attributes:
         gaps: For each step, the norm of the two updates' difference, or 0 within the tolerance.
         worst: The step of each column's largest gap, if it has one.
-        opening_sizes: For each of the first steps, the norm of the larger update.
+        early_sizes: For each of the first steps, the norm of the larger update.
         not_finite: The first step at which both sides gave NaN or infinity, if they did.
         jax_skips: For each step, whether JAX moved nothing while torch did.
         off_beat: As in `JaxRun`.
@@ -67,7 +67,7 @@ class Comparison:
         self.off_beat: int | None = None
         self.declared_rates: dict[str, Array] = {}
         self.torch_calls, self.end = Widening(), np.zeros(0)
-        self.opening_sizes = np.zeros((min(steps, OPENING_STEPS), count))
+        self.early_sizes = np.zeros((min(steps, SHORT_RUN_STEPS), count))
         self._done, self._squares = 0, np.zeros(count)
         self._gradient_squares = np.zeros(len(tensors.slices))
         self._errors = np.zeros((2, min(steps, _PLOTTED_STEPS), count))
@@ -100,7 +100,7 @@ class Comparison:
         beyond = errors > tolerance + self._allowance(grads, steps)
 
         self._squares += (sizes**2).sum(axis=0)
-        self.opening_sizes[steps[steps < OPENING_STEPS]] = sizes[steps < OPENING_STEPS]
+        self.early_sizes[steps[steps < SHORT_RUN_STEPS]] = sizes[steps < SHORT_RUN_STEPS]
         stretches = steps * self._errors.shape[1] // len(self.gaps)
         for stretch in np.unique(stretches):
             own = stretches == stretch

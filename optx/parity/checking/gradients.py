@@ -8,9 +8,9 @@ import numpy as np
 from optx.parity.arrays import Array
 from optx.parity.checking.space import Representatives
 
-OPENING_STEPS = 16
+SHORT_RUN_STEPS = 16
 """The length of the short runs, in which every tensor has gradients of its own."""
-OPENING_KINDS = ("zero", "ordinary", "tiny", "spiky", "large")
+SHORT_RUN_KINDS = ("zero", "ordinary", "tiny", "spiky", "large")
 WHOLE_RUN_KINDS = ("unclipped", "clipped")
 
 _SPREAD = 30.0
@@ -45,9 +45,11 @@ def starting_values(rng: np.random.Generator, size: int) -> Array:
     return np.asarray(rng.uniform(0.25, 1.0, size) * rng.choice([-1, 1], size))
 
 
-def opening(kind: str, tensors: Representatives, steps: int, scales: Scales) -> tuple[Array, Array]:
+def short_run(
+    kind: str, tensors: Representatives, steps: int, scales: Scales
+) -> tuple[Array, Array]:
     """Starting values, and gradients as `(steps, size)`. Only the `large` ones get clipped."""
-    rng, size = np.random.default_rng([3, OPENING_KINDS.index(kind)]), tensors.size
+    rng, size = np.random.default_rng([3, SHORT_RUN_KINDS.index(kind)]), tensors.size
     values, grads = starting_values(rng, size), rng.normal(size=(steps, size))
     if kind == "tiny":
         grads *= 10 ** rng.uniform(-12, -5, size)
@@ -56,7 +58,7 @@ def opening(kind: str, tensors: Representatives, steps: int, scales: Scales) -> 
     spikes = step % 5 == min(3, steps - 1)
     norms = {
         "zero": np.zeros(steps),
-        "ordinary": usual * rng.uniform(0.5, 1, steps) * (step < OPENING_STEPS - 3),
+        "ordinary": usual * rng.uniform(0.5, 1, steps) * (step < SHORT_RUN_STEPS - 3),
         "spiky": np.where(spikes, usual, usual / _SPREAD),
         "large": np.where(spikes, scales.clipped * (1 + step), usual),
     }[kind]

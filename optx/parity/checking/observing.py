@@ -138,7 +138,7 @@ def written_limit(side: Side, bound: float, steps: int) -> tuple[float, float]:
     return short((low + top) / 2, 0, (top - low) / 2), 0.0
 
 
-class Openings:
+class ShortRuns:
     """A side's first steps under several kinds of gradient, with the parameters held still.
 
     Args:

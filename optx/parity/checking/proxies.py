@@ -14,10 +14,10 @@ from optx.parity.adapters.torch_setup import MakeOptimizer
 from optx.parity.adapters.user_code import UserCodeError
 from optx.parity.checking import traces
 from optx.parity.checking.comparison import Sides
-from optx.parity.checking.gradients import OPENING_STEPS
+from optx.parity.checking.gradients import SHORT_RUN_STEPS
 from optx.parity.checking.jax_side import JaxSide, TracedChain, trace_chain
 from optx.parity.checking.space import Space, make_space
-from optx.parity.checking.torch_side import Rehearsal, TorchSide, rehearse
+from optx.parity.checking.torch_side import DryRun, TorchSide, make_dry_run
 from optx.parity.checking.traces import Lengths, record_on_values
 from optx.parity.pairing.matching import Pairing
 from optx.progress import Progress
@@ -37,7 +37,7 @@ _QUICK_WORK, MOST_WORK = 2 * 10**7, 10**9
 
 
 @dataclass(frozen=True)
-class Subject:
+class Inputs:
     """What the user brought to be checked, from which the two sides are made in any shapes."""
 
     model: torch.nn.Module
@@ -55,7 +55,7 @@ class Subject:
         return make_space(self.pairing, self.params, leaves)
 
     def proxy_space(self, lengths: Lengths, *, real: Collection[str] = ()) -> Space:
-        return self.space(stand_in_leaves(self.pairing, lengths, real=real))
+        return self.space(proxy_leaves(self.pairing, lengths, real=real))
 
     def torch_side(self, space: Space, *, real_groups: bool = False) -> TorchSide:
         return TorchSide(
@@ -72,14 +72,14 @@ class Subject:
 
     @property
     def steps(self) -> int:
-        return self.total_steps or OPENING_STEPS
+        return self.total_steps or SHORT_RUN_STEPS
 
     def sides(self, space: Space, *, real_groups: bool = False) -> Sides:
         torch_side = self.torch_side(space, real_groups=real_groups)
         return torch_side, JaxSide(self.tx, space, self.chain(space, torch_side))
 
 
-class Likeness(enum.Enum):
+class Equivalence(enum.Enum):
     REAL = enum.auto()
     SAME_OPERATIONS = enum.auto()
     """Both sides do to the proxies exactly what they do at the real sizes."""
@@ -94,8 +94,8 @@ class Shapes:
 
     sides: Sides
     lengths: Lengths
-    likeness: Likeness
-    rehearsal: Rehearsal | None = None
+    equivalence: Equivalence
+    dry_run: DryRun | None = None
     doubt: str = ""
     """Why they are unproven."""
 
@@ -131,7 +131,7 @@ def ordered_lengths(pairing: Pairing, shortest: int) -> Lengths:
     return _lengths(pairing, lambda _, small: max([shortest, *(n + 1 for n in small.values())]))
 
 
-def stand_in_leaves(
+def proxy_leaves(
     pairing: Pairing, lengths: Lengths, *, real: Collection[str] = ()
 ) -> tuple[Leaf, ...]:
     """The leaves with these lengths and all their layers. The tensors in `real` keep their size."""
@@ -147,55 +147,55 @@ def stand_in_leaves(
     return tuple(leaves)
 
 
-def choose_shapes(subject: Subject, progress: Progress) -> Shapes:
+def choose_shapes(inputs: Inputs, progress: Progress) -> Shapes:
     """The real shapes where they are quick or nothing smaller is sound, and else proxy shapes."""
-    real = subject.space()
-    work = real.size * subject.steps
+    real = inputs.space()
+    work = real.size * inputs.steps
     if real.size > _TINY_MODEL and (real.size > _SMALL_MODEL or work > _QUICK_WORK):
         progress("tracing both sides at the real sizes", 0.0)
-        small = _smallest_sound_shapes(subject, progress)
-        if small.likeness is not Likeness.UNPROVEN or not is_affordable(subject):
+        small = _smallest_sound_shapes(inputs, progress)
+        if small.equivalence is not Equivalence.UNPROVEN or not is_affordable(inputs):
             return small
-    return real_shapes(subject)
+    return real_shapes(inputs)
 
 
-def real_shapes(subject: Subject) -> Shapes:
-    return Shapes(subject.sides(subject.space()), {}, Likeness.REAL)
+def real_shapes(inputs: Inputs) -> Shapes:
+    return Shapes(inputs.sides(inputs.space()), {}, Equivalence.REAL)
 
 
-def is_affordable(subject: Subject) -> bool:
+def is_affordable(inputs: Inputs) -> bool:
     """Whether a model can run at its real size, where proxies prove nothing."""
-    size = subject.space().size
-    return size <= _SMALL_MODEL or (size <= MOST_ELEMENTS and size * subject.steps <= MOST_WORK)
+    size = inputs.space().size
+    return size <= _SMALL_MODEL or (size <= MOST_ELEMENTS and size * inputs.steps <= MOST_WORK)
 
 
 class _Doubt(Exception):
     """These proxies cannot be shown to get the real tensors' treatment."""
 
 
-def _smallest_sound_shapes(subject: Subject, progress: Progress) -> Shapes:
+def _smallest_sound_shapes(inputs: Inputs, progress: Progress) -> Shapes:
     """If none are sound, the first that were tried, with the reason."""
     try:
-        real_groups = not traces.makes_state_at_once(subject.model, subject.make_optimizer)
+        real_groups = not traces.makes_state_at_once(inputs.model, inputs.make_optimizer)
     except UserCodeError:  # It needs values.
         real_groups = False
-    lengths, real = uniform_lengths(subject.pairing), subject.space()
-    torch_side = subject.torch_side(subject.proxy_space(lengths), real_groups=real_groups)
-    chain = subject.chain(real, torch_side)
+    lengths, real = uniform_lengths(inputs.pairing), inputs.space()
+    torch_side = inputs.torch_side(inputs.proxy_space(lengths), real_groups=real_groups)
+    chain = inputs.chain(real, torch_side)
     with contextlib.suppress(_Doubt):
         resized = chain and traces.resized(chain, lengths)
-        if resized and not _depends_on_sizes(subject, torch_side):
-            sides = torch_side, JaxSide(subject.tx, torch_side.space, resized)
-            rehearsal = _rehearse(subject, torch_side, progress)
-            return Shapes(sides, lengths, Likeness.SAME_OPERATIONS, rehearsal)
+        if resized and not _depends_on_sizes(inputs, torch_side):
+            sides = torch_side, JaxSide(inputs.tx, torch_side.space, resized)
+            dry_run = _sound_dry_run(inputs, torch_side, progress)
+            return Shapes(sides, lengths, Equivalence.SAME_OPERATIONS, dry_run)
 
     failed: list[Shapes] = []
     for shortest in _SHORTEST_LENGTHS:
-        lengths = ordered_lengths(subject.pairing, shortest)
-        space = subject.proxy_space(lengths)
+        lengths = ordered_lengths(inputs.pairing, shortest)
+        space = inputs.proxy_space(lengths)
         if failed and space.size > min(MOST_ELEMENTS, real.size / 2):
             break
-        sides = subject.sides(space, real_groups=real_groups)
+        sides = inputs.sides(space, real_groups=real_groups)
         try:
             if not chain or not sides[1].chain:
                 raise _Doubt("the Optax chain cannot be traced")
@@ -203,25 +203,25 @@ def _smallest_sound_shapes(subject: Subject, progress: Progress) -> Shapes:
                 *map(traces.chain_traces, (chain, sides[1].chain)), strict=True
             ):
                 _compare_traces("the Optax chain", large, small, real, space)
-            _depends_on_sizes(subject, sides[0])
-            rehearsal = _rehearse(subject, sides[0], progress)
-            return Shapes(sides, lengths, Likeness.SAME_FORMULAS, rehearsal)
+            _depends_on_sizes(inputs, sides[0])
+            dry_run = _sound_dry_run(inputs, sides[0], progress)
+            return Shapes(sides, lengths, Equivalence.SAME_FORMULAS, dry_run)
         except _Doubt as doubt:
-            failed.append(Shapes(sides, lengths, Likeness.UNPROVEN, doubt=str(doubt)))
+            failed.append(Shapes(sides, lengths, Equivalence.UNPROVEN, doubt=str(doubt)))
     return failed[0]
 
 
-def _depends_on_sizes(subject: Subject, side: TorchSide) -> bool:
+def _depends_on_sizes(inputs: Inputs, side: TorchSide) -> bool:
     """Whether torch's optimizer does so through its formulas. In any other way it is a `_Doubt`."""
     try:
-        small = traces.record_on_values(side, subject.steps)
-        real = traces.record_at_real_sizes(subject.model, side, subject.steps, small.values)
+        small = traces.record_on_values(side, inputs.steps)
+        real = traces.record_at_real_sizes(inputs.model, side, inputs.steps, small.values)
     except UserCodeError as error:
         raise _Doubt(f"without real tensors, {error}") from error
     if real.groups != small.groups:
         raise _Doubt("make_optimizer makes other groups at the real sizes")
     sized = _compare_traces(
-        "torch's optimizer", real.trace, small.trace, subject.space(), side.space, real.stock
+        "torch's optimizer", real.trace, small.trace, inputs.space(), side.space, real.stock
     )
     return sized or real.has_statistics or traces.sums_updates(real.trace)
 
@@ -245,8 +245,8 @@ def _compare_traces(
     return any(sized)
 
 
-def _rehearse(subject: Subject, side: TorchSide, progress: Progress) -> Rehearsal:
-    rehearsal = rehearse(side, subject.steps, progress)
-    if rehearsal.reads_sizes:
+def _sound_dry_run(inputs: Inputs, side: TorchSide, progress: Progress) -> DryRun:
+    dry_run = make_dry_run(side, inputs.steps, progress)
+    if dry_run.reads_sizes:
         raise _Doubt("torch's scheduler looks at the parameters' sizes")
-    return rehearsal
+    return dry_run

@@ -19,7 +19,7 @@ from optx.parity.arrays import Array, from_leaves, has_values, to_numpy
 from optx.parity.checking import gradients, tolerances, traces
 from optx.parity.checking.comparison import Sides
 from optx.parity.checking.jax_side import JaxSide, trace_unchanged, with_its_own_parameters
-from optx.parity.checking.proxies import Likeness, Shapes, Subject
+from optx.parity.checking.proxies import Equivalence, Inputs, Shapes
 from optx.parity.checking.report import Finding
 from optx.parity.checking.space import NARROW_FLOATS, Representatives
 from optx.parity.checking.torch_side import TorchSide
@@ -61,24 +61,24 @@ class Gap(NamedTuple):
 
 def length(trial: Trial) -> int:
     """The number of steps in these runs."""
-    affordable = max(gradients.OPENING_STEPS, _MOST_WORK // trial.representatives.size)
+    affordable = max(gradients.SHORT_RUN_STEPS, _MOST_WORK // trial.representatives.size)
     return min(trial.steps, _MOST_STEPS, affordable)
 
 
-def find_differences(subject: Subject, shapes: Shapes, trial: Trial) -> list[Finding]:
+def find_differences(inputs: Inputs, shapes: Shapes, trial: Trial) -> list[Finding]:
     """What differs between two sides that agree in the trial's runs."""
     dtypes = {}
     for name, block in trial.space.blocks.items():
         in_jax = block.views[0].leaf.dtype
-        in_jax = in_jax if subject.has_x64 else in_jax.replace("float64", "float32")
-        dtypes[name] = subject.pairing.tensors.get(name, block.tensors[0]).dtype, in_jax
+        in_jax = in_jax if inputs.has_x64 else in_jax.replace("float64", "float32")
+        dtypes[name] = inputs.pairing.tensors.get(name, block.tensors[0]).dtype, in_jax
     # A tensor's extremes stand for those of its like, so a single number must stand for itself.
     alike = trial.representatives.of
     tensors = Representatives.by(
         trial.space, lambda name: (alike[name], dtypes[name], trial.space.count(name) > 1 or name)
     )
-    values = _starting_values(subject, tensors)
-    for pushes in [(_UP, _DOWN)] if trial.rehearsal.independent else [(_UP,), (_DOWN,)]:
+    values = _starting_values(inputs, tensors)
+    for pushes in [(_UP, _DOWN)] if trial.dry_run.independent else [(_UP,), (_DOWN,)]:
         trial.progress("comparing from the model's weights", (pushes[0] is _DOWN) / 2)
         if gaps := _gaps(trial.sides, trial, tensors, values, pushes, None):
             fix = "Look for a bound on the weights, or another rule that depends on their values."
@@ -87,8 +87,8 @@ def find_differences(subject: Subject, shapes: Shapes, trial: Trial) -> list[Fin
     for name, where in tensors.slices.items():  # Both sides must hold the very same numbers.
         for dtype in dtypes[name]:
             values[where] = values[where].astype(_float_type(dtype))
-    with default_dtype(subject.default_dtype):
-        sides = _in_their_own_dtypes(subject, shapes, trial)
+    with default_dtype(inputs.default_dtype):
+        sides = _in_their_own_dtypes(inputs, shapes, trial)
         for push in (_UP, _FAINT):
             trial.progress("comparing in the model's dtypes", (push is _FAINT) / 2)
             if gaps := _gaps(sides, trial, tensors, values, [push], dtypes):
@@ -100,23 +100,23 @@ def _float_type(dtype: str) -> np.dtype[np.generic]:
     return jnp.dtype(dtype if dtype in NARROW_FLOATS else "float64")
 
 
-def _weights(subject: Subject) -> Iterator[tuple[str, Array]]:
+def _weights(inputs: Inputs) -> Iterator[tuple[str, Array]]:
     """torch's weights, or Flax's if torch has none. Of a sharded one, this process's part."""
-    real = {t.name: p.detach() for p, t in describe(subject.model).items() if has_values(p)}
+    real = {t.name: p.detach() for p, t in describe(inputs.model).items() if has_values(p)}
     for name, p in real.items():
         if p.is_floating_point() and p.dtype.itemsize > 1:
             yield name, to_numpy(shards.local(p, p))
-    leaves = jax.tree.leaves(subject.params)
-    for block in subject.pairing.blocks if not real else ():
+    leaves = jax.tree.leaves(inputs.params)
+    for block in inputs.pairing.blocks if not real else ():
         if all(has_values(leaves[view.index]) for view in block.views):
             yield from from_leaves(block, leaves)
 
 
-def _starting_values(subject: Subject, tensors: Representatives) -> Array:
+def _starting_values(inputs: Inputs, tensors: Representatives) -> Array:
     """The weights. A proxy has the first of them, and the extremes of all that it stands for."""
     values = gradients.starting_values(np.random.default_rng(13), tensors.size)
     extremes: dict[str, list[float]] = {}
-    for name, weights in _weights(subject):
+    for name, weights in _weights(inputs):
         if name not in tensors.of or not weights.size:
             continue
         bounds, first = [float(weights.min()), float(weights.max())], tensors.of[name]
@@ -132,22 +132,22 @@ def _starting_values(subject: Subject, tensors: Representatives) -> Array:
     return values
 
 
-def _in_their_own_dtypes(subject: Subject, shapes: Shapes, trial: Trial) -> Sides:
-    space, tx = trial.space, with_its_own_parameters(subject.tx)
+def _in_their_own_dtypes(inputs: Inputs, shapes: Shapes, trial: Trial) -> Sides:
+    space, tx = trial.space, with_its_own_parameters(inputs.tx)
     # Masks by size hold only where the chain is traced at the real sizes, as it was in float64.
-    is_resized = shapes.likeness is Likeness.SAME_OPERATIONS
-    with jax.enable_x64(subject.has_x64):
-        params = (subject.space() if is_resized else space).abstract_tree(own_dtypes=True)
+    is_resized = shapes.equivalence is Equivalence.SAME_OPERATIONS
+    with jax.enable_x64(inputs.has_x64):
+        params = (inputs.space() if is_resized else space).abstract_tree(own_dtypes=True)
         chain = trace_unchanged(tx, params)
     if chain and is_resized:
         chain = traces.on_other_lengths(chain, shapes.lengths)
     jax_side = JaxSide(tx, space, chain, own_dtypes=True)
     jax_side.micro_steps = trial.sides[1].micro_steps
     torch_side = TorchSide(
-        subject.model,
-        subject.make_optimizer,
+        inputs.model,
+        inputs.make_optimizer,
         space,
-        subject.clip_norm,
+        inputs.clip_norm,
         real_groups=trial.sides[0].real_groups,
         own_dtypes=True,
     )
@@ -167,7 +167,7 @@ def _gaps(
     noise, sizes = rng.standard_normal((steps, tensors.size)), 10 ** -rng.random((steps, 1))
     grads = np.stack([sizes * (push.mean + push.noise * noise) for push in pushes])
     starts = np.stack([values] * len(pushes))
-    torch_run = sides[0].start(tensors, starts, stock=trial.rehearsal.stock)
+    torch_run = sides[0].start(tensors, starts, stock=trial.dry_run.stock)
     found: dict[str, Gap] = {}
     for own, before, torch_moves in zip(grads, *torch_run.advance(grads), strict=True):
         jax_run = sides[1].start(tensors, values)

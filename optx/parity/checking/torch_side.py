@@ -45,7 +45,7 @@ SIZE_READS = {
 }
 _WATCHED = SIZE_READS | REQUESTS
 TRACED_STEPS = 2
-"""How many of an optimizer's steps are compared between real sizes and stand-ins."""
+"""How many of an optimizer's steps are compared between real sizes and proxies."""
 
 
 class Widening(AtLeast):
@@ -326,7 +326,7 @@ def set_up_for_the_cpu(
 class TorchSide:
     """A copy of the model in the space's shapes, and the user's way to set up its optimizer.
 
-    With `real_groups`, that set-up sees the real shapes, and the stand-ins take their place after.
+    With `real_groups`, that set-up sees the real shapes, and the proxies take their place after.
     With `own_dtypes`, nothing is widened to float64.
     """
 
@@ -378,8 +378,8 @@ class TorchSide:
     def start(self, tensors: Representatives, values: Array, *, stock: bool = False) -> TorchRun:
         """Start a run from each row of `values`. That ends earlier ones, which share the model.
 
-        `stock` is as in `Rehearsal`, and makes a long run quicker. Several runs at once need
-        `Rehearsal.independent`.
+        `stock` is as in `DryRun`, and makes a long run quicker. Several runs at once need
+        `DryRun.independent`.
         """
         setup = self.set_up(tensors, values[0])
         if setup.ours and len(values) > 1:
@@ -406,7 +406,7 @@ _LOOK_AHEAD = 10_000
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRun:
     representatives: Representatives
     stock: bool
     """Whether the optimizers are stock, and the schedulers keep to the groups' settings."""
@@ -449,7 +449,7 @@ def _state(setup: Setup) -> list[Any]:
     return [x for state in states if isinstance(state, dict) for x in state.values()]
 
 
-def rehearse(side: TorchSide, steps: int, progress: Progress) -> Rehearsal:
+def make_dry_run(side: TorchSide, steps: int, progress: Progress) -> DryRun:
     space, watch = side.space, _Watch()
     everyone = Representatives.everyone(space)
     setup = side.set_up(everyone, np.ones(space.size))
@@ -490,7 +490,7 @@ def rehearse(side: TorchSide, steps: int, progress: Progress) -> Rehearsal:
     tensors = Representatives.by(space, kinds.get) if stock else everyone
     independent = stock and (not setup.ours or (len(setup.optimizers) == 1 and steps > _LONG_RUN))
     limit = next((optimizer.recipe.clip_norm for optimizer in setup.ours), None)
-    return Rehearsal(tensors, stock, independent, watch.reads_sizes, setup.schedulers, limit)
+    return DryRun(tensors, stock, independent, watch.reads_sizes, setup.schedulers, limit)
 
 
 def warm_up_ahead(side: TorchSide, steps: int) -> float:
@@ -501,5 +501,5 @@ def warm_up_ahead(side: TorchSide, steps: int) -> float:
         for step in range(_LOOK_AHEAD if setup.schedulers else 0):
             setup.schedule_without_updates(step)
             rates.append(max(np.nan_to_num(setup.rates()), default=0.0))
-    opening = max(rates[: steps + 1])
-    return max(rates) / opening if opening else 1.0
+    early = max(rates[: steps + 1])
+    return max(rates) / early if early else 1.0

@@ -36,7 +36,7 @@ from optx_torch import RecipeOptimizer
 from optx_torch.groups import from_settings
 
 ShapePairs = Collection[tuple[tuple[int, ...], tuple[int, ...]]]
-"""Real shapes, each with its stand-in's."""
+"""Real shapes, each with its proxy's."""
 
 _SUMS = {
     *("reduce_sum", "dot_general", "cumsum", "optx_global_norm"),
@@ -112,7 +112,7 @@ def _shape_ratios(shapes: ShapePairs) -> list[float]:
 def _sums_of_updates(trace: Trace) -> list[bool]:
     """For each operation, whether it adds up elements whose size the gradients do not set.
 
-    The check sets the gradients' norm, so a sum over them is as large on stand-ins as it really
+    The check sets the gradients' norm, so a sum over them is as large on proxies as it really
     is. A sum over Adam's updates or over parameters is far smaller there.
     """
     state = set(trace.carried)
@@ -140,7 +140,7 @@ def sums_updates(trace: Trace) -> bool:
 def has_threshold_on_a_sum(trace: Trace, sized: Sequence[bool]) -> bool:
     """Whether it compares a number with a sum that grows with the tensor, as clipping updates does.
 
-    Real tensors may cross such a threshold where stand-ins never do. A mean or a ratio of two sums
+    Real tensors may cross such a threshold where proxies never do. A mean or a ratio of two sums
     does not grow.
     """
     growing: set[Hashable] = set()
@@ -169,7 +169,7 @@ def has_threshold_on_a_sum(trace: Trace, sized: Sequence[bool]) -> bool:
 
 
 Lengths = Mapping[int, int]
-"""For each length of a real axis, that of the stand-in's."""
+"""For each length of a real axis, that of the proxy's."""
 
 OUR_CALLS = ("optx_step", "optx_global_norm")
 """These functions of `optx.transforms` arrange their work by size, but not their mathematics."""
@@ -429,7 +429,7 @@ def _without_values(model: torch.nn.Module) -> tuple[torch.nn.Module, dict[str, 
 def record_at_real_sizes(
     model: torch.nn.Module, side: TorchSide, steps: int, values: list[Any]
 ) -> Recording:
-    """Record on the `meta` device. Where it reads a value, it gets what the stand-ins gave."""
+    """Record on the `meta` device. Where it reads a value, it gets what the proxies gave."""
     twin, parameters = _without_values(model)
     with _Recorder(iter(())):
         setup = set_up_for_the_cpu(side.make, twin)

@@ -10,10 +10,10 @@ import numpy as np
 from optx.parity.arrays import Array
 from optx.parity.checking import gradients, probes, tolerances
 from optx.parity.checking.comparison import Comparison, Sides, Snapshot, compare
-from optx.parity.checking.gradients import OPENING_KINDS, OPENING_STEPS, WHOLE_RUN_KINDS, Scales
+from optx.parity.checking.gradients import SHORT_RUN_KINDS, SHORT_RUN_STEPS, WHOLE_RUN_KINDS, Scales
 from optx.parity.checking.report import RateCurves
 from optx.parity.checking.space import Representatives, Space
-from optx.parity.checking.torch_side import Rehearsal, rehearse, warm_up_ahead
+from optx.parity.checking.torch_side import DryRun, make_dry_run, warm_up_ahead
 from optx.parity.private_jax import inner_jaxprs
 from optx.parity.tracing import Graph, flatten
 from optx.progress import Progress
@@ -51,7 +51,7 @@ class Trial:
     sides: Sides
     total_steps: int | None
     progress: Progress
-    rehearsal: Rehearsal
+    dry_run: DryRun
     sample: Representatives
     """Those of the first steps. Unless there are many alike, every tensor is its own."""
     moving: list[set[str]]
@@ -82,11 +82,11 @@ class Trial:
     @property
     def steps(self) -> int:
         """How many are compared."""
-        return self.total_steps or OPENING_STEPS
+        return self.total_steps or SHORT_RUN_STEPS
 
     @property
-    def opening_steps(self) -> int:
-        return min(self.steps, OPENING_STEPS)
+    def short_run_steps(self) -> int:
+        return min(self.steps, SHORT_RUN_STEPS)
 
     def stage(self, name: str) -> Callable[[float], None]:
         return functools.partial(self.progress, name)
@@ -94,9 +94,9 @@ class Trial:
     @property
     def representatives(self) -> Representatives:
         """Those of the whole runs. For a few steps, compiling JAX again would not pay."""
-        if self.steps <= OPENING_STEPS:
+        if self.steps <= SHORT_RUN_STEPS:
             return self.sample
-        return self.rehearsal.representatives
+        return self.dry_run.representatives
 
     @property
     def chunk(self) -> int:
@@ -118,8 +118,8 @@ class Trial:
         """Each tensor's ordinary step, and how many times that is its step at the start."""
         run = self.comparisons["unclipped"]
         ahead = 1.0 if self.total_steps else warm_up_ahead(self.sides[0], self.steps)
-        usual, opening = run.typical_size * ahead, np.sqrt((run.opening_sizes**2).mean(axis=0))
-        growth = np.maximum(1, usual / np.where(opening > 0, opening, np.inf))
+        usual, early = run.typical_size * ahead, np.sqrt((run.early_sizes**2).mean(axis=0))
+        growth = np.maximum(1, usual / np.where(early > 0, early, np.inf))
         return {
             name: (usual[column], growth[column])
             for column, names in enumerate(run.columns.names)
@@ -177,7 +177,7 @@ class Trial:
 
     def is_reproducible(self) -> bool:
         """Whether torch still takes the same first steps. Its variables may have changed."""
-        values, grads = gradients.opening("spiky", self.sample, self.opening_steps, self.scales)
+        values, grads = gradients.short_run("spiky", self.sample, self.short_run_steps, self.scales)
         run = self.sides[0].start(self.sample, values[None], stock=not self.sample.is_everyone)
         run.advance(grads[None])
         return np.allclose(run.values[0], self.comparisons["spiky"].end, 1e-12, 0, equal_nan=True)
@@ -188,13 +188,13 @@ class Trial:
     def differ_from_the_start(self) -> list[str]:
         """The differing tensors whose first real update differs already."""
         run, differing = self.comparisons["ordinary"], self.first_steps()
-        first = np.argmax(run.opening_sizes > _NOTICEABLE * run.opening_sizes.max(axis=0), axis=0)
+        first = np.argmax(run.early_sizes > _NOTICEABLE * run.early_sizes.max(axis=0), axis=0)
         return [
             name
             for column, names in enumerate(run.columns.names)
             for name in names
             if name in differing
-            and (run.gaps[first[column], column] or not run.opening_sizes[:, column].any())
+            and (run.gaps[first[column], column] or not run.early_sizes[:, column].any())
         ]
 
     def accumulation_changes_at(self) -> int | None:
@@ -211,17 +211,17 @@ class Trial:
 
 
 def run_trial(
-    sides: Sides, total_steps: int | None, progress: Progress, rehearsal: Rehearsal | None = None
+    sides: Sides, total_steps: int | None, progress: Progress, dry_run: DryRun | None = None
 ) -> Trial:
     """Probe both sides, and compare them on the first steps and on the whole run."""
-    steps = total_steps or OPENING_STEPS
-    rehearsal = rehearsal or rehearse(sides[0], steps, progress)
+    steps = total_steps or SHORT_RUN_STEPS
+    dry_run = dry_run or make_dry_run(sides[0], steps, progress)
     progress("probing", 0.0)
-    sample = rehearsal.representatives.split(_SAMPLED)
+    sample = dry_run.representatives.split(_SAMPLED)
     find_micro_steps(sides, steps, sample)
     sampled = [probes.Sampled(side.label, side.space, sample, side.respond) for side in sides]
-    probed = probes.probe(sampled, min(steps, OPENING_STEPS), sides[0].clip_norm or rehearsal.limit)
-    trial = Trial(sides, total_steps, progress, rehearsal, sample, **vars(probed))
+    probed = probes.probe(sampled, min(steps, SHORT_RUN_STEPS), sides[0].clip_norm or dry_run.limit)
+    trial = Trial(sides, total_steps, progress, dry_run, sample, **vars(probed))
     trial.comparisons = _first_steps(trial) | _whole_runs(trial)
     trial.outcomes = {kind: trial.judge(run, kind) for kind, run in trial.comparisons.items()}
     repeats, trial.too_small = _plan_repeats(trial)
@@ -239,9 +239,9 @@ def run_trial(
 
 def _first_steps(trial: Trial) -> dict[str, Comparison]:
     found, sample, scales = {}, trial.sample, trial.scales
-    for index, kind in enumerate(OPENING_KINDS):
-        trial.progress("comparing the first steps", index / len(OPENING_KINDS))
-        values, grads = gradients.opening(kind, sample, trial.opening_steps, scales)
+    for index, kind in enumerate(SHORT_RUN_KINDS):
+        trial.progress("comparing the first steps", index / len(SHORT_RUN_KINDS))
+        values, grads = gradients.short_run(kind, sample, trial.short_run_steps, scales)
         (found[kind],) = compare(
             trial.sides,
             sample,
@@ -257,13 +257,13 @@ def _whole_runs(trial: Trial, repeat: int = 0, remark: str = "") -> dict[str, Co
     found: dict[str, Comparison] = {}
     tensors, steps, scales = trial.representatives, trial.steps, trial.scales
     apart = [(kind,) for kind in WHOLE_RUN_KINDS]
-    for kinds in [WHOLE_RUN_KINDS] if trial.rehearsal.independent else apart:
+    for kinds in [WHOLE_RUN_KINDS] if trial.dry_run.independent else apart:
         runs = [
             gradients.whole_run(kind, tensors, steps, trial.chunk, scales, repeat) for kind in kinds
         ]
         stage = trial.stage(f"comparing {steps:,} steps, {' and '.join(kinds)}{remark}")
         made = compare(
-            trial.sides, tensors, runs, steps, scales, stock=trial.rehearsal.stock, progress=stage
+            trial.sides, tensors, runs, steps, scales, stock=trial.dry_run.stock, progress=stage
         )
         found |= dict(zip(kinds, made, strict=True))
     return found

@@ -11,7 +11,7 @@ from optx.parity.adapters.user_code import UserCodeError, in_float64_on_the_cpu
 from optx.parity.checking import gradients, proxies, real_weights, tolerances
 from optx.parity.checking.causes.explain import find_causes
 from optx.parity.checking.comparison import compare
-from optx.parity.checking.proxies import MOST_ELEMENTS, MOST_WORK, Likeness, Shapes, Subject
+from optx.parity.checking.proxies import MOST_ELEMENTS, MOST_WORK, Equivalence, Inputs, Shapes
 from optx.parity.checking.report import Causes, Evidence, Finding, Report
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.torch_side import TRACED_STEPS
@@ -29,34 +29,36 @@ _SMALLER_MODEL = (
 )
 
 
-def reach_verdict(subject: Subject, progress: Progress) -> Report:
-    return _verdict_on(subject, proxies.choose_shapes(subject, progress), progress)
+def reach_verdict(inputs: Inputs, progress: Progress) -> Report:
+    return _verdict_on(inputs, proxies.choose_shapes(inputs, progress), progress)
 
 
-def _verdict_on(subject: Subject, shapes: Shapes, progress: Progress) -> Report:
-    if shapes.likeness is Likeness.UNPROVEN:
-        return _without_proof(subject, shapes, progress)
-    trial = run_trial(shapes.sides, subject.total_steps, progress, shapes.rehearsal)
+def _verdict_on(inputs: Inputs, shapes: Shapes, progress: Progress) -> Report:
+    if shapes.equivalence is Equivalence.UNPROVEN:
+        return _without_proof(inputs, shapes, progress)
+    trial = run_trial(shapes.sides, inputs.total_steps, progress, shapes.dry_run)
     differing = trial.first_steps()
-    if shapes.likeness is Likeness.REAL:
-        return _conclude(subject, shapes, trial, differing)
+    if shapes.equivalence is Equivalence.REAL:
+        return _conclude(inputs, shapes, trial, differing)
     if late := [step for step in trial.size_reads() if step >= TRACED_STEPS]:
         doubt = f"from step {min(late):,} on, torch makes a new use of the sizes"
-        if not proxies.is_affordable(subject):
-            return _without_proof(subject, replace(shapes, doubt=doubt), progress)
-        return _verdict_on(subject, proxies.real_shapes(subject), progress)
+        if not proxies.is_affordable(inputs):
+            return _without_proof(inputs, replace(shapes, doubt=doubt), progress)
+        return _verdict_on(inputs, proxies.real_shapes(inputs), progress)
     # A constant that fits the real shapes alone would show in a tensor's very first update.
-    if shapes.likeness is Likeness.SAME_FORMULAS and (doubtful := trial.differ_from_the_start()):
+    if shapes.equivalence is Equivalence.SAME_FORMULAS and (
+        doubtful := trial.differ_from_the_start()
+    ):
         progress("confirming at the real sizes", 0.0)
-        sample = _differences_at_real_sizes(subject, shapes, trial, doubtful)
-        if proxies.is_affordable(subject) and (not sample or None in sample.values()):
-            return _verdict_on(subject, proxies.real_shapes(subject), progress)
+        sample = _differences_at_real_sizes(inputs, shapes, trial, doubtful)
+        if proxies.is_affordable(inputs) and (not sample or None in sample.values()):
+            return _verdict_on(inputs, proxies.real_shapes(inputs), progress)
         unconfirmed = {name for name in doubtful if sample.get(name) is None}
         differing = {name: step for name, step in differing.items() if name not in unconfirmed}
-    return _conclude(subject, shapes, trial, differing)
+    return _conclude(inputs, shapes, trial, differing)
 
 
-def _conclude(subject: Subject, shapes: Shapes, trial: Trial, differing: dict[str, int]) -> Report:
+def _conclude(inputs: Inputs, shapes: Shapes, trial: Trial, differing: dict[str, int]) -> Report:
     """`differing` has the first step of each tensor whose difference holds at its real size."""
     runs = trial.comparisons.values()
     if not any(run.typical_size.any() or run.worst or run.not_finite is not None for run in runs):
@@ -77,13 +79,13 @@ def _conclude(subject: Subject, shapes: Shapes, trial: Trial, differing: dict[st
         evidence = replace(evidence, first_step=min(differing.values()))
         return Report([], notes, evidence, lambda: _causes(trial, differing))
     if trial.first_steps():
-        doubt = "The sides differ on small stand-ins, but no real-sized tensor confirms it."
+        doubt = "The sides differ on small proxy tensors, but no real-sized tensor confirms it."
         evidence = replace(evidence, doubt=f"{doubt} {_SMALLER_MODEL}")
         return Report([], notes, evidence, lambda: _causes(trial, ()))
 
-    if findings := real_weights.find_differences(subject, shapes, trial):
+    if findings := real_weights.find_differences(inputs, shapes, trial):
         evidence = replace(evidence, first_step=min(finding.step or 0 for finding in findings))
-    elif subject.total_steps is None:
+    elif inputs.total_steps is None:
         doubt = (
             f"The first {trial.steps} steps agree, but a schedule may part at any later one, and "
             "neither side states the run's length: pass total_steps."
@@ -105,7 +107,7 @@ def _causes(trial: Trial, confirmed: Collection[str]) -> Causes:
         causes = find_causes(trial)
     kept = [f for f in causes.findings if any(name in confirmed for name in f.parameters)]
     unconfirmed = [
-        f"On the stand-ins only, and perhaps from a constant that fits the real sizes: {f.message}"
+        f"On the proxies only, and perhaps from a constant that fits the real sizes: {f.message}"
         for f in causes.findings
         if f not in kept
     ]
@@ -149,13 +151,13 @@ def _doubt(trial: Trial) -> str:
 
 
 def _differences_at_real_sizes(
-    subject: Subject, shapes: Shapes, trial: Trial, names: Sequence[str]
+    inputs: Inputs, shapes: Shapes, trial: Trial, names: Sequence[str]
 ) -> dict[str, int | None]:
-    """Step as many of these tensors as is affordable at their real size, beside stand-ins.
+    """Step as many of these tensors as is affordable at their real size, beside proxies.
 
     Returns the first step at which each of them differs, or `None` where it agrees.
     """
-    real, budget = subject.space(), _SAMPLE_ELEMENTS
+    real, budget = inputs.space(), _SAMPLE_ELEMENTS
     blocks = sorted({real.blocks[name]: None for name in names}, key=lambda b: b.tensors[0].size)
     one_of_each_shape = {block.shape: block for block in reversed(blocks)}
     chosen: set[str] = set()
@@ -165,12 +167,12 @@ def _differences_at_real_sizes(
             budget -= size
     if not chosen:
         return {}
-    space = subject.proxy_space(shapes.lengths, real=chosen)
-    sides = subject.sides(space, real_groups=shapes.sides[0].real_groups)
+    space = inputs.proxy_space(shapes.lengths, real=chosen)
+    sides = inputs.sides(space, real_groups=shapes.sides[0].real_groups)
     sides[1].micro_steps = trial.sides[1].micro_steps
     steps = min(_SAMPLE_STEPS, trial.steps)
     everyone = Representatives.everyone(space)
-    values, grads = gradients.opening("ordinary", everyone, steps, trial.scales)
+    values, grads = gradients.short_run("ordinary", everyone, steps, trial.scales)
     (run,) = compare(sides, everyone, [(values, grads[:, None])], steps, trial.scales)
     if sides[1].precision <= 16:
         return {}
@@ -178,18 +180,18 @@ def _differences_at_real_sizes(
     return {name: outcomes[name].first_step for name in names if name in chosen}
 
 
-def _without_proof(subject: Subject, shapes: Shapes, progress: Progress) -> Report:
-    """Stand-ins prove nothing here, but a few steps at real sizes may still show a difference."""
-    steps = subject.steps if subject.steps < gradients.OPENING_STEPS else None
+def _without_proof(inputs: Inputs, shapes: Shapes, progress: Progress) -> Report:
+    """Proxies prove nothing here, but a few steps at real sizes may still show a difference."""
+    steps = inputs.steps if inputs.steps < gradients.SHORT_RUN_STEPS else None
     try:
         trial = run_trial(shapes.sides, steps, progress)
         progress("comparing at the real sizes", 0.0)
-        sample = _differences_at_real_sizes(subject, shapes, trial, trial.names)
+        sample = _differences_at_real_sizes(inputs, shapes, trial, trial.names)
     except UserCodeError as error:
-        message = f"{error}. That was on small stand-ins for the parameters. {_SMALLER_MODEL}"
+        message = f"{error}. That was on small proxy tensors for the parameters. {_SMALLER_MODEL}"
         raise UserCodeError(message) from error.__cause__
-    steps = min(_SAMPLE_STEPS, subject.steps)
-    reason = f"The model is too large to run whole, and stand-ins prove nothing: {shapes.doubt}."
+    steps = min(_SAMPLE_STEPS, inputs.steps)
+    reason = f"The model is too large to run whole, and proxies prove nothing: {shapes.doubt}."
     if differing := {name: step for name, step in sample.items() if step is not None}:
         first = min(differing.values())
         message = (
@@ -205,17 +207,17 @@ def _without_proof(subject: Subject, shapes: Shapes, progress: Progress) -> Repo
 
 
 def _about_proxies(shapes: Shapes, trial: Trial) -> Iterator[str]:
-    if shapes.likeness is Likeness.REAL:
+    if shapes.equivalence is Equivalence.REAL:
         return
-    is_exact = shapes.likeness is Likeness.SAME_OPERATIONS
+    is_exact = shapes.equivalence is Equivalence.SAME_OPERATIONS
     proof = "the same operations" if is_exact else "the same formulas of the shapes"
-    yield f"The run used small stand-ins, on which both sides use {proof} as at the real sizes."
+    yield f"The run used small proxy tensors, on which both sides use {proof} as at the real sizes."
     if not shapes.sides[0].real_groups:
         yield (
-            "make_optimizer needs real tensors, so it was given the stand-ins. "
+            "make_optimizer needs real tensors, so it was given the proxies. "
             "It makes the same groups at the real sizes."
         )
-    if not trial.rehearsal.stock and trial.size_reads():
+    if not trial.dry_run.stock and trial.size_reads():
         yield (
             "torch's optimizer reads the tensors' sizes. What it does with them was compared with "
             f"the real sizes in its first {TRACED_STEPS} steps."
@@ -261,7 +263,7 @@ def _harmless_differences(trial: Trial) -> Iterator[str]:
 def _coverage(trial: Trial) -> Iterator[str]:
     if (count := trial.sides[1].micro_steps) > 1:
         yield f"Each torch step got the mean of the {count} micro-batches that JAX accumulates."
-    if any(map(counts_epochs, trial.rehearsal.schedulers)):
+    if any(map(counts_epochs, trial.dry_run.schedulers)):
         yield (
             "The timm scheduler counts epochs, and each step was taken for one. If an epoch has "
             "more, pass lambda step: scheduler.step(step // steps_per_epoch) in its place."

@@ -23,10 +23,10 @@ from optx.parity.arrays import Array
 from optx.parity.checking import probes, proxies
 from optx.parity.checking.check import check
 from optx.parity.checking.comparison import Sides, update_tolerance
-from optx.parity.checking.gradients import OPENING_STEPS
+from optx.parity.checking.gradients import SHORT_RUN_STEPS
 from optx.parity.checking.jax_side import JaxSide
-from optx.parity.checking.observing import Openings, WholeRun, fitting_order, written_limit
-from optx.parity.checking.proxies import Likeness, Shapes, Subject
+from optx.parity.checking.observing import ShortRuns, WholeRun, fitting_order, written_limit
+from optx.parity.checking.proxies import Equivalence, Inputs, Shapes
 from optx.parity.checking.report import Report
 from optx.parity.checking.space import Representatives, Space
 from optx.parity.checking.trial import find_micro_steps
@@ -110,11 +110,11 @@ def recipe_from_optax(
     model, params = _torch_twin(tensors), jax.eval_shape(lambda tree: tree, params)
     if (length := total or steps_that_change(tx, params)) is None:
         raise OptxError(_NEEDS_LENGTH)
-    steps = length or OPENING_STEPS
-    subject = Subject(model, _plain_sgd, params, tx, pair(model, params, layout), steps, None)
+    steps = length or SHORT_RUN_STEPS
+    inputs = Inputs(model, _plain_sgd, params, tx, pair(model, params, layout), steps, None)
     with progress_bar() as progress:
         with in_float64_on_the_cpu():
-            recipe = _read(subject, progress)
+            recipe = _read(inputs, progress)
         if not length and not all(curve.is_constant for curve in curves_of(recipe)):
             raise OptxError(_NEEDS_LENGTH)  # A power of the count that is no bias correction.
 
@@ -267,31 +267,31 @@ class _Measurement:
     by_factor: list[Histories]
 
 
-def _read(subject: Subject, progress: Progress) -> Recipe:
-    shapes = proxies.choose_shapes(subject, progress)
-    if shapes.likeness is not Likeness.UNPROVEN:
-        found = _measure(shapes.sides, subject.steps, progress)
-        if shapes.likeness is Likeness.SAME_FORMULAS:
-            found = _at_any_size(found, subject, shapes, progress)
+def _read(inputs: Inputs, progress: Progress) -> Recipe:
+    shapes = proxies.choose_shapes(inputs, progress)
+    if shapes.equivalence is not Equivalence.UNPROVEN:
+        found = _measure(shapes.sides, inputs.steps, progress)
+        if shapes.equivalence is Equivalence.SAME_FORMULAS:
+            found = _at_any_size(found, inputs, shapes, progress)
         if found.by_factor:
-            return _write(subject, found)
-    if not proxies.is_affordable(subject):
+            return _write(inputs, found)
+    if not proxies.is_affordable(inputs):
         doubt = shapes.doubt or "its rate or its decay follows the tensors' sizes"
         raise OptxError(
             "the model is too large to run whole, and the chain cannot be read from smaller "
             f"shapes: {doubt}. Read it from a narrower model that gets the same treatment"
         )
-    return _write(subject, _measure(proxies.real_shapes(subject).sides, subject.steps, progress))
+    return _write(inputs, _measure(proxies.real_shapes(inputs).sides, inputs.steps, progress))
 
 
 def _at_any_size(
-    found: _Measurement, subject: Subject, shapes: Shapes, progress: Progress
+    found: _Measurement, inputs: Inputs, shapes: Shapes, progress: Progress
 ) -> _Measurement:
     """Keep the factors with which other proxy shapes give the same rates and decays."""
     shortest = min((n for size, n in shapes.lengths.items() if n < size), default=0)
-    lengths = proxies.ordered_lengths(subject.pairing, shortest + _LONGER_BY)
-    sides = subject.sides(subject.proxy_space(lengths))
-    steps = min(subject.steps, max(x.start for x in found.by_factor[0].values()) + OPENING_STEPS)
+    lengths = proxies.ordered_lengths(inputs.pairing, shortest + _LONGER_BY)
+    sides = inputs.sides(inputs.proxy_space(lengths))
+    steps = min(inputs.steps, max(x.start for x in found.by_factor[0].values()) + SHORT_RUN_STEPS)
 
     def agree(long: History, brief: History) -> bool:
         pairs = (long.rates, brief.rates), (long.settings[DECAY], brief.settings[DECAY])
@@ -304,12 +304,12 @@ def _at_any_size(
 
 def _measure(sides: Sides, steps: int, progress: Progress) -> _Measurement:
     find_micro_steps(sides, steps)
-    side, opening = sides[1], min(steps, OPENING_STEPS)
+    side, short = sides[1], min(steps, SHORT_RUN_STEPS)
     progress("probing", 0.0)
-    probed = probes.probe([side], opening)
+    probed = probes.probe([side], short)
     (moving,), (clipping,), (matrices,) = probed.moving, probed.clipping, probed.orthogonalized
     if not moving:
-        raise OptxError(f"the chain moves no parameter in {opening} steps: is the rate 0?")
+        raise OptxError(f"the chain moves no parameter in {short} steps: is the rate 0?")
     if clipping.on_updates:
         raise OptxError(
             "a recipe cannot express this chain: it scales each tensor's update by something "
@@ -356,10 +356,10 @@ def _histories(
     """
 
     @functools.cache
-    def steps_from(start: int) -> Openings:
-        delayed, count = _Delayed(side, start), min(OPENING_STEPS, steps - start)
+    def steps_from(start: int) -> ShortRuns:
+        delayed, count = _Delayed(side, start), min(SHORT_RUN_STEPS, steps - start)
         own = probes.orthogonalized(delayed, norm, count) if start else matrices
-        return Openings(delayed, count, norm, update_tolerance(side.precision), own)
+        return ShortRuns(delayed, count, norm, update_tolerance(side.precision), own)
 
     space, tensors = side.space, Representatives.by(side.space, lambda _: None)
     run, chunk = WholeRun(tensors, steps, norm, matrices), side.stepper(tensors).chunk
@@ -435,7 +435,7 @@ def _alike(
 
 
 def _possible_starts(
-    name: str, first_move: int, steps_from: Callable[[int], Openings]
+    name: str, first_move: int, steps_from: Callable[[int], ShortRuns]
 ) -> Iterator[tuple[int, Observed]]:
     """Until it moves, a tensor may be frozen or have the rate 0. Its state tells which."""
     if first_move <= 1:
@@ -522,14 +522,14 @@ def _with_muons_factor(histories: Histories, space: Space, adjust_lr: str) -> Hi
     return {n: adjusted(own, space.shape(n), space.form(n)) for n, own in histories.items()}
 
 
-def _write(subject: Subject, found: _Measurement) -> Recipe:
+def _write(inputs: Inputs, found: _Measurement) -> Recipe:
     def distinct_peaks(histories: Histories) -> int:
         return len({f"{own.rates.max():.4g}" for own in histories.values()})
 
     schedule, groups = groups_of(min(found.by_factor, key=distinct_peaks))
     spellings = {
-        tensor.name: [tensor, subject.pairing.tensors[tensor.name]]
-        for block in subject.pairing.blocks
+        tensor.name: [tensor, inputs.pairing.tensors[tensor.name]]
+        for block in inputs.pairing.blocks
         for tensor in block.tensors
         if tensor.trainable
     }
@@ -537,9 +537,9 @@ def _write(subject: Subject, found: _Measurement) -> Recipe:
     still = Group(SGD(), lr_scale=0.0) if found.clipping.counts_frozen else Group(Frozen())
     recipe = _assemble(schedule, {name: groups.get(name, still) for name in spellings}, spellings)
     if bound := found.clipping.limit:
-        limit, added = written_limit(found.side, bound, min(subject.steps, OPENING_STEPS))
+        limit, added = written_limit(found.side, bound, min(inputs.steps, SHORT_RUN_STEPS))
         recipe = replace(recipe, clip_norm=limit, clip_eps=added)
-    return replace(recipe, notes=list(_notes(found.side, subject.steps)))
+    return replace(recipe, notes=list(_notes(found.side, inputs.steps)))
 
 
 def _assemble(schedule: Schedule, groups: Mapping[str, Group], spellings: Spellings) -> Recipe:

@@ -125,9 +125,8 @@ def _probe(placement: Placement, state: OptaxState, count: int, from_torch: bool
     for from_zero, gradients, expected in ((False, ordinary, first), (True, tiny, second)):
         got, calls = jax_step(gradients, from_zero)
         failures = _compare(placement, state, got, expected, from_zero)
-        if (
-            failures and calls > 1
-        ):  # A `MultiSteps` may sum its micro-batches, and not average them.
+        if failures and calls > 1:
+            # A `MultiSteps` may sum its micro-batches, and not average them.
             got, _ = jax_step([g / calls for g in gradients], from_zero)
             failures = failures if _compare(placement, state, got, expected, from_zero) else {}
         if failures:
@@ -315,7 +314,8 @@ def _widened(state: OptaxState, params: Any, leaves: Sequence[Any]) -> tuple[Any
 
 def _sampling(placement: Placement) -> tuple[list[_Compared], list[list[tuple[Array, ...]]]]:
     """What is sampled in JAX, and the indices. Slots like the parameters share their indices."""
-    compared, indices = [], []
+    compared: list[_Compared] = []
+    indices: list[list[tuple[Array, ...]]] = []
     for block, trained, places in placement.blocks:
         at, owners = _locate(block)
         own_shape = {n for x in trained.values() for n, s in x.slots.items() if s.shape is not None}
@@ -331,7 +331,7 @@ def _sampling(placement: Placement) -> tuple[list[_Compared], list[list[tuple[Ar
 
 
 def _by_name(compared: Sequence[_Compared], picks: Sequence[Sequence[jax.Array]]) -> _Samples:
-    samples = {}
+    samples: _Samples = {}
     for (key, block, _, owners), parts in zip(compared, picks, strict=True):
         layers = np.stack(list(map(to_numpy, parts)), -1)[:, np.arange(len(owners)), owners]
         samples |= {(tensor.name, key): x for tensor, x in zip(block.tensors, layers, strict=True)}

@@ -22,7 +22,7 @@ from optx.parity.adapters.torch_setup import (
 )
 from optx.parity.adapters.user_code import undisturbed
 from optx.parity.checking.check import check
-from optx.parity.checking.gradients import OPENING_STEPS
+from optx.parity.checking.gradients import SHORT_RUN_STEPS
 from optx.parity.checking.report import Report
 from optx.parity.conversion.recipe_writing import History, groups_of, verified, with_selectors
 from optx.parity.conversion.timeline import Timeline, record
@@ -136,7 +136,7 @@ def _length(setup: Setup) -> int:
         raise OptxError("the optimizer may have a schedule of its own: pass total_steps")
     lengths = [curve.total_steps or 0 for own in setup.ours for curve in curves_of(own.recipe)]
     starts = [group.get("start_step", 0) for group in setup.groups]
-    return max([*lengths, *starts]) + OPENING_STEPS
+    return max([*lengths, *starts]) + SHORT_RUN_STEPS
 
 
 def _read(setup: Setup, tensors: Mapping[torch.Tensor, Tensor], steps: int) -> Recipe:

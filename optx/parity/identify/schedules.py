@@ -79,12 +79,12 @@ def _guesses(values: Array, precision: float) -> Iterator[Callable[[], Schedule]
     if settled > 1:
         yield call(schedules.linear, first, last, total_steps=settled)
 
-    opening: dict[str, Any] = {"warmup_steps": warm} if warm else {}
+    warmup: dict[str, Any] = {"warmup_steps": warm} if warm else {}
     if warm and (start := ratio(values[0] / top)):
-        opening["start_ratio"] = start
+        warmup["start_ratio"] = start
     for shape in _SHARE_LEFT:
         for total, end in _ends(values / top, held, settled, shape):
-            common: dict[str, Any] = {"total_steps": total, **opening} | (
+            common: dict[str, Any] = {"total_steps": total, **warmup} | (
                 {"end_ratio": x} if (x := ratio(end)) else {}
             )
             if held == warm and shape != "one_minus_sqrt":
@@ -95,12 +95,12 @@ def _guesses(values: Array, precision: float) -> Iterator[Callable[[], Schedule]
         timescale = (steps - 1 - warm) / ((top / (values[-1] or top / 2)) ** 2 - 1)
         scale = short(timescale, 100 * precision)
         yield call(
-            schedules.warmup_inverse_sqrt, peak, total_steps=steps, timescale=scale, **opening
+            schedules.warmup_inverse_sqrt, peak, total_steps=steps, timescale=scale, **warmup
         )
     drops = (warm + 1 + np.flatnonzero(np.abs(np.diff(values[warm:])) > flat)).tolist()
     factor = ratio(values[drops[0]] / top) if drops else 0.0
     if factor and factor == round(factor, _FACTOR_PLACES) and len(drops) < steps / 2:
-        options: dict[str, Any] = {"total_steps": steps, "factor": factor, **opening}
+        options: dict[str, Any] = {"total_steps": steps, "factor": factor, **warmup}
         if len(drops) > 2:
             yield call(schedules.step_decay, peak, every=drops[0], **options)
         yield call(schedules.step_decay, peak, milestones=drops, **options)

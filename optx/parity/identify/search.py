@@ -218,14 +218,16 @@ class Search:
             ),
         )
         for forms in ranked[:_MOST_CHANGING]:
-            for rows, noise in self._openings(forms[0], known):
+            for rows, noise in self._first_settings(forms[0], known):
                 for tuned in forms[:_MOST_CHANGING]:
                     plan = _Plan(tuned.algorithm, rows, noise)
                     if fit := self._complete(plan, steady=False, thorough=True):
                         return fit
         return None
 
-    def _openings(self, tuned: _Plan, known: Sequence[Fit]) -> Iterator[tuple[list[Values], float]]:
+    def _first_settings(
+        self, tuned: _Plan, known: Sequence[Fit]
+    ) -> Iterator[tuple[list[Values], float]]:
         """Settings for the first steps that reproduce them at `p = 0`, the plainest first."""
         replay = Replay(tuned.algorithm, self._early)
         starts = [fit.at(0) for fit in known if fit.algorithm == tuned.algorithm][:1]
@@ -254,7 +256,8 @@ class Search:
             # They are listed from the plainest on.
             least = min((error for _, error in near), default=0.0)
             yield from [found for found in near if found[1] <= MUCH_BETTER * least][:2]
-            yield from (([values], 0.0) for values in starts[:-2])
+            for values in starts[:-2]:
+                yield [values], 0.0
 
     def _vary(
         self, replay: Replay, start: Values, name: str, knots: Sequence[int]
@@ -341,14 +344,14 @@ class Fitter:
         return fit
 
 
-def follow_run(opening: Fit, seen: Observed, run: Observed, others: Sequence[Fit] = ()) -> Fit:
+def follow_run(first: Fit, seen: Observed, run: Observed, others: Sequence[Fit] = ()) -> Fit:
     """Carry a fit of the first steps, `seen`, on through as much of a whole `run` as can be.
 
     The first steps leave some things open, such as where a decay of 0 would be added, so each
     form that reproduces them is tried. `others` are fits of other tensors' whole runs.
     """
     for other in others:
-        if other.algorithm == opening.algorithm and other.steps == run.steps:
+        if other.algorithm == first.algorithm and other.steps == run.steps:
             replay = Replay(other.algorithm, run, cautious=other.cautious)
             if (fit := follow(replay, other.rows(), other.noise, steady=True)).steps == run.steps:
                 return fit
@@ -356,33 +359,30 @@ def follow_run(opening: Fit, seen: Observed, run: Observed, others: Sequence[Fit
         name: curve
         for shown in run.shown
         for name, curve in shown.items()
-        if np.ptp(curve) and np.array_equal(curve[: opening.steps], opening.settings.get(name, ()))
+        if np.ptp(curve) and np.array_equal(curve[: first.steps], first.settings.get(name, ()))
     }
     fits = []
     for steady in (True, False):
-        for algorithm, cautious in _forms_alike(opening, seen):
+        for algorithm, cautious in _forms_alike(first, seen):
             replay = Replay(algorithm, run, cautious=cautious)
-            rows = with_shown(opening.rows(), confirmed, run.steps if confirmed else opening.steps)
-            fits.append(follow(replay, rows, opening.noise, steady=steady))
+            rows = with_shown(first.rows(), confirmed, run.steps if confirmed else first.steps)
+            fits.append(follow(replay, rows, first.noise, steady=steady))
             if fits[-1].steps == run.steps:
                 return fits[-1]
     return max(fits, key=lambda fit: fit.steps)
 
 
-def _forms_alike(opening: Fit, seen: Observed) -> Iterator[tuple[Algorithm, bool]]:
+def _forms_alike(first: Fit, seen: Observed) -> Iterator[tuple[Algorithm, bool]]:
     """The algorithms that reproduce the first steps with a fit's settings, and whether cautious."""
-    yield opening.algorithm, opening.cautious
-    found = [(opening.algorithm, opening.cautious)]
+    yield first.algorithm, first.cautious
+    found = [(first.algorithm, first.cautious)]
     for algorithm in candidates(seen, ()):
         start = starting_values(algorithm)
-        if (
-            family(algorithm) != family(opening.algorithm)
-            or start.keys() != opening.settings.keys()
-        ):
+        if family(algorithm) != family(first.algorithm) or start.keys() != first.settings.keys():
             continue
         for cautious in cautions(algorithm):
             replay = Replay(algorithm, seen, cautious=cautious)
-            rows = list(opening.rows())
+            rows = list(first.rows())
             if (algorithm, cautious) not in found and all(
                 np.abs(replay.residuals(rows[:steps])).max() <= seen.tolerance
                 for steps in (seen.first_move + 1, seen.steps)

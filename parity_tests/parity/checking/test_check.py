@@ -142,7 +142,7 @@ def test_an_abstract_model_gets_its_labels_from_the_real_shapes():
 
     report = check(model, make, params, tx(1e6), total_steps=4)
     assert report.ok
-    assert "stand-ins" in " ".join(report.notes)
+    assert "proxy tensors" in " ".join(report.notes)
     (finding,) = check(model, make, params, tx(1e5)).findings
     assert (finding.cause, finding.parameters) == ("weight_decay", ("small.weight",))
     adagrad = check(

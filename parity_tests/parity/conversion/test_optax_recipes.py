@@ -304,7 +304,7 @@ def test_a_model_of_any_size_is_read_with_the_mask_of_its_real_sizes():
     assert [name for name, entry in plan.items() if entry.weight_decay] == ["train.weight"]
 
 
-def test_no_factor_is_read_that_fits_the_stand_ins_alone():
+def test_no_factor_is_read_that_fits_the_proxies_alone():
     params = shapes_of(mix=(4096, 4096))
     expected = with_adam(Group(optx.Muon(adjust_lr="match_rms_adamw"), where=Ndim(min=2)))
     assert recipe_from_optax(params, chain(optx.build(expected))) == expected

@@ -41,7 +41,7 @@ def find_causes(trial: Trial) -> Causes:
     differing, unclipped = trial.first_steps(), trial.first_steps(*_UNCLIPPED_KINDS)
     frozen = {n: own for n, step in unclipped.items() if (own := _frozen(trial, n, step))}
     moving = {n: step for n, step in unclipped.items() if n in trial.both_move and n not in frozen}
-    early = [name for name, step in moving.items() if step < trial.opening_steps]
+    early = [name for name, step in moving.items() if step < trial.short_run_steps]
     found, explained = list(frozen.items()), set(frozen)
     rates: dict[str, tuple[Array, Array]] = {}
     if early and (accumulation := _accumulation(trial)):
@@ -62,7 +62,7 @@ def find_causes(trial: Trial) -> Causes:
 
     whole = {name: own for name, own in rates.items() if len(own[0]) == trial.steps}
     notes = []
-    if trial.steps > trial.opening_steps and (hidden := [n for n in early if n not in whole]):
+    if trial.steps > trial.short_run_steps and (hidden := [n for n in early if n not in whole]):
         notes.append(
             f"These findings may hide later faults in {listing(hidden, 3)}: "
             "check again once they are fixed."
@@ -74,7 +74,7 @@ def find_causes(trial: Trial) -> Causes:
 
 def _frozen(trial: Trial, name: str, step: int) -> Difference | None:
     """Whether a tensor that differs from `step` on stands still on one side, then or later."""
-    declared, steps = trial.declared_rates.get(name), trial.opening_steps
+    declared, steps = trial.declared_rates.get(name), trial.short_run_steps
     in_torch, in_jax = (name in own for own in trial.moving)
     worst, values = trial.outcomes["unclipped"][name].worst, ("frozen", "trained")
     if step < steps and in_torch != in_jax:
@@ -85,8 +85,8 @@ def _frozen(trial: Trial, name: str, step: int) -> Difference | None:
                 f"The learning rate of <tensors> is 0 in the first {steps} steps in {a}, "
                 f"and not in {b}."
             )
-            zeros = (0.0, None) if no_rate else (None, 0.0)
-            return Difference("learning_rate", "zero", sentence, *zeros, OTHER_CURVE)
+            ours, theirs = (0.0, None) if no_rate else (None, 0.0)
+            return Difference("learning_rate", "zero", sentence, ours, theirs, OTHER_CURVE)
         if in_jax:
             sentence = "<tensors> stay<s> frozen in torch and move<s> in JAX."
             fix = "Use optax.set_to_zero in a partition; optax.masked does not freeze."
@@ -103,7 +103,7 @@ def _frozen(trial: Trial, name: str, step: int) -> Difference | None:
 
 def _gradients(trial: Trial, norm: float) -> Array:
     """For each of the first steps, random gradients of this global norm."""
-    grads = np.random.default_rng(13).normal(size=(trial.opening_steps, trial.space.size))
+    grads = np.random.default_rng(13).normal(size=(trial.short_run_steps, trial.space.size))
     return np.asarray(grads * norm / np.linalg.norm(grads, axis=1, keepdims=True))
 
 
@@ -166,7 +166,7 @@ def _clipping(
     """`only_when_large` are the tensors that agree under gradients which nobody clips."""
     sides: list[Side] = [*trial.sides]
     torch, jax = (
-        replace(own, limit=written_limit(side, own.limit, trial.opening_steps)[0])
+        replace(own, limit=written_limit(side, own.limit, trial.short_run_steps)[0])
         if own.limit
         else own
         for side, own in zip(sides, trial.clipping, strict=True)
@@ -255,7 +255,7 @@ def _the_rest(trial: Trial, names: Sequence[str], so_far: Found) -> Found:
     fix = "No known cause reproduces this; report.plot() shows where it happens."
     if {kind for _, kind in starts} == {"tiny"}:
         fix = "Only tiny gradients show it, so look at ε and at where it is added."
-    elif step >= trial.opening_steps:
+    elif step >= trial.short_run_steps:
         fix = "Look for a setting that changes at that step on one side only."
     difference = Difference("unexplained", "", sentence, None, None, fix)
     return [(name, difference) for name in names]

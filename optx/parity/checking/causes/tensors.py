@@ -33,7 +33,7 @@ from optx.parity.checking.causes.settings import (
 from optx.parity.checking.comparison import update_tolerance
 from optx.parity.checking.jax_side import JaxSide
 from optx.parity.checking.observing import (
-    Openings,
+    ShortRuns,
     WholeRun,
     fitting_order,
     shown_by_jax,
@@ -108,22 +108,22 @@ def explain_tensors(trial: Trial, first_steps: Mapping[str, int]) -> dict[str, E
     )
     tolerance = update_tolerance(trial.sides[1].precision)
     sides: list[Side] = [*trial.sides]
-    openings = [
-        Openings(side, trial.opening_steps, trial.scales.unclipped, tolerance, matrices, shown)
+    short_runs = [
+        ShortRuns(side, trial.short_run_steps, trial.scales.unclipped, tolerance, matrices, shown)
         for side, matrices, shown in zip(
             sides,
             trial.orthogonalized,
-            _shown(trial, trial.opening_steps),
+            _shown(trial, trial.short_run_steps),
             strict=True,
         )
     ]
-    fits, contexts = _fit_first_steps(trial, openings, names), _contexts(trial, names)
-    early = [name for name in names if first_steps[name] < trial.opening_steps]
+    fits, contexts = _fit_first_steps(trial, short_runs, names), _contexts(trial, names)
+    early = [name for name in names if first_steps[name] < trial.short_run_steps]
     found: dict[str, Explanation] = {}
     ratios = {1.0} if set(trial.both_move).difference(early, trial.scales.orthogonalized) else set()
     for name in early:
         contexts[name] = replace(contexts[name], common=min(ratios) if len(ratios) == 1 else None)
-        seen, context = [side.observe(name) for side in openings], contexts[name]
+        seen, context = [side.observe(name) for side in short_runs], contexts[name]
         if own := (
             (_compare_fits(fits[name], seen, context) if name in fits else None)
             or _compare_updates(seen, context)
@@ -132,11 +132,11 @@ def explain_tensors(trial: Trial, first_steps: Mapping[str, int]) -> dict[str, E
             found[name] = own
             if own.rates and name not in trial.orthogonalized[0]:
                 ratios.add(round(ratio(*own.rates[::-1], FITTED * tolerance) or 0.0, 5))
-    if trial.steps > trial.opening_steps:
+    if trial.steps > trial.short_run_steps:
         later = [n for n in names if n not in early or (n in found and found[n].rates)]
         leaders = _leaders(trial, {name: first_steps[name] for name in later}, fits, found)
         followed = {name: contexts[name] for name in leaders.values()}
-        whole = _explain_whole_run(trial, followed, openings, fits, found)
+        whole = _explain_whole_run(trial, followed, short_runs, fits, found)
         found |= {name: whole[leader] for name, leader in leaders.items() if leader in whole}
     return found | _flipped_signs(trial, first_steps, fits, found)
 
@@ -157,7 +157,7 @@ def _shown(trial: Trial, steps: int) -> list[Callable[[str], Sequence[Shown]]]:
 
 
 def _fit_first_steps(
-    trial: Trial, openings: Sequence[Openings], names: Sequence[str]
+    trial: Trial, short_runs: Sequence[ShortRuns], names: Sequence[str]
 ) -> dict[str, Fits]:
     """The fits of the tensors that have one on both sides."""
     setup = trial.sides[0].set_up(Representatives.everyone(trial.space), np.ones(trial.space.size))
@@ -165,9 +165,9 @@ def _fit_first_steps(
     found = {}
     for done, name in enumerate(names):
         trial.progress("finding causes", done / len(names))
-        seen = [side.observe(name).usable() for side in openings]
+        seen = [side.observe(name).usable() for side in short_runs]
         # A stock optimizer shows whatever changes. Searching for more would take long, in vain.
-        if trial.rehearsal.stock:
+        if trial.dry_run.stock:
             (torch,) = fitter.fit(seen[0], steady=True)
             (jax,) = fitter.fit(seen[1] if torch else None)
         else:
@@ -178,7 +178,7 @@ def _fit_first_steps(
 
 
 def _contexts(trial: Trial, names: Sequence[str]) -> dict[str, _Context]:
-    zeros, ones = np.zeros((trial.opening_steps, trial.space.size)), np.ones(trial.space.size)
+    zeros, ones = np.zeros((trial.short_run_steps, trial.space.size)), np.ones(trial.space.size)
     decays = [-side.respond(zeros, ones) for side in trial.sides]
     peaks = {rates.max() for rates in {id(x): x for x in trial.declared_rates.values()}.values()}
     jax_decays = bool(decays[1].any())
@@ -213,7 +213,7 @@ def _compare_fits(fits: Fits, seen: Sequence[Observed], context: _Context) -> Ex
 
     rates, correction = [fit.rates * _muons_factor(fit, seen[0]) for fit in fits], None
     if kin == "Adam":
-        rates, correction = without_corrections(fits, rates, trial.opening_steps, tolerance)
+        rates, correction = without_corrections(fits, rates, trial.short_run_steps, tolerance)
     found += [correction] if correction else []
     whole_run = torch.steps == trial.total_steps
     found += setting_differences(torch, jax, seen[0].usable() or seen[0], whole_run, not correction)
@@ -224,7 +224,7 @@ def _compare_fits(fits: Fits, seen: Sequence[Observed], context: _Context) -> Ex
     # What torch's rule multiplies its stated rate by is no part of either side's rate.
     unit = None if declared is None else ratio(rates[0], declared, FITTED * tolerance)
     rates = [own / (unit or 1.0) for own in rates]
-    first = [[x[: trial.opening_steps] for x in curves] for curves in (shares, rates)]
+    first = [[x[: trial.short_run_steps] for x in curves] for curves in (shares, rates)]
     if kin == "Muon" and (
         factor := factor_difference(
             seen[0], first[0], first[1], unit or 1.0, context.common, tolerance
@@ -321,21 +321,19 @@ def _leaders(
 
 
 def _observe_whole_run(
-    trial: Trial, names: Sequence[str], openings: Sequence[Openings]
+    trial: Trial, names: Sequence[str], short_runs: Sequence[ShortRuns]
 ) -> dict[str, list[Observed]]:
     """Each tensor's updates on each side."""
     matrices = trial.orthogonalized[0] | trial.orthogonalized[1]
     seeds = range(math.ceil(_FEWEST_ELEMENTS / min(map(trial.space.count, names))))
     found: dict[str, list[Observed]] = {name: [] for name in names}
     sides: list[TorchSide | JaxSide] = [*trial.sides]
-    for side, opening in zip(sides, openings, strict=True):
+    for side, short in zip(sides, short_runs, strict=True):
         stage = trial.stage(f"following the settings in {side.label}")
         runs = [
             WholeRun(
                 trial.representatives, trial.steps, trial.scales.unclipped, matrices, seed
-            ).observe(
-                side, names, opening.tolerance, trial.chunk, stage, stock=trial.rehearsal.stock
-            )
+            ).observe(side, names, short.tolerance, trial.chunk, stage, stock=trial.dry_run.stock)
             for seed in seeds
         ]
         for name in names:
@@ -346,18 +344,18 @@ def _observe_whole_run(
 def _explain_whole_run(
     trial: Trial,
     contexts: Mapping[str, _Context],
-    openings: Sequence[Openings],
+    short_runs: Sequence[ShortRuns],
     fits: Mapping[str, Fits],
     so_far: Mapping[str, Explanation],
 ) -> dict[str, Explanation]:
     """Explanations that reach beyond the first steps."""
-    observed = _observe_whole_run(trial, list(contexts), openings) if contexts else {}
+    observed = _observe_whole_run(trial, list(contexts), short_runs) if contexts else {}
     shown = functools.cache(lambda: _shown(trial, trial.steps))
     earlier: list[Fits] = []
 
     def by_fits(name: str) -> Explanation | None:
         seen = [replace(x, shown=own(name)) for x, own in zip(observed[name], shown(), strict=True)]
-        starts = [side.observe(name).usable() for side in openings]
+        starts = [side.observe(name).usable() for side in short_runs]
         runs = [own.usable() for own in seen]
         both = [
             follow_run(fit, start, run, [other[side] for other in earlier])
@@ -369,7 +367,7 @@ def _explain_whole_run(
         earlier.append((both[0], both[1]))
         steps = min(fit.steps for fit in both)
         steps -= _DOUBTFUL_STEPS if steps < trial.steps else 0
-        if steps <= trial.opening_steps:
+        if steps <= trial.short_run_steps:
             return None
         cut = both[0].until(steps), both[1].until(steps)
         return _compare_fits(cut, [own.until(steps) for own in seen], contexts[name])
@@ -381,7 +379,7 @@ def _explain_whole_run(
         only_the_rate = all(x.cause == "learning_rate" for x in known)
         own = _compare_updates(observed[name], context) if only_the_rate else None
         # Only a stock optimizer is sure to step at the rate that it states.
-        if name in fits and not (own and trial.rehearsal.stock):
+        if name in fits and not (own and trial.dry_run.stock):
             fitted = by_fits(name)
             own = fitted if fitted and fitted.differences else own
         if own:

@@ -154,7 +154,7 @@ def test_a_rate_that_follows_the_width():
 
 @pytest.mark.parametrize("clip", [optax.clip_by_global_norm, optx.clip_grad_norm])
 def test_a_limit_on_the_updates_that_only_real_sizes_reach(clip):
-    tx = optax.chain(ports.adamw(), clip(10.0))  # The real norm is 28, and the stand-ins' under 1.
+    tx = optax.chain(ports.adamw(), clip(10.0))  # The real norm is 28, and the proxies' under 1.
     report = run(HUGE, ports.torch_adamw, tx)
     assert (report.verdict, report.ok, bool(report)) == ("inconclusive", False, False)
     assert "threshold on a norm" in report.reason
