@@ -20,7 +20,7 @@ from optx_torch.model import describe
 
 MakeOptimizer = Callable[[Any], Any]
 
-_STOCK_MODULES = ("torch.optim.", "optimi.", "transformers.optimization")
+_STOCK_MODULES = ("torch.optim.", "optimi.", "transformers.optimization.")
 
 
 def real_optimizers(optimizers: Any) -> list[torch.optim.Optimizer]:
@@ -40,7 +40,7 @@ def real_optimizers(optimizers: Any) -> list[torch.optim.Optimizer]:
 
 
 def is_from_a_library(optimizer: Any) -> bool:
-    return type(optimizer).__module__.startswith(_STOCK_MODULES)
+    return f"{type(optimizer).__module__}.".startswith(_STOCK_MODULES)
 
 
 def is_stock(optimizer: Any) -> bool:
