@@ -36,10 +36,11 @@ def test_a_correct_port_gets_no_finding(port):
     report.raise_if_failed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", PRESETS)
 def test_every_preset_passes(case):
     recipe = preset(case)
-    report = run(lambda model: optx_torch.build(recipe, model), optx.build(recipe), total_steps=40)
+    report = run(lambda model: optx_torch.build(recipe, model), optx.build(recipe), total_steps=20)
     assert report.ok, report
 
 

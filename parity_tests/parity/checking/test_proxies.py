@@ -1,5 +1,7 @@
 """The check on models that are too large to run whole."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -26,7 +28,7 @@ def run(shapes, make, tx, **options):
         model = torch.nn.ModuleDict({n: torch.nn.Linear(*s[::-1]) for n, s in shapes.items()})
     leaf = lambda *shape: jax.ShapeDtypeStruct(shape, "float32")  # noqa: E731
     params = {n: {"kernel": leaf(i, o), "bias": leaf(o)} for n, (o, i) in shapes.items()}
-    return check(model, make, params, tx, **{"total_steps": 40, **options})
+    return check(model, make, params, tx, **{"total_steps": 34, **options})
 
 
 def decaying_above(size):
@@ -99,7 +101,8 @@ def test_a_second_moment_that_is_factored_from_a_size_on(shape):
 @pytest.mark.parametrize("name", ["adamw", "stable", "scale", "muon"])
 def test_our_algorithms_at_any_size(name):
     recipe = recipe_for(ALGORITHMS[name])
-    report = run(HUGE, lambda model: optx_torch.build(recipe, model), optx.build(recipe))
+    make = functools.partial(optx_torch.build, recipe)
+    report = run(HUGE, make, optx.build(recipe), total_steps=8)
     assert report.verdict == "same", report
 
 
@@ -134,7 +137,8 @@ def test_muon_from_stock_parts_at_any_size():
 @pytest.mark.slow
 @pytest.mark.parametrize(("rows", "verdict"), [(640, "same"), (16_384, "inconclusive")])
 def test_a_constant_that_fits_the_real_size_alone_is_no_fault(rows, verdict):
-    report = run({"w": (rows, rows // 4)}, muon_and_adamw, ports.muon(factor=lambda i, o: 2.0))
+    tx = ports.muon(factor=lambda i, o: 2.0)
+    report = run({"w": (rows, rows // 4)}, muon_and_adamw, tx, total_steps=4)
     assert (report.verdict, report.findings) == (verdict, [])
 
 

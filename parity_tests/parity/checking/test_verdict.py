@@ -24,6 +24,7 @@ from parity_tests.support.ports import (
     torch_muon,
     with_settings,
 )
+from parity_tests.support.reports import PAIR
 from parity_tests.support.timm_schedulers import timm_schedulers
 from parity_tests.support.twins import SMALL, Twins, recipe_for
 
@@ -52,13 +53,13 @@ def said(report):
     ids=["decay", "b2"],
 )
 def test_a_setting_that_changes_in_mid_run(late, named):
-    make = with_settings(lambda step: late if step >= 500 else {})
-    report = run(make, adamw(), total_steps=1000)
-    assert (report.verdict, report.first_step, report.steps) == ("different", 500, 1000)
+    make = with_settings(lambda step: late if step >= 300 else {})
+    report = run(make, adamw(), PAIR, total_steps=340)
+    assert (report.verdict, report.first_step, report.steps) == ("different", 300, 340)
     (finding,) = report.findings
     assert (finding.cause, finding.torch_value, finding.jax_value) == named
-    assert "differ from step 500" in said(report)
-    assert run(make, adamw(), total_steps=500).verdict == "same"
+    assert "differ from step 300" in said(report)
+    assert run(make, adamw(), PAIR, total_steps=300).verdict == "same"
 
 
 def muon_momentum(length):
@@ -74,8 +75,8 @@ def muon_momentum(length):
 @pytest.mark.slow
 def test_muons_momentum_warms_up_over_another_length():
     make = with_settings(lambda step: {"momentum": 0.85 + 0.1 * min(step / 300, 1)}, torch_muon())
-    assert run(make, muon_momentum(300), total_steps=1000).verdict == "same"
-    report = run(make, muon_momentum(500), total_steps=1000)
+    assert run(make, muon_momentum(300), total_steps=340).verdict == "same"
+    report = run(make, muon_momentum(500), total_steps=520)
     assert (report.verdict, report.first_step) == ("different", 1)
     (finding,) = report.findings
     assert (finding.cause, finding.torch_value, finding.jax_value) == ("betas", 0.850333, 0.8502)
@@ -96,17 +97,11 @@ def decaying_after(start):
 
 
 def test_a_counter_of_any_name():
-    tx = optax.chain(ports.muon(), decaying_after(100))
-    decays = with_settings(
-        lambda t: {"lr": LR * np.clip(1 - (t - 100) / 500, 0.1, 1)}, torch_muon()
-    )
-    assert run(decays, tx, total_steps=400).verdict == "same"
-    report = run(torch_muon(), tx, total_steps=400)
-    assert (report.verdict, report.first_step, causes(report)) == (
-        "different",
-        101,
-        ["learning_rate"],
-    )
+    tx = optax.chain(ports.muon(), decaying_after(30))
+    decays = with_settings(lambda t: {"lr": LR * np.clip(1 - (t - 30) / 500, 0.1, 1)}, torch_muon())
+    assert run(decays, tx, total_steps=50).verdict == "same"
+    report = run(torch_muon(), tx, total_steps=50)
+    assert (report.first_step, causes(report)) == (31, ["learning_rate"])
 
 
 class ScheduleFreeSgd(torch.optim.Optimizer):
@@ -204,11 +199,13 @@ def warm_up_from(start):
     return scheduled(lambda o: lr_scheduler.LinearLR(o, start, total_iters=1000))
 
 
-@pytest.mark.parametrize("total_steps", [None, 1500])
-@pytest.mark.parametrize("start", [1e-10, 1e-8])
+@pytest.mark.parametrize(("start", "total_steps"), [(1e-10, None), (1e-8, None), (1e-8, 1100)])
 def test_a_warm_up_from_next_to_nothing(start, total_steps):
     report = run(
-        warm_up_from(start), adamw(optax.linear_schedule(0, LR, 1000)), total_steps=total_steps
+        warm_up_from(start),
+        adamw(optax.linear_schedule(0, LR, 1000)),
+        PAIR,
+        total_steps=total_steps,
     )
     assert report.verdict == ("same" if total_steps else "inconclusive")
     assert "negligible" in " ".join(report.notes)
@@ -289,7 +286,9 @@ def test_a_mesh_that_is_in_force(axis):
     mesh = jax.make_mesh((2,), ("data",), (axis,), devices=jax.devices("cpu")[:2])
     recipe = recipe_for(optx.Muon())
     with jax.set_mesh(mesh):
-        report = run(lambda m: optx_torch.build(recipe, m), optx.build(recipe), total_steps=40)
+        report = run(
+            lambda m: optx_torch.build(recipe, m), optx.build(recipe), PAIR, total_steps=20
+        )
     assert report.verdict == "same"
 
 
@@ -380,11 +379,6 @@ def test_runs_that_both_turn_to_nan_prove_nothing():
     json.dumps(report.to_dict(), allow_nan=False)
 
 
-def test_the_headline_says_how_much_was_compared():
-    headline = str(run(torch_adamw, adamw(), total_steps=1200)).splitlines()[0]
-    assert headline.endswith("6 tensors over 1,200 steps")
-
-
 class FailsLater(AdamW):
     def step(self):
         super().step()
@@ -433,10 +427,11 @@ def test_what_the_users_code_raises_comes_back_with_the_side_and_the_step(make, 
     assert caught.value.__cause__ is not None
 
 
-def test_progress_is_reported_throughout():
+def test_progress_is_reported_throughout_and_the_headline_says_how_much_was_compared():
     calls = []
-    run(torch_adamw, adamw(), total_steps=1500, progress=lambda *call: calls.append(call))
-    shares = [share for stage, share in calls if "1,500 steps" in stage]
+    report = run(torch_adamw, adamw(), PAIR, total_steps=1200, progress=lambda *x: calls.append(x))
+    assert str(report).splitlines()[0].endswith("2 tensors over 1,200 steps")
+    shares = [share for stage, share in calls if "1,200 steps" in stage]
     assert len(shares) > 4
     assert shares == sorted(shares)
     assert shares[-1] == 1

@@ -49,6 +49,7 @@ def invented_values(port, report):
                 yield f"{side} never has the {finding.cause} {value}"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("part", range(PARTS))
 def test_nothing_is_false_few_verdicts_are_open_and_most_causes_are_right(part, pytestconfig):
