@@ -15,10 +15,10 @@ from optx.parity.adapters.torch_setup import MakeOptimizer
 from optx.parity.adapters.user_code import UserCodeError, in_float64_on_the_cpu
 from optx.parity.arrays import spans_processes, without_values
 from optx.parity.checking.proxies import MOST_ELEMENTS, Inputs, uniform_lengths
-from optx.parity.checking.report import Report
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.verdict import reach_verdict
 from optx.parity.pairing.matching import pair
+from optx.parity.report import Report
 from optx.progress import Progress, progress_bar
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing

@@ -20,10 +20,10 @@ from optx.parity.checking import gradients, tolerances, traces
 from optx.parity.checking.comparison import Sides
 from optx.parity.checking.jax_side import JaxSide, trace_unchanged, with_its_own_parameters
 from optx.parity.checking.proxies import Equivalence, Inputs, Shapes
-from optx.parity.checking.report import Finding
 from optx.parity.checking.space import NARROW_FLOATS, Representatives
 from optx.parity.checking.torch_side import TorchSide
 from optx.parity.checking.trial import Trial
+from optx.parity.report import Finding
 from optx.spec.errors import listing
 from optx.spec.text import counted
 from optx_torch.model import describe

@@ -11,10 +11,10 @@ from optx.parity.arrays import Array
 from optx.parity.checking import gradients, probes, tolerances
 from optx.parity.checking.comparison import Comparison, Sides, Snapshot, compare
 from optx.parity.checking.gradients import SHORT_RUN_KINDS, SHORT_RUN_STEPS, WHOLE_RUN_KINDS, Scales
-from optx.parity.checking.report import RateCurves
 from optx.parity.checking.space import Representatives, Space
 from optx.parity.checking.torch_side import DryRun, make_dry_run, warm_up_ahead
 from optx.parity.private_jax import inner_jaxprs
+from optx.parity.report import RateCurves
 from optx.parity.tracing import Graph, flatten
 from optx.progress import Progress
 

@@ -12,10 +12,10 @@ from optx.parity.checking import gradients, proxies, real_weights, tolerances
 from optx.parity.checking.causes.explain import find_causes
 from optx.parity.checking.comparison import compare
 from optx.parity.checking.proxies import MOST_ELEMENTS, MOST_WORK, Equivalence, Inputs, Shapes
-from optx.parity.checking.report import Causes, Evidence, Finding, Report
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.torch_side import TRACED_STEPS
 from optx.parity.checking.trial import Trial, run_trial
+from optx.parity.report import Causes, Evidence, Finding, Report
 from optx.progress import Progress, progress_bar
 from optx.spec.errors import OptxError, listing
 from optx.spec.text import counted

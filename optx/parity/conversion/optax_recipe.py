@@ -27,7 +27,6 @@ from optx.parity.checking.gradients import SHORT_RUN_STEPS
 from optx.parity.checking.jax_side import JaxSide
 from optx.parity.checking.observing import ShortRuns, WholeRun, fitting_order, written_limit
 from optx.parity.checking.proxies import Equivalence, Inputs, Shapes
-from optx.parity.checking.report import Report
 from optx.parity.checking.space import Representatives, Space
 from optx.parity.checking.trial import find_micro_steps
 from optx.parity.conversion.recipe_writing import (
@@ -43,6 +42,7 @@ from optx.parity.identify.replay import DECAY, GAIN, Fit, Observed, traits
 from optx.parity.identify.schedules import PRECISION
 from optx.parity.identify.search import Fitter, follow_run
 from optx.parity.pairing.matching import pair
+from optx.parity.report import Report
 from optx.parity.tracing import Graph, flatten, trace
 from optx.progress import Progress, progress_bar
 from optx.spec import checks

@@ -14,10 +14,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from optx.parity.arrays import Array
-from optx.parity.checking.report import Report
 from optx.parity.identify.replay import DECAY
 from optx.parity.identify.schedules import PRECISION, named_schedule
 from optx.parity.identify.solving import short
+from optx.parity.report import Report
 from optx.schedules import from_values
 from optx.spec.algorithms import Algorithm
 from optx.spec.errors import OptxError

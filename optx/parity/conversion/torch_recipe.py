@@ -23,10 +23,10 @@ from optx.parity.adapters.torch_setup import (
 from optx.parity.adapters.user_code import undisturbed
 from optx.parity.checking.check import check
 from optx.parity.checking.gradients import SHORT_RUN_STEPS
-from optx.parity.checking.report import Report
 from optx.parity.conversion.recipe_writing import History, groups_of, verified, with_selectors
 from optx.parity.conversion.timeline import Timeline, record
 from optx.parity.identify.replay import DECAY
+from optx.parity.report import Report
 from optx.spec import checks
 from optx.spec.algorithms import Frozen, Muon, running
 from optx.spec.errors import OptxError

@@ -21,10 +21,10 @@ from optx.parity.checking.causes.rates import OTHER_CURVE
 from optx.parity.checking.causes.tensors import explain_tensors, multiples
 from optx.parity.checking.observing import written_limit
 from optx.parity.checking.probes import Clipping, Side
-from optx.parity.checking.report import Causes
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.tolerances import CLIPPING_EPSILON
 from optx.parity.checking.trial import Trial
+from optx.parity.report import Causes
 from optx.spec.errors import listing
 from optx.spec.text import counted
 

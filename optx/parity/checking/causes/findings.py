@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from optx.parity.arrays import Array
-from optx.parity.checking.report import Finding
 from optx.parity.identify.schedules import PRECISION, schedule_source
+from optx.parity.report import Finding
 from optx.spec.tensors import Tensor
 from optx.spec.text import counted
 

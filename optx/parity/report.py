@@ -212,7 +212,7 @@ class Report:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Both rate curves, and the error of each tensor over each run. `path` is a PNG or SVG."""
-        from optx.parity.checking.plot import draw
+        from optx.parity.plot import draw
 
         evidence = self._evidence
         figure = draw(self._headline(), self._causes.curves, evidence.names, evidence.errors)
