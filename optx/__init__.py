@@ -30,17 +30,24 @@ from optx.spec.selectors import Everything, Key, Name, Ndim, Selector
 
 if TYPE_CHECKING:
     from optx import parity as parity
-    from optx.transforms.aliases.adafactor import adafactor
-    from optx.transforms.aliases.adam import adam, adamw, adamw_scale, lamb, nadamw, stable_adamw
-    from optx.transforms.aliases.direction import scale_by
-    from optx.transforms.aliases.lion import lion
-    from optx.transforms.aliases.muon import muon
-    from optx.transforms.aliases.sgd import sgd
+    from optx.transforms.alias import (
+        adafactor,
+        adam,
+        adamw,
+        adamw_scale,
+        lamb,
+        lion,
+        muon,
+        nadamw,
+        scale_by,
+        sgd,
+        stable_adamw,
+    )
     from optx.transforms.clipping import clip_grad_norm
-    from optx.transforms.compensation import kahan
+    from optx.transforms.engine import build, explain
     from optx.transforms.masks import wd_mask
     from optx.transforms.migration import migrate_state
-    from optx.transforms.recipes import build, explain
+    from optx.transforms.rounding import kahan
     from optx.transforms.state import ExtendedRecipeState, KahanState, RecipeState, metrics
 
 __version__ = "0.1.0"
@@ -100,17 +107,15 @@ __all__ = [
 
 # These load JAX, so they load on first use: `optx_torch` and the command line import this module.
 _JAX_MODULES = {
-    "aliases.adafactor": ("adafactor",),
-    "aliases.adam": ("adam", "adamw", "adamw_scale", "lamb", "nadamw", "stable_adamw"),
-    "aliases.direction": ("scale_by",),
-    "aliases.lion": ("lion",),
-    "aliases.muon": ("muon",),
-    "aliases.sgd": ("sgd",),
+    "alias": (
+        *("adafactor", "adam", "adamw", "adamw_scale", "lamb", "lion", "muon", "nadamw"),
+        *("scale_by", "sgd", "stable_adamw"),
+    ),
     "clipping": ("clip_grad_norm",),
-    "compensation": ("kahan",),
+    "engine": ("build", "explain"),
     "masks": ("wd_mask",),
     "migration": ("migrate_state",),
-    "recipes": ("build", "explain"),
+    "rounding": ("kahan",),
     "state": ("ExtendedRecipeState", "KahanState", "RecipeState", "metrics"),
 }
 

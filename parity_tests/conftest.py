@@ -20,9 +20,9 @@ import jax
 import pytest
 import torch
 
-import optx.transforms.generic
 import optx.transforms.platforms
 import optx.transforms.tasks
+import optx.transforms.updates
 import optx_torch.step.orthogonal
 from optx.spec.algorithms import registry
 
@@ -85,4 +85,4 @@ def products(request, monkeypatch):
 
 def _forget_compiled_steps():
     optx.transforms.tasks.make_tasks.cache_clear()
-    optx.transforms.generic._update_layers.clear_cache()
+    optx.transforms.updates._update_layers.clear_cache()

@@ -60,7 +60,7 @@ def _plan(recipe: Recipe, model: str, layout: Layout | None) -> Plan:
             import optx_torch
 
             return optx_torch.explain(recipe, value)
-        from optx.transforms.recipes import explain
+        from optx.transforms.engine import explain
 
         return explain(recipe, value, layout=layout)
 

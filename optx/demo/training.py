@@ -17,7 +17,7 @@ from optx.demo.models import LAYOUT, FlaxModel, Size, TorchModel
 from optx.spec import contract
 from optx.spec.layout.blocks import resolve
 from optx.spec.recipe import Recipe
-from optx.transforms.recipes import build
+from optx.transforms.engine import build
 from optx.transforms.trees import describe
 
 BATCH = 16

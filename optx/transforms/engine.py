@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import optax
 
 from optx.schedules import constant
+from optx.spec import checks
 from optx.spec.algorithms import reach, running
 from optx.spec.algorithms.ops import Array
 from optx.spec.errors import OptxError, listing
-from optx.spec.layout import Layout
+from optx.spec.layout import Layout, check_layout
 from optx.spec.layout.blocks import resolve
-from optx.spec.recipe import Recipe, scheduled_settings, try_out
-from optx.spec.review import refuse_misses
+from optx.spec.plan import Plan
+from optx.spec.recipe import Recipe, check_recipe, scheduled_settings, try_out
+from optx.spec.review import plan_leaves, refuse_misses
 from optx.transforms import manual_axes
 from optx.transforms.sharding import zeros_like
 from optx.transforms.state import (
@@ -29,7 +31,7 @@ from optx.transforms.state import (
 )
 from optx.transforms.stepping import Inputs, Options, Slots, take_step
 from optx.transforms.tasks import Task, make_tasks, select
-from optx.transforms.trees import describe
+from optx.transforms.trees import describe, describe_model
 
 Curve = Callable[[jax.Array], Array]
 """A setting as a function of the number of updates made."""
@@ -213,3 +215,53 @@ def _frozen_update(p: Any, g: Any) -> jax.Array:
         return jnp.zeros_like(p)
     floats = all(jnp.issubdtype(getattr(x, "dtype", int), jnp.floating) for x in (p, g))
     return zeros_like(p, jnp.result_type(p, g) if floats else jnp.result_type(p))
+
+
+@checks.checked_keywords
+def build(recipe: Recipe, *, layout: Layout | None = None) -> optax.GradientTransformationExtraArgs:
+    """Return the recipe as an Optax transformation: clipping, schedule, decay and all.
+
+    Its `update` needs `params`. Masks and labels are worked out from the tree it is given.
+
+    Args:
+        recipe: The recipe.
+        layout: How the tree maps to logical tensors.
+
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> tx = build(optx.presets.blt(steps=100, lr=0.1, scheduler="constant"))
+        >>> params = {"bias": jnp.ones(())}
+        >>> updates, state = tx.update(params, tx.init(params), params)
+        >>> print(f"{optax.apply_updates(params, updates)['bias']:.2f}")
+        0.89
+    """
+    schedule = check_recipe(recipe).schedule
+    tx = transformation(Setup(recipe, check_layout(layout), schedule, schedule.peak))
+    vars(tx.update)["recipe"] = recipe  # On the function, since Optax's type has only two fields.
+    return tx
+
+
+def recipe_of(tx: optax.GradientTransformation) -> Recipe | None:
+    """The recipe that `build` made this transformation from, if it did."""
+    update = tx.update
+    # `functools.wraps` copies the attribute to a wrapper, which may do anything.
+    return None if hasattr(update, "__wrapped__") else getattr(update, "recipe", None)
+
+
+@checks.checked_keywords
+def explain(recipe: Recipe, params: Any, *, layout: Layout | None = None) -> Plan:
+    """Return a plan of what the recipe does with each logical tensor. It prints as a table.
+
+    Args:
+        recipe: The recipe.
+        params: The parameters, or their `jax.eval_shape`. An NNX module or all of linen's variables
+            will do too; their statistics are not trained.
+        layout: How the tree maps to logical tensors.
+
+    Examples:
+        >>> import numpy as np, optx
+        >>> plan = explain(optx.presets.irodori(), {"up": {"kernel": np.ones((4, 8))}})
+        >>> print(plan["up.weight"].algorithm)
+        Muon(adjust_lr='match_rms_adamw')
+    """
+    return plan_leaves(check_recipe(recipe), describe_model(params), check_layout(layout))

@@ -11,11 +11,11 @@ import numpy as np
 from optx.spec.algorithms import reach, running
 from optx.spec.algorithms.ops import Array
 from optx.spec.layout.blocks import View
-from optx.transforms import generic, in_place, manual_axes
+from optx.transforms import manual_axes, updates
 from optx.transforms.bias import bias_correction
 from optx.transforms.clipping import clip_factor, global_norm
-from optx.transforms.leaf_inputs import LeafInputs, Rule
 from optx.transforms.tasks import PerLayer, Task, select, spread
+from optx.transforms.updates import LeafInputs, Rule
 
 Slots = dict[str, list[Any]]
 """For each slot's name, what it holds at each leaf."""
@@ -79,14 +79,14 @@ def _step(
     ]
 
     fast = [i for i, task in enumerate(tasks) if reach(task.algorithm) != "anything"]
-    made = in_place.step(
+    made = updates.on_leaves(
         [tasks[i] for i in fast], [rules[i] for i in fast], [leaves[i] for i in fast]
     )
     results = dict(zip(fast, made, strict=True))
     changes: list[Any] = [None] * len(inputs.grads)
     slots = {name: list(arrays) for name, arrays in inputs.slots.items()}
     for i, (task, layers) in enumerate(zip(tasks, active, strict=True)):
-        own = results.get(i) or generic.step(
+        own = results.get(i) or updates.on_logical_tensors(
             task, rules[i], leaves[i], masked=inputs.mask is not None
         )
         for view, (change, state) in zip(task.block.views, own, strict=True):

@@ -25,7 +25,7 @@ from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, axes, check_layout
 from optx.spec.recipe import Recipe
 from optx.transforms import saved_trees
-from optx.transforms.recipes import build
+from optx.transforms.engine import build
 from optx.transforms.saved_trees import Path as TreePath
 from optx.transforms.state import State
 

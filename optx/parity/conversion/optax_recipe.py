@@ -54,7 +54,7 @@ from optx.spec.layout.blocks import resolve
 from optx.spec.recipe import Group, Recipe, curves_of
 from optx.spec.schedule import Schedule
 from optx.spec.tensors import Tensor, is_half
-from optx.transforms.recipes import recipe_of
+from optx.transforms.engine import recipe_of
 from optx.transforms.trees import describe
 
 Histories = Mapping[str, History]

@@ -33,7 +33,7 @@ from optx.spec.errors import OptxError
 from optx.spec.layout import Layout
 from optx.spec.recipe import Group, Recipe, curves_of
 from optx.spec.tensors import Tensor, is_half
-from optx.transforms.recipes import build
+from optx.transforms.engine import build
 from optx_torch import RecipeScheduler
 from optx_torch.model import describe
 

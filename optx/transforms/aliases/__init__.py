@@ -1,1 +1,0 @@
-"""Single algorithms with Optax's calling conventions."""
