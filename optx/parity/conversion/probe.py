@@ -1,11 +1,14 @@
 """The probe steps, with which a conversion verifies the state and the settings.
 
-Both sides take two steps on copies, with a constant gradient for each leaf. Their updates and the
+Both sides take three steps on copies, with a constant gradient for each leaf. Their updates and the
 changes of their moments are compared on a few elements of each tensor.
 
 1. From the converted state. The update shows the state and the rate, and the changes show the βs.
-2. From moments of zero, with a gradient below ε. This shows ε and the weight decay, which are too
-   small a part of an ordinary update.
+2. From moments of zero, with no gradient. This shows the weight decay alone.
+3. From moments and weights of zero, with a gradient below ε. This shows ε alone.
+
+torch's update is read from the parameter, so it steps in float64. In float32, rounding the
+parameter would hide the decay at the rates that are usual in fine-tuning.
 """
 
 import copy
@@ -60,6 +63,15 @@ _Steps = dict[tuple[str, str], tuple[Array, Array]]
 """The same, before a step and after it."""
 
 
+class _Step(NamedTuple):
+    """One probe step, with a gradient for each block."""
+
+    gradients: Sequence[float]
+    keeps_moments: bool = True
+    keeps_weights: bool = True
+    description: str = ""
+
+
 class _Compared(NamedTuple):
     """A block's updates or one of its slots, as JAX's step samples them."""
 
@@ -106,29 +118,32 @@ def _probe(placement: Placement, state: OptaxState, count: int, from_torch: bool
             states = (own.state for placed in placement.blocks for own in placed.trained.values())
         else:
             states = (own.state_from(x, count) for own, x in read_moments(placement, state, count))
-        ordinary = _ordinary_gradients(placement, state, count)
         tiny = list(map(_tiny_gradient, placement.blocks))
-        first: _Steps = {}
-        second: _Steps = {}
+        steps = [
+            _Step(_ordinary_gradients(placement, state, count)),
+            _Step([0.0] * len(tiny), False, True, " without a gradient, where the decay shows"),
+            _Step(tiny, False, False, " under a tiny gradient, where ε shows"),
+        ][: 3 if any(tiny) else 2]
+        in_torch: list[_Steps] = [{} for _ in steps]
         weights = jax.tree.leaves(state.params)
         tensors = (
-            (placed.trained[name], values, g, tiny_g)
-            for placed, g, tiny_g in zip(placement.blocks, ordinary, tiny, strict=True)
+            (number, placed.trained[name], values)
+            for number, placed in enumerate(placement.blocks)
             for name, values in from_leaves(placed.block, weights)
             if name in placed.trained
         )
-        for (own, values, g, tiny_g), held in zip(tensors, states, strict=True):
-            first |= _torch_step(own, held, values, g, count, from_zero=False)
-            if own.adapter.age(count):
-                second |= _torch_step(own, held, values, tiny_g, count, from_zero=True)
+        for (number, own, values), held in zip(tensors, states, strict=True):
+            for step, expected in zip(steps, in_torch, strict=True):
+                if step.keeps_moments or own.adapter.age(count):
+                    expected |= _torch_step(own, held, values, count, step, step.gradients[number])
 
-    for from_zero, gradients, expected in ((False, ordinary, first), (True, tiny, second)):
-        got, calls = jax_step(gradients, from_zero)
-        failures = _compare(placement, state, got, expected, from_zero)
+    for step, expected in zip(steps, in_torch, strict=True):
+        got, calls = jax_step(step)
+        failures = _compare(placement, state, got, expected, step)
         if failures and calls > 1:
             # A `MultiSteps` may sum its micro-batches, and not average them.
-            got, _ = jax_step([g / calls for g in gradients], from_zero)
-            failures = failures if _compare(placement, state, got, expected, from_zero) else {}
+            got, _ = jax_step(step._replace(gradients=[g / calls for g in step.gradients]))
+            failures = failures if _compare(placement, state, got, expected, step) else {}
         if failures:
             return failures
     return {}
@@ -167,7 +182,7 @@ def _root_mean(block: Block, leaves: Sequence[Any], power: int) -> float:
 
 
 def _tiny_gradient(placed: PlacedBlock) -> float:
-    """Lion and Muon make a whole step of any gradient but 0, which would hide their decay."""
+    """It is 0 where there is no ε to show."""
     algorithms = (own.algorithm for own in placed.trained.values())
     epsilons = [getattr(x, "eps", None) for x in algorithms if not _orthogonalizes(x)]
     numbers = [eps for eps in epsilons if isinstance(eps, float)]
@@ -195,13 +210,17 @@ def _sampled(x: Any) -> Array:
 
 
 def _torch_step(
-    own: TrainedParameter, state: State, values: Array, g: float, count: int, *, from_zero: bool
+    own: TrainedParameter, state: State, values: Array, count: int, step: _Step, g: float
 ) -> _Steps:
     """Samples of a parameter and of its moments, before a step of its real optimizer and after."""
     p, state = _working_copies(own, state, values)
-    for key in (own.adapter.key(*slot) for slot in own.slots.items() if from_zero):
-        if state.get(key) is not None:
+    for key in (own.adapter.key(*slot) for slot in own.slots.items()):
+        if not step.keeps_moments and state.get(key) is not None:
             state[key].zero_()
+    if not step.keeps_weights:
+        p.detach().zero_()
+    # A rate that is a float32 tensor would round 1 - ηλ.
+    rate = {"lr": own.adapter.rate()} if torch.is_tensor(own.adapter.group.get("lr")) else {}
 
     def samples(count: int) -> dict[str, Array]:
         arrays = {_UPDATE: p, **own.adapter.moments(state, tuple(p.shape), count)}
@@ -209,7 +228,7 @@ def _torch_step(
 
     before, p.grad = samples(count), torch.full_like(p, g)
     with _blaming("the torch optimizer"), undisturbed(), AtLeast(p.dtype):
-        own.adapter.step(p, state, count, **own.adapter.group_from(count))
+        own.adapter.step(p, state, count, **own.adapter.group_from(count), **rate)
     after = samples(count + 1)
     return {(own.name, key): (x, after[key]) for key, x in before.items()}
 
@@ -217,9 +236,9 @@ def _torch_step(
 def _working_copies(
     own: TrainedParameter, state: State, values: Array
 ) -> tuple[torch.nn.Parameter, dict[str, Any]]:
-    """A parameter with these values and its state: unsharded, and in at least 32 bits."""
+    """A parameter with these values and its state: unsharded, and in float64."""
     like, optimizer = own.p, own.adapter.optimizer
-    dtype = torch.promote_types(like.dtype, torch.float32)
+    dtype = torch.float32 if like.device.type == "mps" else torch.float64  # It has no float64.
     if isinstance(optimizer, RecipeOptimizer):
         state = {key: x for key, x in state.items() if key != RESIDUE_KEY}
     # A count stays as it is, since its dtype and device matter to the kernel that reads it.
@@ -257,12 +276,11 @@ def _blaming(culprit: str) -> Iterator[None]:
 @contextmanager
 def _compiling(
     placement: Placement, state: OptaxState
-) -> Iterator[Callable[[Sequence[float], bool], tuple[_Samples, int]]]:
+) -> Iterator[Callable[[_Step], tuple[_Samples, int]]]:
     """Give the chain's step, which XLA compiles while the block runs.
 
-    The step takes each block's gradient, and whether to start from moments of zero. It returns
-    samples of the updates and the new moments, so that XLA computes no more than those, and the
-    number of calls that the update took.
+    The step returns samples of the updates and the new moments, so that XLA computes no more than
+    those, and the number of calls that the update took.
     """
     compared, indices = _sampling(placement)
     numbers = {v.index: n for n, placed in enumerate(placement.blocks) for v in placed.block.views}
@@ -272,10 +290,11 @@ def _compiling(
     @jax.jit
     def call(leaves: Any, params: Any, indices: Any, gradients: Any, kept: Any) -> Any:
         params, leaves = _widened(state, params, leaves)
+        params = jax.tree.map(lambda x: x * kept[1], params)
         flat, structure = jax.tree.flatten(params)
         grads = [jnp.full_like(p, gradients[numbers[i]]) for i, p in enumerate(flat)]
         leaves = [x + 1 if i in placement.idle else x for i, x in enumerate(leaves)]
-        leaves = [x * kept if i in moments else x for i, x in enumerate(leaves)]
+        leaves = [x * kept[0] if i in moments else x for i, x in enumerate(leaves)]
         updates, new = state.update(jax.tree.unflatten(structure, grads), leaves, params)
         picks = []
         for key, block, at, _ in compared:
@@ -284,11 +303,11 @@ def _compiling(
             picks.append(list(map(_pick, arrays, indices[at])))
         return picks, {i: new[i] for i in state.micro_steps + state.accumulators}
 
-    def step(gradients: Sequence[float], from_zero: bool) -> tuple[_Samples, int]:
-        leaves, kept = state.leaves, 0.0 if from_zero else 1.0
+    def take(step: _Step) -> tuple[_Samples, int]:
+        leaves, kept = state.leaves, (float(step.keeps_moments), float(step.keeps_weights))
         for calls in range(1, MOST_MICRO_STEPS + 1):
             with _blaming("the Optax chain in JAX"), jax.default_matmul_precision("highest"):
-                picks, carried = call(leaves, state.params, indices, gradients, kept)
+                picks, carried = call(leaves, state.params, indices, step.gradients, kept)
             if not any(to_numpy(carried[i]) for i in state.micro_steps):
                 return _by_name(compared, picks), calls
             leaves = [carried.get(i, x) for i, x in enumerate(leaves)]
@@ -296,10 +315,10 @@ def _compiling(
 
     zeros = [0.0] * len(placement.blocks)
     with _blaming("the Optax chain in JAX"), jax.default_matmul_precision("highest"):
-        lowered = call.lower(state.leaves, state.params, indices, zeros, 1.0)
+        lowered = call.lower(state.leaves, state.params, indices, zeros, (1.0, 1.0))
     with ThreadPoolExecutor(1) as pool:
         pool.submit(lowered.compile)  # It only fills JAX's cache. The call reports any error.
-        yield step
+        yield take
 
 
 def _widened(state: OptaxState, params: Any, leaves: Sequence[Any]) -> tuple[Any, list[Any]]:
@@ -375,10 +394,11 @@ def _locate(block: Block) -> tuple[list[tuple[Array, ...]], Array]:
 
 
 def _compare(
-    placement: Placement, state: OptaxState, got: _Samples, expected: _Steps, from_zero: bool
+    placement: Placement, state: OptaxState, got: _Samples, expected: _Steps, step: _Step
 ) -> _Failures:
     """Compare JAX's samples after a step with torch's before and after it."""
     failures: _Failures = {}
+    from_zero = not step.keeps_moments
     is_accelerated = device_of(state.params).platform != "cpu"
     for block, trained, places in placement.blocks:
         old = {slot: dict(from_leaves(p.block, state.leaves)) for slot, p in places.items()}
@@ -392,8 +412,11 @@ def _compare(
             change, (before, after) = got[name, key], expected[name, key]
             if from_zero and not np.isfinite(after).all():
                 continue  # Not every algorithm is defined where its moments are 0.
-            eps = 2.0**-52 if own.p.dtype == torch.float64 else 2.0**-23
-            if key != _UPDATE:
+            if key == _UPDATE:
+                rounds = any(_ends_in_float32(before, x) for x in (after, before + change))
+                eps = 2.0**-23 if rounds else 2.0**-52
+            else:
+                eps = 2.0**-52 if own.p.dtype == torch.float64 else 2.0**-23
                 eps = max(eps, float(jnp.finfo(change.dtype).eps))
                 change = change.astype(np.float64) - (0 if from_zero else _sampled(old[key][name]))
                 change *= form_factor(own.algorithm, places[key].held_as, key)
@@ -404,9 +427,13 @@ def _compare(
                 tolerance = _NARROW_MUON if is_accelerated or is_narrow else contract.BFLOAT16
             if not (error := _error(change, after - before, before, eps, is_narrow)) <= tolerance:
                 what = key if key == _UPDATE else f"the change of {key}"
-                start = " from moments of zero, where ε and the decay show" if from_zero else ""
-                failures.setdefault(what + start, {})[name] = error
+                failures.setdefault(what + step.description, {})[name] = error
     return failures
+
+
+def _ends_in_float32(before: Array, after: Array) -> bool:
+    """Whether a side has rounded the parameter, as a chain does that subtracts old from new."""
+    return bool((after != before).any() and (after == after.astype(np.float32)).all())
 
 
 def _error(got: Array, expected: Array, values: Array, eps: float, is_narrow: bool) -> float:

@@ -394,6 +394,8 @@ def torch_lion(model, b1, b2, lr=LR, **settings):
 
 LION = {"b1": 0.9, "b2": 0.99, "weight_decay": 0.01}
 OTHER_ADAMW = [{"b1": 0.91}, {"b2": 0.998}, {"eps": 1e-7}, {"lr": 2 * LR}, {"weight_decay": 0.02}]
+FINE_TUNING = ADAMW | {"lr": 2e-6, "weight_decay": 1e-4}
+SMALL_CHANGES = [{"eps": 2e-8}, {"weight_decay": 0.0}, {"weight_decay": 2e-4}]
 
 
 @pytest.mark.parametrize(
@@ -402,9 +404,10 @@ OTHER_ADAMW = [{"b1": 0.91}, {"b2": 0.998}, {"eps": 1e-7}, {"lr": 2 * LR}, {"wei
         (optax.adamw, torch_adamw, ADAMW, OTHER_ADAMW, "float32"),
         (optax.adamw, torch_adamw, ADAMW, OTHER_ADAMW[1:], "bfloat16"),
         (optax.adamw, torch_adamw, ADAMW | {"lr": 0.0}, [{"b2": 0.998}], "float32"),
+        (optax.adamw, torch_adamw, FINE_TUNING, SMALL_CHANGES, "float32"),
         (optax.lion, torch_lion, LION, [{"b2": 0.98}, {"weight_decay": 0.02}], "bfloat16"),
     ],
-    ids=["AdamW", "AdamW in 16 bits", "at a rate of 0", "Lion"],
+    ids=["AdamW", "AdamW in 16 bits", "at a rate of 0", "at a small rate", "Lion"],
 )
 def test_other_settings_are_refused_in_both_directions(factory, make, settings, changes, dtype):
     tx = factory(settings.get("lr", LR), **{k: x for k, x in settings.items() if k != "lr"})
@@ -421,6 +424,18 @@ def test_other_settings_are_refused_in_both_directions(factory, make, settings, 
     wrong.state.update(right.state)
     with pytest.raises(optx.OptxError, match="do not do the same"):
         parity.to_optax(model, wrong, params, tx, step=LATE + 2)
+
+
+@pytest.mark.parametrize("rounding", ["chain", "rate"])
+def test_float32_rounding_of_a_small_decay_is_no_other_setting(rounding):
+    settings = {key: x for key, x in FINE_TUNING.items() if key != "lr"} | {"weight_decay": 0.1}
+    tx, rate = optax.adamw(2e-5, **settings), torch.tensor(2e-5)
+    if rounding == "chain":
+        link = optax.stateless_with_tree_map(lambda u, p: jnp.clip(p + u, -99, 99) - p)
+        tx, rate = optax.chain(tx, link), 2e-5
+    params, state, model = late_in_a_run(tx)
+    parity.to_torch(params, state, model, right := torch_adamw(model, lr=rate, **settings), tx=tx)
+    assert right.state[model.a.weight]["step"] == LATE + 2
 
 
 @pytest.mark.parametrize(
