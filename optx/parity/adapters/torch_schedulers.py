@@ -240,5 +240,7 @@ def planned_length(scheduler: Any) -> int | None:
             return last and last + max(private_torch.milestones(scheduler), default=0)
         case lr_scheduler.LambdaLR():  # Those of `transformers` are partial functions.
             keywords = getattr(scheduler.lr_lambdas[0], "keywords", {})
+            if "num_stable_steps" in keywords:
+                return sum(keywords[f"num_{part}_steps"] for part in ("warmup", "stable", "decay"))
             return int(keywords.get("num_training_steps") or 0) or None
     return None

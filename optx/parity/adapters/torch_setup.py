@@ -145,7 +145,11 @@ def set_up(make_optimizer: MakeOptimizer, model: torch.nn.Module) -> Setup:
     torch_schedulers.refuse_plateau(setup.schedulers)
     ours = set(model.parameters())
     if not all(p in ours for group in setup.groups for p in group["params"]):
-        raise OptxError("make_optimizer must use the parameters of the model that it is given")
+        raise OptxError(
+            "the optimizer from make_optimizer holds tensors that are not the parameters of the "
+            "model that it was given: build it from that model. If they are float32 master copies, "
+            "check the optimizer that steps them, with the model and params in float32"
+        )
     # Ours follows its curves with or without a scheduler.
     moving = [o for o in setup.ours if not all(x.is_constant for x in curves_of(o.recipe))]
     return Setup(setup.optimizers, torch_schedulers.with_our_own(setup.schedulers, moving))

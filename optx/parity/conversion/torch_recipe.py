@@ -130,7 +130,10 @@ def _length(setup: Setup) -> int:
     if known := setup.known_length():
         return known
     if not all(isinstance(scheduler, RecipeScheduler) for scheduler in setup.schedulers):
-        raise OptxError("the scheduler may change a setting at any step: pass total_steps")
+        raise OptxError(
+            "the scheduler may change a setting at any step, and does not state the run's length "
+            "in updates: pass total_steps"
+        )
     adapters = (identify_group(group, o) for o in setup.optimizers for group in o.param_groups)
     if not all(map(is_stock, setup.optimizers)) or any(isinstance(x, HomeMade) for x in adapters):
         raise OptxError("the optimizer may have a schedule of its own: pass total_steps")

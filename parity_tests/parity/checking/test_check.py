@@ -162,7 +162,7 @@ def test_misuse_is_named():
     plateau = ports.scheduled(torch.optim.lr_scheduler.ReduceLROnPlateau)
     short = ports.scheduled(lambda o: torch.optim.lr_scheduler.LambdaLR(o, [1.0, 0.5].__getitem__))
     for make, tree, tx, message in [
-        (lambda _: ports.torch_adamw(model), params, ports.adamw(), "the model that it is given"),
+        (lambda _: ports.torch_adamw(model), params, ports.adamw(), "build it from that model"),
         (lambda _: None, params, ports.adamw(), "what make_optimizer returns"),
         (plateau, params, ports.adamw(), "ReduceLROnPlateau"),
         (short, params, ports.adamw(), "total_steps"),

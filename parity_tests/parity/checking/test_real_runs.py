@@ -144,6 +144,29 @@ def test_a_bound_that_only_the_real_weights_reach(sign):
     assert run(twins, make, optax.chain(tx, link), total_steps=40).verdict == "same"
 
 
+@pytest.mark.parametrize("in_jax", [None, 3.0])
+def test_a_clamp_on_the_weights_is_named(in_jax):
+    def make(model):
+        optimizer = stock(model)
+        optimizer.register_step_post_hook(lambda *_: model.bias.data.clamp_(0, 4.6052))
+        return optimizer
+
+    link = optax.stateless_with_tree_map(lambda u, p: jnp.clip(p + u, 0, in_jax) - p)
+    tx = optax.chain(ADAMW, optax.masked(link, {"kernel": False, "bias": bool(in_jax)}))
+    (finding,) = run(pair(value=2.999), make, tx, total_steps=20).findings
+    assert (finding.cause, finding.parameters) == ("clipping", ("bias",))
+    wanted = "[0, 4.605]", "[0, 3]" if in_jax else "[-inf, inf]"
+    assert (finding.torch_value, finding.jax_value) == wanted
+
+
+def test_master_copies_are_refused_by_name():
+    def make(model):
+        return AdamW([p.detach().clone() for p in model.parameters()])
+
+    with pytest.raises(optx.OptxError, match="float32 master copies"):
+        run(pair("bfloat16"), make, ADAMW)
+
+
 def scheduled(make_scheduler):
     return lambda model: (optimizer := stock(model), make_scheduler(optimizer))
 
@@ -154,6 +177,14 @@ def test_a_run_of_unknown_length_is_never_the_same(make):
     assert (report.verdict, report.steps) == ("inconclusive", 16)
     assert "pass total_steps" in report.reason
     assert run(pair(), make, optax.adamw(2e-3), total_steps=None).verdict == "different"
+
+
+def test_a_warm_up_that_has_not_ended_shows_no_peak():
+    make = scheduled(lambda o: transformers.get_constant_schedule_with_warmup(o, 100))
+    tx = optax.adamw(optax.linear_schedule(0, 1e-3, 200))
+    (finding,) = run(pair(), make, tx, total_steps=None).findings
+    assert "another slope" in finding.message
+    assert "Multiply" not in finding.fix
 
 
 RECIPE = optx.Recipe([optx.Group(optx.AdamW())], optx.schedules.warmup_linear(1e-3, total_steps=25))
@@ -172,9 +203,10 @@ def warm_up_and_cosine(optimizer):
         (scheduled(lambda o: lr_scheduler.OneCycleLR(o, 1e-3, total_steps=25)), ADAMW),
         (scheduled(warm_up_and_cosine), ADAMW),
         (scheduled(lambda o: transformers.get_cosine_schedule_with_warmup(o, 5, 25)), ADAMW),
+        (scheduled(lambda o: transformers.get_wsd_schedule(o, 5, 8, 25)), ADAMW),
         (scheduled(lambda o: timm_schedulers().CosineLRScheduler(o, 25, t_in_epochs=False)), ADAMW),
     ],
-    ids=["torch recipe", "JAX recipe", "one cycle", "sequence", "transformers", "timm"],
+    ids=["torch recipe", "JAX recipe", "one cycle", "sequence", "transformers", "WSD", "timm"],
 )
 def test_the_length_is_taken_from_whatever_states_it(make, tx):
     assert run(pair(), make, tx, total_steps=None).steps == 25

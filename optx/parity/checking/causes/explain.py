@@ -1,7 +1,7 @@
 """Find the causes of the differences that a trial found, from the plainest on.
 
-Frozen tensors, accumulation and clipping show without any idea of the algorithm, and are named
-here. All else comes from identifying each side's algorithm, in `tensors`.
+Frozen tensors, accumulation, clipping and clamps show without any idea of the algorithm, and are
+named here. All else comes from identifying each side's algorithm, in `tensors`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -30,6 +30,8 @@ from optx.spec.text import counted
 
 _UNCLIPPED_KINDS = ("zero", "ordinary", "tiny", "spiky", "unclipped")
 _UNDER = {kind: f", under {kind} gradients" for kind in ("zero", "tiny", "spiky", "large")}
+_FAR_OUT = 1e4
+"""A weight that is beyond any clamp."""
 
 Found = list[tuple[str, Difference]]
 """Pairs of a tensor's name and a difference."""
@@ -53,6 +55,7 @@ def find_causes(trial: Trial) -> Causes:
         explanations = explain_tensors(trial, moving)
         found += [(name, x) for name, own in explanations.items() for x in own.differences]
         rates = {name: own.rates for name, own in explanations.items() if own.rates}
+    found += _clamps(trial, differing.keys() - explained - {name for name, _ in found})
     # Clipping the gradients explains nothing that small ones show.
     explained |= {name for name, _ in found}
     found += _clipping(trial, [n for n in differing if n not in unclipped], frozen, found)
@@ -150,6 +153,34 @@ def _accumulation(trial: Trial) -> Difference | None:
     sentence += " torch steps once, on the accumulated gradient."
     fix = f"Accumulate with optax.MultiSteps(optimizer, {count if count > 1 else 'k'})."
     return Difference("accumulation", "", sentence, "once", "on every micro-batch", fix)
+
+
+def _clamps(trial: Trial, names: Collection[str]) -> Found:
+    """A clamp brings weights that are far out to the same place, however far out they were."""
+    if not names:
+        return []
+    zeros = np.zeros((1, trial.space.size))
+
+    def bounds(side: Side, far: float) -> dict[str, float]:
+        a, b = (x + side.respond(zeros, zeros[0] + x)[0] for x in (far, 2 * far))
+        places = {name: trial.space.slices[name] for name in names}
+        return {
+            name: rounded(a[at][0]) if np.allclose(b[at], a[at][0]) else far * np.inf
+            for name, at in places.items()
+        }
+
+    ends = [[bounds(side, far) for far in (-_FAR_OUT, _FAR_OUT)] for side in trial.sides]
+    found = []
+    for name in sorted(names):
+        torch, jax = (f"[{low[name]:g}, {high[name]:g}]" for low, high in ends)
+        if torch != jax:
+            sentence = (
+                f"<tensors> stay<s> within {torch} in torch and {jax} in JAX. The check's weights "
+                "go past these bounds; a real run differs once its own do."
+            )
+            fix = "Clamp the weights alike after each update, as with optax.projections."
+            found.append((name, Difference("clipping", "clamp", sentence, torch, jax, fix)))
+    return found
 
 
 def _beyond_a_factor(trial: Trial, names: Sequence[str]) -> set[str]:

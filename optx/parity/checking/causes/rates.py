@@ -1,5 +1,6 @@
 """Name a difference in the learning rate, in Muon's factor on it, or in the decay."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,6 +71,9 @@ def rate_difference(
         return f"{shown(ours):.8g} in torch and {shown(theirs):.8g} in JAX"
 
     kind, what, fix = _relation(torch, jax, tolerance, floor)
+    if kind == "peak" and not whole_run and len(torch) > 1 and torch[-1] > torch[-2] + floor:
+        # A straight warm-up is as steep with twice the peak as with half the length.
+        what, fix = "rises at another slope", "Compare the two peaks and the two warm-up lengths."
     peak = "The peak" if whole_run else f"In the first {len(torch):,} steps, the peak"
     sentence = (
         f"JAX's learning rate {what}. {peak}{f' on {group}' if group else ''} is "
@@ -204,7 +208,7 @@ def _is_flat(curve: Array) -> bool:
 
 
 def decay_difference(
-    torch: Decay, jax: Decay, tolerance: float, whole_run: bool, jax_decays: bool
+    torch: Decay, jax: Decay, tolerance: float, whole_run: bool, decays: Sequence[bool]
 ) -> Difference | None:
     """What differs between the two sides' decays, apart from what follows from their rates.
 
@@ -213,7 +217,7 @@ def decay_difference(
         jax: That in JAX, over the same steps.
         tolerance: Their relative error.
         whole_run: Whether they reach the end of the run.
-        jax_decays: Whether any tensor decays in JAX.
+        decays: For torch and for JAX, whether any tensor decays there.
     """
     is_l2, moving = (torch.l2.any(), jax.l2.any()), (torch.rates != 0) & (jax.rates != 0)
     if not moving.any():
@@ -234,7 +238,7 @@ def decay_difference(
         label = "weight_decay"
         return setting_difference(label, label, ours, theirs, steps, 0.0, whole_run)
     if not a or not b:
-        return _mask_difference(a, b, bool(is_l2[0]), jax_decays)
+        return _mask_difference(a, b, bool(is_l2[0]), decays)
     fix = f"Pass weight_decay={short(float(curves[0][0]), tolerance / 10):.7g}."
     if max(a / b, b / a) >= _BY_THE_SCHEDULE and (a, b) != _DEFAULTS:
         side = "torch" if a > b else "JAX"
@@ -272,15 +276,14 @@ def _l2_difference(torch: float, jax: float, *, in_torch: bool) -> Difference:
     return Difference("weight_decay", "l2", sentence, a, b, fix)
 
 
-def _mask_difference(torch: float, jax: float, is_l2: bool, jax_decays: bool) -> Difference:
+def _mask_difference(torch: float, jax: float, is_l2: bool, decays: Sequence[bool]) -> Difference:
     if not torch:
         sentence = f"<tensors> decay<s> in JAX ({jax:g}) and not in torch."
-        return Difference(
-            "weight_decay", "mask", sentence, torch, jax, "Pass a mask that is False there."
-        )
+        fix = "Pass a mask that is False there." if decays[0] else "Pass weight_decay=0."
+        return Difference("weight_decay", "mask", sentence, torch, jax, fix)
     sentence = f"<tensors> decay<s> in torch ({torch:g}) and not in JAX."
     fix = "Make the decay's mask True there."
-    if not jax_decays:
+    if not decays[1]:
         place = "the moments" if is_l2 else "the learning rate"
         fix = (
             f"Nothing decays in JAX. Put optax.add_decayed_weights({torch:g}) before {place} in "

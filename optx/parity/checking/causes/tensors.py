@@ -80,8 +80,8 @@ class _Context:
     name: str
     shares: list[Array]
     """For each side and each of the first steps, the share of it that decays without a gradient."""
-    jax_decays: bool
-    """Whether any tensor decays in JAX."""
+    any_decay: list[bool]
+    """For each side, whether any tensor decays there."""
     group: str | None
     """Its name, if other tensors have other rates in torch."""
     common: float | None = None
@@ -181,13 +181,13 @@ def _contexts(trial: Trial, names: Sequence[str]) -> dict[str, _Context]:
     zeros, ones = np.zeros((trial.short_run_steps, trial.space.size)), np.ones(trial.space.size)
     decays = [-side.respond(zeros, ones) for side in trial.sides]
     peaks = {rates.max() for rates in {id(x): x for x in trial.declared_rates.values()}.values()}
-    jax_decays = bool(decays[1].any())
+    any_decay = [bool(own.any()) for own in decays]
     return {
         name: _Context(
             trial,
             name,
             [own[:, trial.space.slices[name]].mean(axis=1) for own in decays],
-            jax_decays,
+            any_decay,
             name if len(peaks) > 1 else None,
         )
         for name in names
@@ -289,7 +289,7 @@ def _with_rate_and_decay(
     rate = rate_difference(torch, jax, tolerance, whole_run=whole_run, group=context.group)
     decay = None
     if decays:
-        decay = decay_difference(decays[0], decays[1], tolerance, whole_run, context.jax_decays)
+        decay = decay_difference(decays[0], decays[1], tolerance, whole_run, context.any_decay)
     return Explanation([*found, *filter(None, (decay, rate))], (torch, jax))
 
 
