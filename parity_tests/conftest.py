@@ -20,6 +20,7 @@ import jax
 import pytest
 import torch
 
+import optx.transforms.muon
 import optx.transforms.platforms
 import optx.transforms.tasks
 import optx.transforms.updates
@@ -85,4 +86,5 @@ def products(request, monkeypatch):
 
 def _forget_compiled_steps():
     optx.transforms.tasks.make_tasks.cache_clear()
-    optx.transforms.updates._update_layers.clear_cache()
+    optx.transforms.updates._call_on_each_layer.clear_cache()
+    optx.transforms.muon.orthogonalize.clear_cache()

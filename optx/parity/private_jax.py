@@ -4,7 +4,8 @@ That is the form of a jaxpr, the names of the primitives that structure it, and 
 primitive's parameters. `params` below is always the dict of an equation's parameters.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,14 @@ Params = Mapping[str, Any]
 
 CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 """The primitives that only call their first inner jaxpr."""
-PLACEMENTS = ("sharding_constraint", "device_put", "reshard", "propagation_barrier")
-"""The primitives that say where a value lives, and do not change it."""
+PLACEMENTS = (
+    "sharding_constraint",
+    "device_put",
+    "reshard",
+    "propagation_barrier",
+    "optimization_barrier",
+)
+"""The primitives that say where a value lives or when it is made, and do not change it."""
 PRODUCTS = ("dot_general", "conv_general_dilated")
 REARRANGEMENTS = {
     "reshape",
@@ -66,6 +73,24 @@ def used_inputs(jaxpr: Any, outputs: Sequence[bool]) -> list[bool]:
 def called_name(params: Params) -> str | None:
     """The name of the function that a `jit` calls."""
     return params.get("name")
+
+
+def called_source(params: Params) -> str | None:
+    """The function that a call runs, as `source_of` names it."""
+    body = next(inner_jaxprs(params), None)
+    info = body and opened(body)[0].debug_info
+    return f"{info.func_filename}:{info.func_name}" if info else None
+
+
+def source_of(function: Any) -> str:
+    """A function's file and name, which no function of a user's shares."""
+    function = inspect.unwrap(function)
+    return f"{function.__code__.co_filename}:{function.__name__}"
+
+
+def is_call_of(params: Params, functions: Collection[str]) -> bool:
+    """Whether it calls one of these, each given by its name or by `source_of`."""
+    return called_name(params) in functions or called_source(params) in functions
 
 
 def cpu_branch(params: Params) -> Any:

@@ -17,7 +17,10 @@ import numpy as np
 from optx.parity import private_jax
 from optx.parity.arrays import Array
 from optx.parity.private_jax import inner_jaxprs, is_jaxpr, opened
+from optx.transforms.rounding import round_with_offset
 
+ROUNDINGS = (private_jax.source_of(round_with_offset),)
+"""Calls that only round their first input. `Widener` takes them out of a graph that kept them."""
 _FLOAT64 = np.dtype("float64")
 _MOST_RESTORED = 4096
 """A larger constant array is a computed table, not numbers that somebody wrote."""
@@ -108,7 +111,7 @@ def _inline(
         name, inputs = eqn.primitive.name, list(map(read, eqn.invars))
         if name in private_jax.PLACEMENTS:  # Everything runs on the CPU.
             outputs = inputs
-        elif name in private_jax.CALLS and private_jax.called_name(eqn.params) not in whole_calls:
+        elif name in private_jax.CALLS and not private_jax.is_call_of(eqn.params, whole_calls):
             outputs = _inline(graph, next(inner_jaxprs(eqn.params)), inputs, whole_calls)
         elif (on_cpu := private_jax.cpu_branch(eqn.params)) is not None:
             outputs = _inline(graph, on_cpu, inputs[1:], whole_calls)
@@ -164,7 +167,7 @@ class Widener:
             nodes=[],
         )
         for node in graph.nodes:
-            if node.name == "reduce_precision":
+            if node.name == "reduce_precision" or private_jax.is_call_of(node.params, ROUNDINGS):
                 self.narrowest = min(self.narrowest, 16)
                 wide.nodes.append(_conversion(node.inputs[0], node.outputs[0], _FLOAT64))
             elif node.name == "bitcast_convert_type" or "callback" in node.name:
@@ -180,7 +183,7 @@ class Widener:
         if isinstance(value, np.dtype):
             return wide_dtype(value)
         if is_jaxpr(value):
-            body = self.widen(flatten(value))
+            body = self.widen(flatten(value, whole_calls=ROUNDINGS))
             shapes = [jax.ShapeDtypeStruct(*body.types[number]) for number in body.inputs]
             closed = jax.make_jaxpr(lambda *arguments: body.evaluate(arguments))(*shapes)
             return private_jax.closed_like(closed, value)

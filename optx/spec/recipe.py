@@ -12,7 +12,7 @@ from optx.spec.algorithms.base import Hyper, check_hyper
 from optx.spec.algorithms.registry import check_registered
 from optx.spec.errors import OptxError
 from optx.spec.layer_decay import EMBEDDINGS, LAYER, LayerDecay
-from optx.spec.schedule import Schedule
+from optx.spec.schedule import External, Schedule
 from optx.spec.selectors import EVERYTHING, Selector, selector, wanted_names
 from optx.spec.tensors import is_half, working_dtype
 
@@ -160,7 +160,7 @@ class Recipe:
             kahan=checks.optional(checks.flag),
             state_dtype=checks.optional(dtype_name),
         )
-        for group in self.groups:
+        for group in () if isinstance(self.schedule, External) else self.groups:
             peak = (group.schedule or self.schedule).peak
             if group.algorithm.decays_by_schedule and not peak * group.lr_scale:
                 raise OptxError(
@@ -244,6 +244,8 @@ def try_out(recipe: Recipe) -> Recipe:
             "gradients are that small: use 'bfloat16', which takes the same memory"
         )
     for algorithm in dict.fromkeys(group.algorithm for group in recipe.groups):
-        if reach(algorithm) == "anything":
+        is_external = any(isinstance(x, External) for x in running.scheduled(algorithm).values())
+        # An external setting has no value to try, and may be a tracer, which no cache may keep.
+        if not is_external and reach(algorithm) == "anything":
             running.try_out(algorithm)
     return recipe

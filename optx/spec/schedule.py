@@ -171,6 +171,41 @@ class Schedule(ABC):
         return {key: value for key, value in vars(self).items() if key not in ("_table", "_block")}
 
 
+@dataclass(frozen=True, eq=False)
+class External(Schedule):
+    """A setting of an Optax-style function whose values are known only when a step runs.
+
+    Attributes:
+        source: Any Optax schedule, or a number that may be traced. `None` leaves it open.
+        peak: Its peak, if that is known.
+    """
+
+    source: Any = None
+    peak: Any = None
+
+    def __call__(self, step: Any) -> Any:
+        return self.source(step) if callable(self.source) else self.source
+
+    def __eq__(self, other: object) -> bool:
+        """By the identity of what it holds, since a tracer has no value to compare."""
+        return (
+            isinstance(other, External) and self.source is other.source and self.peak is other.peak
+        )
+
+    def __hash__(self) -> int:
+        return id(self.source)
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+    @property
+    def total_steps(self) -> int | None:
+        return self.source.total_steps if isinstance(self.source, Schedule) else None
+
+    def _rates(self, steps: NDArray[np.int64]) -> Floats:
+        return np.array([float(self(step)) for step in steps])
+
+
 @dataclass(frozen=True)
 class Phased(Schedule):
     """A curve with a formula: a peak and its phases. Phases that hold no step are dropped."""

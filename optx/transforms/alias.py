@@ -1,6 +1,6 @@
 """The Optax-style functions: one for each algorithm, and `scale_by`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,128 +23,17 @@ from optx.spec.algorithms import (
     StableAdamW,
     running,
 )
-from optx.spec.algorithms.base import check_hyper
-from optx.spec.algorithms.newton_schulz import COEFFICIENTS, Coefficients
+from optx.spec.algorithms.base import Hyper, check_hyper
+from optx.spec.algorithms.newton_schulz import COEFFICIENTS, Coefficients, check_coefficients
 from optx.spec.errors import OptxError
 from optx.spec.layout import Layout, check_layout
-from optx.spec.recipe import Group, Recipe
+from optx.spec.recipe import Group, Recipe, try_out
+from optx.spec.schedule import External
 from optx.spec.selectors import EVERYTHING, Key, Name, Ndim, Selector
-from optx.transforms.engine import Curve, Setup, transformation
+from optx.transforms.engine import Engine
 
 Scalar: TypeAlias = float | jax.Array
 ScalarOrSchedule: TypeAlias = Scalar | Callable[[Any], Any]
-
-_PLACEHOLDER = 0.5
-"""Stands in the algorithm for a traced setting. It is in every range, and switches nothing off."""
-
-
-class Part(NamedTuple):
-    """An algorithm, those of its settings that it cannot hold, and the tensors that it takes."""
-
-    algorithm: Algorithm
-    overrides: Mapping[str, Curve]
-    where: Selector = EVERYTHING
-
-
-class Options(NamedTuple):
-    """The arguments that every Optax-style function has."""
-
-    mask: Any
-    cautious_decay: bool
-    layout: Layout | None
-    kahan: bool | None
-    state_dtype: Any
-    peak_lr: Scalar | None = None
-
-
-def is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray)
-
-
-def part(cls: type[Algorithm], placeholders: Mapping[str, float] = {}, /, **settings: Any) -> Part:
-    """Build an algorithm from settings that may be arrays or any Optax schedule."""
-    ranges, overrides = running.hypers(cls), {}
-    for name, value in settings.items():
-        if name not in ranges and is_array(value):
-            raise OptxError(
-                f"{name} must be a Python value, got an array: with optax.inject_hyperparams, "
-                f"pass static_args={(name,)!r}"
-            )
-        if name in ranges and (
-            is_array(value) or (callable(value) and not isinstance(value, Schedule))
-        ):
-            overrides[name] = curve(name, value, ranges[name])
-            settings[name] = placeholders.get(name, _PLACEHOLDER)
-    return Part(cls(**settings), overrides)
-
-
-def curve(name: str, value: Any, within: str = "non_negative") -> Curve:
-    if callable(value):
-        return value  # type: ignore[no-any-return]
-    number = _scalar(name, value, within)
-    return lambda _: number
-
-
-def _scalar(name: str, value: Any, within: str = "non_negative") -> Any:
-    """A number that may be traced."""
-    if not is_array(value):
-        return check_hyper(name, value, within)
-    if value.shape or value.dtype == bool:
-        raise checks.refuse(name, value, "one number")
-    if value.dtype in (jnp.bfloat16, jnp.float16):
-        raise OptxError(
-            f"{name} is a {value.dtype} array, which has lost its digits: with "
-            "optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32"
-        )
-    if not isinstance(value, jax.core.Tracer):
-        check_hyper(name, float(value), within)
-    return value
-
-
-def _peak(learning_rate: ScalarOrSchedule, peak_lr: Any) -> Any:
-    if peak_lr is None and isinstance(learning_rate, Schedule):
-        peak_lr = learning_rate.peak
-    elif peak_lr is None and isinstance(learning_rate, int | float):
-        peak_lr = learning_rate
-    elif peak_lr is None:
-        raise OptxError(
-            "decay_by='schedule' needs peak_lr: it is inferred only from a Python number or one "
-            f"of optx.schedules, and learning_rate is a {type(learning_rate).__name__}"
-        )
-    peak = _scalar("peak_lr", peak_lr)
-    return checks.positive("peak_lr", peak) if isinstance(peak, float) else peak
-
-
-def build(
-    parts: Sequence[Part],
-    learning_rate: ScalarOrSchedule,
-    weight_decay: ScalarOrSchedule,
-    options: Options,
-) -> optax.GradientTransformationExtraArgs:
-    mask, cautious_decay, layout, kahan, state_dtype, peak_lr = options
-    # The recipe's rate and decay are 1, and are multiplied by the real ones, which may be traced.
-    recipe = Recipe(
-        [
-            Group(p.algorithm, where=p.where, weight_decay=1.0, cautious_decay=cautious_decay)
-            for p in parts
-        ],
-        constant(1.0),
-        decay=mask if isinstance(mask, Selector) else EVERYTHING,
-        kahan=kahan,
-        state_dtype=state_dtype,
-    )
-    needs_peak = any(p.algorithm.decays_by_schedule for p in parts)
-    rate, decay = curve("learning_rate", learning_rate), curve("weight_decay", weight_decay)
-    return transformation(
-        Setup(
-            recipe,
-            check_layout(layout),
-            rate,
-            peak=_peak(learning_rate, peak_lr) if needs_peak else None,
-            overrides=[{**p.overrides, "weight_decay": decay} for p in parts],
-            mask=None if isinstance(mask, Selector) else mask,
-        )
-    )
 
 
 @checks.checked_keywords
@@ -194,9 +83,14 @@ def adamw(
         >>> print(f"{updates['bias']:.3f}")
         -0.150
     """
-    algorithm = part(AdamW, b1=b1, b2=b2, eps=eps, nesterov=nesterov, decay_by=decay_by)
-    options = Options(mask, cautious_decay, layout, kahan, state_dtype, peak_lr)
-    return build([algorithm], learning_rate, weight_decay, options)
+    return _optimizer(
+        _algorithm(AdamW, b1=b1, b2=b2, eps=eps, nesterov=nesterov, decay_by=decay_by),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate, peak_lr),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
+    )
 
 
 @checks.checked_keywords
@@ -238,9 +132,14 @@ def adam(
         >>> print(f"{updates['bias']:.3f}")
         -0.100
     """
-    algorithm = part(AdamW, b1=b1, b2=b2, eps=eps, decay_by="gradient")
-    options = Options(mask, cautious_decay, layout, kahan, state_dtype)
-    return build([algorithm], learning_rate, weight_decay, options)
+    return _optimizer(
+        _algorithm(AdamW, b1=b1, b2=b2, eps=eps, decay_by="gradient"),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
+    )
 
 
 @checks.checked_keywords
@@ -283,9 +182,14 @@ def nadamw(
         >>> print(f"{updates['bias']:.3f}")
         -0.147
     """
-    algorithm = part(AdamW, b1=b1, b2=b2, eps=eps, nesterov=True)
-    options = Options(mask, cautious_decay, layout, kahan, state_dtype)
-    return build([algorithm], learning_rate, weight_decay, options)
+    return _optimizer(
+        _algorithm(AdamW, b1=b1, b2=b2, eps=eps, nesterov=True),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
+    )
 
 
 @checks.checked_keywords
@@ -333,9 +237,14 @@ def stable_adamw(
         >>> print(f"{updates['bias']:.3f}")
         -0.150
     """
-    algorithm = part(StableAdamW, b1=b1, b2=b2, eps=eps, decay_by=decay_by)
-    options = Options(mask, cautious_decay, layout, kahan, state_dtype, peak_lr)
-    return build([algorithm], learning_rate, weight_decay, options)
+    return _optimizer(
+        _algorithm(StableAdamW, b1=b1, b2=b2, eps=eps, decay_by=decay_by),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate, peak_lr),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
+    )
 
 
 @checks.checked_keywords
@@ -379,9 +288,14 @@ def adamw_scale(
         >>> print(f"{updates['bias']:.3f}")
         -0.145
     """
-    algorithm = part(AdamWScale, b1=b1, b2=b2, eps=eps, correct_bias=correct_bias)
-    options = Options(mask, cautious_decay, layout, kahan, state_dtype)
-    return build([algorithm], learning_rate, weight_decay, options)
+    return _optimizer(
+        _algorithm(AdamWScale, b1=b1, b2=b2, eps=eps, correct_bias=correct_bias),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
+    )
 
 
 @checks.checked_keywords
@@ -423,9 +337,14 @@ def lamb(
         >>> print(f"{updates['bias']:.3f}")
         -0.100
     """
-    algorithm = part(Lamb, b1=b1, b2=b2, eps=eps)
-    options = Options(mask, cautious_decay, layout, kahan, state_dtype)
-    return build([algorithm], learning_rate, weight_decay, options)
+    return _optimizer(
+        _algorithm(Lamb, b1=b1, b2=b2, eps=eps),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
+    )
 
 
 @checks.checked_keywords
@@ -465,9 +384,14 @@ def lion(
         >>> print(f"{updates['bias']:.3f}")
         -0.150
     """
-    algorithm = part(Lion, b1=b1, b2=b2)
-    options = Options(mask, cautious_decay, layout, kahan, state_dtype)
-    return build([algorithm], learning_rate, weight_decay, options)
+    return _optimizer(
+        _algorithm(Lion, b1=b1, b2=b2),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
+    )
 
 
 @checks.checked_keywords
@@ -516,21 +440,20 @@ def sgd(
         >>> print(f"{updates['bias']:.3f}")
         -0.190
     """
-    placeholders = {}
-    if nesterov and isinstance(dampening, jax.core.Tracer):  # `inject_hyperparams` makes one of 0.
-        placeholders["dampening"] = 0.0
-    elif nesterov and isinstance(dampening, jax.Array):
-        dampening = float(dampening)
-    algorithm = part(
-        SGD,
-        placeholders,
-        momentum=momentum,
-        nesterov=nesterov,
-        dampening=dampening,
-        decay_by=decay_by,
+    return _optimizer(
+        _algorithm(
+            SGD,
+            momentum=momentum,
+            nesterov=nesterov,
+            dampening=dampening,
+            decay_by=decay_by,
+        ),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate, peak_lr),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
     )
-    options = Options(mask, cautious_decay, layout, kahan, state_dtype, peak_lr)
-    return build([algorithm], learning_rate, weight_decay, options)
 
 
 @checks.checked_keywords
@@ -593,34 +516,32 @@ def adafactor(
         >>> print(f"{updates['bias']:.3f}")
         -0.100
     """
-    algorithm = part(
-        Adafactor,
-        {"decay_offset": 0.0},
-        min_dim_size_to_factor=min_dim_size_to_factor,
-        decay_rate=decay_rate,
-        decay_offset=decay_offset,
-        multiply_by_parameter_scale=multiply_by_parameter_scale,
-        clipping_threshold=clipping_threshold,
-        momentum=momentum,
-        eps=eps,
-        factored=factored,
-        form=form,
-        min_parameter_scale=min_parameter_scale,
-        relative_step=relative_step,
-        warmup_init=warmup_init,
+    return _optimizer(
+        _algorithm(
+            Adafactor,
+            min_dim_size_to_factor=min_dim_size_to_factor,
+            decay_rate=decay_rate,
+            decay_offset=decay_offset,
+            multiply_by_parameter_scale=multiply_by_parameter_scale,
+            clipping_threshold=clipping_threshold,
+            momentum=momentum,
+            eps=eps,
+            factored=factored,
+            form=form,
+            min_parameter_scale=min_parameter_scale,
+            relative_step=relative_step,
+            warmup_init=warmup_init,
+        ),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
     )
-    options = Options(mask, cautious_decay, layout, kahan, state_dtype)
-    return build([algorithm], learning_rate, weight_decay, options)
 
 
 _MATRICES = Ndim(min=2) & ~Key("embedding", "scale", "bias") & ~Name(r"(?i)embed[^.]*$")
-
-
 _ADAMW = AdamW()
-
-
-_ALL_COEFFICIENTS = 8
-"""From this iteration on, the coefficients of the Polar Express no longer change."""
 
 
 @checks.checked_keywords
@@ -681,25 +602,25 @@ def muon(
         >>> print(f"{updates['kernel'][0, 0]:.3f}")
         -0.070
     """
-    traced = is_array(ns_steps)
-    algorithm, overrides, _ = part(
-        Muon,
-        momentum=momentum,
-        nesterov=nesterov,
-        ns_steps=Muon.ns_steps if traced else ns_steps,
-        ns_coefficients=ns_coefficients,
-        adjust_lr=adjust_lr,
-        form=form,
-        as_stored=as_stored,
+    return _optimizer(
+        _algorithm(
+            Muon,
+            momentum=momentum,
+            nesterov=nesterov,
+            ns_steps=_iterations(ns_steps, ns_coefficients),
+            ns_coefficients=ns_coefficients,
+            adjust_lr=adjust_lr,
+            form=form,
+            as_stored=as_stored,
+        ),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate, peak_lr),
+        where=_MATRICES if where is None else where,
+        rest=rest,
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
     )
-    assert isinstance(algorithm, Muon)
-    has_own_length = isinstance(algorithm.ns_coefficients[0], tuple)
-    if traced and not has_own_length:
-        algorithm = replace(algorithm, ns_steps=_ALL_COEFFICIENTS)
-        overrides = {**overrides, "ns_steps": curve("ns_steps", ns_steps)}
-    parts = [Part(algorithm, overrides, _MATRICES if where is None else where), Part(rest, {})]
-    options = Options(mask, cautious_decay, layout, kahan, state_dtype, peak_lr)
-    return build(parts, learning_rate, weight_decay, options)
 
 
 @checks.checked_keywords
@@ -730,6 +651,114 @@ def scale_by(
             f"{algorithm} has no direction apart from its learning rate, so scale_by cannot run "
             "it: put it in a Recipe, and use optx.build"
         )
-    return transformation(
-        Setup(recipe, check_layout(layout), lambda _: 1.0, 1.0, direction_only=True)
+    return Engine(try_out(recipe), check_layout(layout), direction_only=True).transformation()
+
+
+class _Decay(NamedTuple):
+    strength: Hyper
+    mask: Any
+    cautious: bool
+
+
+def _optimizer(
+    algorithm: Algorithm,
+    decay: _Decay,
+    rate: Schedule,
+    *,
+    where: Selector = EVERYTHING,
+    rest: Algorithm | None = None,
+    layout: Layout | None,
+    **precision: Any,
+) -> optax.GradientTransformationExtraArgs:
+    """Apply `algorithm` to the tensors in `where` and `rest` to the others, then decay and rate."""
+    first = Group(
+        algorithm, where=where, weight_decay=decay.strength, cautious_decay=decay.cautious
     )
+    groups = [first] if rest is None else [first, replace(first, algorithm=rest, where=EVERYTHING)]
+    if any(group.algorithm.decays_by_schedule for group in groups):
+        _check_peak(rate.peak)
+    selects = isinstance(decay.mask, Selector)
+    recipe = Recipe(groups, rate, decay=decay.mask if selects else EVERYTHING, **precision)
+    engine = Engine(try_out(recipe), check_layout(layout), mask=None if selects else decay.mask)
+    return engine.transformation()
+
+
+def _algorithm(cls: type[Algorithm], **settings: Any) -> Algorithm:
+    """An algorithm whose numbers may be arrays or any Optax schedule."""
+    ranges = running.hypers(cls)
+    for name, value in settings.items():
+        if name not in ranges and _is_array(value):
+            raise OptxError(
+                f"{name} must be a Python value, got an array: with optax.inject_hyperparams, "
+                f"pass static_args={(name,)!r}"
+            )
+    given = [name for name in ranges if name in settings]
+    numbers = {name: _setting(name, settings[name], ranges[name]) for name in given}
+    # Settings are also checked against each other, as far as their values are known.
+    known = {name: float(settings[name]) for name in given if _is_concrete(settings[name])}
+    cls(**settings | numbers | known)
+    return cls(**settings | numbers)
+
+
+def _decay(weight_decay: ScalarOrSchedule, mask: Any, cautious: bool) -> _Decay:
+    return _Decay(_setting("weight_decay", weight_decay), mask, cautious)
+
+
+def _rate(learning_rate: ScalarOrSchedule, peak_lr: Scalar | None = None) -> Schedule:
+    rate = learning_rate if callable(learning_rate) else _scalar("learning_rate", learning_rate)
+    if peak_lr is not None:
+        return External(rate, _scalar("peak_lr", peak_lr))
+    if isinstance(rate, Schedule):
+        return External(rate, rate.peak)
+    return External(rate, rate if isinstance(rate, float) else None)
+
+
+def _check_peak(peak: Scalar | None) -> None:
+    if peak is None:
+        raise OptxError(
+            "decay_by='schedule' needs peak_lr: it is inferred only from a learning_rate that is a "
+            "Python number or one of optx.schedules"
+        )
+    if isinstance(peak, float):
+        checks.positive("peak_lr", peak)
+
+
+def _iterations(ns_steps: int | jax.Array, ns_coefficients: Coefficients) -> Any:
+    """Muon's `ns_steps`. A list of coefficients has a length of its own, so none is traced."""
+    if not _is_array(ns_steps):
+        return ns_steps
+    coefficients = check_coefficients("ns_coefficients", ns_coefficients)
+    if isinstance(coefficients[0], tuple):
+        return len(coefficients)
+    return _setting("ns_steps", ns_steps)
+
+
+def _setting(name: str, value: Any, within: str = "non_negative") -> Any:
+    """A number or schedule in the form in which a recipe holds it."""
+    if _is_array(value):
+        return External(_scalar(name, value, within))
+    return External(value) if callable(value) and not isinstance(value, Schedule) else value
+
+
+def _scalar(name: str, value: Any, within: str = "non_negative") -> Any:
+    """A number that may be traced."""
+    if not _is_array(value):
+        return check_hyper(name, value, within)
+    if value.shape or value.dtype == bool:
+        raise checks.refuse(name, value, "one number")
+    if value.dtype in (jnp.bfloat16, jnp.float16):
+        raise OptxError(
+            f"{name} is a {value.dtype} array, which has lost its digits: with "
+            "optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32"
+        )
+    if _is_concrete(value):
+        check_hyper(name, float(value), within)
+    return value
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray)
+
+
+def _is_concrete(value: Any) -> bool:
+    return _is_array(value) and not isinstance(value, jax.core.Tracer)

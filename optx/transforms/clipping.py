@@ -1,7 +1,6 @@
 """Clipping by the global norm."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from optx.spec import checks
-from optx.transforms import manual_axes
+from optx.transforms import manual_axes, platforms
 
 _SMALL, _STACK = 4096, 16
 
@@ -19,23 +18,18 @@ def widen(x: Any) -> jax.Array:
     return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
 
 
-def global_norm(arrays: Iterable[Any]) -> jax.Array:
+@jax.jit
+def global_norm(arrays: list[jax.Array]) -> jax.Array:
+    """The norm of all the arrays' elements, in at least float32."""
     # Small leaves of one type are summed together: a kernel each would cost more than their work.
     parts: list[jax.Array] = []
     small: dict[object, list[jax.Array]] = defaultdict(list)
-    for x in map(jnp.asarray, arrays):
+    for x in arrays:
         (small[jax.typeof(x)] if x.size <= _SMALL else parts).append(x)
     for alike in small.values():
         parts += [jnp.stack(alike[i : i + _STACK]) for i in range(0, len(alike), _STACK)]
-    # Not `x * x`: XLA would share that with Adam's second moment, and so write it to memory.
-    squares = [jnp.sum(jnp.abs(x) * jnp.abs(x)) for x in map(widen, parts)]
+    squares = [jnp.sum(jnp.square(jnp.abs(widen(x)))) for x in platforms.unshared(parts)]
     return jnp.sqrt(jnp.sum(jnp.stack(squares))) if squares else jnp.zeros((), jnp.float32)
-
-
-@jax.jit
-def optx_global_norm(arrays: list[Any]) -> jax.Array:
-    """`global_norm` as one call, which the migration check knows by its name."""
-    return global_norm(arrays)
 
 
 def _is_numeric(g: Any) -> bool:
@@ -69,7 +63,7 @@ def clip_grad_norm(max_norm: float | jax.Array) -> optax.GradientTransformation:
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         if manual_axes.in_shard_map():
             manual_axes.check_clipping(updates if params is None else params, warn)
-        norm = optx_global_norm(list(filter(_is_numeric, jax.tree.leaves(updates))))
+        norm = global_norm(list(filter(_is_numeric, jax.tree.leaves(updates))))
         factor = clip_factor(norm, max_norm, 1e-6)
 
         def clipped(g: Any) -> Any:

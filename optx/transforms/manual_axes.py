@@ -7,7 +7,6 @@ element differs in each case, so it is refused.
 
 import functools
 import math
-import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -56,7 +55,8 @@ def check_step(
     recipe: Recipe, tasks: Sequence[Task], params: Sequence[Any], count: Any, warn: Warn
 ) -> tuple[MeshAxes, ...]:
     """Refuse what would be wrong on pieces. Return the axes over which each leaf is split."""
-    _warn_if_untracked(warn)
+    if recipe.clip_norm is not None or any(reach(task.algorithm) != "elements" for task in tasks):
+        _warn_if_untracked(warn)
     # Where each device counts its own steps, it has an optimizer of its own.
     own = varying(count)
     split = tuple(varying(p) - own for p in params)
@@ -156,15 +156,9 @@ def _refusal(problem: str, leaf: str, axes: MeshAxes) -> OptxError:
 def _warn_if_untracked(warn: Warn) -> None:
     axes = jax.sharding.get_abstract_mesh().manual_axes
     # A device's index varies by definition, so a type that denies it tells nothing.
-    if _pieces(axes) > 1 and not varying(jax.lax.axis_index(axes[0])) and not _under_pmap():
+    if _pieces(axes) > 1 and not varying(jax.lax.axis_index(axes[0])):
         warn(
-            "with check_vma=False, shard_map does not say which parameters are sharded, so they "
-            "are taken to be replicated. If any is sharded, grad_norm, clipping and all algorithms "
-            f"but AdamW, SGD and Lion are wrong: pass check_vma=True, or {_OUTSIDE}"
+            "pmap, and shard_map with check_vma=False, do not say which parameters are sharded, so "
+            "they are taken to be replicated. If any is sharded, clipping and algorithms that read "
+            f"whole tensors are wrong: use shard_map with check_vma=True, or {_OUTSIDE}"
         )
-
-
-def _under_pmap() -> bool:
-    """`pmap` is an unchecked `shard_map` that gives each device whole arrays, and has no flag."""
-    frames = traceback.walk_stack(None)
-    return any(frame.f_globals.get("__name__") == "jax._src.pmap" for frame, _ in frames)

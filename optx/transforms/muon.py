@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optx.spec.algorithms import Muon
@@ -16,7 +15,6 @@ from optx.spec.layout.blocks import Block, Leaf, View
 from optx.transforms import owners, platforms, sharding
 from optx.transforms.manual_axes import varying
 from optx.transforms.owners import Kind, Parts
-from optx.transforms.propagation import one_way
 
 _MOST_CHUNKS = 16
 """A chunk's buffers are freed before the next is filled, but each chunk is compiled anew."""
@@ -27,11 +25,16 @@ _FEWEST_ROUNDS = 8
 
 
 class Job(NamedTuple):
-    """One task's matrices."""
+    """What is fixed of one task's matrices when they are traced."""
 
     algorithm: Muon
     dtype: str
     block: Block
+
+
+class Arrays(NamedTuple):
+    """One task's matrices."""
+
     directions: Parts
     likes: Parts
     """The arrays whose sharding the results get."""
@@ -39,33 +42,36 @@ class Job(NamedTuple):
     """The number of iterations, where that is traced."""
 
 
-def orthogonalize(jobs: Sequence[Job]) -> list[Parts]:
+_Work = tuple[Job, Arrays]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def orthogonalize(jobs: tuple[Job, ...], arrays: Sequence[Arrays]) -> list[Parts]:
     """For each job, `k·NS(u)` of its logical tensors, as one array per leaf."""
-    if not jobs:
-        return []
-    split = [_of_single_matrices(job) for job in jobs]
+    split = list(map(_of_single_matrices, jobs, arrays))
     flat = [part for parts in split for part in parts]
     done = iter(platforms.tuned(lambda tuning: _in_chunks(tuning, flat)))
     return [[x for _ in parts for x in next(done)] for parts in split]
 
 
-def _of_single_matrices(job: Job) -> list[Job]:
+def _of_single_matrices(job: Job, arrays: Arrays) -> list[_Work]:
     """The same work, with a tensor's own stack of matrices shared out as layers are."""
     tensor = job.block.tensors[0]
     if len(tensor.shape) < 3 or job.algorithm._reading(tensor.form) == "convolution":
-        return [job]
+        return [(job, arrays)]
     views = list(map(_with_matrices_stacked, job.block.views))
     if job.block.views[0].output_axis >= len(tensor.shape) - 2:
         matrix = replace(tensor, shape=tensor.shape[-2:])
-        return [job._replace(block=Block(tuple(views), (matrix,) * len(views[0].names)))]
+        return [(job._replace(block=Block(tuple(views), (matrix,) * len(views[0].names))), arrays)]
     # The parts of this fused tensor join along the stack, so each has whole matrices.
     return [
-        job._replace(
-            block=Block((view,), (replace(tensor, shape=view.shape),) * len(view.names)),
-            directions=[u],
-            likes=[like],
+        (
+            job._replace(
+                block=Block((view,), (replace(tensor, shape=view.shape),) * len(view.names))
+            ),
+            Arrays([u], [like], arrays.steps),
         )
-        for view, u, like in zip(views, job.directions, job.likes, strict=True)
+        for view, u, like in zip(views, arrays.directions, arrays.likes, strict=True)
     ]
 
 
@@ -80,37 +86,42 @@ def _with_matrices_stacked(view: View) -> View:
     )
 
 
-def _in_chunks(tuning: platforms.Tuning, jobs: Sequence[Job]) -> list[Parts]:
-    total = sum(u.size for job in jobs for u in job.directions)
+def _in_chunks(tuning: platforms.Tuning, work: Sequence[_Work]) -> list[Parts]:
+    total = sum(u.size for _, arrays in work for u in arrays.directions)
     kinds: dict[tuple[Kind, object], list[int]] = defaultdict(list)
-    for index, job in enumerate(jobs):
-        if job.directions[0].size:
-            kinds[_kind(tuning, job, total), varying(job.directions[0])].append(index)
+    for index, (job, arrays) in enumerate(work):
+        if arrays.directions[0].size:
+            kinds[_kind(tuning, job, arrays, total), varying(arrays.directions[0])].append(index)
 
-    results = [job.directions for job in jobs]
-    turns: dict[object, jax.Array] = {}
+    results = {index: arrays.directions for index, (_, arrays) in enumerate(work)}
+    previous: dict[object, list[int]] = {}
     for (kind, manual_axes), members in kinds.items():
         place = (kind.mesh, manual_axes)
         for chunk in _chunks(kind, members, total):
-            own = [jobs[index] for index in chunk]
-            likes, turn = [job.likes for job in own], turns.get(place, jnp.ones((), kind.dtype))
-            run = functools.partial(_run_chunk, tuning, kind, list(map(_layers_first, own)))
-            done, turns[place] = sharding.on_automatic_axes(run, kind.mesh, like=(likes, turn))(
-                [job.directions for job in own], likes, own[0].steps, turn
+            if place in previous:
+                # Left to itself, XLA would start all chunks at once and hold all their buffers.
+                both = {index: results[index] for index in (*previous[place], *chunk)}
+                results |= jax.lax.optimization_barrier(both)
+            previous[place] = chunk
+            own = [work[index] for index in chunk]
+            likes = [arrays.likes for _, arrays in own]
+            orders = [_layers_first(job.block, arrays.likes[0]) for job, arrays in own]
+            run = functools.partial(_run_chunk, tuning, kind, orders)
+            done = sharding.on_automatic_axes(run, kind.mesh, like=likes)(
+                [results[index] for index in chunk], likes, own[0][1].steps
             )
-            for index, parts in zip(chunk, done, strict=True):
-                results[index] = parts
-    return results
+            results.update(zip(chunk, done, strict=True))
+    return list(results.values())
 
 
-def _kind(tuning: platforms.Tuning, job: Job, total: int) -> Kind:
-    block = job.block
-    size, mesh = block.tensors[0].size, sharding.mesh_of(*job.likes, *job.directions)
-    spec = sharding.explicit_axes(job.likes[0])
+def _kind(tuning: platforms.Tuning, job: Job, arrays: Arrays, total: int) -> Kind:
+    block, like = job.block, arrays.likes[0]
+    size, mesh = block.tensors[0].size, sharding.mesh_of(*arrays.likes, *arrays.directions)
+    spec = sharding.explicit_axes(like)
     view = block.views[0]
     axes = owners.choose_axes(
         mesh,
-        of_layers=[name for axis in _stack_order(view, job.likes[0]) for name in spec[axis]],
+        of_layers=[name for axis in _stack_order(view, like) for name in spec[axis]],
         of_matrix=[spec[axis] for axis in view.tensor_axes],
         most_copies=2 * total // size + 4,
     )
@@ -141,10 +152,10 @@ def _stack_order(view: View, like: jax.Array) -> list[int]:
     return sorted(view.stack_axes, key=lambda axis: bool(spec[axis]))[::-1]
 
 
-def _layers_first(job: Job) -> list[tuple[int, ...]]:
+def _layers_first(block: Block, like: jax.Array) -> list[tuple[int, ...]]:
     """For each leaf, the transposition that puts its layers first, in the same order in each."""
-    views = job.block.views
-    order = [views[0].stack_axes.index(axis) for axis in _stack_order(views[0], job.likes[0])]
+    views = block.views
+    order = [views[0].stack_axes.index(axis) for axis in _stack_order(views[0], like)]
     return [(*(view.stack_axes[depth] for depth in order), *view.tensor_axes) for view in views]
 
 
@@ -163,16 +174,15 @@ def _run_chunk(
     directions: list[Parts],
     likes: list[Parts],
     steps: jax.Array | None,
-    turn: jax.Array,
-) -> tuple[list[Parts], jax.Array]:
+) -> list[Parts]:
     def send(u: jax.Array, order: tuple[int, ...]) -> jax.Array:
         # The leaves of a chunk may be sharded differently, and must not take after each other.
-        return (one_way(u, "FORWARD") if kind.axes else u).transpose(order)
+        return (sharding.one_way(u, "FORWARD") if kind.axes else u).transpose(order)
 
     def receive(x: jax.Array, order: tuple[int, ...], like: jax.Array) -> jax.Array:
         x = x.transpose(np.argsort(order).tolist())
-        return sharding.following(one_way(x, "BACKWARD"), like) if kind.axes else x
+        return sharding.following(sharding.one_way(x, "BACKWARD"), like) if kind.axes else x
 
     layers_first = jax.tree.map(send, directions, orders)
-    done, turn = owners.orthogonalize(tuning, kind, layers_first, steps, turn)
-    return jax.tree.map(receive, done, orders, likes), turn
+    done = owners.orthogonalize(tuning, kind, layers_first, steps)
+    return list(jax.tree.map(receive, done, orders, likes))

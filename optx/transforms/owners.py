@@ -22,8 +22,7 @@ from optx.spec.algorithms.newton_schulz import matrices
 from optx.spec.layout.blocks import Block, View
 from optx.transforms import orthogonal
 from optx.transforms.platforms import Tuning
-from optx.transforms.propagation import one_way
-from optx.transforms.sharding import mesh_of
+from optx.transforms.sharding import mesh_of, one_way
 
 Parts = list[jax.Array]
 """One array for each leaf of a block."""
@@ -97,30 +96,24 @@ def choose_axes(
 # Jitted so that chunks of one kind share a trace.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def orthogonalize(
-    tuning: Tuning, kind: Kind, blocks: list[Parts], steps: jax.Array | None, turn: jax.Array
-) -> tuple[list[Parts], jax.Array]:
-    """Return `k·NS(u)` for blocks whose leaves have their layers first, and the next `turn`.
-
-    `turn` is 1, but XLA cannot tell before the last chunk is done. Left to itself it would start
-    all chunks at once and hold all their buffers, and on a CPU it ignores optimisation barriers.
-    """
+    tuning: Tuning, kind: Kind, blocks: list[Parts], steps: jax.Array | None
+) -> list[Parts]:
+    """Return `k·NS(u)` for blocks whose leaves have their layers first."""
     iteration = kind.algorithm._iteration()
     dtype = orthogonal.product_dtype(tuning, kind.dtype, iteration, min(kind.sides))
     batches = [
-        _deal(kind, [(u * turn.astype(u.dtype)).astype(dtype) for u in arrays], view)
+        _deal(kind, [u.astype(dtype) for u in arrays], view)
         for view, *arrays in zip(kind.views, *blocks, strict=True)
     ]
     # Outside the loop: inside it XLA would exchange the whole batch for every slice that it takes.
     batches = _in_rounds(tuning, kind, [_to_owners(kind, batch) for batch in batches], steps)
-    turn = jnp.maximum(turn, jnp.isnan(batches[0][(0,) * batches[0].ndim]))
     batches = [_from_owners(kind, batch) for batch in batches]
 
     collected = (_collect(kind, batch, like) for batch, *like in zip(batches, *blocks, strict=True))
-    done = [
+    return [
         [x.astype(kind.dtype) * kind.factor for x in parts]
         for parts in zip(*collected, strict=True)
     ]
-    return done, turn
 
 
 def _deal(kind: Kind, stacks: Parts, view: View) -> jax.Array:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from optx.spec.algorithms.newton_schulz import BATCH_ELEMENTS, SMALL_BATCH
 
@@ -38,3 +39,32 @@ def tuned(function: Callable[..., Any], *arguments: Any) -> Any:
         cpu=functools.partial(function, CPU),
         default=functools.partial(function, ACCELERATOR),
     )
+
+
+def unshared(trees: list[Any]) -> list[Any]:
+    """The same trees of arrays, such that a CPU computes afresh whatever is made from them.
+
+    Its kernels have one output each, so it would write to memory any value that two of them share.
+    """
+
+    def behind_barriers(trees: list[Any]) -> list[Any]:
+        return list(map(jax.lax.optimization_barrier, trees))
+
+    return list(jax.lax.platform_dependent(trees, cpu=behind_barriers, default=list))
+
+
+def apart_from_sums(x: jax.Array) -> jax.Array:
+    """`x`, which a CPU then computes in a kernel of its own, before it sums it.
+
+    Its sums take in all the arithmetic that leads to them, with a whole array for each scalar in
+    it. They stop at a selection.
+    """
+    same: jax.Array = jax.lax.platform_dependent(
+        x, cpu=lambda x: jnp.where(x > jnp.inf, 0, x), default=lambda x: x
+    )
+    return same
+
+
+def after(earlier: jax.Array, x: jax.Array) -> jax.Array:
+    """`x`, computed once `earlier` is done. A CPU does not order its kernels by barriers."""
+    return jnp.where(earlier > jnp.inf, earlier.astype(x.dtype), x)

@@ -26,28 +26,35 @@ def round_to(x: jax.Array, dtype: Any) -> jax.Array:
     return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / spacing) * spacing, rounded)
 
 
-def compensate(
-    p: jax.Array, delta: jax.Array, residue: jax.Array, *, stored: Any, sent: Any
-) -> tuple[jax.Array, jax.Array]:
-    """The update to send in dtype `sent` for a parameter in dtype `stored`, and the new residue.
+def nearest_update(p: jax.Array, owed: jax.Array, dtype: Any) -> jax.Array:
+    """The update of `dtype` that moves a 16-bit parameter by as nearly `owed` as it can move."""
+    wide = p.astype(owed.dtype)
+    return round_to(round_to(wide + owed, p.dtype) - wide, dtype).astype(dtype)
 
-    The caller adds the update to the parameter, so the residue accounts for that rounding too.
-    """
-    owed = residue + delta
-    update = round_to(round_to(p + owed, stored) - p, sent)
-    return update, owed - (round_to(p + update, stored) - p)
+
+def still_owed(p: jax.Array, owed: jax.Array, update: jax.Array) -> jax.Array:
+    """Kahan's residue: what is left of `owed` once the caller has added `update` to `p`."""
+    wide = p.astype(owed.dtype)
+    return owed - (round_to(wide + update.astype(owed.dtype), p.dtype) - wide)
 
 
 def round_state(x: jax.Array, dtype: Any, t: jax.Array) -> jax.Array:
     """`x` as state of `dtype` after update number `t`. bfloat16 is rounded without bias."""
-    if dtype != jnp.bfloat16:
-        return x.astype(dtype)
-    # The two bfloat16 values around `x`. The factor makes it between 0.6 and 1.25 of their gap.
-    nearest = round_to(x, dtype)
-    other = round_to(nearest + jnp.sign(x - nearest) * jnp.abs(nearest) * (1.25 / 256), dtype)
-    shift = rounding_offset(t.astype(jnp.uint32)).astype(x.dtype) / 65536 - 0.5
-    shifted = x + jnp.sign(x) * shift * jnp.abs(other - nearest)
-    return jnp.where(jnp.isfinite(shifted), shifted, x).astype(dtype)
+    if dtype == jnp.bfloat16:
+        x = round_with_offset(x.astype(jnp.float32), rounding_offset(t.astype(jnp.uint32)))
+    return x.astype(dtype)
+
+
+@jax.custom_jvp
+def round_with_offset(x: jax.Array, offset: jax.Array) -> jax.Array:
+    """Add `offset` to the 16 bits of a float32 that bfloat16 lacks, and then clear them."""
+    bits = (x.view(jnp.uint32) + offset) & jnp.uint32(0xFFFF0000)
+    # A NaN with all of its bits set, as CUDA makes them, would wrap round to 0.
+    return jnp.where(jnp.isnan(x), x, bits.view(jnp.float32))
+
+
+# Like a cast, it passes gradients on.
+round_with_offset.defjvps(lambda tangent, *_: tangent, None)
 
 
 def kahan() -> optax.GradientTransformation:
@@ -82,10 +89,10 @@ def kahan() -> optax.GradientTransformation:
         for index, (p, change) in enumerate(zip(leaves, changes, strict=True)):
             if change is None or not _is_16_bit(p):
                 continue
-            sent = jnp.result_type(p, change)
-            wide = (jnp.asarray(x, jnp.float32) for x in (p, change, residues[index]))
-            compensated, residues[index] = compensate(*wide, stored=p.dtype, sent=sent)
-            changes[index] = compensated.astype(sent)
+            p, sent = jnp.asarray(p), jnp.result_type(p, change)
+            owed = jnp.asarray(residues[index], jnp.float32) + jnp.asarray(change, jnp.float32)
+            changes[index] = nearest_update(p, owed, sent)
+            residues[index] = still_owed(p, owed, changes[index])
         residue = jax.tree.unflatten(structure, residues)
         return jax.tree.unflatten(structure, changes), state._replace(residue=residue)
 

@@ -1,7 +1,7 @@
 """Keep state and updates sharded like their parameters, on automatic and explicit mesh axes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -54,24 +54,25 @@ def replicated(x: jax.Array) -> jax.Array:
 
 def following(x: jax.Array, like: jax.Array) -> jax.Array:
     """`x`, with the automatic sharding of `like` unless it has another. `like` is not read."""
+    if not _may_be_sharded(like):
+        return x
     # XLA finds this condition false, and drops `like`, only after it has settled the shardings.
     return jnp.where(jnp.exp(0.0) < 0, like.astype(x.dtype), x)
 
 
-def in_place_of(x: jax.Array, old: jax.Array) -> jax.Array:
-    """`x`, with the automatic sharding of `old`, though it was computed in another layout."""
-    if not _may_be_sharded(old):
-        return x
-    # XLA gives a loop's carry one sharding. The barrier keeps it from unrolling the one round.
-    rounds = jax.lax.optimization_barrier(jnp.int32(1))
-    result: jax.Array = jax.lax.fori_loop(0, rounds, lambda _, __: x, old.astype(x.dtype))
+def one_way(x: jax.Array, direction: Literal["FORWARD", "BACKWARD"]) -> jax.Array:
+    """`x`. Shardings pass only from what made it to what uses it, or only the other way."""
+    # It rests on JAX's compiler bindings, so only Muon on a mesh, which needs it, imports it.
+    from optx.transforms.propagation import barrier
+
+    result: jax.Array = barrier.bind(x, direction=direction)
     return result
 
 
 def zeros_like(p: Any, dtype: Any) -> jax.Array:
     """Zeros that are sharded like `p`, which is not read."""
     zeros, traced = jnp.zeros_like(p, dtype), isinstance(p, jax.core.Tracer)
-    if traced and _may_be_sharded(p) and jnp.issubdtype(p.dtype, jnp.number):
+    if traced and jnp.issubdtype(p.dtype, jnp.number):
         return following(zeros, p)  # Under `jit` a constant would be whole on every device.
     return zeros
 

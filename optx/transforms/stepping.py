@@ -8,17 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx.spec.algorithms import reach, running
+from optx.spec.algorithms import running
 from optx.spec.algorithms.ops import Array
 from optx.spec.layout.blocks import View
 from optx.transforms import manual_axes, updates
 from optx.transforms.bias import bias_correction
 from optx.transforms.clipping import clip_factor, global_norm
+from optx.transforms.slots import Slots
 from optx.transforms.tasks import PerLayer, Task, select, spread
-from optx.transforms.updates import LeafInputs, Rule
-
-Slots = dict[str, list[Any]]
-"""For each slot's name, what it holds at each leaf."""
+from optx.transforms.updates import LeafInputs
 
 
 class Inputs(NamedTuple):
@@ -40,55 +38,26 @@ class Options(NamedTuple):
     """Inside `shard_map`, the axes over which each leaf is split. Outside it is empty."""
 
 
+# Jitted, so that an eager update is quick, and rounds exactly as a jitted one does.
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def take_step(
     tasks: Sequence[Task], options: Options, inputs: Inputs
 ) -> tuple[list[Any], Slots, jax.Array]:
     """Each leaf's update (`None` if frozen), the new state, and the gradients' norm."""
-    is_generic = any(reach(task.algorithm) == "anything" for task in tasks)
-    result: tuple[list[Any], Slots, jax.Array]
-    result = (_jitted_step if is_generic else optx_step)(tasks, options, inputs)
-    return result
-
-
-def _step(
-    tasks: Sequence[Task], options: Options, inputs: Inputs
-) -> tuple[list[Any], Slots, jax.Array]:
     active = [_active_layers(task, inputs.t) for task in tasks]
-    split = options.split or (frozenset(),) * len(inputs.grads)
-    counted = [
-        (select(view, layers, inputs.grads[view.index], 0), split[view.index])
-        for task, layers in zip(tasks, active, strict=True)
-        for view in task.block.views
-    ]
-    norm = manual_axes.total_norm(counted, global_norm)
+    norm = _gradient_norm(tasks, active, options, inputs)
     limit = options.clip_norm
     clip = None if limit is None else clip_factor(norm, limit, options.clip_eps)
-
-    shared: dict[object, dict[str, Any]] = {}  # Most tasks have the same scalars: trace them once.
-    leaves = []
-    for task in tasks:
-        key = (task.group, task.dtype, task.weight_decay, task.lr_scale, task.start_step)
-        if any(isinstance(part, np.ndarray) for part in key):
-            settings = _settings(task, inputs)
-        else:
-            settings = shared[key] = shared.get(key) or _settings(task, inputs)
-        leaves.append([_leaf(task, view, inputs, clip, settings) for view in task.block.views])
-    rules = [
-        Rule(task.algorithm, task.dtype, task.cautious, options.direction_only, task.form)
-        for task in tasks
-    ]
-
-    fast = [i for i, task in enumerate(tasks) if reach(task.algorithm) != "anything"]
-    made = updates.on_leaves(
-        [tasks[i] for i in fast], [rules[i] for i in fast], [leaves[i] for i in fast]
+    results = updates.run(
+        tasks,
+        _leaf_inputs(tasks, inputs, clip),
+        direction_only=options.direction_only,
+        masked=inputs.mask is not None,
     )
-    results = dict(zip(fast, made, strict=True))
+
     changes: list[Any] = [None] * len(inputs.grads)
     slots = {name: list(arrays) for name, arrays in inputs.slots.items()}
-    for i, (task, layers) in enumerate(zip(tasks, active, strict=True)):
-        own = results.get(i) or updates.on_logical_tensors(
-            task, rules[i], leaves[i], masked=inputs.mask is not None
-        )
+    for task, layers, own in zip(tasks, active, results, strict=True):
         for view, (change, state) in zip(task.block.views, own, strict=True):
             before = changes[view.index]
             changes[view.index] = select(view, layers, change, 0 if before is None else before)
@@ -98,14 +67,32 @@ def _step(
     return changes, slots, norm
 
 
-# Jitted, so that an eager update is quick, and rounds exactly as a jitted one does.
-_jitted_step = jax.jit(_step, static_argnums=(0, 1))
+def _gradient_norm(
+    tasks: Sequence[Task], active: Sequence[PerLayer], options: Options, inputs: Inputs
+) -> jax.Array:
+    """The norm over the layers that this step trains."""
+    split = options.split or (frozenset(),) * len(inputs.grads)
+    counted = [
+        (select(view, layers, inputs.grads[view.index], 0), split[view.index])
+        for task, layers in zip(tasks, active, strict=True)
+        for view in task.block.views
+    ]
+    return manual_axes.total_norm(counted, global_norm)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def optx_step(tasks: Sequence[Task], options: Options, inputs: Inputs) -> Any:
-    """The step of algorithms that treat all sizes alike. The migration check knows it by name."""
-    return _step(tasks, options, inputs)
+def _leaf_inputs(
+    tasks: Sequence[Task], inputs: Inputs, clip: jax.Array | None
+) -> list[list[LeafInputs]]:
+    shared: dict[object, dict[str, Any]] = {}  # Most tasks have the same scalars: trace them once.
+    leaves = []
+    for task in tasks:
+        key = (task.group, task.dtype, task.weight_decay, task.lr_scale, task.start_step)
+        if any(isinstance(part, np.ndarray) for part in key):
+            settings = _settings(task, inputs)
+        else:
+            settings = shared[key] = shared.get(key) or _settings(task, inputs)
+        leaves.append([_leaf(task, view, inputs, clip, settings) for view in task.block.views])
+    return leaves
 
 
 def _active_layers(task: Task, t: jax.Array) -> PerLayer:

@@ -7,11 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from optx.spec.errors import OptxError
 from optx.spec.layout.blocks import Leaf
 from optx.spec.tensors import names_a_convolution, role_by_class_name
 
 _WEIGHT_KEYS = ("weight", "kernel", "embedding", "scale")
 _NNX_STATE = ("BatchStat", "RngState", "Cache", "Intermediate", "Perturbation")
+_NNX_SHARDINGS = ("out_sharding", "optimizer_sharding", "sharding_names", "sharding")
+"""The metadata that shards a variable. The last two are older names of the first."""
 _LINEN_STATE = ("batch_stats", "cache", "intermediates", "perturbations")
 
 
@@ -86,6 +89,37 @@ def _yields_its_name(key: tuple[str, ...], siblings: set[tuple[str, ...]]) -> bo
 def is_box(node: Any) -> bool:
     """By type, since `value` is also a real key."""
     return _is_from_flax(node, ("AxisMetadata", "Variable"))
+
+
+def without_sharding(box: Any) -> Any:
+    """The box, with annotations that leave its array whole on every device."""
+    if _is_from_flax(box, ("Variable",)):
+        keys = [key for key in _NNX_SHARDINGS if key in box.get_metadata()]
+        return box.replace(**dict.fromkeys(keys))
+    return box.replace(names=(None,) * box.value.ndim) if hasattr(box, "names") else box
+
+
+def flatten_like(structure: Any, tree: Any, what: str) -> list[Any]:
+    """What `tree` has at each leaf of the parameters' `structure`. An error calls it `what`."""
+    try:
+        return list(structure.flatten_up_to(tree))
+    except (ValueError, TypeError) as error:
+        raise OptxError(f"the {what} and params are different trees: {str(error)[:300]}") from None
+
+
+def flatten_through_boxes(params: Any, tree: Any, what: str) -> list[Any]:
+    """As `flatten_like`, for a tree whose boxes may be annotated unlike those of `params`."""
+    nodes, structure = jax.tree.flatten(params, is_leaf=is_box)
+    found = []
+    for node, part in zip(nodes, flatten_like(structure, tree, what), strict=True):
+        if is_box(node) and is_box(part):
+            node, part = _contents(node), _contents(part)
+        found += flatten_like(jax.tree.structure(node), part, what)
+    return found
+
+
+def _contents(box: Any) -> list[Any]:
+    return jax.tree.leaves(box, is_leaf=lambda child: child is not box)
 
 
 def _is_from_flax(node: Any, classes: tuple[str, ...]) -> bool:

@@ -1,7 +1,13 @@
-"""Run algorithms, on the leaves as they are stored or on logical tensors."""
+"""Run the tasks' algorithms, and turn their answers into updates and stored state.
+
+An algorithm whose reach is known runs on each leaf as it is stored, so no layout changes and no
+shard is gathered. One pass notes the arrays whose means or orthogonalisations it asks for. Those
+are worked out across a block's leaves, and across blocks for Muon. A second pass is handed the
+results. Any other algorithm runs on logical tensors, one layer of a stack at a time.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +16,34 @@ import jax.numpy as jnp
 from optx.spec.algorithms import Algorithm, Muon, Settings, reach, running
 from optx.spec.algorithms.newton_schulz import NewtonSchulz
 from optx.spec.algorithms.ops import Array, Axes, Ops
+from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import OptxError
 from optx.spec.tensors import Form
-from optx.transforms import muon, orthogonal, platforms
-from optx.transforms.rounding import compensate, round_state
-from optx.transforms.sharding import in_place_of, mesh_of, on_automatic_axes
+from optx.transforms import muon, orthogonal, platforms, rounding
+from optx.transforms.sharding import following, mesh_of, on_automatic_axes
 from optx.transforms.tasks import Task, layer_sums, spread
 
+Result = tuple[jax.Array, dict[str, jax.Array]]
+"""A leaf's update and its new state."""
 
-class Rule(NamedTuple):
+
+class LeafInputs(NamedTuple):
+    """What an algorithm is given for one leaf."""
+
+    p: jax.Array | None
+    g: jax.Array
+    clip: jax.Array | None
+    state: dict[str, jax.Array]
+    settings: dict[str, Array]
+    """The values of `Settings`, but for the algorithm's fixed ones. They broadcast against `g`."""
+
+    @property
+    def like(self) -> jax.Array:
+        """The array whose sharding the update gets."""
+        return self.g if self.p is None else self.p
+
+
+class _Rule(NamedTuple):
     """The part of a task that is fixed when it is traced. Leaves that share it share a trace."""
 
     algorithm: Algorithm
@@ -28,27 +53,47 @@ class Rule(NamedTuple):
     form: Form
 
 
-class LeafInputs(NamedTuple):
-    p: jax.Array | None
-    g: jax.Array
-    clip: jax.Array | None
-    state: dict[str, jax.Array]
-    settings: dict[str, Array]
-    """The values of `Settings`, but for the algorithm's fixed ones. They broadcast against `g`."""
+def run(
+    tasks: Sequence[Task],
+    inputs: Sequence[Sequence[LeafInputs]],
+    *,
+    direction_only: bool,
+    masked: bool,
+) -> list[list[Result]]:
+    """For each task, the result for each of its block's leaves.
+
+    Args:
+        tasks: The work to do.
+        inputs: For each task, those of each of its block's leaves.
+        direction_only: Whether to leave out the rate and the decay.
+        masked: Whether an Optax mask has given each leaf a decay of its own.
+    """
+    rules = [_Rule(t.algorithm, t.dtype, t.cautious, direction_only, t.form) for t in tasks]
+    answers = _first_pass(tasks, rules, inputs)
+    results = []
+    for task, rule, leaves, answered in zip(tasks, rules, inputs, answers, strict=True):
+        if reach(task.algorithm) == "anything":
+            results.append(_on_logical_tensors(task, rule, leaves, masked))
+        else:
+            update = functools.partial(_second_pass, rule, task.block.tensors[0].size)
+            results.append(list(map(update, leaves, answered)))
+    return results
 
 
-def widened(rule: Rule, inputs: LeafInputs) -> LeafInputs:
+# Around every call of an algorithm.
+
+
+def _widened(rule: _Rule, inputs: LeafInputs) -> LeafInputs:
     """In the dtype to compute in, with the gradient clipped."""
     wide: LeafInputs = jax.tree.map(lambda x: jnp.asarray(x, rule.dtype), inputs)
     return wide if wide.clip is None else wide._replace(g=wide.g * wide.clip, clip=None)
 
 
-def run(rule: Rule, ops: Ops, wide: LeafInputs) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """Call the algorithm on widened inputs."""
+def _call(rule: _Rule, ops: Ops, wide: LeafInputs) -> Result:
     algorithm = rule.algorithm
     fixed = {name: getattr(algorithm, name) for name in running.hypers(type(algorithm))}
     h = Settings(**fixed | wide.settings, cautious=rule.cautious)
-    state = {name: x for name, x in wide.state.items() if name != running.RESIDUE}
+    state = {name: x for name, x in wide.state.items() if name != RESIDUE}
     p = _NoParameter(algorithm) if wide.p is None else wide.p
     return running.run(algorithm, ops, wide.g, state, p, h, direction_only=rule.direction_only)
 
@@ -69,29 +114,31 @@ class _NoParameter:
     shape = property(_refuse)
 
 
-def finish(
-    inputs: LeafInputs, delta: jax.Array, new: dict[str, jax.Array]
-) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """Apply Kahan compensation, and go back to the stored dtypes."""
+def _narrowed(inputs: LeafInputs, wide: Result, update: jax.Array | None = None) -> Result:
+    """An algorithm's answer in the stored dtypes, after Kahan compensation.
+
+    `update` is the compensated update, if an earlier call has made it.
+    """
+    delta, new = wide
     # `apply_if_finite` wants updates in the gradients' dtype, and Equinox in the parameters'.
-    sent = jnp.result_type(inputs.g if inputs.p is None else inputs.p, inputs.g)
-    if running.RESIDUE in inputs.state and inputs.p is not None:
-        p, residue = (
-            jnp.asarray(x, delta.dtype) for x in (inputs.p, inputs.state[running.RESIDUE])
-        )
-        delta, residue = compensate(p, delta, residue, stored=inputs.p.dtype, sent=sent)
-        new = new | {running.RESIDUE: residue}
+    sent = jnp.result_type(inputs.like, inputs.g)
+    if RESIDUE in inputs.state:
+        owed = inputs.state[RESIDUE].astype(delta.dtype) + delta
+        update = rounding.nearest_update(inputs.like, owed, sent) if update is None else update
+        new = new | {RESIDUE: rounding.still_owed(inputs.like, owed, update)}
+    else:
+        update = delta.astype(sent)
     t = inputs.settings["t"]
-    stored = {
+    return update, {
         # A slot with a shape of its own has its layers first, unlike a `t` for each layer.
-        name: round_state(x, inputs.state[name].dtype, t if x.shape == delta.shape else jnp.max(t))
+        name: rounding.round_state(
+            x, inputs.state[name].dtype, t if x.shape == delta.shape else jnp.max(t)
+        )
         for name, x in new.items()
     }
-    return delta.astype(sent), stored
 
 
-Result = tuple[jax.Array, dict[str, jax.Array]]
-"""A leaf's update and its new state."""
+# On the leaves as they are stored.
 
 
 class _TwoPassOps(Ops):
@@ -119,38 +166,32 @@ class _TwoPassOps(Ops):
         return self.mean(u)
 
 
-def on_leaves(
-    tasks: Sequence[Task], rules: Sequence[Rule], inputs: Sequence[Sequence[LeafInputs]]
-) -> list[list[Result]]:
-    """For each task, the result for each of its block's leaves."""
-    answers: list[list[list[jax.Array]]] = []
-    for task, rule, leaves in zip(tasks, rules, inputs, strict=True):
-        if reach(task.algorithm) == "elements":
-            answers.append([[] for _ in leaves])
-            continue
-        operands = [_operands(rule, leaf) for leaf in leaves]
-        answers.append(_means(task, operands) if reach(task.algorithm) == "means" else operands)
-    jobs = {
-        i: muon.Job(
-            task.algorithm,
-            task.dtype,
-            task.block,
-            [u for (u,) in answers[i]],
-            [leaf.g if leaf.p is None else leaf.p for leaf in inputs[i]],
-            inputs[i][0].settings.get("ns_steps"),
-        )
-        for i, task in enumerate(tasks)
-        if reach(task.algorithm) == "matrix" and isinstance(task.algorithm, Muon)
-    }
-    for i, arrays in zip(jobs, muon.orthogonalize(list(jobs.values())), strict=True):
-        answers[i] = [[x] for x in arrays]
-    return [
-        [
-            _update(rule, task.block.tensors[0].size, leaf, own)
-            for leaf, own in zip(leaves, answered, strict=True)
-        ]
-        for task, rule, leaves, answered in zip(tasks, rules, inputs, answers, strict=True)
-    ]
+def _first_pass(
+    tasks: Sequence[Task], rules: Sequence[_Rule], inputs: Sequence[Sequence[LeafInputs]]
+) -> list[list[list[jax.Array]]]:
+    """For each task and each of its leaves, the answers to what the algorithm asks of `ops`."""
+    answers: list[list[list[jax.Array]]] = [[[] for _ in leaves] for leaves in inputs]
+    jobs, arrays = {}, []
+    for index, (task, rule, leaves) in enumerate(zip(tasks, rules, inputs, strict=True)):
+        if reach(task.algorithm) == "means":
+            operands = [_operands(rule, leaf) for leaf in leaves]
+            answers[index] = _means(task, operands)
+        elif reach(task.algorithm) == "matrix" and isinstance(task.algorithm, Muon):
+            directions = [u for leaf in leaves for u in _operands(rule, leaf)]
+            steps = leaves[0].settings.get("ns_steps")
+            jobs[index] = muon.Job(task.algorithm, task.dtype, task.block)
+            arrays.append(muon.Arrays(directions, [leaf.like for leaf in leaves], steps))
+    if jobs:
+        for index, parts in zip(
+            jobs, muon.orthogonalize(tuple(jobs.values()), arrays), strict=True
+        ):
+            answers[index] = [[x] for x in parts]
+    return answers
+
+
+def _unshared(inputs: LeafInputs) -> LeafInputs:
+    [(p, g, state)] = platforms.unshared([(inputs.p, inputs.g, inputs.state)])
+    return inputs._replace(p=p, g=g, state=state)
 
 
 def _means(task: Task, operands: list[list[jax.Array]]) -> list[list[jax.Array]]:
@@ -165,16 +206,46 @@ def _means(task: Task, operands: list[list[jax.Array]]) -> list[list[jax.Array]]
 
 # These two are jitted so that leaves of one shape share a trace.
 @functools.partial(jax.jit, static_argnums=0)
-def _operands(rule: Rule, inputs: LeafInputs) -> list[jax.Array]:
+def _operands(rule: _Rule, inputs: LeafInputs) -> list[jax.Array]:
     ops = _TwoPassOps(inputs, None)
-    run(rule, ops, widened(rule, inputs))
+    _call(rule, ops, _widened(rule, inputs))
+    if RESIDUE in inputs.state and reach(rule.algorithm) == "means":
+        # The second pass shares nothing with these, so nothing else ends their kernels.
+        return list(map(platforms.apart_from_sums, ops.operands))
     return ops.operands
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _update(rule: Rule, size: int, inputs: LeafInputs, answers: list[jax.Array]) -> Result:
-    wide, ops = widened(rule, inputs), _TwoPassOps(inputs, answers, size)
-    return finish(inputs, *run(rule, ops, wide))
+def _second_pass(rule: _Rule, size: int, inputs: LeafInputs, answers: list[jax.Array]) -> Result:
+    def result(inputs: LeafInputs, update: jax.Array | None = None) -> Result:
+        wide = _call(rule, _TwoPassOps(inputs, answers, size), _widened(rule, inputs))
+        return _narrowed(inputs, wide, update)
+
+    if RESIDUE not in inputs.state:
+        return result(inputs)
+    in_order = functools.partial(_one_array_at_a_time, result)
+    made: Result = jax.lax.platform_dependent(inputs, cpu=in_order, default=result)
+    return made
+
+
+def _one_array_at_a_time(result: Callable[..., Result], inputs: LeafInputs) -> Result:
+    """`result(inputs)`, in the order in which a CPU can write each array in place.
+
+    XLA's CPU kernels have one output each. The parameter and its residue both depend on every
+    array of state, so left to itself XLA copies them all, which doubles the time of a step.
+    """
+    inputs = _unshared(inputs)
+    update, _ = result(inputs)
+    inputs = _unshared(inputs)
+    residue = result(inputs, update)[1][RESIDUE]
+    _, state = result(_unshared(inputs), update)
+    state = {name: platforms.after(residue, x) for name, x in state.items()} | {RESIDUE: residue}
+    for x in state.values():  # The caller writes the parameter last, since any of them may read it.
+        update = platforms.after(x, update)
+    return update, state
+
+
+# On logical tensors.
 
 
 class _JaxOps(Ops):
@@ -189,70 +260,63 @@ class _JaxOps(Ops):
         return platforms.tuned(iterate, batch) if batch.size else batch
 
 
-def on_logical_tensors(
-    task: Task, rule: Rule, leaves: Sequence[LeafInputs], *, masked: bool
-) -> list[Result]:
-    """The result for each of the block's leaves."""
-    # An algorithm says nothing of shardings, which explicit axes would demand of its products.
-    like = [(leaf.g if leaf.p is None else leaf.p, leaf.state) for leaf in leaves]
-    run = functools.partial(_on_logical_tensors, task, rule, masked=masked)
-    return list(on_automatic_axes(run, mesh_of(*jax.tree.leaves(like)), like=like)(leaves))
-
-
 def _on_logical_tensors(
-    task: Task, rule: Rule, leaves: Sequence[LeafInputs], *, masked: bool
+    task: Task, rule: _Rule, leaves: Sequence[LeafInputs], masked: bool
 ) -> list[Result]:
-    block, layers = task.block, len(task.block.tensors)
-    wide = [widened(rule, leaf) for leaf in leaves]
+    def results(leaves: Sequence[LeafInputs]) -> list[Result]:
+        stack = _to_logical(task, [_widened(rule, leaf) for leaf in leaves], masked)
+        parts = _from_logical(task, leaves, _call_on_each_layer(rule, stack))
+        return list(map(_narrowed, leaves, parts))
 
-    def logical(*arrays: jax.Array) -> jax.Array:
+    # An algorithm says nothing of shardings, which explicit axes would demand of its products.
+    like = [(leaf.like, leaf.state) for leaf in leaves]
+    return list(on_automatic_axes(results, mesh_of(*jax.tree.leaves(like)), like=like)(leaves))
+
+
+def _to_logical(task: Task, leaves: Sequence[LeafInputs], masked: bool) -> LeafInputs:
+    """A block's leaves as one stack of tensors. A setting is a scalar, or has its layers first."""
+    block, first, view = task.block, leaves[0], task.block.views[0]
+
+    def logical(*arrays: Any) -> jax.Array:
         return jnp.asarray(block.to_logical(jnp, arrays))
 
-    slots = {name: slot for name, slot in task.slots.items() if name != running.RESIDUE}
-    settings = jax.tree.map(lambda x: _per_layer(task, x), wide[0].settings)
-    if masked and len(leaves) > 1:  # It may treat the parts of a fused tensor differently.
-        decays = (jnp.broadcast_to(leaf.settings["weight_decay"], leaf.g.shape) for leaf in wide)
+    def per_layer(x: jax.Array) -> jax.Array:
+        if not x.ndim:
+            return x
+        shape = [n if axis in view.stack_axes else 1 for axis, n in enumerate(view.leaf.shape)]
+        return jnp.broadcast_to(x, shape).transpose(*view.stack_axes, *view.tensor_axes).ravel()
+
+    settings = jax.tree.map(per_layer, first.settings)
+    if masked and len(leaves) > 1:  # A mask may treat the parts of a fused tensor differently.
+        decays = (jnp.broadcast_to(leaf.settings["weight_decay"], leaf.g.shape) for leaf in leaves)
         settings["weight_decay"] = logical(*decays)
-    stack = LeafInputs(
-        None if wide[0].p is None else logical(*(jnp.asarray(leaf.p) for leaf in wide)),
-        logical(*(leaf.g for leaf in wide)),
-        None,
-        {
-            name: logical(*(leaf.state[name] for leaf in wide))
-            if slot.shape is None
-            else wide[0].state[name].reshape(layers, *slot.shape)
-            for name, slot in slots.items()
-        },
-        settings,
-    )
-    delta, new = _update_layers(rule, stack)
-
-    states: list[dict[str, jax.Array]] = [{} for _ in leaves]
-    for name, slot in slots.items():
-        if slot.shape is None:
-            for state, part in zip(states, block.from_logical(jnp, new[name]), strict=True):
-                state[name] = part
-        else:
-            states[0][name] = new[name].reshape(leaves[0].state[name].shape)
-    return [
-        finish(
-            leaf,
-            in_place_of(part, leaf.g if leaf.p is None else leaf.p),
-            {name: in_place_of(x, leaf.state[name]) for name, x in state.items()},
-        )
-        for leaf, part, state in zip(leaves, block.from_logical(jnp, delta), states, strict=True)
-    ]
-
-
-def _per_layer(task: Task, x: jax.Array) -> jax.Array:
-    """From a value that broadcasts against the first leaf to one number for each layer."""
-    view = task.block.views[0]
-    if not x.ndim:
-        return jnp.broadcast_to(x, len(view.names))
-    shape = [n if axis in view.stack_axes else 1 for axis, n in enumerate(view.leaf.shape)]
-    return jnp.broadcast_to(x, shape).transpose(*view.stack_axes, *view.tensor_axes).reshape(-1)
+    state = {
+        name: logical(*(leaf.state[name] for leaf in leaves))
+        if slot.shape is None
+        else first.state[name].reshape(len(block.tensors), *slot.shape)
+        for name, slot in task.slots.items()
+        if name != RESIDUE
+    }
+    p = None if first.p is None else logical(*(leaf.p for leaf in leaves))
+    return LeafInputs(p, logical(*(leaf.g for leaf in leaves)), None, state, settings)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _update_layers(rule: Rule, stack: LeafInputs) -> tuple[jax.Array, dict[str, Any]]:
-    return jax.vmap(lambda layer: run(rule, _JaxOps(jnp, rule.form), layer))(stack)
+def _call_on_each_layer(rule: _Rule, stack: LeafInputs) -> Result:
+    axes = jax.tree.map(lambda x: 0 if x.ndim else None, stack)
+    return jax.vmap(lambda layer: _call(rule, _JaxOps(jnp, rule.form), layer), (axes,))(stack)
+
+
+def _from_logical(task: Task, leaves: Sequence[LeafInputs], stack: Result) -> list[Result]:
+    """A stack's result for each leaf, which gets back the sharding that the reshapes lose."""
+    delta, new = stack
+    states: list[dict[str, jax.Array]] = [{} for _ in leaves]
+    for name, x in new.items():
+        if task.slots[name].shape is None:
+            parts = task.block.from_logical(jnp, x)
+        else:
+            parts = [x.reshape(leaves[0].state[name].shape)]
+        for state, leaf, part in zip(states, leaves, parts, strict=False):
+            state[name] = following(part, leaf.state[name])
+    deltas = map(following, task.block.from_logical(jnp, delta), (leaf.like for leaf in leaves))
+    return list(zip(deltas, states, strict=True))

@@ -71,7 +71,8 @@ def test_a_device_does_its_share_of_the_work_in_bounded_memory(case):
         assert "all-to-all" in step.collectives
 
 
-@pytest.mark.parametrize("case", ["one device", "one device, scanned", "rows", "scanned"])
+# Separate leaves on one device are left out: a CPU ignores the barriers between their chunks.
+@pytest.mark.parametrize("case", ["one device, scanned", "rows", "scanned"])
 def test_no_more_temporaries_than_optax(case):
     assert compiled(case).temporaries <= compile_step(optax_muon(), parameters(case)).temporaries
 

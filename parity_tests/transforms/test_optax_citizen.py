@@ -90,6 +90,18 @@ def test_a_traced_dampening_is_applied_with_nesterov(dampening, sums):
     assert two_steps(dampening) == tuple(-(1 + 0.5 * total) for total in sums)
 
 
+@pytest.mark.parametrize(
+    ("function", "setting"), [(optx.adamw, "b1"), (optx.muon, "ns_steps"), (optx.adafactor, "eps")]
+)
+def test_no_cache_keeps_a_traced_setting(function, setting):
+    def update(x):
+        tx, params = function(x, weight_decay=x, **{setting: x}), {"kernel": jnp.ones((2, 2))}
+        return tx.update(params, tx.init(params), params)[0]
+
+    with jax.checking_leaks():
+        assert jax.eval_shape(update, 0.5)["kernel"].shape == (2, 2)
+
+
 def test_a_known_dampening_is_refused_with_nesterov():
     with pytest.raises(optx.OptxError, match=r"no dampening, got 0\.25"):
         optx.sgd(1.0, momentum=0.5, nesterov=True, dampening=jnp.asarray(0.25))

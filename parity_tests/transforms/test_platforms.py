@@ -1,6 +1,8 @@
 """A step is what the platform that it is compiled for needs, whatever the host."""
 
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -62,3 +64,13 @@ def test_the_gradients_norm_needs_no_copy_of_them_on_a_cpu(clip_norm):
     params = unrolled(4, (512, 512), mesh_of(jax.devices("cpu"), (1,)), P())
     step = step_of(tx).lower(params, state_of(tx, params), params)
     assert step.compile().memory_analysis().temp_size_in_bytes < 4 * 512 * 512
+
+
+def test_only_muon_on_a_mesh_needs_jaxs_compiler_bindings():
+    program = """
+import sys, jax, optx
+sys.modules["optx.transforms.propagation"] = None
+tx, params = optx.muon(0.1, weight_decay=0.1), {"kernel": jax.numpy.ones((4, 4))}
+jax.jit(tx.update).lower(params, tx.init(params), params)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -115,13 +115,26 @@ def test_without_check_vma_it_warns_once():
     assert len(caught) == 1
 
 
-def test_pmap_is_right_and_silent(x64):
+def test_pmap_is_right(x64):
     run = train(build(Muon(), clip_norm=1))
     inputs = jax.tree.map(np.float64, (arrays(0), arrays(1)))
     twice = jax.tree.map(lambda x: np.stack([x, x]), inputs)
-    got, _ = jax.pmap(lambda p, g: run(p, jax.lax.pmean(g, "i")), "i")(*twice)
+    with pytest.warns(UserWarning, match="pmap.* taken to be replicated"):
+        got, _ = jax.pmap(lambda p, g: run(p, jax.lax.pmean(g, "i")), "i")(*twice)
     for path, expected in jax.jit(run)(*inputs)[0].items():
         np.testing.assert_allclose(got[path][1], expected, rtol=0, atol=1e-11)
+
+
+def test_an_unclipped_elementwise_rule_needs_no_warning():
+    assert_as_unsharded(build(AdamW()), WHOLE, check_vma=False)
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16"])
+def test_compensated_pieces_move_as_the_whole_does(state_dtype):
+    run = train(build(AdamW(), state_dtype=state_dtype))
+    inputs = jax.tree.map(lambda x: jnp.asarray(x, "bfloat16"), (arrays(0), arrays(1)))
+    got, expected = (jax.jit(f)(*inputs)[0] for f in (mapped(run, SPLIT), run))
+    jax.tree.map(np.testing.assert_array_equal, got, expected)
 
 
 def test_an_ensemble_with_a_state_for_each_device_runs_with_a_warning():

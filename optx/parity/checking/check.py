@@ -23,8 +23,7 @@ from optx.progress import Progress, progress_bar
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
-from optx.spec.schedule import Schedule
-from optx.transforms.engine import Setup as EngineSetup
+from optx.transforms.engine import Engine
 from optx_torch.model import describe
 
 
@@ -110,11 +109,8 @@ def _known_length(inputs: Inputs) -> int | None:
         )
         if length := setup.known_length():
             return length
-    rates = [own.rate for own in _enclosed(inputs.tx, set()) if isinstance(own, EngineSetup)]
-    return (
-        max((rate.total_steps or 0 for rate in rates if isinstance(rate, Schedule)), default=0)
-        or None
-    )
+    engines = [own for own in _enclosed(inputs.tx, set()) if isinstance(own, Engine)]
+    return max((engine.recipe.schedule.total_steps or 0 for engine in engines), default=0) or None
 
 
 def _enclosed(value: Any, seen: set[int]) -> Iterator[Any]:
@@ -127,6 +123,8 @@ def _enclosed(value: Any, seen: set[int]) -> Iterator[Any]:
     if isinstance(value, types.FunctionType):
         with suppress(ValueError):  # A variable that has no value yet.
             parts = [cell.cell_contents for cell in value.__closure__ or ()]
+    elif isinstance(value, types.MethodType):
+        parts = [value.__self__]
     elif isinstance(value, tuple | list | dict):
         parts = list(value.values() if isinstance(value, dict) else value)
     elif isinstance(value, optax.MultiSteps):

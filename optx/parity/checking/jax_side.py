@@ -17,7 +17,7 @@ import optax
 from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import Array
 from optx.parity.checking.space import Representatives, Space, consecutive, run_dtype
-from optx.parity.tracing import Graph, Widener, flatten, float_bits, trace, wide_dtype
+from optx.parity.tracing import ROUNDINGS, Graph, Widener, flatten, float_bits, trace, wide_dtype
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def trace_chain(
         if jaxprs is None:
             return None
         widener = Widener(torch_constants)
-        init, update = (widener.widen(flatten(jaxpr)) for jaxpr in jaxprs)
+        init, update = (widener.widen(flatten(jaxpr, whole_calls=ROUNDINGS)) for jaxpr in jaxprs)
         return TracedChain(init, update, jaxprs, widener.narrowest, widener.precision)
 
     # A chain's branches or loops may insist on the dtypes that it chose itself.

@@ -32,14 +32,16 @@ from optx.parity.private_jax import inner_jaxprs
 from optx.parity.private_torch import TorchDispatchMode, argument_names
 from optx.parity.tracing import Graph, Node, ValueType, flatten
 from optx.spec.algorithms import reach
+from optx.transforms import clipping, muon
 from optx_torch import RecipeOptimizer
 from optx_torch.groups import from_settings
 
 ShapePairs = Collection[tuple[tuple[int, ...], tuple[int, ...]]]
 """Real shapes, each with its proxy's."""
 
+_GLOBAL_NORM = private_jax.source_of(clipping.global_norm)
 _SUMS = {
-    *("reduce_sum", "dot_general", "cumsum", "optx_global_norm"),
+    *("reduce_sum", "dot_general", "cumsum", _GLOBAL_NORM),
     *("sum", "nansum", "norm", "linalg_vector_norm", "dot", "vdot", "trace"),
     *("mv", "mm", "bmm", "addmm", "baddbmm"),
 }
@@ -171,7 +173,7 @@ def has_threshold_on_a_sum(trace: Trace, sized: Sequence[bool]) -> bool:
 Lengths = Mapping[int, int]
 """For each length of a real axis, that of the proxy's."""
 
-OUR_CALLS = ("optx_step", "optx_global_norm")
+OUR_CALLS = (_GLOBAL_NORM, private_jax.source_of(muon.orthogonalize))
 """These functions of `optx.transforms` arrange their work by size, but not their mathematics."""
 
 _SHAPE_AGNOSTIC = ("transpose", "squeeze", "stack", "concatenate")
@@ -199,7 +201,7 @@ def _record_graph(graph: Graph, trace: Trace, whole_calls: Collection[str], scop
     trace.scalars.update(named([i for i, t in enumerate(graph.types) if math.prod(t.shape) == 1]))
     trace.literals |= {(scope, i): max(map(abs, own), default=0) for i, own in numbers.items()}
     for node in graph.nodes:
-        called = private_jax.called_name(node.params)
+        called = private_jax.called_source(node.params)
         is_ours = called in whole_calls
         constants = [x for value in node.inputs for x in numbers.get(value, ())]
         constants += private_jax.numeric_params(node.params)

@@ -52,9 +52,9 @@ from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, check_layout
 from optx.spec.layout.blocks import resolve
 from optx.spec.recipe import Group, Recipe, curves_of
-from optx.spec.schedule import Schedule
+from optx.spec.schedule import External, Schedule
 from optx.spec.tensors import Tensor, is_half
-from optx.transforms.engine import recipe_of
+from optx.transforms.engine import Engine
 from optx.transforms.trees import describe
 
 Histories = Mapping[str, History]
@@ -105,8 +105,9 @@ def recipe_from_optax(
         )
     if not any(tensor.size and tensor.trainable for tensor in tensors):
         raise OptxError("params has no parameters")
-    if own := recipe_of(tx):
-        return own
+    engine = getattr(tx.update, "__self__", None)
+    if isinstance(engine, Engine) and _is_from_build(engine):
+        return engine.recipe
     model, params = _torch_twin(tensors), jax.eval_shape(lambda tree: tree, params)
     if (length := total or steps_that_change(tx, params)) is None:
         raise OptxError(_NEEDS_LENGTH)
@@ -141,6 +142,11 @@ _ARITHMETIC = (*_COUNTING, "mul", "div", "neg", "sqrt")
 _LOOKUPS = ("gather", "dynamic_slice")
 _SATURATION = np.iinfo(np.int32).max
 """Optax compares its counters with this, to keep them from overflowing."""
+
+
+def _is_from_build(engine: Engine) -> bool:
+    """Whether its recipe is all that it does. That of an Optax-style function is not plain data."""
+    return not engine.direction_only and not isinstance(engine.recipe.schedule, External)
 
 
 def steps_that_change(tx: Any, params: Any) -> int | None:

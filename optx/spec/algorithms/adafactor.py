@@ -8,6 +8,7 @@ from optx.spec.algorithms.base import Algorithm, Hyper, Settings, Shape, Slot, S
 from optx.spec.algorithms.ops import Array, Ops
 from optx.spec.algorithms.registry import register
 from optx.spec.errors import OptxError
+from optx.spec.schedule import External
 
 _LARGEST_RELATIVE_STEP, _RELATIVE_WARM_UP = 1e-2, 1e-6
 
@@ -66,9 +67,10 @@ class Adafactor(Algorithm):
         )
         if self.warmup_init and not self.relative_step:
             raise OptxError("warmup_init=True needs relative_step=True")
-        if not isinstance(self.decay_offset, float) or self.decay_offset > 0:
+        offset = self.decay_offset
+        if not isinstance(offset, External) and (not isinstance(offset, float) or offset > 0):
             # Optax counts from a restored step there, and gives NaN on a fresh state.
-            raise checks.refuse("decay_offset", self.decay_offset, "a number of 0 or less")
+            raise checks.refuse("decay_offset", offset, "a number of 0 or less")
 
     def _factored_axes(self, shape: Shape) -> tuple[int, int] | None:
         if not self.factored or len(shape) < 2:

@@ -10,7 +10,7 @@ import numpy as np
 from optx.spec import checks
 from optx.spec.algorithms.ops import Array, Ops
 from optx.spec.errors import OptxError
-from optx.spec.schedule import Schedule
+from optx.spec.schedule import External, Schedule
 
 Shape: TypeAlias = tuple[int, ...]
 State: TypeAlias = Mapping[str, Array]
@@ -55,6 +55,8 @@ def hyper(default: float | None, within: str = "finite", *, optional: bool = Fal
 
 def check_hyper(name: str, value: Any, within: str) -> Hyper:
     """Validate a number, or every value of a schedule."""
+    if isinstance(value, External):
+        return value
     if not isinstance(value, Schedule):
         if callable(value):
             wanted = "a number or one of optx.schedules (from_function takes any function)"

@@ -18,6 +18,7 @@ from optx.spec.algorithms.newton_schulz import (
 )
 from optx.spec.algorithms.ops import Array, Ops
 from optx.spec.algorithms.registry import register
+from optx.spec.schedule import External
 from optx.spec.tensors import Form
 
 ADJUSTMENTS = ("original", "match_rms_adamw")
@@ -72,11 +73,12 @@ class Muon(Algorithm):
             self,
             nesterov=checks.flag,
             as_stored=checks.flag,
-            ns_steps=functools.partial(checks.integer, most=MOST_STEPS),
             adjust_lr=checks.one_of(*ADJUSTMENTS),
             form=checks.one_of("torch", "sum", "optax"),
             ns_coefficients=check_coefficients,
         )
+        if not isinstance(self.ns_steps, External):
+            checks.settle(self, ns_steps=functools.partial(checks.integer, most=MOST_STEPS))
         if self.ns_steps == Muon.ns_steps and isinstance(self.ns_coefficients[0], tuple):
             object.__setattr__(self, "ns_steps", len(self.ns_coefficients))
         self._iteration()
@@ -121,7 +123,9 @@ class Muon(Algorithm):
         return u, {slot: new}
 
     def _iteration(self) -> NewtonSchulz:
-        return _iteration(self.ns_steps, self.ns_coefficients, self.form)
+        """With a traced `ns_steps`, the longest one, of which the engine runs a part."""
+        steps = MOST_STEPS if isinstance(self.ns_steps, External) else self.ns_steps
+        return _iteration(steps, self.ns_coefficients, self.form)
 
 
 @functools.lru_cache(64)

@@ -11,7 +11,7 @@ import numpy as np
 from optx.spec.algorithms.base import Algorithm, Settings, Shape, Slot, State
 from optx.spec.algorithms.ops import Array, Ops
 from optx.spec.errors import OptxError, listing
-from optx.spec.schedule import Schedule
+from optx.spec.schedule import External, Schedule
 
 RESIDUE = "residue"
 """The slot for Kahan compensation, which the engines add."""
@@ -28,8 +28,9 @@ def hypers(cls: type[Algorithm]) -> dict[str, str]:
 
 
 def scheduled(algorithm: Algorithm) -> dict[str, Schedule]:
-    values = {name: getattr(algorithm, name) for name in hypers(type(algorithm))}
-    return {name: value for name, value in values.items() if isinstance(value, Schedule)}
+    values = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
+    names = hypers(type(algorithm))
+    return {n: x for n, x in values.items() if isinstance(x, Schedule if n in names else External)}
 
 
 def plain_settings(algorithm: Algorithm) -> dict[str, Any]:

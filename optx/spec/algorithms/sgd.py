@@ -8,6 +8,7 @@ from optx.spec.algorithms.base import Algorithm, Hyper, Settings, Shape, Slot, S
 from optx.spec.algorithms.ops import Array, Ops
 from optx.spec.algorithms.registry import register
 from optx.spec.errors import OptxError
+from optx.spec.schedule import External
 
 
 @register
@@ -40,7 +41,7 @@ class SGD(Algorithm):
         checks.settle(
             self, nesterov=checks.flag, decay_by=checks.one_of("gradient", "lr", "schedule")
         )
-        if self.nesterov and self.dampening:
+        if self.nesterov and self.dampening and not isinstance(self.dampening, External):
             raise OptxError(f"Nesterov momentum takes no dampening, got {self.dampening}")
 
     def state(self, shape: Shape) -> Mapping[str, Slot]:
@@ -51,7 +52,6 @@ class SGD(Algorithm):
     ) -> tuple[Array, State]:
         if not state:
             return g, state
-        may_damp = self.dampening or self.nesterov  # With Nesterov, only by a traced value.
-        damped = ops.where(h.t > 1, 1 - h.dampening, 1.0) * g if may_damp else g
+        damped = ops.where(h.t > 1, 1 - h.dampening, 1.0) * g if self.dampening else g
         total = h.momentum * state["momentum_sum"] + damped
         return g + h.momentum * total if self.nesterov else total, {"momentum_sum": total}
