@@ -112,7 +112,9 @@ def test_a_public_function_describes_every_argument_and_has_an_example(name):
 
 
 @pytest.mark.parametrize("command", typer.main.get_command(app).commands)
-def test_help_shows_no_python_types(command):
+def test_help_describes_every_argument_and_option(command):
     text = CliRunner().invoke(app, [command, "--help"]).stdout
     assert text.startswith("Usage: ")
-    assert not re.search(r"[<{]|\[\[", text), text
+    words = "".join(text.split())
+    for parameter in typer.main.get_command(app).commands[command].params:
+        assert parameter.help and "".join(parameter.help.split()) in words, parameter.name
