@@ -1,6 +1,29 @@
 """What ours runs in the benchmarks."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import optx
+
+
+@optx.register
+@dataclass(frozen=True)
+class Belief(optx.Algorithm):
+    """A user's own elementwise rule with two slots: Adam on the gradient less its mean."""
+
+    b1: float = optx.hyper(0.9, "beta")
+    b2: float = optx.hyper(0.999, "beta")
+    eps: float = optx.hyper(1e-8, "non_negative")
+
+    def state(self, shape: tuple[int, ...]) -> dict[str, optx.Slot]:
+        return {"mu": optx.Slot(), "nu": optx.Slot()}
+
+    def update(self, ops: optx.Ops, g: Any, state: Any, p: Any, h: optx.Settings) -> Any:
+        mu = h.b1 * state["mu"] + (1 - h.b1) * g
+        nu = h.b2 * state["nu"] + (1 - h.b2) * (g - mu) ** 2
+        below = ops.sqrt(nu / h.bias_correction["b2"]) + h.eps
+        return mu / h.bias_correction["b1"] / below, {"mu": mu, "nu": nu}
+
 
 RATE, DECAY, MOMENTUM = 1e-4, 0.01, 0.9
 ALGORITHMS = {
@@ -14,6 +37,8 @@ ALGORITHMS = {
     "Lion": optx.Lion(),
     "Lamb": optx.Lamb(),
     "Adafactor": optx.Adafactor(),
+    "Lion, unclipped": optx.Lion(),
+    "own rule, unclipped": Belief(),
 }
 
 

@@ -18,6 +18,24 @@ SIDES = {
     "JAX": jax_steps.contenders,
 }
 PROFILERS = {"torch": profiles.of_torch, "JAX": profiles.of_jax}
+TARGET_MODELS = {
+    "5M": shapes.squares(324),
+    "42M": shapes.gpt2(5, vocabulary=8192),
+    "GPT-2": shapes.gpt2(),
+}
+TARGETS = [
+    *(
+        (algorithm, model, dtype, target)
+        for algorithm, dtype, target in (
+            ("AdamW, unclipped", "float32", 1.15),
+            ("Lion, unclipped", "float32", 1.0),
+            ("own rule, unclipped", "float32", 1.3),
+            ("AdamW, unclipped", "bfloat16", 1.7),
+        )
+        for model in ("42M", "GPT-2")
+    ),
+    ("StableAdamW", "5M", "float32", 0.8),
+]
 
 
 def row(*cells: object) -> None:
@@ -55,6 +73,18 @@ def measure(contenders: Sequence[Contender], budget: float) -> tuple[Contender, 
     return contenders[0], min(contenders[1:], key=lambda contender: contender.median)
 
 
+def timed(contender: Contender) -> str:
+    return f"{contender.median * 1e3:,.1f} ±{contender.spread:.0%}"
+
+
+def is_chosen(
+    options: argparse.Namespace, side: str, algorithm: str, model: str, dtype: str
+) -> bool:
+    chosen = {side: options.side, algorithm: options.algorithm, dtype: options.dtype}
+    is_model = not options.model or any(word in model for word in options.model)
+    return is_model and all(value in (values or [value]) for value, values in chosen.items())
+
+
 def profile_rows(side: str, contenders: Sequence[Contender]) -> None:
     for contender in contenders:
         profile = PROFILERS[side](contender.step, min(len(contender.seconds), 5))
@@ -84,7 +114,7 @@ def step_table(options: argparse.Namespace) -> None:
         for algorithm in options.algorithm or ALGORITHMS:
             for model, own in models(side, algorithm, options).items():
                 for dtype in options.dtype or ("float32", "bfloat16"):
-                    if options.model and not any(word in model for word in options.model):
+                    if not is_chosen(options, side, algorithm, model, dtype):
                         continue
                     ours, peer = measure(
                         SIDES[side](algorithm, own, dtype), 0 if options.quick else options.seconds
@@ -95,7 +125,6 @@ def step_table(options: argparse.Namespace) -> None:
                         if algorithm == "Muon"
                         else 7 * copy / bandwidth
                     )
-                    times = [f"{c.median * 1e3:,.1f} ±{c.spread:.0%}" for c in (ours, peer)]
                     ratio = f"{ours.median / peer.median:.2f}"
                     cells = ratios.setdefault((f"{side} {algorithm}", peer.name.split(" (")[0]), {})
                     cells.setdefault(model, []).append(ratio)
@@ -103,9 +132,9 @@ def step_table(options: argparse.Namespace) -> None:
                         f"{side} {algorithm}",
                         model,
                         dtype,
-                        times[0],
+                        timed(ours),
                         peer.name,
-                        times[1],
+                        timed(peer),
                         f"**{ratio}**",
                         f"{ideal / ours.median:.0%}",
                         f"{ours.extra_bytes() / copy:.2f}",
@@ -121,6 +150,23 @@ def step_table(options: argparse.Namespace) -> None:
     header("step", "peer", *next(iter(ratios.values()), ()))
     for names, cells in ratios.items():
         row(*names, *map(" / ".join, cells.values()))
+
+
+def target_table(options: argparse.Namespace) -> None:
+    """The torch rows that have a target, each against the peer that the target names."""
+    header("torch step", "model", "dtype", "ours, ms", "peer", "its ms", "ratio", "target")
+    for algorithm, model, dtype, target in TARGETS:
+        if not is_chosen(options, "torch", algorithm, model, dtype):
+            continue
+        own = shapes.gpt2(1, 32, 100) if options.quick else TARGET_MODELS[model]
+        contenders = torch_steps.contenders(algorithm, own, dtype)
+        ours, peer = measure(contenders, 0 if options.quick else options.seconds)
+        ratio = f"**{ours.median / peer.median:.2f}**"
+        row(algorithm, model, dtype, timed(ours), peer.name, timed(peer), ratio, target)
+        if options.profile:
+            profile_rows("torch", [ours, peer])
+        del contenders, ours, peer
+        gc.collect()
 
 
 def compile_table(options: argparse.Namespace) -> None:
@@ -161,7 +207,12 @@ def scaling_table(options: argparse.Namespace) -> None:
             row(f"{side} {algorithm}", *ratios)
 
 
-TABLES = {"steps": step_table, "compile": compile_table, "scaling": scaling_table}
+TABLES = {
+    "targets": target_table,
+    "steps": step_table,
+    "compile": compile_table,
+    "scaling": scaling_table,
+}
 
 
 def main() -> None:
