@@ -75,6 +75,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
         settings_from: SettingsFrom = None,
         norm_group: Any = None,
         missing_gradients: MissingGradients = "zero",
+        replica_group: Any = None,
     ) -> None:
         self.recipe = try_out(recipe)
         self.learning_rate = 0.0
@@ -89,8 +90,9 @@ class RecipeOptimizer(torch.optim.Optimizer):
         """By name, the tensor under which `state` has a parameter. Sharding replaces tensors."""
 
         self._members = Membership(recipe, ModelWatch(model, roles))
-        stages = ranks.process_group(norm_group)
-        self._surroundings = Surroundings(self._members, stages)
+        stages = ranks.process_group("norm_group", norm_group)
+        replicas = ranks.process_group("replica_group", replica_group)
+        self._surroundings = Surroundings(self._members, stages, replica_group=replicas)
         described = self._members.watch.describe()
         if recipe.layer_decay and stages is not None:
             self._members.other_stages = ranks.other_stages(list(described.values()), stages)
@@ -226,7 +228,8 @@ class RecipeOptimizer(torch.optim.Optimizer):
             norm = self._grad_norm = ranks.norm_over_stages(buckets, copies, like, norm_group)
         if buckets:
             limit = None if is_in_pieces else self.recipe.clip_norm  # DeepSpeed has clipped.
-            self._grad_norm = take_step(buckets, limit, self.recipe.clip_eps, norm)
+            replicas = self._surroundings.replica_group
+            self._grad_norm = take_step(buckets, limit, self.recipe.clip_eps, norm, replicas)
         for bucket in buckets:
             for state in bucket.states:
                 state["step"] = bucket.h.t

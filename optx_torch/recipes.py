@@ -24,6 +24,7 @@ def build(
     settings_from: SettingsFrom = None,
     norm_group: Any = None,
     missing_gradients: MissingGradients = "zero",
+    replica_group: Any = None,
 ) -> tuple[RecipeOptimizer, RecipeScheduler]:
     """Return one optimizer for all of the recipe's groups, and its scheduler.
 
@@ -43,6 +44,9 @@ def build(
             parameters, as pipeline stages do. Clipping then uses the norm over all of them.
         missing_gradients: What a gradient of `None` means: `"zero"`, as in JAX, so that momentum
             and decay go on, or `"skip"`, as in torch's own optimizers.
+        replica_group: A process group or one-dimensional mesh whose ranks have the same weights and
+            gradients, as those of DDP do. Each of Muon's matrices is then orthogonalised by one of
+            them, so all of them must take every step.
 
     Examples:
         >>> import optx
@@ -57,6 +61,7 @@ def build(
         settings_from=settings_from,
         norm_group=norm_group,
         missing_gradients=missing_gradients,
+        replica_group=replica_group,
     )
     return optimizer, RecipeScheduler(optimizer, recipe.schedule)
 

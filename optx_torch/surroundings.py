@@ -28,6 +28,8 @@ class Surroundings:
     is_checked: bool = False
     copies: frozenset[str] = frozenset()
     """The weights that are tied to one in an earlier pipeline stage."""
+    replica_group: Any = None
+    """The processes that have the same weights and gradients, and share out Muon's matrices."""
 
     @property
     def steps_in_pieces(self) -> bool:
@@ -89,6 +91,8 @@ class Surroundings:
 
     def _check_other_processes(self) -> None:
         recipe = self.members.recipe
+        if self.replica_group is not None:
+            ranks.refuse_false_replicas(self.members.held(), self.replica_group)
         if self.norm_group is not None and self.wrapper is None:
             self.copies = ranks.tied_copies(self.members.held(), self.norm_group)
         elif self.wrapper is None:

@@ -20,16 +20,16 @@ _PATIENCE = 5.0
 """The seconds to wait for a process that may have no optimizer at all."""
 
 
-def process_group(norm_group: Any) -> Any:
-    """A `norm_group=` argument as a process group, or `None`."""
-    if norm_group is None:
+def process_group(name: str, value: Any) -> Any:
+    """An argument as a process group, or `None`."""
+    if value is None:
         return None
     if dist.is_available():
-        if isinstance(norm_group, dist.ProcessGroup):
-            return norm_group
-        if isinstance(norm_group, dist.device_mesh.DeviceMesh) and norm_group.ndim == 1:
-            return norm_group.get_group()
-    raise checks.refuse("norm_group", norm_group, "a process group or a one-dimensional mesh")
+        if isinstance(value, dist.ProcessGroup):
+            return value
+        if isinstance(value, dist.device_mesh.DeviceMesh) and value.ndim == 1:
+            return value.get_group()
+    raise checks.refuse(name, value, "a process group or a one-dimensional mesh")
 
 
 def other_stages(tensors: Sequence[Tensor], group: Any) -> list[Tensor]:
@@ -69,6 +69,17 @@ def refuse_other_parts(held: Mapping[str, torch.Tensor], setting: str) -> None:
             f"rank {others[0]} trains other parameters than rank {rank}, so {setting} would "
             "cover only a part of the model. Pass the pipeline stages' process group as "
             "norm_group. For separate runs, pass each process a group of its own"
+        )
+
+
+def refuse_false_replicas(held: Mapping[str, torch.Tensor], group: Any) -> None:
+    """Processes that share out a step's work must have the same weights."""
+    digests: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(digests, _digest(held), group)
+    if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        raise OptxError(
+            f"rank {others[0]} of replica_group has other weights than its rank 0: pass only "
+            "processes that train one model on averaged gradients, as those of DDP do"
         )
 
 
@@ -116,10 +127,9 @@ def norm_over_stages(
     buckets: Sequence[Bucket], copies: Set[torch.Tensor], like: torch.Tensor, group: Any
 ) -> torch.Tensor:
     """The norm of all processes' gradients, less the `copies`. One that has none must take part."""
-    device = like.device_mesh.device_type if isinstance(like, shards.DTensor) else like.device
     squares = reductions.squared_norm(buckets, copies)
     # Stages may differ in dtype, and a collective may not.
-    total = squares.to(device, torch.float64)
+    total = squares.to(shards.device_for(like, group), torch.float64)
     dist.all_reduce(total, group=group)
     return total.sqrt().to(like.device, squares.dtype)
 

@@ -1,1 +1,1 @@
-"""Take one step: sort parameters into buckets, and run each bucket's quickest path."""
+"""One optimizer step, on buckets of parameters that are updated alike."""

@@ -1,4 +1,4 @@
-"""Sort a group's parameters into buckets, and check all that the fast paths take on trust.
+"""Sort a group's parameters into buckets, and check all that the kernels take on trust.
 
 This runs at every step, so it works on whole lists at a time and leaves the loops to C.
 """
@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from optx.spec.algorithms import AdamWScale, Algorithm, StableAdamW, reach
+from optx.spec.algorithms import Algorithm, reach
+from optx.spec.algorithms.recording import GRADIENT, PARAMETER
+from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import OptxError
 from optx.spec.tensors import Form
 from optx_torch.groups import ParamGroup, settings_in_force
 from optx_torch.parallel import shards
 from optx_torch.state import RESIDUE_KEY, ParameterState, Stored, conform, settle_residue
-from optx_torch.step.buckets import GRADIENT, PARAMETER, Bucket, is_host
+from optx_torch.step.buckets import Bucket
 
 SlotsOf = Callable[[torch.Tensor], Mapping[str, Stored]]
 FormOf = Callable[[str], Form]
@@ -85,22 +87,13 @@ def _sort(members: Members, algorithm: Algorithm, form_of: FormOf) -> Iterator[M
         columns += [map(_DEVICE, params), map(_DEVICE, grads)]
     if any(issubclass(kind, shards.DTensor) for kind in set(map(type, params))):
         columns.append(map(shards.split_of, params))
-    kind = reach(algorithm)
-    if kind in ("matrix", "anything"):
+    if needs_shapes := reach(algorithm) in ("matrix", "anything"):
         columns.append(map(form_of, members.names))
     for alike in members.split_by(*columns):
         device = alike.params[0].device
         if alike.grads[0].is_complex() or alike.grads[0].device != device:
             _refuse_gradients(alike)
-        is_cpu = is_host(device)
-        if kind in ("matrix", "anything") or (
-            is_cpu and type(algorithm) in (StableAdamW, AdamWScale)
-        ):
-            yield from alike.split_by(alike.shapes)
-        elif is_cpu:
-            yield alike
-        else:  # Equal shapes become neighbours, so that they stack.
-            yield alike.take(sorted(range(len(alike.shapes)), key=alike.shapes.__getitem__))
+        yield from alike.split_by(alike.shapes) if needs_shapes else [alike]
 
 
 def _have_shapes(xs: Iterable[torch.Tensor], shapes: Iterable[Sequence[int]]) -> bool:
@@ -174,4 +167,5 @@ def _bucket(
     if split is not None and reach(algorithm) != "anything":
         arrays = {name: list(map(shards.local, xs, params)) for name, xs in arrays.items()}
     h = settings_in_force(group, algorithm, members.states[0]["step"] + 1)
-    return Bucket(algorithm, h, split, params, arrays, members.states, form)
+    own = tuple((name, stored.slot) for name, stored in slots.items() if name != RESIDUE)
+    return Bucket(algorithm, h, split, params, arrays, own, members.states, form)

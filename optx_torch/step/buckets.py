@@ -1,28 +1,33 @@
-"""Parameters that take the same step, and the chunks in which their memory is walked."""
+"""Parameters that take the same step, and the batches in which their memory is walked."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from optx.spec.algorithms import Algorithm, Settings, running
+from optx.spec.algorithms import Algorithm, Settings, Slot, reach
+from optx.spec.algorithms.recording import PARAMETER
 from optx.spec.tensors import Form
-from optx_torch.parallel.shards import Split
+from optx_torch.parallel import shards
 
-# On a CPU, a chunk's temporaries should stay in cache. Elsewhere they only need a bound, and
-# each chunk costs a round of kernel launches.
-_CPU_CHUNK = 1 << 18
-_ACCELERATOR_CHUNK = 1 << 25
+# These count elements. On a CPU, a batch's temporaries should stay in cache. Elsewhere they only
+# need a bound, and each batch costs a round of kernel launches.
+_CPU_BATCH, _COMPILED_BATCH, _ACCELERATOR_BATCH = 1 << 19, 1 << 21, 1 << 26
+_TINY = 1 << 13
+"""On a CPU, tensors up to this size cost calls rather than memory traffic, and so are stacked."""
+_FEWEST_STACKED = 4
+_LARGE = 1 << 16
+"""From this size a tensor pays for the call of a compiled kernel."""
+_WORTH_COMPILING = 1 << 22
+"""Compiling takes seconds, which only this many elements in large tensors pay back."""
 _HOST = "cpu"
 
-TINY = 1 << 13
-"""On a CPU, tensors up to this size cost calls rather than memory traffic."""
-
-PARAMETER, GRADIENT = "the parameter", "the gradient"
-"""Their keys among the slots, whose names are identifiers."""
-
-Arrays = dict[str, list[torch.Tensor]]
+Tensors = list[torch.Tensor]
+Arrays = dict[str, Tensors]
 """By `PARAMETER`, `GRADIENT` and the names of the slots, one tensor for each parameter."""
 Clip = torch.Tensor | None
 """What to multiply gradients by. It stays on the device, so that nothing waits for it."""
@@ -41,105 +46,143 @@ def working_dtype(x: torch.Tensor) -> torch.dtype:
 class Bucket:
     """Parameters that share an algorithm, a step count, a device, dtypes and a sharding.
 
-    Where the algorithm's path stacks them, they share a shape too.
+    A batch is a part of a bucket that is updated in one go.
     """
 
     algorithm: Algorithm
     h: Settings
-    split: Split
+    split: shards.Split
     params: list[torch.Tensor]
     arrays: Arrays
-    """The fast paths get local shards."""
+    """Local shards, unless the algorithm needs whole tensors."""
+    slots: tuple[tuple[str, Slot], ...]
+    """The algorithm's own. A scheduled momentum has its slot even at a step where it is 0."""
     states: list[dict[str, Any]]
     form: Form = "outputs first"
     """How each tensor is made of matrices."""
     overlaps: bool = False
     """Whether its one parameter shares memory with another."""
+    is_stacked: bool = False
+    """Whether this batch is opened with one stack for each shape in place of its tensors."""
+    is_worth_compiling: bool = False
 
-    @property
+    @functools.cached_property
     def device(self) -> torch.device:
         return self.params[0].device
 
-    @property
+    @functools.cached_property
     def dtype(self) -> torch.dtype:
         """The dtype to compute in."""
         return working_dtype(self.params[0])
 
-    @property
+    @functools.cached_property
     def on_host(self) -> bool:
         return is_host(self.device)
 
-    @property
-    def chunk_size(self) -> int:
-        return _CPU_CHUNK if self.on_host else _ACCELERATOR_CHUNK
+    @functools.cached_property
+    def is_whole(self) -> bool:
+        """Whether the algorithm needs whole tensors, and may make arrays of other shapes."""
+        return reach(self.algorithm) == "anything"
 
-    def rows(self) -> Iterator[dict[str, torch.Tensor]]:
-        """Each parameter's arrays."""
-        for row in zip(*self.arrays.values(), strict=True):
-            yield dict(zip(self.arrays, row, strict=True))
+    @functools.cached_property
+    def size(self) -> int:
+        """The elements of its parameters that this process has."""
+        return sum(map(torch.Tensor.numel, self.arrays[PARAMETER]))
 
-    def part(self, run: slice) -> Arrays:
-        return {name: xs[run] for name, xs in self.arrays.items()}
+    def placed(self, clip: Clip) -> Clip:
+        return None if clip is None else clip.to(self.device, self.dtype)
+
+    def take(self, indices: Sequence[int], **changes: Any) -> "Bucket":
+        """A batch of these parameters."""
+        params = list(map(self.params.__getitem__, indices))
+        arrays = {name: list(map(xs.__getitem__, indices)) for name, xs in self.arrays.items()}
+        return replace(self, params=params, arrays=arrays, **changes)
+
+    @functools.cached_property
+    def counts(self) -> list[int]:
+        """The length of each run of parameters that have one shape."""
+        return [len(list(run)) for _, run in itertools.groupby(p.shape for p in self.params)]
+
+    def stacks(self, xs: Tensors) -> Tensors:
+        """The parameters' tensors as one stack for each shape. A stack of one is a view."""
+        rest = iter(xs)
+        runs = (list(itertools.islice(rest, count)) for count in self.counts)
+        return [torch.stack(run) if len(run) > 1 else run[0][None] for run in runs]
+
+    def unstack(self, stacks: Tensors, xs: Tensors) -> None:
+        """Copy what `stacks` made of `xs` back into them."""
+        rest, targets, sources = iter(xs), list[torch.Tensor](), list[torch.Tensor]()
+        for stack in stacks:
+            if len(run := list(itertools.islice(rest, len(stack)))) > 1:
+                targets += run
+                sources += stack.unbind()
+        if targets:
+            torch._foreach_copy_(targets, sources)
+
+    def over_shards(self, sums: torch.Tensor, reduction: str) -> torch.Tensor:
+        """Each whole parameter's sum or mean, from the sums over this process's shards."""
+        totals = shards.total(sums, self.split)
+        return totals / self._whole_sizes if reduction.startswith("mean") else totals
+
+    @functools.cached_property
+    def _whole_sizes(self) -> torch.Tensor | int:
+        sizes = [size or 1 for size in map(torch.Tensor.numel, self.params)]
+        if len(set(sizes)) == 1:
+            return sizes[0]
+        return torch.tensor(sizes, dtype=self.dtype).to(self.device, non_blocking=True)
 
 
-def pieces(arrays: dict[str, torch.Tensor], size: int) -> Iterator[dict[str, torch.Tensor]]:
-    """Matching views of arrays of one shape, of about `size` elements each."""
-    first = next(iter(arrays.values()))
-    if first.numel() <= size:
-        yield arrays
-        return
-    rows = max(1, size * len(first) // first.numel())
-    for views in zip(*(x.split(rows) for x in arrays.values()), strict=True):
-        yield dict(zip(arrays, views, strict=True))
+def is_tiny(bucket: Bucket, size: int, count: int) -> bool:
+    """Whether so many tensors of one shape are quicker to update as a stack."""
+    return bucket.on_host and size <= _TINY and count >= _FEWEST_STACKED
 
 
-def runs(bucket: Bucket, size: int) -> Iterator[slice]:
-    """Runs of parameters with up to `size` elements in all, or of one parameter.
+def batches(bucket: Bucket) -> Iterator[Bucket]:
+    """Cut a bucket into batches, in which parameters of one shape are neighbours.
 
-    They go by whole sizes, so that processes with uneven shards cut alike.
+    The cuts go by whole sizes, so that processes with uneven shards make the same collectives.
     """
-    if bucket.split is not None:
-        mesh, placements = bucket.split
-        for dim, placement in enumerate(placements):
-            size *= 1 if placement.is_replicate() else mesh.size(dim)
-    first = total = 0
-    for index, count in enumerate(map(torch.Tensor.numel, bucket.params)):
-        if total + count > size and index > first:
-            yield slice(first, index)
-            first, total = index, 0
-        total += count
-    yield slice(first, len(bucket.params))
+    by_shape: dict[torch.Size, list[int]] = defaultdict(list)
+    for index, p in enumerate(bucket.params):
+        by_shape[p.shape].append(index)
+    ways = shards.count(bucket.split)
+    sizes = {shape: shape.numel() // ways for shape in by_shape}
+    limit = _CPU_BATCH if bucket.on_host else _ACCELERATOR_BATCH
+
+    def runs(shapes: Sequence[torch.Size], most: int) -> Iterator[list[int]]:
+        run, total = list[int](), 0
+        for shape in shapes:
+            for index in by_shape.pop(shape):
+                if run and total + sizes[shape] > most:
+                    yield run
+                    run, total = [], 0
+                run.append(index)
+                total += sizes[shape]
+        yield from filter(None, [run])
+
+    large = [shape for shape, size in sizes.items() if size >= _LARGE]
+    is_enough = sum(sizes[shape] * len(by_shape[shape]) for shape in large) >= _WORTH_COMPILING
+    if is_enough and bucket.on_host and not bucket.is_whole:
+        for run in runs(large, _COMPILED_BATCH):
+            yield bucket.take(run, is_worth_compiling=True)
+    for shape in list(by_shape):
+        if is_tiny(bucket, sizes[shape], len(by_shape[shape])):
+            for run in runs([shape], limit):
+                yield bucket.take(run, is_stacked=True)
+    for run in runs(list(by_shape), limit):
+        yield bucket.take(run, is_stacked=bucket.is_whole and not bucket.on_host)
 
 
-def chunks(bucket: Bucket) -> Iterator[Arrays]:
-    """For elementwise work: runs of small parameters, and pieces of large ones."""
-    size = bucket.chunk_size
-    for run in runs(bucket, size):
-        arrays = bucket.part(run)
-        # On an accelerator, splitting saves too little memory to be worth more launches.
-        if arrays[PARAMETER][0].numel() <= (size if bucket.on_host else 2 * size):
-            yield arrays
-            continue
-        for piece in pieces({name: xs[0] for name, xs in arrays.items()}, size):
-            yield {name: [x] for name, x in piece.items()}
+def pieces(batch: Bucket) -> Iterator[Bucket]:
+    """Cut a batch again if it is too large, as one for the compiler may be.
 
-
-def stacked(bucket: Bucket, names: Iterable[str], run: slice) -> dict[str, torch.Tensor]:
-    """A run of arrays along a new first axis: a copy, or a view if there is only one."""
-    lists = {name: bucket.arrays[name][run] for name in names}
-    return {name: torch.stack(xs) if len(xs) > 1 else xs[0][None] for name, xs in lists.items()}
-
-
-def widened(
-    arrays: dict[str, torch.Tensor], clip: Clip, dtype: torch.dtype
-) -> dict[str, torch.Tensor]:
-    """The arrays in the dtype to compute in, with the gradient clipped. Nothing is written to."""
-    wide = {name: x.to(dtype) for name, x in arrays.items()}
-    if clip is not None and GRADIENT in wide:
-        wide[GRADIENT] = wide[GRADIENT] * clip
-    return wide
-
-
-def slots(arrays: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The algorithm's own state among a parameter's arrays."""
-    return {n: x for n, x in arrays.items() if n not in (PARAMETER, GRADIENT, running.RESIDUE)}
+    Only an elementwise algorithm's tensors are cut through.
+    """
+    limit = _CPU_BATCH if batch.on_host else _ACCELERATOR_BATCH
+    if batch.size <= limit or batch.is_stacked or reach(batch.algorithm) != "elements":
+        yield batch
+        return
+    for x, *others in zip(*batch.arrays.values(), strict=True):
+        rows = max(1, limit * len(x) // max(x.numel(), 1)) if x.ndim else 0
+        for views in zip(*(y.split(rows) if rows else [y] for y in (x, *others)), strict=True):
+            yield replace(batch, arrays={n: [y] for n, y in zip(batch.arrays, views, strict=True)})

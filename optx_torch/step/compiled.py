@@ -1,81 +1,160 @@
-"""`torch.compile` of an Adam kind's own statistic, which turns ten passes over memory into one."""
+"""Compile an algorithm's program for a CPU, so that a large tensor's memory is walked once.
+
+Clipping, Kahan summation and rounding are inside the kernel. It takes flat arrays, and all scalars
+as one vector, so one kernel serves every shape and step. Sums get a kernel of their own that runs
+first and stores nothing: computing a value twice is quicker than keeping it for a whole tensor.
+"""
 
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from optx.spec.algorithms import Adam, Algorithm, Settings
+from optx.spec.algorithms.recording import GRADIENT, PARAMETER, Operation
+from optx.spec.algorithms.running import RESIDUE, rounding_offset
 from optx.spec.errors import first_line
-from optx_torch.step.buckets import GRADIENT, PARAMETER, Bucket, Clip, widened
-from optx_torch.step.ops import TorchOps
+from optx_torch.step import precision
+from optx_torch.step.buckets import Bucket, Clip, Tensors
+from optx_torch.step.program import SUMS, Program, apply
 
-# Compiling takes seconds, which only this many elements of one shape pay back.
-_WORTHWHILE = 1 << 22
-_MOST_KERNELS = 4
-
-_kernels: dict[tuple[object, ...], Callable[..., torch.Tensor] | None] = {}
+_has_failed = False
 
 
-_OPS = TorchOps()
+class _Kernel(NamedTuple):
+    """All that a kernel is compiled from.
+
+    Attributes:
+        operations: The program's, without the values of its constants.
+        outputs: The program's: the arrays that it stores, or the sums that it returns.
+        arrays: The name and dtype of each of its arrays.
+        scalars: The place of each of its scalars, and whether that is a condition.
+        dtype: The dtype to compute in.
+    """
+
+    operations: tuple[Operation, ...]
+    outputs: tuple[tuple[str, int], ...]
+    arrays: tuple[tuple[str, torch.dtype], ...]
+    scalars: tuple[tuple[int, bool], ...]
+    dtype: torch.dtype
+
+    def run(self, vector: torch.Tensor, *flats: torch.Tensor) -> Tensors:
+        """`vector` has the clipping factor, the rounding offset and then the scalars."""
+        clip, offset, *scalars = vector.unbind()
+        stored = {name: [x] for (name, _), x in zip(self.arrays, flats, strict=True)}
+        wide, copies = precision.widen(stored, self.dtype)
+        given = zip(self.scalars, scalars, strict=True)
+        values = {place: x != 0 if is_condition else x for (place, is_condition), x in given}
+
+        def value(place: int) -> torch.Tensor:
+            if place not in values:
+                name, sources, detail, *_ = self.operations[place]
+                operands = list(map(value, sources))
+                if name == "array":  # Each is a copy, since a result may be stored over it.
+                    values[place] = wide[detail][0] * (clip if detail == GRADIENT else 1)
+                elif name in SUMS:
+                    terms = operands[0].square() if "squares" in name else operands[0]
+                    values[place] = terms.sum(dtype=torch.float64).to(self.dtype)
+                else:
+                    values[place] = apply(name, operands, self.dtype)
+            return values[place]
+
+        results = {name: value(place) for name, place in self.outputs}
+        if PARAMETER not in results:
+            return list(results.values())
+        for name, x in results.items():
+            wide[name][0].copy_(x)
+        precision.narrow(stored, wide, copies, lambda x: precision.round_floats(x, offset))
+        return []
 
 
-def statistic(
-    algorithm: Algorithm,
-    arrays: dict[str, torch.Tensor],
-    clip: Clip,
-    h: Settings,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    """The terms of the algorithm's mean, for these of a tensor's elements."""
-    assert isinstance(algorithm, Adam)
-    wide = widened(arrays, clip, dtype)
-    return cast(
-        torch.Tensor, algorithm._statistic(_OPS, wide.get(GRADIENT), wide, wide.get(PARAMETER), h)
+@functools.cache
+def _compile(kernel: _Kernel) -> Callable[..., Tensors]:
+    # As a graph each kernel is a function of its own, which has few guards and no limit in common.
+    vector = torch.ones(2 + len(kernel.scalars), dtype=kernel.dtype)
+    flats = [torch.ones(1000, dtype=dtype) for _, dtype in kernel.arrays]
+    graph = make_fx(lambda *inputs: kernel.run(*inputs))(vector, *flats)
+    # Without this option a cast to 16 bits and back is dropped, and Kahan summation with it.
+    options: Any = {"emulate_precision_casts": True}
+    return torch.compile(graph.forward, dynamic=True, fullgraph=True, options=options)
+
+
+def applies(batch: Bucket) -> bool:
+    tensors = [x for xs in batch.arrays.values() for x in xs]
+    return (
+        batch.is_worth_compiling
+        and not _has_failed
+        and not torch.overrides.has_torch_function(tensors)
+        and all(x.is_contiguous() and x.numel() > 1 for x in tensors)
     )
 
 
-def statistic_sums(
-    bucket: Bucket, rows: Sequence[dict[str, torch.Tensor]], clip: Clip
-) -> torch.Tensor | None:
-    """The sum of each tensor's statistic, or `None` where uncompiled code should do it."""
-    h, size = bucket.h, sum(next(iter(row.values())).numel() for row in rows)
-    if size < _WORTHWHILE or not all(x.is_contiguous() for row in rows for x in row.values()):
-        return None
-    key = (type(bucket.algorithm), *(x.dtype for x in rows[0].values()))
-    if key in _kernels and _kernels[key] is None:
-        return None
-    # Flat arrays and tensors for scalars, so that one kernel serves every shape and step.
-    scalars = torch.tensor(
-        [h.b2, h.eps, h.bias_correction["b2"], 1.0 if clip is None else float(clip)],
-        dtype=torch.float64,
+def update(batch: Bucket, program: Program, numbers: dict[int, Any], clip: Clip) -> None:
+    """Update a batch in place, with one call for each tensor and one more for its sums."""
+    values, measuring = dict(numbers), program.only_sums()
+    if measuring.outputs:
+        values |= zip(
+            measuring.outputs.values(), sums(batch, measuring, numbers, clip), strict=True
+        )
+    for place in program.steps:
+        name, sources, _, is_array, _ = program.operations[place]
+        if not is_array and place not in values:
+            values[place] = apply(name, [values[source] for source in sources], batch.dtype)
+    _launch(batch, program, values, clip)
+
+
+def sums(batch: Bucket, program: Program, numbers: dict[int, Any], clip: Clip) -> Tensors:
+    """The results of `Program.only_sums`."""
+    columns = zip(*_launch(batch, program, numbers, clip), strict=True)
+    names = (program.operations[place].name for place in program.outputs.values())
+    return list(map(batch.over_shards, map(torch.stack, columns), names))
+
+
+def _launch(batch: Bucket, program: Program, values: dict[int, Any], clip: Clip) -> list[Tensors]:
+    """Call the program's kernel once for each parameter."""
+    steps = (program.operations[place] for place in program.steps)
+    read = sorted({x for step in steps if step.is_array for x in step.operands if x in values})
+    arrays = batch.arrays
+    if PARAMETER not in program.outputs and RESIDUE not in arrays:  # Each argument costs time.
+        arrays = {name: arrays[name] for name in program.inputs}
+    kernel = _Kernel(
+        tuple(x._replace(detail=None) if x.name == "constant" else x for x in program.operations),
+        tuple(program.outputs.items()),
+        tuple((name, xs[0].dtype) for name, xs in arrays.items()),
+        tuple((place, _is_condition(values[place])) for place in read),
+        batch.dtype,
     )
-    try:
-        if key not in _kernels and len(_kernels) < _MOST_KERNELS:
-            function = functools.partial(_sum, bucket.algorithm)
-            _kernels[key] = torch.compile(function, dynamic=True, fullgraph=True)
-        if (kernel := _kernels.get(key)) is None:
-            return None
-        flats = ({name: x.view(-1).detach() for name, x in row.items()} for row in rows)
-        return torch.stack([kernel(flat, scalars) for flat in flats])
-    except Exception as error:  # No C++ compiler, most often.
-        if None not in _kernels.values():
-            reason = f"{type(error).__name__}: {first_line(error)}"
+    given = [
+        1.0 if clip is None else clip.item(),
+        rounding_offset(batch.h.t),
+        *map(values.get, read),
+    ]
+    columns = [x.tolist() if torch.is_tensor(x) else [x] * len(batch.params) for x in given]
+    vectors = [torch.tensor(row, dtype=batch.dtype) for row in zip(*columns, strict=True)]
+    flats = ([x.view(-1).detach() for x in xs] for xs in arrays.values())
+    return _call(kernel, list(zip(vectors, *flats, strict=True)))
+
+
+def _is_condition(x: Any) -> bool:
+    return isinstance(x, bool) or getattr(x, "dtype", None) == torch.bool
+
+
+def _call(kernel: _Kernel, calls: Sequence[Sequence[torch.Tensor]]) -> list[Tensors]:
+    """If compiling fails, this batch is finished uncompiled, and later ones run on lists."""
+    global _has_failed
+    results = []
+    if not _has_failed:
+        try:
+            function = _compile(kernel)
+            for inputs in calls:
+                results.append(function(*inputs))
+        except Exception as error:  # No C++ compiler, most often.
             warnings.warn(
-                f"torch.compile failed ({reason}), so {type(bucket.algorithm).__name__} goes on "
-                "with the same results, but more slowly",
+                f"torch.compile failed ({type(error).__name__}: {first_line(error)}), so the "
+                "optimizer goes on with the same results, but more slowly",
                 stacklevel=2,
             )
-        _kernels[key] = None
-        return None
-
-
-def _sum(
-    algorithm: Algorithm, arrays: dict[str, torch.Tensor], scalars: torch.Tensor
-) -> torch.Tensor:
-    # In float64, since 1 - β₂ would lose digits; as scalars they leave the arrays in float32.
-    b2, eps, correction, clip = scalars.unbind()
-    h = Settings(b2=b2, eps=eps, bias_correction={"b2": correction})
-    return statistic(algorithm, arrays, clip, h, torch.float32).sum(dtype=torch.float64).float()
+            _has_failed = True
+    return results + [kernel.run(*inputs) for inputs in calls[len(results) :]]

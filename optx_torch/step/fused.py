@@ -1,22 +1,22 @@
-"""torch's fused kernels: AdamW's for the Adam kinds, with the `Factors` of each, and SGD's."""
+"""torch's fused kernels, where they make exactly the algorithm's update.
+
+AdamW's kernel runs the Adam kinds, given the `Factors` of each.
+"""
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from optx.spec.algorithms import SGD, Adam, AdamW, AdamWScale, StableAdamW, reach, running
-from optx_torch.step import adam_means
-from optx_torch.step.buckets import GRADIENT, PARAMETER, Bucket, Clip, chunks, pieces
+from optx.spec.algorithms import SGD, Adam, AdamW, AdamWScale, StableAdamW, running
+from optx.spec.algorithms.recording import GRADIENT, PARAMETER
+from optx_torch.step.buckets import Arrays, Bucket, Clip
 from optx_torch.step.ops import TorchOps
-from optx_torch.step.widening import in_working_dtype
 
 _IN_ORDER = operator.itemgetter(PARAMETER, GRADIENT, "mu", "nu")
 
 
 def applies(bucket: Bucket) -> bool:
-    """Not to float64, the contract's main gate: the kernels keep some scalars in float32."""
     algorithm, h = bucket.algorithm, bucket.h
     is_l2 = running.decays_by_gradient(algorithm)
     if type(algorithm) is SGD:
@@ -29,72 +29,46 @@ def applies(bucket: Bucket) -> bool:
     return (
         fits
         and bucket.device.type in ("cpu", "cuda", "meta")
-        and bucket.dtype == torch.float32
         # The kernels walk memory in order, and compute nonsense from any other layout.
         and all(all(map(torch.Tensor.is_contiguous, xs)) for xs in bucket.arrays.values())
     )
 
 
-def update(bucket: Bucket, clip: Clip, norm: torch.Tensor) -> None:
-    # A kernel divides by this, and leaves the gradients clipped, as clip_grad_norm_ does.
-    grad_scale = None if clip is None else (1 / clip).float()
-    # On 16 bits a kernel would round to the nearest, and SGD's on a CPU skips most elements.
-    is_direct = all(xs[0].dtype == torch.float32 for xs in bucket.arrays.values())
-    if type(bucket.algorithm) is SGD:
-        _update_sgd(bucket, grad_scale, is_direct)
-        return
+def update(bucket: Bucket, arrays: Arrays, clip: Clip, means: torch.Tensor | None = None) -> None:
+    """Update arrays that have the dtype to compute in: a kernel would round 16 bits with a bias.
+
+    `means` has each tensor's mean, if the algorithm takes one.
+    """
     algorithm, h = bucket.algorithm, bucket.h
+    options: dict[str, Any] = {"maximize": False}
+    if clip is not None and clip.dtype == torch.float32:
+        options["grad_scale"] = (
+            1 / clip
+        )  # It leaves the gradients clipped, as clip_grad_norm_ does.
+    elif clip is not None:  # The kernels take no scale in float64.
+        arrays = arrays | {GRADIENT: list(torch._foreach_mul(arrays[GRADIENT], clip))}
+    if isinstance(algorithm, SGD):
+        options |= {"momentum": h.momentum, "dampening": h.dampening, "is_first_step": False}
+        options |= {"lr": h.lr, "weight_decay": h.weight_decay, "nesterov": algorithm.nesterov}
+        torch._fused_sgd_(arrays[PARAMETER], arrays[GRADIENT], arrays["momentum_sum"], **options)
+        return
     assert isinstance(algorithm, Adam)
-    means = adam_means.means(bucket, clip, norm).double() if reach(algorithm) == "means" else None
-    step, decay, eps = algorithm._factors(TorchOps(), h, means)
+    step, decay, eps = algorithm._factors(TorchOps(), h, None if means is None else means.double())
     rates, shrinks = h.lr * step, h.lr * h.weight_decay * decay
     if type(algorithm) is AdamWScale:  # Its decay comes after the step, and so shrinks that too.
         rates = rates * (1 - shrinks)
     count = torch.full((), h.t, dtype=torch.float32, device=bucket.device)
-    options: dict[str, Any] = {"beta1": h.b1, "beta2": h.b2, "eps": eps, "grad_scale": grad_scale}
-    options |= {"amsgrad": False, "maximize": False}
+    options |= {"beta1": h.b1, "beta2": h.b2, "eps": eps, "amsgrad": False}
 
-    def run(lists: Sequence[list[torch.Tensor]], rate: float, shrink: float) -> None:
+    def run(lists: Any, rate: float, shrink: float) -> None:
         if shrink and not rate:
             torch._foreach_mul_(lists[0], 1 - shrink)
         options["weight_decay"] = shrink / rate if rate else 0.0
         torch._fused_adamw_(*lists, [], [count] * len(lists[0]), lr=rate, **options)  # type: ignore[call-overload]
 
-    if means is None and is_direct:
-        run(_IN_ORDER(bucket.arrays), rates, shrinks)
-    elif means is None:
-        for chunk in chunks(bucket):
-            with in_working_dtype(bucket, chunk) as arrays:
-                run(_IN_ORDER(arrays), rates, shrinks)
-    else:
-        each = [
-            torch.as_tensor(x, dtype=means.dtype).expand_as(means).tolist()
-            for x in (rates, shrinks)
-        ]
-        if is_direct:
-            for p, g, mu, nu, rate, shrink in zip(*_IN_ORDER(bucket.arrays), *each, strict=True):
-                run(([p], [g], [mu], [nu]), rate, shrink)
-            return
-        for row, rate, shrink in zip(bucket.rows(), *each, strict=True):
-            for piece in pieces(row, bucket.chunk_size):
-                with in_working_dtype(bucket, {name: [x] for name, x in piece.items()}) as arrays:
-                    run(_IN_ORDER(arrays), rate, shrink)
-
-
-def _update_sgd(bucket: Bucket, grad_scale: torch.Tensor | None, is_direct: bool) -> None:
-    h = bucket.h
-    for chunk in [bucket.arrays] if is_direct else chunks(bucket):
-        with in_working_dtype(bucket, chunk) as arrays:
-            torch._fused_sgd_(
-                arrays[PARAMETER],
-                arrays[GRADIENT],
-                arrays["momentum_sum"],
-                weight_decay=h.weight_decay,
-                momentum=h.momentum,
-                lr=h.lr,
-                dampening=h.dampening,
-                nesterov=getattr(bucket.algorithm, "nesterov", False),
-                maximize=False,
-                is_first_step=False,
-                grad_scale=grad_scale,
-            )
+    if means is None:
+        run(_IN_ORDER(arrays), rates, shrinks)
+        return
+    each = (x.tolist() if torch.is_tensor(x) else [x] * len(means) for x in (rates, shrinks))
+    for p, g, mu, nu, rate, shrink in zip(*_IN_ORDER(arrays), *each, strict=True):
+        run(([p], [g], [mu], [nu]), rate, shrink)

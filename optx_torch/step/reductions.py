@@ -4,8 +4,9 @@ from collections.abc import Sequence, Set
 
 import torch
 
+from optx.spec.algorithms.recording import GRADIENT
 from optx_torch.parallel import shards
-from optx_torch.step.buckets import GRADIENT, Bucket, is_host, working_dtype
+from optx_torch.step.buckets import Bucket, is_host, working_dtype
 
 # torch's CPU norm adds up in float32 from left to right, and is 0.3 % off on 38 million
 # elements. Over rows it stays exact to 1e-5 at worst, and uses every core.
@@ -65,16 +66,6 @@ def norms(xs: Sequence[torch.Tensor]) -> torch.Tensor:
             [torch.cat(_norms_of_rows(x, dtype)) if x.numel() > _LONGEST_ROW else x for x in xs]
         )
     return torch.stack(torch._foreach_norm(list(xs), 2, dtype=dtype))
-
-
-def sums_of_squares(xs: Sequence[torch.Tensor]) -> torch.Tensor:
-    return norms(xs).square_()
-
-
-def sums_of_positive(xs: Sequence[torch.Tensor]) -> torch.Tensor:
-    if is_host(xs[0].device):
-        return torch.stack([x.sum() for x in xs])
-    return torch.stack(torch._foreach_norm(list(xs), 1))
 
 
 def _norms_of_rows(x: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:

@@ -1,20 +1,31 @@
 """One step of all buckets: clip, then take each bucket's quickest path."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from optx.spec.algorithms import reach
-from optx_torch.step import adafactor, foreach, fused, muon, plain, reductions
-from optx_torch.step.buckets import Bucket, Clip, is_host
+from optx_torch.step import compiled, fused, lists, muon, precision, reductions, whole
+from optx_torch.step.buckets import Bucket, Clip, batches, is_host, pieces
+from optx_torch.step.program import program_of
 
 
 def take_step(
-    buckets: Sequence[Bucket], limit: float | None, eps: float, norm: torch.Tensor | None = None
+    buckets: Sequence[Bucket],
+    limit: float | None,
+    eps: float,
+    norm: torch.Tensor | None = None,
+    replicas: Any = None,
 ) -> torch.Tensor:
     """Update the parameters and their state in place, and return the gradients' norm.
 
-    `norm` is given where other processes hold more of the gradients.
+    Args:
+        buckets: All that take this step.
+        limit: The norm to clip to, if any.
+        eps: What clipping adds to the norm.
+        norm: The gradients' norm, where other processes hold more of them.
+        replicas: A process group whose ranks share out Muon's unsharded matrices.
     """
     if norm is None:
         norm = reductions.squared_norm(buckets).sqrt()
@@ -23,15 +34,37 @@ def take_step(
         clip = (limit / (norm + eps)).clamp(max=1.0)
         if is_host(norm.device) and float(clip) == 1:  # Reading it is free, and spares a pass.
             clip = None
-    muon.update([bucket for bucket in buckets if reach(bucket.algorithm) == "matrix"], clip)
+    muon.update([b for b in buckets if reach(b.algorithm) == "matrix"], clip, replicas)
+    whole.update([b for b in buckets if b.is_whole], clip)
     for bucket in buckets:
-        own = None if clip is None else clip.to(bucket.device, bucket.dtype)
-        if fused.applies(bucket):
-            fused.update(bucket, own, norm)
-        elif foreach.applies(bucket):
-            foreach.update(bucket, own)
-        elif adafactor.applies(bucket):
-            adafactor.update(bucket, own)
-        elif reach(bucket.algorithm) != "matrix":
-            plain.update(bucket, own)
+        if reach(bucket.algorithm) in ("elements", "means"):
+            _update_on_shards(bucket, bucket.placed(clip))
     return norm
+
+
+def _update_on_shards(bucket: Bucket, clip: Clip) -> None:
+    """For an algorithm that is elementwise, apart from any sums over whole tensors."""
+    is_wide = all(xs[0].dtype == bucket.dtype for xs in bucket.arrays.values())
+    has_means = reach(bucket.algorithm) == "means"
+    is_fused = fused.applies(bucket) and (is_wide or not has_means)
+    if is_fused and is_wide and not has_means:
+        fused.update(bucket, bucket.arrays, clip)
+        return
+    program = program_of(bucket)
+    numbers = program.numbers(bucket.h)
+    for batch in batches(bucket):
+        if is_fused and has_means:
+            # A mean of an array as it is takes one pass, with or without a compiler.
+            sums = program.only_sums()
+            path = compiled if len(sums.steps) > 1 and compiled.applies(batch) else lists
+            (means,) = path.sums(batch, sums, numbers, clip)
+            fused.update(batch, batch.arrays, clip, means)
+        elif compiled.applies(batch):
+            compiled.update(batch, program, numbers, clip)
+        else:
+            for piece in pieces(batch):
+                if is_fused:
+                    with precision.opened(piece) as arrays:
+                        fused.update(piece, arrays, clip)
+                else:
+                    lists.update(piece, program, numbers, clip)

@@ -9,7 +9,7 @@ import torch
 
 import optx
 from optx.parity.adapters.torch_precision import in_float64
-from parity_tests.support import contract
+from parity_tests.support import contract, torch_paths
 from parity_tests.support.twins import MATRICES, SMALL, recipe_for
 
 STEPS = 12
@@ -74,6 +74,20 @@ def test_against_torch_and_optimi(algorithm, products):
         for dtype, run_jax in in_jax.items():
             SMALL.assert_close(SMALL.run_torch(recipe, gradients, dtype), expected, STEPS, dtype)
             SMALL.assert_close(run_jax(gradients), expected, STEPS, dtype)
+
+
+@pytest.mark.filterwarnings("ignore:You are using weight_decay")
+@pytest.mark.parametrize(
+    "path", [*torch_paths.PATHS, pytest.param("compiled", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("algorithm", [optx.AdamW(), optx.StableAdamW(), optx.Muon()], ids=str)
+def test_every_torch_path_against_torch_and_optimi(algorithm, path, monkeypatch):
+    recipe = recipe_for(algorithm)
+    torch_paths.take(path, monkeypatch)
+    for gradients in (SMALL.gradients(STEPS, kind) for kind in KINDS):
+        with in_float64():
+            expected = SMALL.run_torch(stock(recipe), gradients)
+        SMALL.assert_close(SMALL.run_torch(recipe, gradients), expected, STEPS)
 
 
 def test_against_torchs_muon_in_bfloat16():

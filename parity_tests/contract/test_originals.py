@@ -14,7 +14,7 @@ import transformers
 import optx
 from optx import schedules
 from optx.parity.adapters.torch_precision import in_float64
-from parity_tests.support import contract
+from parity_tests.support import contract, torch_paths
 from parity_tests.support.drawn_ports import Counting
 from parity_tests.support.twins import SMALL, Twins
 
@@ -172,7 +172,11 @@ def test_each_equals_its_original(name):
         gradients = twins.gradients(STEPS, kind)
         with in_float64():
             expected = theirs(gradients)
-        runs = [twins.run_torch(recipe, gradients), in_jax(gradients)]
+        runs = [in_jax(gradients)]
+        for path in torch_paths.PATHS:
+            with pytest.MonkeyPatch.context() as patch:
+                torch_paths.take(path, patch)
+                runs.append(twins.run_torch(recipe, gradients))
         if kind == "ordinary":
             runs.append(twins.run_jax(function, gradients))
             for run in (twins.run_torch, twins.run_jax):

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import optx
-from optx_torch.step import buckets
-from parity_tests.support.plain_path import take_the_plain_path
+from parity_tests.support import torch_paths
 from parity_tests.support.twins import Twins
 
 STEPS = 4
@@ -17,7 +16,7 @@ RECIPE = optx.Recipe(
 )
 
 
-@pytest.mark.parametrize("path", ["jax", "fused", "accelerator", "plain"])
+@pytest.mark.parametrize("path", ["jax", *torch_paths.PATHS, "function"])
 def test_stable_adamw_stays_finite_as_optimi_does(path, monkeypatch):
     gradients = TWINS.gradients(STEPS, "spiky")
     gradients[1]["a.weight"][0, 0] = 1e30
@@ -28,11 +27,10 @@ def test_stable_adamw_stays_finite_as_optimi_does(path, monkeypatch):
     )
     kernel, calls = torch._fused_adamw_, []
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *a, **k: calls.append(kernel(*a, **k)))
-    if path == "plain":
-        take_the_plain_path(monkeypatch)
-    if path == "accelerator":
-        monkeypatch.setattr(buckets, "_HOST", "none")
+    torch_paths.take(path, monkeypatch)
+    if path == "function":
+        torch_paths.call_the_function_itself(monkeypatch)
     got = (TWINS.run_jax if path == "jax" else TWINS.run_torch)(RECIPE, gradients, "float32")
-    assert bool(calls) == (path == "fused")
+    assert bool(calls) == (path == "host")
     assert all(np.isfinite(x).all() for x in got.values())
     TWINS.assert_close(got, expected, STEPS, "float32")

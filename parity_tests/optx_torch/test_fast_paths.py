@@ -1,6 +1,8 @@
-"""Every fast path against the plain one, and the GPU's promises where there is a GPU."""
+"""Every path against the algorithm's own function, and the GPU's promises where there is a GPU."""
 
 import copy
+import functools
+import itertools
 import shutil
 from dataclasses import replace
 
@@ -13,9 +15,10 @@ import torch
 import optx
 import optx_torch
 from examples.normuon import NorMuon
-from optx_torch.step import buckets, compiled
+from optx.spec.algorithms import recording, running
+from optx_torch.step import compiled, precision
 from parity_tests.support import contract
-from parity_tests.support.plain_path import take_the_plain_path
+from parity_tests.support.torch_paths import PATHS, call_the_function_itself, take
 from parity_tests.support.twins import ALGORITHMS, SMALL, Twins, recipe_for, train, weights
 
 STEPS = 8
@@ -24,23 +27,21 @@ MIXED = Twins.random(
     {f"same.{i}.weight": ("linear", (5, 12)) for i in range(4)}
     | {"long.weight": ("linear", (129, 70)), "scalar": ("bare", ()), "empty": ("bare", (0,))}
 )
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("kind", ["ordinary", "zero", "tiny", "spiky"])
 @pytest.mark.parametrize("name", ADAMS)
-def test_the_fused_kernel_equals_the_plain_path(name, kind, monkeypatch):
+def test_the_fused_kernel_equals_the_algorithms_own_function(name, kind, dtype, monkeypatch):
     recipe, gradients = recipe_for(ALGORITHMS[name]), MIXED.gradients(STEPS, kind)
-    exact = MIXED.run_torch(recipe, gradients)
-    monkeypatch.setattr(buckets, "_CPU_CHUNK", 2048)
     kernel, calls = torch._fused_adamw_, []
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *a, **k: calls.append(kernel(*a, **k)))
-    quick = MIXED.run_torch(recipe, gradients, "float32")
+    quick = MIXED.run_torch(recipe, gradients, dtype)
     assert calls
-    take_the_plain_path(monkeypatch)
-    MIXED.assert_close(quick, MIXED.run_torch(recipe, gradients, "float32"), STEPS, "float32")
-    MIXED.assert_close(quick, exact, STEPS, "float32")
-    MIXED.assert_close(MIXED.run_torch(recipe, gradients), exact, STEPS)
+    call_the_function_itself(monkeypatch)
+    MIXED.assert_close(quick, MIXED.run_torch(recipe, gradients), STEPS, dtype)
 
 
 VARIANTS = [
@@ -61,43 +62,134 @@ VARIANTS = [
 ]
 
 
-@pytest.fixture(params=["host", "accelerator"])
+@pytest.fixture(params=PATHS)
 def path(request, monkeypatch):
-    """Either device's path, in chunks that cut through the tensors."""
-    monkeypatch.setattr(buckets, "_CPU_CHUNK", 2048)
-    monkeypatch.setattr(buckets, "_ACCELERATOR_CHUNK", 2048)
-    monkeypatch.setattr(buckets, "_HOST", "cpu" if request.param == "host" else "none")
+    take(request.param, monkeypatch)
 
 
 @pytest.mark.parametrize("cautious", [False, True])
 @pytest.mark.parametrize("algorithm", VARIANTS, ids=str)
-def test_every_fast_path_equals_the_algorithms_own_function(algorithm, cautious, path, monkeypatch):
-    recipe, gradients = recipe_for(algorithm), MIXED.gradients(STEPS, "spiky")
+def test_every_path_equals_the_algorithms_own_function(algorithm, cautious):
+    recipe = recipe_for(algorithm)
     if cautious and getattr(algorithm, "decay_by", "lr") != "gradient":
         recipe = replace(recipe, groups=[replace(g, cautious_decay=True) for g in recipe.groups])
-    quick = MIXED.run_torch(recipe, gradients, "float32")
-    take_the_plain_path(monkeypatch)
-    monkeypatch.setattr(buckets, "_HOST", "cpu")
-    monkeypatch.setattr(buckets, "_CPU_CHUNK", 60)  # No stacks either.
-    MIXED.assert_close(quick, MIXED.run_torch(recipe, gradients), STEPS, "float32")
+    assert_every_path_agrees(recipe)
+
+
+def assert_every_path_agrees(recipe, paths=PATHS, dtypes=("float64", "float32")):
+    gradients = MIXED.gradients(STEPS, "spiky")
+    with pytest.MonkeyPatch.context() as patch:
+        call_the_function_itself(patch)
+        expected = MIXED.run_torch(recipe, gradients)
+    for path, dtype in itertools.product(paths, dtypes):
+        with pytest.MonkeyPatch.context() as patch:
+            take(path, patch)
+            MIXED.assert_close(MIXED.run_torch(recipe, gradients, dtype), expected, STEPS, dtype)
+
+
+def swapped(ops, g, a, b, p, h):
+    return a - b, b, p
+
+
+def masks(ops, g, a, b, p, h):
+    agrees = ops.where((h.t % 2 == 0) & (g * a > 0), 0.3, 0.1) - (g < 0) * 0.5
+    return agrees + ops.where(h.t > 2, a, 0.2), 0.9 * a + 0.1 * g, b + ops.sum(g * p) * 1e-3
+
+
+def powers(ops, g, a, b, p, h):
+    size = 1 + abs(g) ** 0.5 + g**2 + 2 ** ops.minimum(a, 1.0)
+    return (1 - g / 3) / size + 1 / size - ops.log(size) * -b, g, ops.exp(-size) - ops.mean(g)
+
+
+def nested_means(ops, g, a, b, p, h):
+    return g / (ops.rms(g - ops.mean(g)) + 1), a, a
+
+
+def rows_and_columns(ops, g, a, b, p, h):
+    if g.ndim < 2:
+        return g, a, b
+    outer = ops.mean(g * g, 1) * ops.sum(abs(g), [0]) + ops.mean(p * p, -2)
+    return (ops.mean(g, 0) + g) / (1 + outer), a + outer, b
+
+
+@pytest.fixture
+def own(register):
+    """A recipe for a function that gives the direction and two slots."""
+
+    def recipe(function):
+        @register
+        class Own(optx.Algorithm):
+            def state(self, shape):
+                return {"a": optx.Slot(start=0.5), "b": optx.Slot()}
+
+            def update(self, ops, g, state, p, h):
+                direction, a, b = function(ops, g, state["a"], state["b"], p, h)
+                return direction, {"a": a, "b": b}
+
+        assert recording.record(Own(), cautious=False, shape=(5, 12))
+        return recipe_for(Own())
+
+    return recipe
+
+
+@pytest.mark.parametrize("function", [swapped, masks, powers, nested_means, rows_and_columns])
+def test_every_path_equals_ones_own_function(function, own):
+    assert_every_path_agrees(own(function))
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:torch.compile failed")
+@pytest.mark.parametrize("function", [swapped, masks, powers])
+def test_ones_own_function_compiles(function, own):
+    assert_every_path_agrees(own(function), ["compiled"], ["float32"])
+
+
+def assert_compensated_paths_agree(algorithm, state_dtype, paths):
+    recipe = recipe_for(algorithm, kahan=True, state_dtype=state_dtype)
+
+    def exact_weights(choose):
+        model = MIXED.model("bfloat16")
+        optimizer, _ = optx_torch.build(recipe, model)
+        with pytest.MonkeyPatch.context() as patch:
+            choose(patch)
+            train(model, optimizer, MIXED.gradients(STEPS))
+        residues = {name: optimizer.state[p]["kahan_comp"] for name, p in model.named_parameters()}
+        return {name: x + residues[name].double().numpy() for name, x in weights(model).items()}
+
+    start = Twins({}, weights(MIXED.model("bfloat16")))
+    expected = exact_weights(call_the_function_itself)
+    for path in paths:
+        got = exact_weights(functools.partial(take, path))
+        assert max(start.errors(got, expected, STEPS, None).values()) < contract.BFLOAT16, path
 
 
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
 @pytest.mark.parametrize("algorithm", VARIANTS[2:13], ids=str)
-def test_widened_chunks_equal_the_plain_path(algorithm, state_dtype, path, monkeypatch):
-    recipe = recipe_for(algorithm, kahan=True, state_dtype=state_dtype)
+def test_every_path_compensates_alike(algorithm, state_dtype):
+    assert_compensated_paths_agree(algorithm, state_dtype, PATHS)
 
-    def exact_weights():
-        model = MIXED.model("bfloat16")
-        optimizer, scheduler = optx_torch.build(recipe, model)
-        train(model, (optimizer, scheduler), MIXED.gradients(STEPS))
-        residues = {name: optimizer.state[p]["kahan_comp"] for name, p in model.named_parameters()}
-        return {name: x + residues[name].double().numpy() for name, x in weights(model).items()}
 
-    quick = exact_weights()
-    take_the_plain_path(monkeypatch)
-    start = Twins({}, weights(MIXED.model("bfloat16")))
-    assert max(start.errors(quick, exact_weights(), STEPS, None).values()) < contract.BFLOAT16
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:torch.compile failed")
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
+def test_the_compiler_keeps_the_compensation(state_dtype):
+    assert_compensated_paths_agree(optx.SGD(0.9), state_dtype, ["compiled"])
+
+
+@pytest.mark.parametrize("t", [1, 2, 3, 1000, 65_535])
+def test_both_ways_to_round_state_differ_only_in_ties_and_just_below_powers_of_2(t):
+    torch.manual_seed(t)
+    x = torch.randn(20_000) * 10 ** torch.randint(-30, 30, (20_000,)).float()
+    x[:1000] = 1 + torch.linspace(-0.01, 0.01, 1000)
+    x[-4:] = torch.tensor([0.0, torch.inf, -torch.inf, torch.nan])
+    offset, by_bits, by_floats = running.rounding_offset(t), x.clone(), x.clone()
+    precision.round_bits(by_bits, offset)
+    precision.round_floats(by_floats, torch.tensor(float(offset)))
+    bits = x.view(torch.int32)
+    is_tie = ((bits + offset) % 65536 == 0) | (bits % 2**23 >= 2**23 - 256)
+    torch.testing.assert_close(by_floats[~is_tie], by_bits[~is_tie], rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("state_dtype", ["float32", "bfloat16"])
@@ -132,19 +224,32 @@ def test_any_memory_layout(name, products):
     twins.assert_close(weights(model), twins.run_torch(recipe, gradients), STEPS, "float32")
 
 
-@pytest.mark.parametrize("compiler", [True, False])
-def test_compiled_sums_equal_plain_ones_and_need_no_compiler(compiler, monkeypatch, recwarn):
-    recipe, gradients = recipe_for(optx.StableAdamW()), MIXED.gradients(STEPS, "spiky")
-    monkeypatch.setattr(compiled, "_WORTHWHILE", 5000)
-    monkeypatch.setattr(compiled, "_kernels", {})
-    if not compiler:
-        monkeypatch.setattr(torch, "compile", lambda *args, **options: lambda *inputs: 1 / 0)
-    elif not shutil.which("g++"):
-        pytest.skip("needs a C++ compiler")
-    got = MIXED.run_torch(recipe, gradients, "float32")
-    assert sum("torch.compile failed" in str(w.message) for w in recwarn) == (not compiler)
-    assert [kernel is not None for kernel in compiled._kernels.values()] == [compiler]
-    MIXED.assert_close(got, MIXED.run_torch(recipe, gradients), STEPS, "float32")
+@pytest.mark.parametrize("algorithm", [optx.Lion(), optx.Lamb()], ids=str)
+def test_without_a_compiler_the_results_are_the_same_after_one_warning(algorithm, monkeypatch):
+    recipe, gradients = recipe_for(algorithm), MIXED.gradients(STEPS, "spiky")
+    expected = MIXED.run_torch(recipe, gradients)
+    take("compiled", monkeypatch)
+    monkeypatch.setattr(compiled, "_compile", compiled._compile.__wrapped__)
+    monkeypatch.setattr(torch, "compile", lambda *args, **options: lambda *inputs: 1 / 0)
+    with pytest.warns(UserWarning, match="torch.compile failed .ZeroDivisionError") as warned:
+        got = MIXED.run_torch(recipe, gradients)
+    assert len(warned) == 1
+    MIXED.assert_close(got, expected, STEPS)
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "compiles"), [(3, 10**6, False), (900, 5000, False), (5, 10**6, True)]
+)
+def test_only_many_elements_in_large_tensors_are_compiled(count, size, compiles, monkeypatch):
+    kernels = set()
+    monkeypatch.setattr(compiled, "_has_failed", False)
+    monkeypatch.setattr(compiled, "_compile", lambda kernel: kernels.add(kernel) or kernel.run)
+    model = torch.nn.ParameterList(torch.zeros(size + i) for i in range(count))
+    ramp = optx.schedules.linear(0.5, 0.9, total_steps=9)
+    optimizer, _ = optx_torch.build(recipe_for(optx.Lion(ramp)), model)
+    for _ in range(2):
+        optimizer.step()
+    assert len(kernels) == compiles  # One serves every size, step and scheduled value.
 
 
 @pytest.mark.parametrize("name", ["muon", "muon_sum"])
@@ -166,12 +271,12 @@ def test_sums_over_a_large_tensor_keep_their_digits(shape):
     assert model.w.view(-1)[-1].item() == pytest.approx(0.05, rel=1e-5)
 
 
-@pytest.mark.parametrize("compiles", [True, False])
+@pytest.mark.filterwarnings("error:torch.compile failed")
+@pytest.mark.parametrize(
+    "compiles", [pytest.param(True, marks=[needs_compiler, pytest.mark.slow]), False]
+)
 def test_stable_adamws_mean_over_a_large_tensor_keeps_its_digits(compiles, monkeypatch):
-    if compiles and not shutil.which("g++"):
-        pytest.skip("needs a C++ compiler")
-    monkeypatch.setattr(compiled, "_WORTHWHILE", 1 if compiles else 10**9)
-    monkeypatch.setattr(compiled, "_kernels", {})
+    monkeypatch.setattr(compiled, "_has_failed", not compiles)
     recipe = optx.Recipe([optx.Group(optx.StableAdamW())], optx.schedules.constant(0.5))
 
     def last_value(size, dtype):
@@ -180,7 +285,6 @@ def test_stable_adamws_mean_over_a_large_tensor_keeps_its_digits(compiles, monke
         return twins.run_torch(recipe, gradients, dtype)["w"][-1]
 
     assert last_value(6_000_001, "float32") == pytest.approx(last_value(1, "float64"), rel=1e-5)
-    assert [kernel is not None for kernel in compiled._kernels.values()] == [True] * compiles
 
 
 @pytest.mark.parametrize("shape", [(9, 9), (9, 14), (31, 9)])

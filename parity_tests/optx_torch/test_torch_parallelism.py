@@ -23,7 +23,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import optx
 import optx_torch
+from optx.spec.algorithms import registry
 from optx_torch.parallel import shards
+from parity_tests.support import torch_paths
 from parity_tests.support.processes import run_ranks
 
 RANKS = 4
@@ -202,13 +204,39 @@ def lacking_a_gradient(rank, mesh, ranks_without):
     return values(model)
 
 
-def muon_on_shards(shard):
+def muon_on_shards(shard, **options):
     """More matrices than ranks, with sides that the ranks do not divide."""
     torch.manual_seed(0)
     layers = [*(nn.Linear(6, 10) for _ in range(19)), nn.Linear(10, 6), nn.Linear(2, 2)]
     model = shard(nn.Sequential(*layers, nn.Conv2d(3, 5, 2)).double())
-    optimizer, _ = optx_torch.build(SHARDED, model)
+    optimizer, _ = optx_torch.build(SHARDED, model, **options)
     for _ in range(2):
+        for p in model.parameters():
+            p.grad = shards.copy_like(torch.randn(p.shape, dtype=p.dtype), p)
+        optimizer.step()
+    return values(model)
+
+
+def as_a_false_replica(rank, mesh):
+    torch.manual_seed(rank // 3)
+    optimizer, _ = optx_torch.build(SHARDED, nn.Linear(5, 5), replica_group=mesh)
+    with pytest.raises(optx.OptxError, match="rank 3 of replica_group has other weights"):
+        optimizer.step()
+
+
+class Centred(optx.Algorithm):
+    def update(self, ops, g, state, p, h):
+        return (g - ops.mean(g)) * ops.norm(p) / ops.rms(g), state
+
+
+def with_norms_on_shards(path, shard):
+    """Some ranks have empty shards, so in one step they take another path than the rest."""
+    torch.manual_seed(0)
+    model = shard(nn.Sequential(*(nn.Linear(7, n) for n in (9, 9, 2, 1))).double())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(registry.ALGORITHMS, "Centred", Centred)
+        torch_paths.take(path, patch)
+        optimizer, _ = optx_torch.build(recipe(Centred(), MATRICES, clip_norm=0.1), model)
         for p in model.parameters():
             p.grad = shards.copy_like(torch.randn(p.shape, dtype=p.dtype), p)
         optimizer.step()
@@ -263,6 +291,13 @@ def work(rank, folder):
             placed(replicated, Shard(1), Shard(0)),
             with_tensor_parallelism(replicated),
         )
+    ]
+    results["muon"].append(muon_on_shards(lambda model: model, replica_group=mesh))
+    as_a_false_replica(rank, mesh)
+    results["own rules"] = [
+        with_norms_on_shards(path, placed(replicated, *placements))
+        for path in torch_paths.PATHS
+        for placements in ((Shard(0), Shard(0)), (Replicate(), Shard(1)))
     ]
     results["experts"] = [
         *(experts_on_shards(mesh, [Shard(axis)]) for axis in range(3)),
@@ -346,6 +381,8 @@ def test_four_ranks_take_one_processs_step_or_all_refuse(results):
             assert_same(changed, stepped_alone(SHARDED)[0])
         for sharded in result["experts"]:
             assert_same(sharded, experts_on_shards())
+        for sharded in result["own rules"]:
+            assert_same(sharded, with_norms_on_shards("host", lambda model: model))
         check_fsdp1(result)
         check_lacking_gradients(result)
         for sharded in result["muon"]:
@@ -382,6 +419,7 @@ def test_fsdp2_with_cpu_offload_on_a_gpu(algorithm, tmp_path):
         dist.destroy_process_group()
 
 
-def test_a_norm_group_must_be_a_group():
-    with pytest.raises(optx.OptxError, match="norm_group"):
-        optx_torch.build(STAGED, Model(), norm_group=[0, 1])
+@pytest.mark.parametrize("name", ["norm_group", "replica_group"])
+def test_a_group_must_be_a_process_group(name):
+    with pytest.raises(optx.OptxError, match=name):
+        optx_torch.build(STAGED, Model(), **{name: [0, 1]})

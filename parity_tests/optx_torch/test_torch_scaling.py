@@ -1,8 +1,11 @@
 """What a step asks of an accelerator, counted on `meta` tensors: operations, work and buffers."""
 
 import collections
+import contextlib
 import itertools
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +20,9 @@ from torch.utils._pytree import tree_leaves
 import optx
 import optx_torch
 from benchmarks.shapes import gpt2
+from examples.normuon import NorMuon
+from optx_torch.parallel import ranks
+from optx_torch.parallel.owners import Owners
 
 
 class Census(TorchDispatchMode):
@@ -33,7 +39,10 @@ class Census(TorchDispatchMode):
         name, count = func._schema.name, 1
         if "_foreach" in name:
             layouts = {tuple((x.shape, x.stride()) for x in xs) for xs in lists}
-            if len(layouts) > 1 or len({x.dtype for xs in lists for x in xs}) > 1:
+            dtypes = [{x.dtype for x in xs} for xs in lists]
+            # Only the copy has a kernel from one dtype to another.
+            kinds = dtypes if name == "aten::_foreach_copy_" else [set().union(*dtypes)]
+            if len(layouts) > 1 or max(map(len, kinds)) > 1:
                 count = len(lists[0])
         self.calls[name] += count
         result = func(*args, **(kwargs or {}))
@@ -44,7 +53,7 @@ class Census(TorchDispatchMode):
         return result
 
 
-def second_step(recipe, tensors):
+def second_step(recipe, tensors, **options):
     model = nn.Module()
     for name, x in tensors.items():
         layer, _, key = name.partition(".")
@@ -52,7 +61,7 @@ def second_step(recipe, tensors):
             model.add_module(layer, nn.Module())
         getattr(model, layer).register_parameter(key, p := nn.Parameter(x))
         p.grad = torch.empty_like(x)
-    optimizer, _ = optx_torch.build(recipe, model)
+    optimizer, _ = optx_torch.build(recipe, model, **options)
     optimizer.step()
     with Census() as census:
         optimizer.step()
@@ -66,38 +75,47 @@ def recipe_of(algorithm, **options):
     return optx.Recipe(groups, rate, decay=optx.Ndim(min=2), clip_norm=1.0, **options)
 
 
+DTYPES = [("float32", None), ("bfloat16", None), ("bfloat16", "bfloat16")]
 LIMITS = {
-    **dict.fromkeys((optx.AdamW(), optx.AdamW(nesterov=True), optx.SGD(0.9), optx.Lion()), 200),
-    **dict.fromkeys((optx.StableAdamW(), optx.AdamWScale(), optx.Lamb(), optx.Adafactor()), 300),
-    optx.AlgoPerfNAdamW(): 200,
-    optx.Muon(): 400,
+    optx.AdamW(): (19, 114, 263),
+    optx.SGD(0.9): (35, 127, 276),
+    optx.Lion(): (50, 142, 291),
+    optx.AdamW(nesterov=True): (60, 152, 301),
+    optx.AlgoPerfNAdamW(): (60, 152, 301),
+    optx.AdamWScale(): (141, 233, 382),
+    optx.Muon(): (167, 249, 369),
+    optx.Lamb(): (171, 263, 412),
+    optx.StableAdamW(): (176, 268, 417),
+    optx.Adafactor(): (248, 347, 530),
 }
+"""For each of `DTYPES`, what a path written by hand for the algorithm took."""
 
 
-@pytest.mark.parametrize(
-    ("dtype", "state_dtype"), [("float32", None), ("bfloat16", None), ("bfloat16", "bfloat16")]
-)
-@pytest.mark.parametrize("algorithm", LIMITS, ids=str)
-def test_a_step_on_gpt2_small_is_few_operations(algorithm, dtype, state_dtype):
+def operations(algorithm, shapes, dtype, state_dtype):
     dtype = getattr(torch, dtype)
-    tensors = {
-        name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in gpt2().items()
-    }
-    assert len(tensors) == 148
-    census = second_step(recipe_of(algorithm, kahan=True, state_dtype=state_dtype), tensors)
-    # Adafactor works shape by shape, and with casts that is over its kind's 300.
-    limit = 400 if (algorithm, dtype) == (optx.Adafactor(), torch.bfloat16) else LIMITS[algorithm]
-    # Rounding without bias takes 12 operations for each of the 11 runs of equal shapes.
-    limit += 12 * 11 * (state_dtype == "bfloat16")
-    assert census.calls.total() <= limit, census.calls
+    tensors = {name: torch.empty(x, dtype=dtype, device="meta") for name, x in shapes.items()}
+    return second_step(recipe_of(algorithm, kahan=True, state_dtype=state_dtype), tensors).calls
+
+
+@pytest.mark.parametrize("dtypes", DTYPES, ids=str)
+@pytest.mark.parametrize("algorithm", LIMITS, ids=str)
+def test_a_step_on_gpt2_small_is_few_operations(algorithm, dtypes):
+    calls = operations(algorithm, gpt2(), *dtypes)
+    assert calls.total() <= LIMITS[algorithm][DTYPES.index(dtypes)], calls
+
+
+@pytest.mark.parametrize("dtypes", DTYPES[::2], ids=str)
+@pytest.mark.parametrize("algorithm", [*LIMITS, NorMuon()], ids=str)
+def test_operations_do_not_grow_with_the_tensors_of_one_shape(algorithm, dtypes):
+    few, many = (operations(algorithm, gpt2(layers, 128, 500), *dtypes) for layers in (2, 5))
+    assert few == many
 
 
 AXES = itertools.count()
 
 
 def on_rank(rank, mesh_shape, placements, shapes, recipe):
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=math.prod(mesh_shape))
-    try:
+    with fake_processes(rank, math.prod(mesh_shape)):
         # New names, or DTensor's caches would hand back an equal mesh whose groups are gone.
         names = tuple(f"axis{next(AXES)}" for _ in mesh_shape)
         mesh, tensors = init_device_mesh("cpu", mesh_shape, mesh_dim_names=names), {}
@@ -109,8 +127,6 @@ def on_rank(rank, mesh_shape, placements, shapes, recipe):
             part = torch.empty(local, device="meta")
             tensors[name] = DTensor.from_local(part, mesh, placements)
         return second_step(recipe, tensors)
-    finally:
-        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
@@ -125,12 +141,80 @@ def on_rank(rank, mesh_shape, placements, shapes, recipe):
 def test_each_rank_orthogonalises_its_share_in_small_buffers(mesh_shape, placements):
     counts = {(4096, 7168): 16, (128, 256): 70}
     shapes = {f"h_{i}.w{s[0]}": s for s, count in counts.items() for i in range(count)}
-    recipe, ranks = recipe_of(optx.Muon()).with_layer_decay(0.9), math.prod(mesh_shape)
-    for rank in (0, 5, ranks - 1):
+    recipe, world = recipe_of(optx.Muon()).with_layer_decay(0.9), math.prod(mesh_shape)
+    for rank in (0, 5, world - 1):
         census = on_rank(rank, mesh_shape, placements, shapes, recipe)
         for shape, count in counts.items():
             matrices = census.products[shape] / 5  # One Gram matrix for each iteration.
-            assert count // ranks <= matrices <= math.ceil(count / ranks)
+            assert count // world <= matrices <= math.ceil(count / world)
         assert census.largest <= 4 * 4096 * 7168
     small = {name: shape for name, shape in shapes.items() if shape == (128, 256)}
     assert on_rank(0, mesh_shape, placements, small, recipe).largest <= 4 * 128 * 256
+
+
+def test_ones_own_rule_with_norms_runs_on_shards_without_gathering(register):
+    @register
+    class Trust(optx.Algorithm):
+        def update(self, ops, g, state, p, h):
+            return g * ops.norm(p) / ops.norm(g), state
+
+    shapes = {f"h_{i}.w": (64, 32) for i in range(6)}
+    census = on_rank(1, (8,), [Shard(0)], shapes, recipe_of(Trust()))
+    assert {name for name in census.calls if "c10d" in name} == {"c10d::allreduce_"}
+    assert census.largest <= 6 * 8 * 32
+
+
+@contextlib.contextmanager
+def fake_processes(rank=0, count=4):
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
+    try:
+        yield dist.group.WORLD
+    finally:
+        dist.destroy_process_group()
+
+
+def test_replicas_share_out_muons_matrices(monkeypatch):
+    monkeypatch.setattr(ranks, "refuse_false_replicas", lambda held, group: None)  # It needs peers.
+    shares = []
+    for rank in range(4):
+        tensors = {f"h_{i}.w": torch.empty(128, 256, device="meta") for i in range(10)}
+        with fake_processes(rank) as group:
+            census = second_step(recipe_of(optx.Muon()), tensors, replica_group=group)
+        shares.append(census.products[128, 256] / 5)
+    assert shares == [3, 3, 2, 2]
+
+
+def test_offloaded_shards_get_the_full_products_of_the_device_that_they_are_sent_to(monkeypatch):
+    sent = []
+
+    def run(owners, work, parts, turn, dtype):  # There is no GPU to send them to.
+        sent.append((owners.device.type, dtype))
+        return [part.clone() for part in parts]
+
+    monkeypatch.setattr(Owners, "run", run)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
+    with fake_processes(count=1):
+        mesh = init_device_mesh("cpu", (1,), mesh_dim_names=(f"axis{next(AXES)}",))
+        model = nn.ParameterList([DTensor.from_local(torch.ones(16, 40), mesh, [Shard(0)])])
+        optimizer, _ = optx_torch.build(recipe_of(optx.Muon()), model)
+        on_gpu = replace(Owners.of_shards(model[0]), device=torch.device("cuda"))
+        monkeypatch.setattr(Owners, "of_shards", lambda like: on_gpu)
+        optimizer.step()
+    assert sent == [("cuda", torch.float64)]  # float64 products ignore TF32.
+
+
+def test_the_norm_of_offloaded_gradients_is_reduced_where_the_group_can_send(monkeypatch):
+    class Sent(Exception):
+        pass
+
+    def all_reduce(x, group):
+        raise Sent(x.device.type)
+
+    # `meta` stands for the GPU, the only device that NCCL can send from.
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: "meta:nccl")
+    monkeypatch.setattr(dist, "all_reduce", all_reduce)
+    with fake_processes() as group, pytest.raises(Sent, match="meta"):
+        monkeypatch.setattr(
+            ranks, "tied_copies", lambda held, group: frozenset()
+        )  # It needs peers.
+        optx_torch.build(recipe_of(optx.AdamW()), nn.Linear(3, 3), norm_group=group)[0].step()

@@ -41,8 +41,9 @@ def advance(model, optimizer, scheduler, steps, rows):
 
 
 def start(name, wrap, dtype):
-    model = wrap(make_model(dtype))
-    return model, *optx_torch.build(recipe_for(REGISTERED[name], clip_norm=0.5), model)
+    model, recipe = wrap(make_model(dtype)), recipe_for(REGISTERED[name], clip_norm=0.5)
+    replicas = getattr(model, "process_group", None) if name != "summed Muon" else None
+    return model, *optx_torch.build(recipe, model, replica_group=replicas)
 
 
 def like_the_parameter(name, p):

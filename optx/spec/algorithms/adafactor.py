@@ -99,10 +99,10 @@ class Adafactor(Algorithm):
     def update(
         self, ops: Ops, g: Array, state: State, p: Array, h: Settings
     ) -> tuple[Array, State]:
-        fresh, square = (h.t - h.decay_offset) ** -h.decay_rate, g * g + h.eps
+        fresh, square = (h.t - h.decay_offset) ** -h.decay_rate, g * g
 
         def average(slot: str, x: Array) -> Array:
-            return (1 - fresh) * state[slot] + fresh * x
+            return (1 - fresh) * state[slot] + fresh * (x + h.eps)
 
         if (axes := self._factored_axes(tuple(g.shape))) is None:
             new = {"nu": average("nu", square)}
@@ -132,7 +132,7 @@ class Adafactor(Algorithm):
         return ops.minimum(h.t**-0.5, cap)
 
     def _scale(self, ops: Ops, p: Array, h: Settings) -> Array:
-        scale = self._relative_step(ops, h)
-        if self.multiply_by_parameter_scale:
-            scale = scale * ops.maximum(ops.rms(p), h.min_parameter_scale)
-        return scale
+        if not self.multiply_by_parameter_scale:
+            return self._relative_step(ops, h)
+        scale = ops.maximum(ops.rms(p), h.min_parameter_scale)
+        return scale * self._relative_step(ops, h) if self.relative_step else scale

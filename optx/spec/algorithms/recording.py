@@ -2,6 +2,7 @@
 
 These values have operators and nothing else: no shape, no methods and no truth value. So a function
 that runs on them does the same for every tensor at every step, and the record is all that it does.
+A record can also be made for one shape. Its values then tell their shape, and have sums over axes.
 """
 
 import functools
@@ -11,7 +12,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import numpy as np
 
 from optx.spec.algorithms import running
-from optx.spec.algorithms.base import Algorithm, Frozen, Settings
+from optx.spec.algorithms.base import Algorithm, Frozen, Settings, Shape, Slot
 from optx.spec.algorithms.muon import Muon
 from optx.spec.algorithms.ops import Array, Axes, Ops
 
@@ -38,8 +39,8 @@ class Operation(NamedTuple):
         name: A method of `Ops`, a function of the module `operator`, or `"muon"`. The inputs are
             called `"array"`, `"setting"`, `"bias_correction"` and `"constant"`.
         operands: The places of earlier values in the record.
-        detail: An input's name, or a constant's value.
-        is_array: Whether it has the parameter's shape. If not, it is a scalar.
+        detail: An input's name, a constant's value, or the axes of a `"sum_over"` or `"mean_over"`.
+        is_array: Whether it has the parameter's axes. If not, it is a scalar.
         depth: How many whole-tensor operations, one after another, it depends on.
     """
 
@@ -77,7 +78,13 @@ def reach(algorithm: Algorithm) -> Reach:
 
 @functools.lru_cache(256)
 def record(
-    algorithm: Algorithm, cautious: bool, *, decays: bool = True, direction_only: bool = False
+    algorithm: Algorithm,
+    cautious: bool,
+    *,
+    decays: bool = True,
+    direction_only: bool = False,
+    shape: Shape | None = None,
+    slots: tuple[tuple[str, Slot], ...] | None = None,
 ) -> Record | None:
     """What `running.run` does, or `None` if that takes more than operators and whole reductions.
 
@@ -86,25 +93,29 @@ def record(
         cautious: Whether the group has `cautious_decay`.
         decays: Whether the weight decay is a setting. If not, it is the constant 0.
         direction_only: Whether to record `update` in place of `step`.
+        shape: The parameter's, for a record that holds for this shape alone.
+        slots: The state that it has, by name, if that may not be what the algorithm declares.
     """
-    ops = _RecordingOps(algorithm)
+    ops = _RecordingOps(algorithm, shape)
     try:
-        # A value also stands for the shape, of which no use is allowed.
-        slots = running.slots_of(algorithm, ops.input("setting", "shape"))
-        g, p = ops.input("array", GRADIENT), ops.input("array", PARAMETER)
-        state = {name: ops.input("array", name) for name in slots}
+        # Without a shape a value stands for it, of which no use is allowed.
+        given = ops.input("setting", "shape") if shape is None else shape
+        own = running.slots_of(algorithm, given) if slots is None else dict(slots)
+        g, p = ops.array(GRADIENT), ops.array(PARAMETER)
+        state = {name: ops.array(name, slot.shape) for name, slot in own.items()}
         h = _settings(ops, algorithm, cautious, decays)
         answer = running.call(algorithm, ops, g, state, p, h, direction_only=direction_only)
         result, new = answer
-        is_whole = isinstance(answer, tuple) and isinstance(new, Mapping) and set(new) == set(slots)
-        places = [ops.place(x) for x in (result, *(new[name] for name in slots))]
+        is_whole = isinstance(answer, tuple) and isinstance(new, Mapping) and set(new) == set(own)
+        places = [ops.place(x) for x in (result, *(new[name] for name in own))]
     except Exception:  # On real arrays it either works, or `running.try_out` names the fault.
         return None
-    if ops.has_refused or not is_whole or any(slot.shape is not None for slot in slots.values()):
+    shapes = [ops.shapes[ops.place(x)] for x in (p, *state.values())]
+    if ops.has_refused or not is_whole or [ops.shapes[place] for place in places] != shapes:
         return None
     if not all(ops.operations[place].is_array for place in places):
         return None
-    return Record(tuple(ops.operations), places[0], tuple(zip(slots, places[1:], strict=True)))
+    return Record(tuple(ops.operations), places[0], tuple(zip(own, places[1:], strict=True)))
 
 
 def _settings(ops: "_RecordingOps", algorithm: Algorithm, cautious: bool, decays: bool) -> Settings:
@@ -124,7 +135,11 @@ def _recorded(name: str) -> Callable[..., Array]:
 
 def _reduction(name: str) -> Callable[..., Array]:
     def reduce(ops: "_RecordingOps", x: Array, axis: Axes = None) -> Array:
-        if axis is not None or not ops.operations[ops.place(x)].is_array:
+        if not ops.operations[place := ops.place(x)].is_array:
+            ops.refuse()
+        if axis is not None:
+            return ops.over_axes(name, place, axis)
+        if ops.shape is not None and (name == "max" or ops.shapes[place] != ops.shape):
             ops.refuse()
         return ops.apply(name, x)
 
@@ -132,10 +147,12 @@ def _reduction(name: str) -> Callable[..., Array]:
 
 
 class _RecordingOps(Ops):
-    def __init__(self, algorithm: Algorithm) -> None:
+    def __init__(self, algorithm: Algorithm, shape: Shape | None) -> None:
         # The rest of `Ops` uses the values' methods, which they refuse.
-        self._algorithm = algorithm
+        self._algorithm, self.shape = algorithm, shape
         self.operations: list[Operation] = []
+        self.shapes: list[Shape] = []
+        """That of each operation's result. Without the parameter's, they are all `()`."""
         self._places: dict[tuple[Operation, str], int] = {}
         self.has_refused = False
 
@@ -143,15 +160,25 @@ class _RecordingOps(Ops):
         self.has_refused = True  # The algorithm may catch the error, as `hasattr` does.
         raise TypeError("this use of a value cannot be recorded")
 
-    def _note(self, operation: Operation) -> int:
+    def _note(self, operation: Operation, shape: Shape = ()) -> int:
         """Work that is repeated keeps its first place. The text tells 1 from 1.0 and `True`."""
         place = self._places.setdefault((operation, repr(operation.detail)), len(self.operations))
         if place == len(self.operations):
             self.operations.append(operation)
+            self.shapes.append(shape)
         return place
 
     def input(self, kind: str, name: str) -> Array:
-        return _Value(self, self._note(Operation(kind, (), name, is_array=kind == "array")))
+        return _Value(self, self._note(Operation(kind, (), name)))
+
+    def array(self, name: str, own_shape: Shape | None = None) -> Array:
+        """Its shape must be the parameter's, with any axes reduced to length 1."""
+        whole = self.shape or ()
+        shape = whole if own_shape is None else own_shape
+        fits = len(shape) == len(whole) and np.broadcast_shapes(shape, whole) == whole
+        if not fits or 0 in whole or (own_shape is not None and self.shape is None):
+            self.refuse()
+        return _Value(self, self._note(Operation("array", (), name, is_array=True), shape))
 
     def place(self, x: Array) -> int:
         if type(x) is _Value:
@@ -165,7 +192,19 @@ class _RecordingOps(Ops):
         sources = [self.operations[place] for place in places]
         is_array = name not in REDUCTIONS and any(source.is_array for source in sources)
         depth = max(source.depth for source in sources) + (name in (*REDUCTIONS, "muon"))
-        return _Value(self, self._note(Operation(name, places, None, is_array, depth)))
+        shape = np.broadcast_shapes(*(self.shapes[x] for x in places)) if is_array else ()
+        return _Value(self, self._note(Operation(name, places, None, is_array, depth), shape))
+
+    def over_axes(self, name: str, place: int, axis: Axes) -> Array:
+        if self.shape is None or name == "max":
+            self.refuse()
+        shape = self.shapes[place]
+        axes = tuple(sorted(np.arange(len(shape))[np.array(axis, int, ndmin=1)].tolist()))
+        if not axes:
+            return _Value(self, place)
+        kept = tuple(1 if index in axes else length for index, length in enumerate(shape))
+        operation = Operation(f"{name}_over", (place,), axes, True, self.operations[place].depth)
+        return _Value(self, self._note(operation, kept))
 
     sqrt, exp, log, sign = map(_recorded, ("sqrt", "exp", "log", "sign"))
     maximum, minimum, where = map(_recorded, ("maximum", "minimum", "where"))
@@ -206,6 +245,14 @@ class _Value:
     __mod__, __floordiv__, __neg__, __abs__ = map(_operator, ("mod", "floordiv", "neg", "abs"))
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
     __eq__, __ne__, __invert__ = map(_operator, ("eq", "ne", "invert"))
+
+    @property
+    def shape(self) -> Shape:
+        return self._ops.refuse() if self._ops.shape is None else self._ops.shapes[self._place]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         self._ops.refuse()

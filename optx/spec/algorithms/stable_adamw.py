@@ -41,10 +41,10 @@ class StableAdamW(Adam):
         if type(self).update is not Adam.update:  # A subclass has a direction of its own.
             factors = self._measure(ops, g, state, p, h)
             direction, new = self.update(ops, g, state, p, h)
-        else:  # The mean is taken once for both.
-            factors, new = self._measure(ops, g, state, p, h), moments(g, state, h)
-            direction = self._direction(ops, g, new, h, factors)
-        return -h.lr * (direction + factors.decay * h.decay(p, direction)), new
+            return -h.lr * (direction + factors.decay * h.decay(p, direction)), new
+        factors, new = self._measure(ops, g, state, p, h), moments(g, state, h)
+        direction = self._direction(ops, g, new, h, factors._replace(step=1.0))
+        return factors.step * h.descent(p, direction), new
 
     def _statistic(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> Array:
         floor = h.eps**2 * h.bias_correction["b2"]  # `_factors` corrects the bias.
