@@ -13,7 +13,7 @@ from optx.spec.algorithms import SGD, Algorithm
 from optx.spec.errors import OptxError
 from optx.spec.recipe import Recipe, try_out
 from optx.spec.schedule import Schedule
-from optx_torch import callers, checkpoint, old_pickles
+from optx_torch import checkpoint, old_pickles
 from optx_torch.checkpoint import SettingsFrom
 from optx_torch.clock import Clock
 from optx_torch.groups import (
@@ -32,7 +32,7 @@ from optx_torch.state import RESTARTED, ParameterState, States, Stored, conform,
 from optx_torch.step.bucketing import Members, make_buckets
 from optx_torch.step.buckets import Bucket
 from optx_torch.step.stepping import take_step
-from optx_torch.surroundings import Surroundings
+from optx_torch.surroundings import Surroundings, is_allocating_state, is_stock_scheduler
 from optx_torch.watch import ModelWatch
 
 MissingGradients = Literal["zero", "skip"]
@@ -123,7 +123,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
         if self._members.groups and self._members.newcomer_has_a_gradient():
             self._follow_the_model()
         self._has_begun()
-        self._surroundings.has_stock_scheduler |= callers.is_stock_scheduler()
+        self._surroundings.has_stock_scheduler |= is_stock_scheduler()
         return self._members.groups
 
     @param_groups.setter
@@ -205,7 +205,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
                 loss = closure()
             if loss is None and not self._has_gradients():
                 return None  # This is how Lightning skips a batch.
-        if self._surroundings.is_checked or not callers.is_allocating_state():
+        if self._surroundings.is_checked or not is_allocating_state():
             with torch.no_grad():
                 self._update()
         return loss

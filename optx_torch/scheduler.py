@@ -7,10 +7,10 @@ import torch
 from optx.spec import checks
 from optx.spec.errors import OptxError
 from optx.spec.schedule import Schedule
-from optx_torch import callers
 from optx_torch.checkpoint import check_version
 from optx_torch.groups import VERSION_KEY
 from optx_torch.optimizer import RecipeOptimizer
+from optx_torch.surroundings import scheduler_steps_per_call
 
 VERSION = 1
 
@@ -58,9 +58,7 @@ class RecipeScheduler(torch.optim.lr_scheduler.LRScheduler):
         """Change nothing, unless the run has yet to begin."""
         if self._ours._has_begun():
             return
-        self._calls = (
-            self._calls + 1 / callers.scheduler_steps_per_call() if epoch is None else epoch
-        )
+        self._calls = self._calls + 1 / scheduler_steps_per_call() if epoch is None else epoch
         # One call may be that of a loop which steps its scheduler first.
         if round(self._calls) > 1:
             self._ours._begin_at(round(self._calls))
