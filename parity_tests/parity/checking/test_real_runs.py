@@ -236,3 +236,22 @@ def test_causes_are_looked_for_when_they_are_read_and_never_in_another_set_up():
     assert (finding.cause, finding.torch_value) == ("learning_rate", 2e-3)
     rate = 5e-3
     assert [finding.cause for finding in late.findings] == ["unexplained"]
+
+
+def test_the_rounding_of_bfloat16_state_is_taken_out_where_the_state_cannot_be_widened():
+    own = optx.adamw(1e-3, weight_decay=1e-4, state_dtype="bfloat16")
+
+    def update(grads, state, params):
+        assert state.mu["bias"].dtype == jnp.bfloat16
+        return own.update(grads, state, params)
+
+    tx = optax.GradientTransformation(own.init, update)
+    assert run(pair(), stock, tx, total_steps=20).verdict == "same"
+
+
+@pytest.mark.parametrize("algorithm", [optx.StableAdamW(), optx.Lamb()], ids=str)
+def test_our_own_means_are_proved_on_proxy_shapes(algorithm):
+    recipe = optx.Recipe([optx.Group(algorithm)], optx.schedules.constant(1e-3), clip_norm=1.0)
+    twins = pair(size=(4096, 8192), device="meta")
+    report = run(twins, lambda m: optx_torch.build(recipe, m), optx.build(recipe), total_steps=20)
+    assert report.verdict == "same", report
