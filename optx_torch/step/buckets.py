@@ -137,6 +137,13 @@ def is_tiny(bucket: Bucket, size: int, count: int) -> bool:
     return bucket.on_host and size <= _TINY and count >= _FEWEST_STACKED
 
 
+def has_much_to_compile(bucket: Bucket) -> bool:
+    if not bucket.on_host or bucket.is_whole:
+        return False
+    ways, sizes = shards.count(bucket.split), map(torch.Tensor.numel, bucket.params)
+    return sum(size for size in sizes if size >= _LARGE * ways) >= _WORTH_COMPILING * ways
+
+
 def batches(bucket: Bucket) -> Iterator[Bucket]:
     """Cut a bucket into batches, in which parameters of one shape are neighbours.
 
@@ -161,8 +168,7 @@ def batches(bucket: Bucket) -> Iterator[Bucket]:
         yield from filter(None, [run])
 
     large = [shape for shape, size in sizes.items() if size >= _LARGE]
-    is_enough = sum(sizes[shape] * len(by_shape[shape]) for shape in large) >= _WORTH_COMPILING
-    if is_enough and bucket.on_host and not bucket.is_whole:
+    if large and has_much_to_compile(bucket):
         for run in runs(large, _COMPILED_BATCH):
             yield bucket.take(run, is_worth_compiling=True)
     for shape in list(by_shape):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch._inductor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from optx.spec.algorithms.recording import GRADIENT, PARAMETER, Operation
@@ -19,6 +20,10 @@ from optx.spec.errors import first_line
 from optx_torch.step import precision
 from optx_torch.step.buckets import Bucket, Clip, Tensors
 from optx_torch.step.program import SUMS, Program, apply
+from optx_torch.step.reductions import Norms
+
+_TYPICAL_SIZE = 1 << 20
+"""What a kernel is tuned for. It takes any size from 2."""
 
 _has_failed = False
 
@@ -32,6 +37,7 @@ class _Kernel(NamedTuple):
         arrays: The name and dtype of each of its arrays.
         scalars: The place of each of its scalars, and whether that is a condition.
         dtype: The dtype to compute in.
+        measures: Whether an update returns the sum of the gradient's squares, and so clips nothing.
     """
 
     operations: tuple[Operation, ...]
@@ -39,6 +45,7 @@ class _Kernel(NamedTuple):
     arrays: tuple[tuple[str, torch.dtype], ...]
     scalars: tuple[tuple[int, bool], ...]
     dtype: torch.dtype
+    measures: bool
 
     def run(self, vector: torch.Tensor, *flats: torch.Tensor) -> Tensors:
         """`vector` has the clipping factor, the rounding offset and then the scalars."""
@@ -52,8 +59,9 @@ class _Kernel(NamedTuple):
             if place not in values:
                 name, sources, detail, *_ = self.operations[place]
                 operands = list(map(value, sources))
-                if name == "array":  # Each is a copy, since a result may be stored over it.
-                    values[place] = wide[detail][0] * (clip if detail == GRADIENT else 1)
+                if name == "array":
+                    (x,), is_clipped = wide[detail], detail == GRADIENT and not self.measures
+                    values[place] = x * clip if is_clipped else x
                 elif name in SUMS:
                     terms = operands[0].square() if "squares" in name else operands[0]
                     values[place] = terms.sum(dtype=torch.float64).to(self.dtype)
@@ -64,35 +72,52 @@ class _Kernel(NamedTuple):
         results = {name: value(place) for name, place in self.outputs}
         if PARAMETER not in results:
             return list(results.values())
+        for name, place in self.outputs:
+            # It may be stored over. The compiler drops a `clone`, and would read the new value.
+            if self.operations[place].name == "array":
+                results[name] = results[name] * 1
+        squares = wide[GRADIENT][0].square()
+        # The sum joins the update's loop only if it seems to depend on the update.
+        squares = torch.where(results[PARAMETER] > 0, squares, squares)
         for name, x in results.items():
             wide[name][0].copy_(x)
         precision.narrow(stored, wide, copies, lambda x: precision.round_floats(x, offset))
-        return []
+        return [squares.sum()] if self.measures else []
 
 
 @functools.cache
-def _compile(kernel: _Kernel) -> Callable[..., Tensors]:
-    # As a graph each kernel is a function of its own, which has few guards and no limit in common.
-    vector = torch.ones(2 + len(kernel.scalars), dtype=kernel.dtype)
-    flats = [torch.ones(1000, dtype=dtype) for _, dtype in kernel.arrays]
-    graph = make_fx(lambda *inputs: kernel.run(*inputs))(vector, *flats)
+def _compile(kernel: _Kernel, threads: int) -> Callable[..., Tensors]:
+    """The number of threads is built into a kernel.
+
+    This is `torch.compile` less its Python front end, whose checks take 50 µs for each call.
+    `_Kernel` and `applies` say all that they would check.
+    """
+    vector = torch.empty(2 + len(kernel.scalars), dtype=kernel.dtype)
+    flats = [torch.empty(_TYPICAL_SIZE, dtype=dtype) for _, dtype in kernel.arrays]
+    graph = make_fx(lambda *inputs: kernel.run(*inputs), tracing_mode="symbolic")(vector, *flats)
+    inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
     # Without this option a cast to 16 bits and back is dropped, and Kahan summation with it.
-    options: Any = {"emulate_precision_casts": True}
-    return torch.compile(graph.forward, dynamic=True, fullgraph=True, options=options)
+    compiled: Any = torch._inductor.compile(graph, inputs, {"emulate_precision_casts": True})
+    return compiled  # type: ignore[no-any-return]
 
 
 def applies(batch: Bucket) -> bool:
     tensors = [x for xs in batch.arrays.values() for x in xs]
     return (
         batch.is_worth_compiling
-        and not _has_failed
+        and not (_has_failed or torch._dynamo.config.disable)
         and not torch.overrides.has_torch_function(tensors)
         and all(x.is_contiguous() and x.numel() > 1 for x in tensors)
     )
 
 
-def update(batch: Bucket, program: Program, numbers: dict[int, Any], clip: Clip) -> None:
-    """Update a batch in place, with one call for each tensor and one more for its sums."""
+def update(
+    batch: Bucket, program: Program, numbers: dict[int, Any], clip: Clip, norms: Norms | None
+) -> None:
+    """Update a batch in place, with one call for each tensor and one more for its sums.
+
+    If `norms` is given, it gains the norm of each gradient, which then need not be read again.
+    """
     values, measuring = dict(numbers), program.only_sums()
     if measuring.outputs:
         values |= zip(
@@ -102,7 +127,10 @@ def update(batch: Bucket, program: Program, numbers: dict[int, Any], clip: Clip)
         name, sources, _, is_array, _ = program.operations[place]
         if not is_array and place not in values:
             values[place] = apply(name, [values[source] for source in sources], batch.dtype)
-    _launch(batch, program, values, clip)
+    results = _launch(batch, program, values, clip, measures=norms is not None)
+    if norms is not None:
+        roots = torch.stack([squares for (squares,) in results]).sqrt()
+        norms.update(zip(batch.params, roots.unbind(), strict=True))
 
 
 def sums(batch: Bucket, program: Program, numbers: dict[int, Any], clip: Clip) -> Tensors:
@@ -112,7 +140,9 @@ def sums(batch: Bucket, program: Program, numbers: dict[int, Any], clip: Clip) -
     return list(map(batch.over_shards, map(torch.stack, columns), names))
 
 
-def _launch(batch: Bucket, program: Program, values: dict[int, Any], clip: Clip) -> list[Tensors]:
+def _launch(
+    batch: Bucket, program: Program, values: dict[int, Any], clip: Clip, *, measures: bool = False
+) -> list[Tensors]:
     """Call the program's kernel once for each parameter."""
     steps = (program.operations[place] for place in program.steps)
     read = sorted({x for step in steps if step.is_array for x in step.operands if x in values})
@@ -125,6 +155,7 @@ def _launch(batch: Bucket, program: Program, values: dict[int, Any], clip: Clip)
         tuple((name, xs[0].dtype) for name, xs in arrays.items()),
         tuple((place, _is_condition(values[place])) for place in read),
         batch.dtype,
+        measures,
     )
     given = [
         1.0 if clip is None else clip.item(),
@@ -147,12 +178,12 @@ def _call(kernel: _Kernel, calls: Sequence[Sequence[torch.Tensor]]) -> list[Tens
     results = []
     if not _has_failed:
         try:
-            function = _compile(kernel)
+            function = _compile(kernel, torch.get_num_threads())
             for inputs in calls:
                 results.append(function(*inputs))
         except Exception as error:  # No C++ compiler, most often.
             warnings.warn(
-                f"torch.compile failed ({type(error).__name__}: {first_line(error)}), so the "
+                f"compiling the step failed ({type(error).__name__}: {first_line(error)}), so the "
                 "optimizer goes on with the same results, but more slowly",
                 stacklevel=2,
             )

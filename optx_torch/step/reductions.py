@@ -13,9 +13,14 @@ from optx_torch.step.buckets import Bucket, is_host, working_dtype
 _SHORTEST_ROW, _ROW, _LONGEST_ROW = 64, 2048, 1 << 15
 _FLOAT16_ROWS = 128
 
+Norms = dict[torch.Tensor, torch.Tensor]
+"""By parameter, the norm of this process's part of its gradient."""
+
 
 def squared_norm(
-    buckets: Sequence[Bucket], leave_out: Set[torch.Tensor] = frozenset()
+    buckets: Sequence[Bucket],
+    leave_out: Set[torch.Tensor] = frozenset(),
+    known: Norms | None = None,
 ) -> torch.Tensor:
     """Of all the gradients but those of `leave_out`, over all of their shards."""
     alike: dict[
@@ -26,6 +31,8 @@ def squared_norm(
         if bucket.split:
             grads = list(map(shards.local, grads, bucket.params))
         key = bucket.device, bucket.split, bucket.dtype, grads[0].dtype
+        if known:  # A norm has the sum of squares of the gradient that it stands for.
+            grads = [known.get(p, g) for p, g in zip(bucket.params, grads, strict=True)]
         if leave_out:
             grads = [g for p, g in zip(bucket.params, grads, strict=True) if p not in leave_out]
         if grads:

@@ -76,7 +76,7 @@ def test_against_torch_and_optimi(algorithm, products):
             SMALL.assert_close(run_jax(gradients), expected, STEPS, dtype)
 
 
-@pytest.mark.filterwarnings("ignore:You are using weight_decay")
+@pytest.mark.filterwarnings("ignore:You are using weight_decay", "error:compiling the step failed")
 @pytest.mark.parametrize(
     "path", [*torch_paths.PATHS, pytest.param("compiled", marks=pytest.mark.slow)]
 )

@@ -139,7 +139,7 @@ def test_every_path_equals_ones_own_function(function, own):
 
 @needs_compiler
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:torch.compile failed")
+@pytest.mark.filterwarnings("error:compiling the step failed")
 @pytest.mark.parametrize("function", [swapped, masks, powers])
 def test_ones_own_function_compiles(function, own):
     assert_every_path_agrees(own(function), ["compiled"], ["float32"])
@@ -172,7 +172,7 @@ def test_every_path_compensates_alike(algorithm, state_dtype):
 
 @needs_compiler
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:torch.compile failed")
+@pytest.mark.filterwarnings("error:compiling the step failed")
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
 def test_the_compiler_keeps_the_compensation(state_dtype):
     assert_compensated_paths_agree(optx.SGD(0.9), state_dtype, ["compiled"])
@@ -230,8 +230,8 @@ def test_without_a_compiler_the_results_are_the_same_after_one_warning(algorithm
     expected = MIXED.run_torch(recipe, gradients)
     take("compiled", monkeypatch)
     monkeypatch.setattr(compiled, "_compile", compiled._compile.__wrapped__)
-    monkeypatch.setattr(torch, "compile", lambda *args, **options: lambda *inputs: 1 / 0)
-    with pytest.warns(UserWarning, match="torch.compile failed .ZeroDivisionError") as warned:
+    monkeypatch.setattr(torch._inductor, "compile", lambda *args: 1 / 0)
+    with pytest.warns(UserWarning, match="compiling the step failed .ZeroDivisionError") as warned:
         got = MIXED.run_torch(recipe, gradients)
     assert len(warned) == 1
     MIXED.assert_close(got, expected, STEPS)
@@ -243,13 +243,41 @@ def test_without_a_compiler_the_results_are_the_same_after_one_warning(algorithm
 def test_only_many_elements_in_large_tensors_are_compiled(count, size, compiles, monkeypatch):
     kernels = set()
     monkeypatch.setattr(compiled, "_has_failed", False)
-    monkeypatch.setattr(compiled, "_compile", lambda kernel: kernels.add(kernel) or kernel.run)
+    monkeypatch.setattr(compiled, "_compile", lambda kernel, _: kernels.add(kernel) or kernel.run)
     model = torch.nn.ParameterList(torch.zeros(size + i) for i in range(count))
     ramp = optx.schedules.linear(0.5, 0.9, total_steps=9)
     optimizer, _ = optx_torch.build(recipe_for(optx.Lion(ramp)), model)
     for _ in range(2):
         optimizer.step()
     assert len(kernels) == compiles  # One serves every size, step and scheduled value.
+
+
+@pytest.mark.filterwarnings("error:compiling the step failed")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "path", ["kernel", pytest.param("compiled", marks=[needs_compiler, pytest.mark.slow])]
+)
+def test_an_unclipped_kernel_finds_the_gradients_norm(path, dtype, monkeypatch):
+    recipe, model = recipe_for(optx.AdamW(), clip_norm=None), MIXED.model(dtype)
+    take(path, monkeypatch)
+    optimizer, _ = optx_torch.build(recipe, model)
+    version = model.long.weight._version
+    train(model, optimizer, MIXED.gradients(1))
+    expected = torch.nn.utils.get_total_norm([p.grad.double() for p in model.parameters()])
+    assert optimizer.grad_norm.dtype == torch.float32
+    assert optimizer.grad_norm.item() == pytest.approx(expected.item(), rel=1e-6)
+    assert model.long.weight._version > version  # Autograd must learn of the change.
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:compiling the step failed")
+def test_a_compiled_norm_of_a_large_gradient_keeps_its_digits():
+    twins = Twins({"w": "bare"}, {"w": np.full(6_000_001, 0.1, "float32")})
+    model = twins.model("float32")
+    optimizer, _ = optx_torch.build(recipe_for(optx.AdamW(), clip_norm=None), model)
+    train(model, optimizer, [twins.values])
+    assert optimizer.grad_norm.item() == pytest.approx(0.1 * 6_000_001**0.5, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["muon", "muon_sum"])
@@ -271,7 +299,7 @@ def test_sums_over_a_large_tensor_keep_their_digits(shape):
     assert model.w.view(-1)[-1].item() == pytest.approx(0.05, rel=1e-5)
 
 
-@pytest.mark.filterwarnings("error:torch.compile failed")
+@pytest.mark.filterwarnings("error:compiling the step failed")
 @pytest.mark.parametrize(
     "compiles", [pytest.param(True, marks=[needs_compiler, pytest.mark.slow]), False]
 )

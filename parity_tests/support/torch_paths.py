@@ -20,7 +20,7 @@ def take(path, monkeypatch):
         monkeypatch.setattr(buckets, "_WORTH_COMPILING", 2)
         monkeypatch.setattr(compiled, "_has_failed", False)
     if path == "kernel":
-        monkeypatch.setattr(compiled, "_compile", lambda kernel: kernel.run)
+        monkeypatch.setattr(compiled, "_compile", lambda kernel, threads: kernel.run)
 
 
 def call_the_function_itself(monkeypatch):
