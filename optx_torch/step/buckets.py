@@ -134,7 +134,9 @@ class Bucket:
 
 def is_tiny(bucket: Bucket, size: int, count: int) -> bool:
     """Whether so many tensors of one shape are quicker to update as a stack."""
-    return bucket.on_host and size <= _TINY and count >= _FEWEST_STACKED
+    # Statistics of rows and columns add calls, and no memory traffic.
+    largest = _TINY * (4 if bucket.is_whole else 1)
+    return bucket.on_host and size <= largest and count >= _FEWEST_STACKED
 
 
 def has_much_to_compile(bucket: Bucket) -> bool:
