@@ -25,6 +25,8 @@ PLACEMENTS = (
 )
 """The primitives that say where a value lives or when it is made, and do not change it."""
 PRODUCTS = ("dot_general", "conv_general_dilated")
+RANDOM_BITS = "random_bits"
+"""The primitive that all random numbers come from."""
 REARRANGEMENTS = {
     "reshape",
     "transpose",
@@ -107,6 +109,16 @@ def conversion_params(dtype: Any) -> dict[str, Any]:
 def with_shape(params: Params, shape: tuple[int, ...]) -> dict[str, Any]:
     """Those of a `broadcast_in_dim`, for a result of another shape."""
     return {**params, "shape": shape}
+
+
+def padding(params: Params) -> tuple[tuple[int, int], ...]:
+    """What a convolution or a pooling adds before and after each axis. Others add nothing."""
+    return tuple((int(before), int(after)) for before, after in params.get("padding", ()))
+
+
+def with_padding(params: Params, amounts: Sequence[tuple[int, int]]) -> dict[str, Any]:
+    """Those of a convolution or a pooling, with other padding."""
+    return {**params, "padding": tuple(amounts)}
 
 
 def reduced_axes(params: Params) -> tuple[int, ...]:

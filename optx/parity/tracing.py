@@ -46,6 +46,14 @@ class Node(NamedTuple):
         return result if self.primitive.multiple_results else [result]
 
 
+class Formula(NamedTuple):
+    """A function of arrays, which a node may have in place of a primitive."""
+
+    bind: Callable[..., Any]
+    name: str = "formula"
+    multiple_results: bool = False
+
+
 class ValueType(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
@@ -68,6 +76,15 @@ class Graph:
         is_key = jnp.issubdtype(like.dtype, jax.dtypes.extended)
         self.constants[number] = value if is_key else np.asarray(value, like.dtype)
         return number
+
+    def needed_for(self, values: Iterable[int]) -> list[Node]:
+        """The nodes that these values are computed by, in order."""
+        wanted, nodes = set(values), []
+        for node in reversed(self.nodes):
+            if not wanted.isdisjoint(node.outputs):
+                wanted.update(node.inputs)
+                nodes.append(node)
+        return nodes[::-1]
 
     def evaluate(self, arguments: Sequence[Any], same_as: Sequence[int] | None = None) -> list[Any]:
         """Run it. Values that have the same entry in `same_as` are computed once."""

@@ -13,7 +13,13 @@ from torch.optim.swa_utils import AveragedModel
 
 from optx.parity.arrays import Array, from_leaves, has_values, to_leaves, to_tensor
 from optx.parity.pairing.matching import Pairing, pair_sides
-from optx.parity.pairing.models import FlaxModel, TorchModel, read_model, read_variables
+from optx.parity.pairing.models import (
+    FlaxModel,
+    TorchModel,
+    read_model,
+    read_variables,
+    with_one_bias,
+)
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, axes, check_layout
@@ -117,6 +123,8 @@ def weights_to_torch(params: Any, model: torch.nn.Module, *, layout: Layout | No
             for name, array in from_leaves(block, twin.arrays):
                 p = ours.values[name]
                 p.copy_(shards.copy_like(to_tensor(array), p))
+        for summand in ours.summands.values():  # The first bias now holds the sum.
+            summand.values.zero_()
     if needs_count:
         ours.values["n_averaged"].fill_(1)  # At 0, the next update would overwrite the average.
 
@@ -155,6 +163,7 @@ def _pair(
         spelled = (block.tensors[0].name for block in resolve(twin.leaves, hints))
         if not any(name.startswith(_WRAPPED) for name in spelled):
             ours = read_model(model, without=_WRAPPED)
+    ours = with_one_bias(model, ours, twin)
     pairing = pair_sides(ours, twin, hints)
     require_values((ours.values[t.name] for b in pairing.blocks for t in b.tensors), "the model")
     _refuse_ambiguous(ours, pairing)

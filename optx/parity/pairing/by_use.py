@@ -7,6 +7,9 @@ for it.
 One activation does not settle a choice: the query's kernel gives one of torch's activations with
 the key's values too. The mistake shows at the input of a later layer. The choices that lead to
 that input are then varied, the likeliest variation first, until it agrees.
+
+If no variation agrees, the models may differ there. The search can then take torch's activation
+for that input, so that the layers after it can still be told apart.
 """
 
 import functools
@@ -35,7 +38,7 @@ from optx.parity.pairing.candidates import (
     ranked,
     stackings,
 )
-from optx.parity.pairing.jax_run import JaxRun, Program, Step, outputs_gap
+from optx.parity.pairing.jax_run import JaxRun, Program, Step, gap_in_order, outputs_gap
 from optx.parity.pairing.models import STATISTICS, Models, torch_key
 from optx.parity.pairing.torch_run import NONE_NEAR, Recording, Use, Weights
 from optx.spec.layout import Layout
@@ -55,6 +58,7 @@ _BESIDE_ITS_KERNEL = -0.3
 _AS_BY_NAME_OR_VALUE = -0.4
 _AS_IN_AN_EARLIER_LAYER = -0.8
 _REPRODUCES_AN_ACTIVATION = -3.0
+_SAME_GATE, _OTHER_GATE = -1.0, 2.0
 _PER_CHANGE = 0.3
 _PER_LAYER_SINCE = 0.3
 _TIE = 2.0
@@ -67,6 +71,13 @@ _NOISE = 1e-5
 _UNRELATED = 0.25
 _GROWTH = 10
 """How much wider than any before it a gap may be, and still be inherited."""
+_WIDE = _UNRELATED / _GROWTH
+"""After such a gap, the later activations can no longer be recognised."""
+_SLIGHT, _RELATED = 3e-3, 0.7
+_NO_CHANCE = 1e-7
+"""Among hundreds of variations, one may bring a single number such as a loss closer than this."""
+_OTHER_ORDER = 0.01
+"""It is added where the outputs agree only in another order than torch's."""
 
 # Limits of the search.
 _LONGEST_STRIDE = 8
@@ -79,10 +90,31 @@ _MOST_FAILURES = 2
 """After so many such inputs in a row the models differ, and going back is a waste."""
 _MOST_RIVALS = 4
 
+_FLAX_GATE = re.compile(r"(?:dense_)?([ih])([ifgorzn]?)_?")
+_TORCH_GATES = re.compile(r"(weight|bias)_([ih])h(_l\d+)?(_reverse)?")
+_GATE_POSITIONS = {"i": 0, "f": 1, "g": 2, "o": 3, "r": 0, "z": 1, "n": 2}
+
+
+class Found(NamedTuple):
+    """The result of one search."""
+
+    places: Placements
+    """Those of the leaves that the program uses."""
+    rivals: Placements
+    """Other places that give the same outputs."""
+    misses: int
+    """How many layers have an input that is far from all of torch's activations."""
+
 
 def search(
-    models: Models, program: Program, recording: Recording, weights: Weights, static: Placements
-) -> Iterator[tuple[Placements, Placements]]:
+    models: Models,
+    program: Program,
+    recording: Recording,
+    weights: Weights,
+    static: Placements,
+    *,
+    overwrites: bool = False,
+) -> Iterator[Found]:
     """Search with stacks taken for consecutive layers, and again for interleaved ones if need be.
 
     Args:
@@ -91,14 +123,14 @@ def search(
         recording: The torch model's run.
         weights: Those that it ran with.
         static: What names and values have paired.
-
-    Yields:
-        The places of the leaves that the program uses, and any others that give the same outputs.
+        overwrites: Whether a layer whose input stays far from torch's gets torch's input.
     """
     for interleaved in (False, True):
         scorer = _Scorer(models, recording, program.scanned, static, interleaved)
         table = Table(models.views, models.torch.tensors)
-        yield _Search(JaxRun(program, recording, models.flax, weights), scorer, table).find()
+        yield _Search(
+            JaxRun(program, recording, models.flax, weights), scorer, table, overwrites
+        ).find()
         if not scorer.could_interleave:
             return
 
@@ -158,6 +190,8 @@ class _Scorer:
                 cost += _AS_BY_NAME_OR_VALUE
             if x and x.part and kernel and kernel.part and x.part.start == kernel.part.start:
                 cost += _BESIDE_ITS_KERNEL
+            if x and (is_its_gate := _is_its_gate(view, x)) is not None:
+                cost += _SAME_GATE if is_its_gate else _OTHER_GATE
             return candidate._replace(cost=cost)
 
         return ranked(map(adjusted, found))
@@ -263,6 +297,23 @@ class _Scorer:
         return found
 
 
+def _is_its_gate(view: View, placement: Placement) -> bool | None:
+    """For a leaf of one of Flax's recurrent cells, whether torch keeps that gate in this place.
+
+    torch computes all gates at once, so no activation of its shows a single gate's weights.
+    """
+    ours = _FLAX_GATE.fullmatch("".join(view.leaf.path[-2:-1]))
+    theirs = _TORCH_GATES.fullmatch(torch_key(placement.targets[0]))
+    if not ours or not theirs:
+        return None
+    part = placement.part
+    position = part.start // (part.stop - part.start) if part else None
+    is_in_place = position is None or position == _GATE_POSITIONS.get(ours[2])
+    return (
+        is_in_place and ours[1] == theirs[2] and (view.leaf.key == "bias") == (theirs[1] == "bias")
+    )
+
+
 def _in_any_layer(placement: Placement | None) -> object:
     return placement and (fold(placement.targets[0]), placement.merges, placement.part)
 
@@ -286,6 +337,7 @@ class _Search:
     run: JaxRun
     scorer: _Scorer
     table: Table
+    overwrites: bool
     _choices: list[_Choice] = field(default_factory=list)
     _planned: Sequence[_Choice] = ()
     _next_step: int = 0
@@ -296,24 +348,49 @@ class _Search:
     _gaps: dict[int, float] = field(default_factory=dict)
     """For the step of each layer so far, the gap at its input."""
 
-    def find(self) -> tuple[Placements, Placements]:
-        """The places of the leaves that the program uses, and any others that do as well."""
-        program, failures, trials = self.run.program, 0, _MOST_TRIALS
+    def find(self) -> Found:
+        program, failures, trials, misses = self.run.program, 0, _MOST_TRIALS, 0
         upstreams: list[int] = []
         for number, step in enumerate(program.steps):
-            if not step.is_layer or not (step.inputs or step is program.steps[-1]):
+            is_last = step is program.steps[-1]
+            if not step.is_layer or not (step.inputs or is_last):
                 continue
             upstream = functools.reduce(int.__or__, (program.upstream[x] for x in step.inputs), 0)
             if self._gap_at(number) > self._allowed and failures < _MOST_FAILURES:
-                self._repair(number, upstream, upstreams, trials)
-                if self._gap_at(number) > min(self._allowed, _UNRELATED / _GROWTH):
+                # A wrong choice seldom leaves a narrow gap, and a loss says little about one.
+                is_telling = self._gap_at(number) > _SLIGHT and not (is_last and self._is_loss)
+                self._repair(number, upstream, upstreams, trials if is_telling else _FEWEST_TRIALS)
+                if self._gap_at(number) > min(self._allowed, _WIDE):
                     failures, trials = failures + 1, max(trials // 2, _FEWEST_TRIALS)
+            if self._gap_at(number) > _WIDE and not is_last:
+                misses += 1
+                if self.overwrites:
+                    self._overwrite(number)
             self._gaps[number] = gap = self._gap_at(number)
             upstreams.append(upstream)
             failures = 0 if gap <= _NOISE else failures
             if gap < _UNRELATED:
                 self._allowed = min(max(self._allowed, _GROWTH * gap), _UNRELATED)
-        return dict(self.table.chosen), self._rivals() if gap < _UNRELATED else {}
+        places, run = dict(self.table.chosen), self.run
+        is_close = outputs_gap(run.outputs(), run.recording.outputs) < _UNRELATED
+        return Found(places, self._rivals() if is_close and not run.corrections else {}, misses)
+
+    @property
+    def _is_loss(self) -> bool:
+        return all(x.size == 1 for x in self.run.recording.outputs)
+
+    def _overwrite(self, number: int) -> None:
+        """Give a layer the input of the tensor that it has, or that it is likely to get."""
+        step = self.run.program.steps[number]
+        leaf, value = step.weights[0], step.inputs[0]
+        if placement := self.table.chosen.get(leaf):
+            names = placement.targets
+        else:
+            candidates = self.scorer.candidates(leaf, {self._stages[value]}, self.table)
+            names = tuple(x.placement.targets[0] for x in candidates if x.placement)
+        if found := self.run.counterpart(number, dict.fromkeys(names)):
+            self.run.overwrite(value, found[0])
+            self._stages[value] = self.run.recording.stage(self.run.nearest[value].upstream)
 
     def _rivals(self) -> Placements:
         """The other plausible places under which the outputs are the same.
@@ -339,7 +416,7 @@ class _Search:
                 if any(self._gap_at(number) > max(2 * gap, _NOISE) for number, gap in later):
                     continue
                 self._gap_at(last)
-                is_same = outputs_gap(self.run.outputs(), outputs) < _NO_EFFECT
+                is_same = gap_in_order(self.run.outputs(), outputs) < _NO_EFFECT
                 if is_same and self.table.chosen.keys() == chosen.keys():
                     found |= {
                         i: x
@@ -360,6 +437,9 @@ class _Search:
         original = best = list(self._choices)
         # To be kept without agreeing, a variation must be clearly closer than chance makes it.
         to_beat, order = min(self._gap_at(number) / 2, _UNRELATED), itertools.count()
+        paired = len(self.table.chosen)
+        if self.overwrites:  # The models differ, so even the right choices leave a wide gap.
+            to_beat = min(_RELATED * self._gap_at(number), _RELATED)
         recent = earlier[-int(_MOST_COST / _PER_LAYER_SINCE) :]
         ages = {x.taken.leaf: sum(bits >> x.taken.leaf & 1 for bits in recent) for x in original}
         queue: list[tuple[float, int, list[_Choice], int, _Choice]] = []
@@ -380,8 +460,9 @@ class _Search:
                 break
             cost, _, choices, position, other = heapq.heappop(queue)
             self._follow([*choices[:position], other])
-            if (gap := self._gap_at(number)) < to_beat or gap <= self._allowed:
-                best, to_beat = list(self._choices), gap / 2
+            gap = self._gap_at(number)
+            if gap <= self._allowed or (gap < to_beat and len(self.table.chosen) >= paired):
+                best, to_beat = list(self._choices), gap * (_RELATED if self.overwrites else 0.5)
             if gap <= self._allowed:
                 break
             vary(cost, position + 1)
@@ -413,9 +494,13 @@ class _Search:
         while self._next_step < number + is_last:
             self._take(self._next_step)
             self._next_step += 1
-        if is_last:
-            return outputs_gap(run.outputs(), run.recording.outputs)
-        return max(run.nearest.get(value, NONE_NEAR).gap for value in steps[number].inputs)
+        if not is_last:
+            return max(run.nearest.get(value, NONE_NEAR).gap for value in steps[number].inputs)
+        ours, theirs = run.outputs(), run.recording.outputs
+        gap = outputs_gap(ours, theirs)
+        if self._is_loss and gap > _NO_CHANCE:
+            return math.inf
+        return min(gap_in_order(ours, theirs), gap + _OTHER_ORDER) if len(ours) > 1 else gap
 
     def _take(self, number: int) -> None:
         run, step = self.run, self.run.program.steps[number]

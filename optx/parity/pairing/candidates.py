@@ -52,11 +52,14 @@ class Placement:
     def view(self, leaf: Leaf) -> View:
         return View(0, leaf, self.stack_axes, self.merges, self.targets)
 
+    def part_of(self, tensor: Array) -> Array:
+        """What the leaf holds of one of its torch tensors."""
+        part = self.part
+        return tensor.take(range(part.start, part.stop), part.axis) if part else tensor
+
     def cut(self, leaf: Leaf, read: Callable[[str], Array]) -> Array:
         """The leaf's values, from the torch tensors that `read` returns by name."""
-        layers = [read(name) for name in self.targets]
-        if part := self.part:
-            layers = [layer.take(range(part.start, part.stop), part.axis) for layer in layers]
+        layers = [self.part_of(read(name)) for name in self.targets]
         stack = np.stack(layers) if len(layers) > 1 else layers[0]
         return np.asarray(self.view(leaf).from_logical(stack))
 

@@ -1,7 +1,8 @@
 """Run the JAX model in float64, one operation at a time, and compare it with torch's run."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,12 +13,15 @@ import numpy as np
 from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import Array
 from optx.parity.pairing.candidates import Placement, Placements, squeezed
+from optx.parity.pairing.dropout import without_dropout
 from optx.parity.pairing.models import FlaxModel
 from optx.parity.pairing.torch_run import (
     NONE_NEAR,
+    Activation,
     Nearest,
     Recording,
     Weights,
+    aligned,
     axis_orders,
     without_twin,
 )
@@ -28,6 +32,9 @@ from optx.spec.errors import OptxError, listing
 _ONSET = 0.01
 """A difference begins where an activation's gap is this share of the outputs', within these:"""
 _ONSET_BOUNDS = (5e-7, 1e-3)
+
+Correction = Callable[[Any, Callable[[int], Any]], Any]
+"""Gives what a value is to be, from what it was computed as and a function that reads others."""
 
 
 class Step(NamedTuple):
@@ -40,6 +47,10 @@ class Step(NamedTuple):
     outputs: tuple[int, ...]
     is_layer: bool
     """Whether it multiplies by a weight. However torch is written, it has the same input."""
+    weights: tuple[int, ...]
+    """All the leaves that the operation reads."""
+    operand: int | None
+    """What a layer multiplies by its weight, even if that is the example itself."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,20 @@ class Program:
     scanned: frozenset[int]
     """The leaves that a loop takes one layer at a time."""
     has_16_bit_constants: bool
+    dropout: set[float]
+    """The rates of the dropout that was turned off."""
+
+    @functools.cached_property
+    def _readers(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for number, step in enumerate(self.steps):
+            for leaf in step.weights:
+                found.setdefault(leaf, []).append(number)
+        return found
+
+    def turn(self, number: int, leaf: int, count: int) -> int:
+        """Which of a leaf's `count` layers or calls the step of this number is, going by order."""
+        return self._readers[leaf].index(number) * count // len(self._readers[leaf])
 
 
 def trace_model(forward: Callable[[Any], Any], twin: FlaxModel) -> Graph:
@@ -70,9 +95,9 @@ def trace_model(forward: Callable[[Any], Any], twin: FlaxModel) -> Graph:
             with jax.disable_jit():  # Under it, a scan is a Python loop.
                 graph = flatten(jax.make_jaxpr(lambda *arrays: function(*arrays))(*shapes))
     except Exception as error:
-        raise failure("forward's JAX function", "while it was traced", error) from error
+        raise failure("the JAX function", "while it was traced", error) from error
     if not graph.outputs:
-        raise OptxError("forward's JAX function must return floating-point arrays")
+        raise OptxError("the JAX function must return floating-point arrays")
     return graph
 
 
@@ -81,26 +106,32 @@ def _concrete(leaf: Any) -> Any:
     return jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
 
 
-def make_program(traced: Graph, expected: Sequence[Array]) -> Program:
-    """Keep what leads to outputs like torch's `expected` ones. float64 must be switched on."""
-    widener, sizes = Widener(tuple), {x.size for x in expected}
-    graph = widener.widen(_exact(traced))
-    graph.outputs = [x for x in graph.outputs if math.prod(graph.types[x].shape) in sizes]
-    if not graph.outputs:
+def with_outputs_like(traced: Graph, expected: Sequence[Array]) -> Graph:
+    """Keep the outputs that have the size of one of torch's."""
+    sizes = {x.size for x in expected}
+    outputs = [x for x in traced.outputs if math.prod(traced.types[x].shape) in sizes]
+    if not outputs:
         raise OptxError(
             "forward's functions must return the same outputs, but their shapes are "
             f"{listing(str(x.shape) for x in expected)} in torch and "
             f"{listing(str(traced.types[x].shape) for x in traced.outputs)} in JAX"
         )
+    return replace(traced, outputs=outputs)
+
+
+def make_program(traced: Graph) -> Program:
+    """The steps that lead to the outputs, without dropout. float64 must be switched on."""
+    widener = Widener(tuple)
+    graph, dropout = without_dropout(widener.widen(_exact(traced)))
     steps, upstream = _schedule(graph)
     if not any(step.leaves for step in steps):
         raise OptxError(
-            "forward's JAX function used no leaf of the tree that it was given: it must pass "
+            "the JAX function used no leaf of the tree that it was given: it must pass "
             "its argument on, as in lambda variables: twin.apply(variables, x)"
         )
     tables = (x for x in traced.constants.values() if x.size > 1 and float_bits(x.dtype) <= 16)
     rounded = widener.precision <= 16 or any(np.any(x % 1) for x in tables)
-    return Program(graph, steps, upstream, _scanned(graph), rounded)
+    return Program(graph, steps, upstream, _scanned(graph), rounded, dropout)
 
 
 def _exact(graph: Graph) -> Graph:
@@ -138,15 +169,6 @@ def _scanned(graph: Graph) -> frozenset[int]:
     return frozenset(scanned)
 
 
-def _needed(graph: Graph) -> list[Node]:
-    wanted, nodes = set(graph.outputs), []
-    for node in reversed(graph.nodes):
-        if not wanted.isdisjoint(node.outputs):
-            wanted.update(node.inputs)
-            nodes.append(node)
-    return nodes[::-1]
-
-
 def _schedule(graph: Graph) -> tuple[list[Step], dict[int, int]]:
     """Put off whatever is computed from one leaf alone until it meets something else."""
     weights = {value: leaf for leaf, value in enumerate(graph.inputs)}
@@ -168,10 +190,12 @@ def _schedule(graph: Graph) -> tuple[list[Step], dict[int, int]]:
         is_layer = not own or (own[0].name in PRODUCTS and bool(leaves))
         new = tuple(leaf for leaf in leaves if leaf not in used)
         outputs = own[0].outputs if own else ()
-        steps.append(Step((*prepare(inputs), *own), new, computed, outputs, is_layer))
+        operand = next((x for x in inputs if x not in weights), None) if is_layer else None
+        nodes = (*prepare(inputs), *own)
+        steps.append(Step(nodes, new, computed, outputs, is_layer, tuple(leaves), operand))
         used.update(new)
 
-    for node in _needed(graph):
+    for node in graph.needed_for(graph.outputs):
         bits = 0
         for value in node.inputs:
             bits |= upstream.get(value, 0)
@@ -199,9 +223,11 @@ class JaxRun:
     """torch's run with the same weights."""
     twin: FlaxModel
     weights: Weights
-    values: dict[int, Any] = field(default_factory=dict)
+    values: MutableMapping[int, Any] = field(default_factory=dict)
     nearest: dict[int, Nearest] = field(default_factory=dict)
     """For each value that depends on a leaf, the nearest of torch's activations."""
+    corrections: dict[int, Correction] = field(default_factory=dict)
+    """They apply whenever their value is read. With them, a run goes on past a difference."""
 
     def leaf_values(self, leaf: int, placement: Placement | None) -> Array:
         if placement:
@@ -210,27 +236,82 @@ class JaxRun:
 
     def set_leaf(self, leaf: int, placement: Placement | None) -> None:
         value, array = self.program.graph.inputs[leaf], self.leaf_values(leaf, placement)
-        self.values[value] = np.asarray(array, self.program.graph.types[value].dtype)
+        dtype = self.program.graph.types[value].dtype
+        self.values[value] = jax.device_put(np.ascontiguousarray(array, dtype).reshape(array.shape))
+
+    def read(self, value: int) -> Any:
+        x = self.values[value] if value in self.values else self.program.graph.constants[value]
+        return self.corrections[value](x, self.read) if value in self.corrections else x
+
+    def execute(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            try:
+                results = node.apply(map(self.read, node.inputs))
+            except Exception as error:
+                raise failure("the JAX function", "in float64 on the CPU", error) from error
+            self.values.update(zip(node.outputs, results, strict=True))
 
     def take(self, step: Step) -> None:
-        for node in step.nodes:
-            try:
-                results = node.apply(map(self._read, node.inputs))
-            except Exception as error:
-                raise failure("forward's JAX function", "in float64 on the CPU", error) from error
-            self.values.update(zip(node.outputs, results, strict=True))
+        """Run a step, and look for its outputs among torch's activations."""
+        self.execute(step.nodes)
         for value in filter(self.program.upstream.get, step.outputs):
-            array, node = self.values[value], step.nodes[-1]
-            own = self.recording.nearest(np.asarray(array)) if array.dtype == float else NONE_NEAR
             # A rearranged value is as right as its input, though torch may never compute it.
-            source = node.inputs[0] if node.name in REARRANGEMENTS else -1
-            self.nearest[value] = min(own, self.nearest.get(source, NONE_NEAR))
+            source = step.nodes[-1].inputs[0] if step.nodes[-1].name in REARRANGEMENTS else -1
+            self.nearest[value] = min(self.look_up(value), self.nearest.get(source, NONE_NEAR))
+
+    def look_up(self, value: int) -> Nearest:
+        array = self.read(value)
+        return self.recording.nearest(np.asarray(array)) if array.dtype == float else NONE_NEAR
+
+    def stream(self, chosen: Placements) -> Iterator[tuple[int, Array]]:
+        """Run from start to end under one pairing, and keep no value longer than it is needed.
+
+        Yields:
+            Each output with its position, as soon as no operation needs it any more.
+        """
+        steps, outputs = self.program.steps, self.program.graph.outputs
+        last_use = dict.fromkeys(outputs, len(steps) - 1)
+        for number, step in enumerate(steps):
+            last_use |= {x: number for node in step.nodes for x in (*node.inputs, *node.outputs)}
+        finished: dict[int, set[int]] = {}
+        for value, number in last_use.items():
+            finished.setdefault(number, set()).add(value)
+        for number, step in enumerate(steps):
+            for leaf in step.leaves:
+                self.set_leaf(leaf, chosen.get(leaf))
+            self.take(step)
+            done = finished.get(number, set())
+            yield from ((i, np.asarray(self.read(x))) for i, x in enumerate(outputs) if x in done)
+            for value in () if self.corrections else done:  # A correction may read any value.
+                self.values.pop(value, None)
+
+    def finish(self, chosen: Placements) -> list[Array]:
+        """The outputs of `stream`, in order."""
+        outputs = dict(self.stream(chosen))
+        return [outputs[position] for position in sorted(outputs)]
 
     def outputs(self) -> list[Array]:
-        return [np.asarray(self._read(value)) for value in self.program.graph.outputs]
+        return [np.asarray(self.read(value)) for value in self.program.graph.outputs]
 
-    def _read(self, value: int) -> Any:
-        return self.values[value] if value in self.values else self.program.graph.constants[value]
+    def counterpart(self, number: int, names: Iterable[str]) -> tuple[Activation, bool] | None:
+        """What the input of a layer is in torch, if its weight is one of the named tensors.
+
+        Returns:
+            The result of `aligned`.
+        """
+        step = self.program.steps[number]
+        if step.operand is None:
+            return None
+        value = np.asarray(self.read(step.operand))
+        met = (x for name in names for x in self.recording.inputs.get(name, ()))
+        options = [x for x in met if x.values.size == value.size]
+        first = self.program.turn(number, step.weights[0], len(options))
+        return aligned(value, options[first:] + options[:first])
+
+    def overwrite(self, value: int, activation: Activation) -> None:
+        """Go on with torch's activation in place of a value. Gradients pass through as before."""
+        self.corrections[value] = lambda x, _: activation.values + (x - jax.lax.stop_gradient(x))
+        self.nearest[value] = self.look_up(value)
 
 
 class Difference(NamedTuple):
@@ -244,16 +325,8 @@ class Difference(NamedTuple):
 
 def compare(run: JaxRun, chosen: Placements) -> Difference:
     """Make a new run from start to end under one pairing, and find where it begins to differ."""
-    program, recording = run.program, run.recording
-    last_read = {x: step for step in program.steps for node in step.nodes for x in node.inputs}
-    for step in program.steps:
-        for leaf in step.leaves:
-            run.set_leaf(leaf, chosen.get(leaf))
-        run.take(step)
-        read = {x for node in step.nodes for x in node.inputs if last_read[x] is step}
-        for value in read.difference(program.graph.outputs):
-            run.values.pop(value, None)
-    gap = outputs_gap(run.outputs(), recording.outputs)
+    recording = run.recording
+    gap = outputs_gap(run.finish(chosen), recording.outputs)
     agreeing, onset = 0, np.clip(_ONSET * gap, *_ONSET_BOUNDS)
     for nearest in run.nearest.values():
         if nearest.gap <= onset:
@@ -269,6 +342,11 @@ def outputs_gap(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
     comparable = [any(a.size == b.size for a in ours) for b in theirs]
     gaps = gaps[:, comparable]
     return float(gaps.min(axis=int(gaps.shape[0] <= gaps.shape[1])).max())
+
+
+def gap_in_order(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
+    """As `outputs_gap`, but the first outputs belong together, and so do the second."""
+    return max(map(_output_gap, ours, theirs))
 
 
 def _output_gap(ours: Array, theirs: Array) -> float:

@@ -5,13 +5,14 @@ weakest: a run of both models, equal values, the user's layout, and names. The r
 a `Layout`. Where both models can be run, their outputs then prove it.
 """
 
+import contextlib
 import functools
 import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,7 +22,7 @@ from optx.parity.adapters.user_code import undisturbed
 from optx.parity.arrays import has_values, to_numpy
 from optx.parity.pairing import torch_run
 from optx.parity.pairing.by_name import beside_siblings, choose_by_name
-from optx.parity.pairing.by_use import search
+from optx.parity.pairing.by_use import Found, search
 from optx.parity.pairing.by_value import as_spelled, by_value, varies
 from optx.parity.pairing.candidates import (
     Candidate,
@@ -33,9 +34,12 @@ from optx.parity.pairing.candidates import (
 from optx.parity.pairing.jax_run import (
     Difference,
     JaxRun,
+    Program,
     compare,
     make_program,
+    outputs_gap,
     trace_model,
+    with_outputs_like,
 )
 from optx.parity.pairing.layouts import ambiguous, doubtful_squares, unpaired, write_layout
 from optx.parity.pairing.models import (
@@ -43,8 +47,8 @@ from optx.parity.pairing.models import (
     Models,
     TorchModel,
     read_model,
+    read_models,
     read_params,
-    read_variables,
 )
 from optx.parity.pairing.torch_run import Recording, Weights
 from optx.parity.tracing import Graph
@@ -117,26 +121,55 @@ def match(
         >>> match(model, shapes, forward=forward).axes
         {'^0\\\\.weight$': 'a b -> b a'}
     """
-    hints, ours = check_layout(layout), read_model(model)
-    models = Models(ours, read_variables(params, ours, hints), hints)
+    models = read_models(model, params, check_layout(layout))
     if forward is None:
         return write_layout(models, *_choose(models, {}))[0]
-    if not isinstance(forward, tuple | list) or [*map(callable, forward)] != [True, True]:
-        raise checks.refuse(
-            "forward", forward, "two functions: one of the torch model, and one of the Flax tree"
-        )
+    check_functions("forward", forward)
     traced = trace_model(forward[1], models.flax)
+    with running_both():
+        chosen, proved, doubts = _choose_by_use(model, forward[0], traced, models)
+    found, _ = write_layout(models, chosen, proved)
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=3)  # Past the check of keywords.
+    return found
+
+
+def check_functions(name: str, functions: object) -> None:
+    if not isinstance(functions, tuple | list) or [*map(callable, functions)] != [True, True]:
+        raise checks.refuse(
+            name, functions, "two functions: one of the torch model, and one of the Flax tree"
+        )
+
+
+@contextlib.contextmanager
+def running_both() -> Iterator[None]:
+    """The settings that both models run under: float64 on the CPU, and no trace left behind."""
     with (
         undisturbed(),
         jax.default_device(jax.local_devices(backend="cpu")[0]),
         jax.enable_x64(),
         np.errstate(all="ignore"),
     ):
-        chosen, proved, doubts = _choose_by_use(model, forward[0], traced, models)
-    found, _ = write_layout(models, chosen, proved)
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=3)  # Past the check of keywords.
-    return found
+        yield
+
+
+def best_pairing(
+    models: Models, program: Program, recording: Recording, weights: Weights
+) -> tuple[Placements, set[int], set[int]]:
+    """The pairing under which the most activations agree, even if the outputs do not.
+
+    Returns:
+        The places, the leaves for which they rest on the run or on equal values, and the leaves
+        that equal outputs would leave unproved.
+    """
+    static, results = _choose(models, {})[0], []
+    for found in search(models, program, recording, weights, static, overwrites=True):
+        results.append(found)
+        if not found.misses:
+            break
+    best = min(results, key=lambda found: found.misses)
+    chosen, proved = _choose(models, best.places)
+    return chosen, proved, _unproved(models, chosen, best, static)
 
 
 def pair(
@@ -228,6 +261,20 @@ def _fill(models: Models, table: Table) -> set[int]:
     return proved
 
 
+class _Attempt(NamedTuple):
+    recording: Recording
+    found: Found
+    chosen: Placements
+    proved: set[int]
+    difference: Difference
+
+    @property
+    def is_close(self) -> bool:
+        """A loss is much the same under any pairing, so there the activations must agree too."""
+        is_loss = all(x.size == 1 for x in self.recording.outputs)
+        return self.difference.gap < (_SAME if is_loss and self.found.misses else _PAIRED)
+
+
 def _choose_by_use(
     module: torch.nn.Module, forward: Callable[[Any], Any], traced: Graph, models: Models
 ) -> tuple[Placements, set[int], list[str]]:
@@ -242,38 +289,33 @@ def _choose_by_use(
     model, twin, static = models.torch, models.flax, _choose(models, {})[0]
     tracked = torch_run.tracked_tensors(models)
     random = torch_run.random_weights(model, tracked)
-    record = functools.partial(torch_run.record, module, forward, tracked=tracked)
+    record = functools.partial(torch_run.record, module, model, forward, tracked=tracked)
     first = record(random, evaluating=True)
-    if empty := sorted(n for n in first.touched - tracked if not has_values(model.values[n])):
-        raise OptxError(
-            f"forward needs the values of {listing(empty)}, and the meta device holds none: "
-            "build the model on the CPU"
-        )
-    program = make_program(traced, first.outputs)
+    program = make_program(with_outputs_like(traced, first.outputs))
 
     def recordings() -> Iterator[Recording]:
-        """First in eval mode, where dropout is off; then as the model is, for batch statistics."""
+        """First in eval mode; then as the model is, for batch statistics."""
         yield first
         if any(part.training for part in module.modules()):
-            random_state = torch.get_rng_state()
             second = record(random, evaluating=False)
-            has_dropout = not torch.equal(torch.get_rng_state(), random_state)
-            if not has_dropout and not all(map(np.array_equal, first.outputs, second.outputs)):
+            if not second.draws and outputs_gap(first.outputs, second.outputs) > _SAME:
                 yield second
 
-    failed = []
-    attempts = (
+    attempts = []
+    searches = (
         (x, found) for x in recordings() for found in search(models, program, x, random, static)
     )
-    for recording, (by_use, rivals) in attempts:  # noqa: B007
+    for recording, found in searches:
         # Names and values pair what the example leaves unused.
-        chosen, proved = _choose(models, by_use)
+        chosen, proved = _choose(models, found.places)
         difference = compare(JaxRun(program, recording, twin, random), chosen)
-        if difference.gap < _PAIRED:
+        attempts.append(_Attempt(recording, found, chosen, proved, difference))
+        if difference.gap <= _SAME or (difference.gap < _PAIRED and not found.misses):
             break
-        failed.append((chosen, difference))
-    else:
-        raise _no_pairing(models, *max(failed, key=lambda x: len(x[1].agreeing)))
+    if not (close := [x for x in attempts if x.is_close]):
+        furthest = max(attempts, key=lambda x: len(x.difference.agreeing))
+        raise _no_pairing(models, furthest.chosen, furthest.difference)
+    recording, found, chosen, proved, difference = min(close, key=lambda x: x.difference.gap)
 
     def difference_under(weights: Weights) -> Difference:
         again = record(weights, evaluating=recording is first)
@@ -283,27 +325,33 @@ def _choose_by_use(
         if all(has_values(model.values[name]) for name in tracked):
             yield "the torch model's weights", difference_under(torch_run.own_weights(model))
         yield "random weights", difference
-        small = torch_run.small_weights(model, random, tracked)
+        shrunk = {name for name in tracked if model.tensors[name].role != "scale"}
+        small = torch_run.small_weights(random, shrunk)
         yield "small random weights", difference_under(small)
 
     doubts, tolerance = [], _SAME_IN_16_BITS if program.has_16_bit_constants else _SAME
     if text := next((_describe(*x) for x in differences() if x[1].gap > tolerance), None):
         doubts.append(
             f"the models pair up, but do not compute quite the same. {text} "
-            "Compare a norm's ε or an activation function there."
+            "Compare a norm's ε or an activation function there, or call optx.parity.compare."
         )
-    unproved = chosen.keys() - by_use.keys() - twin.state
-    for leaf, rival in rivals.items():
-        # Names or values may say which tensor it is, but only a run shows its orientation.
-        if by_use[leaf] != static.get(leaf) or rival.targets == by_use[leaf].targets:
-            unproved.add(leaf)
-    if labels := [twin.labels[index] for index in sorted(unproved & chosen.keys())]:
+    if labels := [twin.labels[i] for i in sorted(_unproved(models, chosen, found, static))]:
         doubts.append(
             f"forward's example does not prove the pairing of {listing(labels)}: it leaves them "
             "unused, or another pairing gives the same outputs. They were paired by name or by "
             "order. Use an example of several different rows that reaches the whole model."
         )
     return chosen, proved, doubts
+
+
+def _unproved(models: Models, chosen: Placements, found: Found, static: Placements) -> set[int]:
+    """The leaves that the example leaves unused, or that another pairing suits as well."""
+    unproved = chosen.keys() - found.places.keys() - models.flax.state
+    for leaf, rival in found.rivals.items():
+        # Names or values may say which tensor it is, but only a run shows its orientation.
+        if found.places[leaf] != static.get(leaf) or rival.targets == found.places[leaf].targets:
+            unproved.add(leaf)
+    return unproved & chosen.keys()
 
 
 def _no_pairing(models: Models, chosen: Placements, difference: Difference) -> OptxError:
@@ -319,7 +367,8 @@ def _no_pairing(models: Models, chosen: Placements, difference: Difference) -> O
         advice = _usual_causes(difference, models.torch.tensors)
     return OptxError(
         f"no pairing{' that keeps to your layout' if models.layout != Layout() else ''} was found "
-        f"that gives the same outputs. {_describe('random weights', difference)} {advice}"
+        f"that gives the same outputs. {_describe('random weights', difference)} {advice} "
+        "optx.parity.compare looks for the cause, and its report has the best layout."
     )
 
 

@@ -6,9 +6,10 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import torch
 from torch import nn
 
@@ -35,6 +36,13 @@ def torch_key(name: str) -> str:
     return STATISTICS.get(key, key)
 
 
+class Summand(NamedTuple):
+    """The start of a recurrent layer's second bias, which is only ever added to the first."""
+
+    first: str
+    values: torch.Tensor
+
+
 @dataclass(frozen=True)
 class TorchModel:
     """A model's parameters, then its buffers, by name."""
@@ -48,13 +56,19 @@ class TorchModel:
     """The kernels of transposed convolutions."""
     flattening: frozenset[str] = frozenset()
     """The kernels of linear layers that seem to read or write a flattened feature map."""
+    summands: dict[str, Summand] = field(default_factory=dict)
+    """By the name of the second bias, of which `tensors` and `values` hold only the rest."""
 
     @functools.cached_property
     def parameters(self) -> dict[str, Tensor]:
         return {name: t for name, t in self.tensors.items() if name not in self.buffers}
 
     def read(self, name: str) -> Array:
-        return to_numpy(self.values[name])
+        """A tensor's values, with any that the twin holds in the same leaf added to them."""
+        array = to_numpy(self.values[name])
+        for summand in (x.values for x in self.summands.values() if x.first == name):
+            array = array + np.pad(to_numpy(summand), (0, len(array) - len(summand)))
+        return array
 
     def is_statistic(self, name: str) -> bool:
         return name in self.buffers and torch_key(name) in STATISTICS.values()
@@ -205,6 +219,40 @@ class Models:
             return False
         inputs_first = any(tensor and tensor.fan_in_first for tensor in (ours, *theirs))
         return block.views[0].declared or not (inputs_first and block.views[0].leaf.is_kernel)
+
+
+def with_one_bias(module: nn.Module, model: TorchModel, twin: FlaxModel) -> TorchModel:
+    """Take the two biases of torch's recurrent layers for one, if the twin has no room for both.
+
+    As in Flax, an LSTM keeps the hidden state's bias, and other layers keep the input's. The last
+    third of a GRU's second bias is gated, so it stays a tensor of its own.
+    """
+    names, summands = {x: name for name, x in model.values.items()}, {}
+    for layer in (x for x in module.modules() if isinstance(x, nn.RNNBase | nn.RNNCellBase)):
+        own = dict(layer.named_parameters(recurse=False))
+        for key in (key for key in own if key.startswith("bias_ih")):
+            first, second = own[key], own[key.replace("_ih", "_hh")]
+            if isinstance(layer, nn.LSTM | nn.LSTMCell):
+                first, second = second, first
+            rows = 2 * layer.hidden_size if isinstance(layer, nn.GRU | nn.GRUCell) else len(second)
+            summands[names[second]] = Summand(names[first], second.detach()[:rows])
+    lacking = sum(tensor.size for tensor in model.parameters.values()) - twin.parameter_count
+    if 2 * lacking <= sum(len(x.values) for x in summands.values()):
+        return model
+    tensors, values = dict(model.tensors), dict(model.values)
+    for name, summand in summands.items():
+        values[name] = values[name].detach()[len(summand.values) :]
+        tensors[name] = replace(tensors[name], shape=tuple(values[name].shape))
+        if not tensors[name].size:
+            del tensors[name], values[name]
+    return replace(model, tensors=tensors, values=values, summands=summands)
+
+
+def read_models(module: nn.Module, variables: Any, layout: Layout) -> Models:
+    """Two whole models, with their state."""
+    model = read_model(module)
+    twin = read_variables(variables, model, layout)
+    return Models(with_one_bias(module, model, twin), twin, layout)
 
 
 def read_params(params: Any) -> FlaxModel:

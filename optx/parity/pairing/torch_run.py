@@ -1,25 +1,28 @@
 """Run a copy of the torch model in float64, and record how it uses its tensors.
 
 It runs with random weights, so that no two tensors are alike. A sample of each activation is kept,
-among which a JAX value can be found whatever its order of axes.
+among which a JAX value can be found whatever its order of axes. Layers' inputs are kept whole.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from optx.parity.adapters.torch_precision import AtLeast, default_dtype
 from optx.parity.adapters.torch_setup import skeleton
 from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import Array, has_values, to_numpy, to_tensor
 from optx.parity.pairing.candidates import MOST_AXES, squeezed
+from optx.parity.pairing.dropout import WithoutDropout
 from optx.parity.pairing.models import (
     STATISTICS,
     FlaxModel,
@@ -34,16 +37,19 @@ from optx.parity.private_torch import (
     tree_leaves,
     tree_map_only,
 )
-from optx.spec.errors import OptxError
+from optx.spec.errors import OptxError, listing
 from optx.spec.tensors import Tensor
 
 Weights = Callable[[str], Array]
-"""Gives any parameter or buffer of the torch model, with floats in float64."""
+"""Gives any parameter or buffer of the torch model, in any float dtype."""
 
 _SHRINKAGE = 0.1
 _SAMPLE_SIZE = 192
 _MASKED = 1e4
 """A value this large stands for minus infinity in an attention mask, and would drown the rest."""
+
+# Of 1 minus the correlation between two activations.
+_CLEARLY_BETTER, _TIED, _RELATED = 0.75, 1e-12, 0.5
 
 
 class Nearest(NamedTuple):
@@ -69,6 +75,26 @@ class Use(NamedTuple):
 
 
 @dataclass
+class Activation:
+    """One of torch's activations, whole."""
+
+    values: Array
+    matters: Array | None = None
+    """Which elements the loss has a gradient for, if that is known. Padded tokens have none."""
+
+    def residual(self, other: Any) -> Array:
+        """The differences in the elements that matter, over the norm of those elements."""
+        where = ... if self.matters is None else self.matters
+        size = max(float(np.linalg.norm(self.values[where])), np.finfo(float).tiny)
+        return np.ravel((np.asarray(other) - self.values)[where]) / size
+
+    def gap(self, other: Any) -> float:
+        """The norm of the residual."""
+        gap = float(np.linalg.norm(self.residual(other)))
+        return math.inf if math.isnan(gap) else gap
+
+
+@dataclass
 class Recording:
     """What one run of the torch model showed."""
 
@@ -81,6 +107,18 @@ class Recording:
     outputs: list[Array] = field(default_factory=list)
     stages: list[int] = field(default_factory=lambda: [0])
     """The stage of each tracked tensor, after a 0 for none."""
+    inputs: dict[str, list[Activation]] = field(default_factory=dict)
+    """For each tracked tensor, the activations that it met, in order."""
+    numbers: set[float] = field(default_factory=set)
+    """The floats that operations were given, such as a norm's ε."""
+    dropout: set[float] = field(default_factory=set)
+    """The rates of the dropout that was turned off."""
+    draws: bool = False
+    """Whether other random numbers were drawn."""
+    buffers: dict[str, Array] = field(default_factory=dict)
+    """As the run left them."""
+    gradients: dict[str, Array] = field(default_factory=dict)
+    """Of the parameters that got one in a backward pass. float32 halves their memory."""
 
     def stage(self, upstream: int) -> int:
         return self.stages[upstream.bit_length()]
@@ -107,50 +145,79 @@ class Recording:
 
 
 def record(
-    model: torch.nn.Module,
+    module: torch.nn.Module,
+    model: TorchModel,
     forward: Callable[[torch.nn.Module], Any],
     values: Weights,
     tracked: Collection[str],
     *,
-    evaluating: bool,
+    evaluating: bool = False,
+    backward: bool = False,
 ) -> Recording:
-    """Run a copy of the model.
+    """Run a copy of the model, with dropout turned off.
 
     Args:
-        model: The torch model, which is left as it is.
+        module: The torch model, which is left as it is.
+        model: What it holds.
         forward: The user's function of a model.
         values: The copy's parameters and buffers.
         tracked: The names of those whose uses are recorded.
         evaluating: Whether to put the copy in eval mode.
+        backward: Whether the first output is a loss, whose gradients are wanted.
     """
-    names = {x: name for name, x in read_model(model).values.items()}
-    copy, _ = skeleton(
-        model, lambda name, _: to_tensor(values(name)), lambda x: to_tensor(values(names[x]))
-    )
+    names = {x: name for name, x in read_model(module).values.items()}
+    skipped = {name: len(x.values) for name, x in model.summands.items()}
+
+    def make(x: torch.Tensor) -> torch.Tensor:
+        own = values(names[x]) if names[x] in model.tensors else np.zeros(0)
+        own = np.pad(own, (skipped[names[x]], 0)) if names[x] in skipped else own
+        return to_tensor(own).double() if x.is_floating_point() else to_tensor(own)
+
+    copy, _ = skeleton(module, lambda _, x: make(x), make)
     if evaluating:
         copy.eval()
-    recorder = _Recorder(read_model(copy), tracked)
+    recorder, dropout = _Recorder(read_model(copy), tracked), WithoutDropout()
     try:
         with (
             torch.compiler.set_stance("force_eager"),
-            torch.no_grad(),
+            torch.set_grad_enabled(backward),
             default_dtype(torch.float64),
-            _WideOnTheCpu(),
-            recorder,
+            _WideOnTheCpu(was_wide=all(p.dtype == torch.float64 for p in module.parameters())),
+            dropout,
         ):
-            result = forward(copy)
-        outputs = [x for x in _dense_tensors(result) if x.is_floating_point() and x.numel()]
-        recorder.recording.outputs = [x.detach().double().numpy() for x in outputs]
+            with recorder:
+                result = forward(copy)
+            # JAX's function sorts the keys of a dict, so that both sides' are in one order.
+            outputs = _dense_tensors(jax.tree.leaves(result))
+            outputs = [x for x in outputs if x.is_floating_point() and x.numel()]
+            if backward and outputs and outputs[0].requires_grad:
+                recorder.backward(outputs[0])
     except Exception as error:
-        raise failure("forward's torch function", "on a copy of the model", error) from error
-    if not recorder.recording.touched:
+        raise failure("the torch function", "on a copy of the model", error) from error
+    recording, after = recorder.recording, read_model(copy)
+    if not recording.touched:
         raise OptxError(
-            "forward's torch function used no parameter of the model that it was given: "
+            "the torch function used no parameter of the model that it was given: "
             "it must call its argument, as in lambda model: model(x)"
         )
     if not outputs:
-        raise OptxError("forward's torch function must return floating-point tensors")
-    return recorder.recording
+        raise OptxError("the torch function must return floating-point tensors")
+    recording.touched.intersection_update(model.tensors)
+    needed = {x for x in recording.touched - {*tracked} if torch_key(x) != "num_batches_tracked"}
+    if empty := [name for x, name in names.items() if x.is_meta and name in needed]:
+        raise OptxError(
+            f"the torch function needs the values of {listing(empty)}, and the meta device holds "
+            "none: build the model on the CPU"
+        )
+    recording.outputs = [x.detach().double().numpy() for x in outputs]
+    recording.dropout, recording.draws = dropout.rates, dropout.draws
+    recording.buffers = {name: after.read(name) for name in after.tensors if name in after.buffers}
+    for name in model.parameters:
+        if (gradient := after.values[name].grad) is not None:
+            array = gradient.to_dense().float().numpy()
+            recording.gradients[name] = array[skipped[name] :] if name in skipped else array
+            after.values[name].grad = None
+    return recording
 
 
 class _Origin(NamedTuple):
@@ -166,6 +233,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.recording = Recording()
         self._tensors = model.tensors
+        self._inputs: list[tuple[torch.Tensor, Activation]] = []
         # By storage, so that a view or a write into a slice needs no rule of its own.
         self._names, self._origins = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         for name, x in model.values.items():
@@ -176,12 +244,13 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
         operation = func.overloadpacket.__name__
         if operation.endswith("_like") or operation.startswith("new_"):
-            return result  # They read only a shape.
+            return func(*args, **(kwargs or {}))  # They read only a shape.
+        self.recording.numbers.update(x for x in args if isinstance(x, float))
         known = len(self.recording.uses)
         origin = self._origin_of_result(_dense_tensors((args, kwargs)))
+        result = func(*args, **(kwargs or {}))
         if origin == _Origin():
             return result
         for position, x in enumerate(_dense_tensors(result)):
@@ -196,6 +265,17 @@ class _Recorder(TorchDispatchMode):
             bias = args[2].reshape(-1, *[1] * (result.ndim - 2))
             self._keep_without_bias(result, args[2], bias, origin.upstream)
         return result
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Find the gradients, and which elements of the layers' inputs matter."""
+        inputs = [(x, kept) for x, kept in self._inputs if x.requires_grad]
+        for x, _ in inputs:
+            x.retain_grad()
+        # `loss.backward()` would leave the mode that keeps a checkpoint's second run in float64.
+        torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
+        for x, kept in inputs:
+            if x.grad is not None and x.grad.any() and x.shape == kept.values.shape:
+                kept.matters = (x.grad != 0).numpy()
 
     def _origin(self, x: torch.Tensor) -> _Origin:
         origin: _Origin = self._origins.get(x.untyped_storage(), _Origin())
@@ -220,6 +300,12 @@ class _Recorder(TorchDispatchMode):
                 recording.uses[name] = Use(stage, follows, 1 << len(recording.uses))
                 recording.stages.append(stage)
             upstream |= recording.uses[name].bit
+        for x in inputs if weights else ():
+            if x.is_floating_point() and x.numel() > 1 and not self._origin(x).weight:
+                kept = Activation(x.detach().numpy().copy())
+                self._inputs.append((x, kept))
+                for name in weights:
+                    recording.inputs.setdefault(name, []).append(kept)
         return _Origin(upstream)
 
     def _keep(self, x: torch.Tensor, upstream: int) -> None:
@@ -246,8 +332,9 @@ def _dense_tensors(tree: Any) -> list[torch.Tensor]:
 class _WideOnTheCpu(AtLeast):
     """Also converts the tensors that the user's function closes over, such as its example."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, was_wide: bool) -> None:
         super().__init__(torch.float64, on_cpu=True)
+        self._epsilon = torch.finfo(torch.float64 if was_wide else torch.float32).eps
         self._copies = WeakIdKeyDictionary()
 
     def _converted(self, x: torch.Tensor) -> torch.Tensor:
@@ -255,7 +342,9 @@ class _WideOnTheCpu(AtLeast):
         if x.is_meta or (x.dtype == dtype and x.is_cpu):
             return x
         if x not in self._copies:
-            self._copies[x] = x.to("cpu", dtype)
+            # Detached, so that no gradient arrives in a tensor of the user's.
+            source = x.detach() if x.is_leaf else x
+            self._copies[x] = source.to("cpu", dtype).requires_grad_(x.requires_grad)
         copy: torch.Tensor = self._copies[x]
         return copy
 
@@ -267,6 +356,9 @@ class _WideOnTheCpu(AtLeast):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         args, kwargs = tree_map_only(torch.Tensor, self._converted, (args, kwargs))
+        # `nn.RMSNorm` takes its dtype's ε by default, which float64 would change.
+        if func is torch.nn.functional.rms_norm and kwargs and kwargs.get("eps") is None:
+            kwargs = kwargs | {"eps": self._epsilon}
         return super().__torch_function__(func, types, args, kwargs)
 
 
@@ -275,6 +367,42 @@ def _sample_positions(size: int) -> Array:
     if size <= _SAMPLE_SIZE:
         return np.arange(size)
     return np.random.default_rng(0).integers(size, size=_SAMPLE_SIZE)
+
+
+def aligned(value: Array, options: Sequence[Activation]) -> tuple[Activation, bool] | None:
+    """The activation that a JAX value should equal, with its axes in that value's order.
+
+    It is the first option, in the usual order of axes, unless another choice correlates clearly
+    better. The flag says whether they correlate well enough to be sure of the choice.
+    """
+    options = [x for x in options if x.values.size == value.size]
+    if not options or value.size < 2:
+        return None
+    shape = squeezed(value.shape)
+    orders, last = list(axis_orders(len(shape))), len(shape) - 1
+    # torch has the channels of an image after the batch, or first in a batch of one.
+    moves = ((*range(place), last, *range(place, last)) for place in (last, min(last, 1), 0))
+    fitting = (x for x in moves if tuple(shape[i] for i in x) == squeezed(options[0].values.shape))
+    best = next((orders.index(x) for x in fitting if x in orders), 0), 0
+    ours = value.take(_permuted_positions(shape))
+    theirs = np.stack([x.values.take(_sample_positions(value.size)) for x in options])
+    misfit = 1 - np.abs(np.nan_to_num(_standardized(ours) @ _standardized(theirs).T))
+    if misfit.min() < _CLEARLY_BETTER * misfit[best] - _TIED:
+        best = divmod(int(misfit.argmin()), len(options))
+    order, chosen = orders[best[0]], options[best[1]]
+
+    def arranged(x: Array) -> Array:
+        return (
+            x.reshape([shape[i] for i in order]).transpose(np.argsort(order)).reshape(value.shape)
+        )
+
+    matters = None if chosen.matters is None else arranged(chosen.matters)
+    return Activation(arranged(chosen.values), matters), bool(misfit[best] < _RELATED)
+
+
+def _standardized(rows: Array) -> Array:
+    centred = rows - rows.mean(1, keepdims=True)
+    return np.asarray(centred / np.linalg.norm(centred, axis=1, keepdims=True))
 
 
 def axis_orders(ndim: int) -> Iterator[tuple[int, ...]]:
@@ -318,26 +446,26 @@ def own_weights(model: TorchModel) -> Weights:
 
     def read(name: str) -> Array:
         x = model.values[name]
-        return _wide(to_numpy(x if has_values(x) else torch.zeros(x.shape, dtype=x.dtype)))
+        return model.read(name) if has_values(x) else to_numpy(torch.zeros(x.shape, dtype=x.dtype))
 
     return read
 
 
-def random_weights(model: TorchModel, tracked: Collection[str]) -> Weights:
+def random_weights(model: TorchModel, tracked: Collection[str], seed: int = 0) -> Weights:
     """Values under which activations keep their size, and no two tensors are alike."""
-    random, own = np.random.default_rng(0), own_weights(model)
-    drawn = {name: _draw(random, t) for name, t in model.tensors.items() if name in tracked}
+    random, own = np.random.default_rng(seed), own_weights(model)
+    tensors = (t for name, t in model.tensors.items() if name in tracked)
+    # Any numbers will do, so these take as little memory as they can.
+    drawn = {t.name: _draw(random, t).astype(np.float16) for t in tensors}
     return lambda name: drawn[name] if name in drawn else own(name)
 
 
-def small_weights(model: TorchModel, weights: Weights, tracked: Collection[str]) -> Weights:
-    """The same with small activations, which show a norm's ε."""
+def small_weights(weights: Weights, shrunk: Collection[str]) -> Weights:
+    """The same with some tensors `shrunk`, since small activations show a norm's ε."""
 
     def read(name: str) -> Array:
-        if name not in tracked or model.tensors[name].role == "scale":
-            return weights(name)
         power = 2 if torch_key(name) == STATISTICS["var"] else 1
-        return np.asarray(weights(name) * _SHRINKAGE**power)
+        return weights(name) * np.float32(_SHRINKAGE**power) if name in shrunk else weights(name)
 
     return read
 

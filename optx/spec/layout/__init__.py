@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from optx.spec import checks, patterns
-from optx.spec.errors import OptxError
+from optx.spec.errors import OptxError, listing
 from optx.spec.layout.axes import parse_pattern
 from optx.spec.selectors import literal
 
@@ -33,6 +33,8 @@ class Layout:
         fused: A tensor that torch stores whole, and its Flax parts in order:
             `{"attn.qkv": ("attn.q", "attn.k", "attn.v")}`. They join along their outputs.
         unpaired: What `optx.parity.match` could not pair. It has no effect on the mapping.
+        unproved: The leaves whose pairing `optx.parity.compare` could not prove, as where the
+            models differ. It has no effect either.
 
     Examples:
         >>> import numpy as np, optx
@@ -48,6 +50,7 @@ class Layout:
     axes: Mapping[str, str] = field(default_factory=dict)
     fused: Mapping[str, Sequence[str]] = field(default_factory=dict)
     unpaired: Sequence[str] = ()
+    unproved: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         checks.settle(self, stacked=_table, rename=_table, axes=_table, fused=_table)
@@ -70,6 +73,7 @@ class Layout:
                 raise checks.refuse(f"fused[{whole!r}]", parts, "two or more different names")
         object.__setattr__(self, "fused", {k: tuple(parts) for k, parts in self.fused.items()})
         object.__setattr__(self, "unpaired", tuple(self.unpaired))
+        object.__setattr__(self, "unproved", tuple(self.unproved))
 
     def _entries(self) -> tuple[object, ...]:
         # In order, since the order of renames and of axes patterns changes their meaning.
@@ -93,7 +97,9 @@ class Layout:
                     f"        {literal(key)}: {_source(value)}," for key, value in table.items()
                 ]
                 lines += [f"    {name}={{", *rows, "    },"]
-        lines += [f"    # not paired: {x if x.isprintable() else repr(x)}" for x in self.unpaired]
+        remarks = [("not paired", x) for x in self.unpaired]
+        remarks += [("not proved", listing(self.unproved, 3))] if self.unproved else []
+        lines += [f"    # {what}: {x if x.isprintable() else repr(x)}" for what, x in remarks]
         return "\n".join(["optx.Layout(", *lines, ")"]) if lines else "optx.Layout()"
 
 

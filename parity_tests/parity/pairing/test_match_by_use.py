@@ -343,3 +343,32 @@ def test_bad_functions_are_named():
     ]:
         with pytest.raises(optx.OptxError, match=message):
             parity.match(model, twins.shapes, forward=forward)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_twin_in_training_mode_whose_output_is_the_loss(seed):
+    labels = np.random.default_rng(seed).integers(8, size=5)
+
+    def function(x):
+        x = linen.BatchNorm(use_running_average=False)(linen.Dense(8)(x))
+        logits = linen.Dense(8)(linen.Dropout(0.2, deterministic=False)(x, rng=jax.random.key(0)))
+        return -jax.nn.log_softmax(logits)[np.arange(5), labels].mean()
+
+    def in_torch(model):
+        return nn.functional.cross_entropy(model(torch.from_numpy(X[0])), torch.from_numpy(labels))
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 8))
+    twins = with_linen(model, twin := compact(function), X[0], in_torch)
+    twins.in_jax = lambda variables: twin.apply(variables, X[0], mutable=["batch_stats"])[0]
+    assert names(twins.shapes["params"], match(twins))[2::2] == ["0.bias", "3.bias"]
+
+
+def test_two_heads_of_one_shape_are_told_apart_by_their_order():
+    def function(x):
+        first, second = linen.Dense(8)(x), linen.Dense(8)(x)
+        return second, first
+
+    model = nn.ModuleDict({name: nn.Linear(8, 8) for name in "ab"})
+    x = torch.from_numpy(X)
+    twins = with_linen(model, compact(function), X, lambda model: (model.a(x), model.b(x)))
+    assert names(twins.shapes, match(twins)) == ["b.bias", "b.weight", "a.bias", "a.weight"]
