@@ -19,6 +19,7 @@ nav:
   - Pair two models: pairing.md
   - The parity contract: contract.md
   - Migration guide: migration.md
+  - Compare two models: compare.md
   - The check: check.md
   - Read a recipe from a set-up: reading-recipes.md
   - Commands: commands.md

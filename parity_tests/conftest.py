@@ -40,7 +40,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--draws", type=int, default=10, help="set-ups in the verdict's property test")
+    parser.addoption("--draws", type=int, default=10, help="set-ups in each of the property tests")
 
 
 def pytest_collection_finish():

@@ -49,6 +49,14 @@ def test_the_reference_leaves_out_no_algorithm_and_no_schedule():
 
 
 @pytest.mark.slow
+def test_the_readmes_comparison_is_real(capsys):
+    example = ROOT / "examples/model_port.py"
+    runpy.run_path(str(example))
+    assert capsys.readouterr().out in blocks("README.md", "text")
+    assert blocks("README.md", "py")[0] in example.read_text()
+
+
+@pytest.mark.slow
 def test_the_readmes_report_is_real_and_so_is_its_fix(tmp_path):
     example = ROOT / "examples/port.py"
     result = CliRunner().invoke(app, ["check", str(example)])

@@ -12,7 +12,7 @@ from optx.progress import progress_bar
 from optx.spec.io.files import plot_format
 
 _REQUIRED = ("model", "make_optimizer", "params", "tx")
-_OPTIONAL = ("layout", "total_steps", "torch_clip_norm")
+_OPTIONAL = ("layout", "total_steps", "torch_clip_norm", "loss", "variables")
 _EXIT_STATUS = {"same": 0, "different": 1, "inconclusive": 3}
 
 
@@ -32,6 +32,8 @@ def command(
 ) -> None:
     """Compare a torch optimizer with an Optax chain, and name the cause of a difference.
 
+    If the file defines loss, the models and their gradients are compared too.
+
     It exits with 0 if they are the same, 1 if they differ, and 3 if that could not be settled.
     """
     if plot:
@@ -40,6 +42,9 @@ def command(
         from optx import parity
 
         arguments = arguments_in(file, _REQUIRED, _OPTIONAL)
+        # A script may well have a value or a function of its own under these names.
+        if not isinstance(arguments.get("loss"), tuple | list):
+            arguments = {key: x for key, x in arguments.items() if key not in ("loss", "variables")}
         check_outputs()
         with blaming(str(file)):
             report = parity.check(**arguments, progress=progress)

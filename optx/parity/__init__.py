@@ -1,4 +1,4 @@
-"""Compare a torch optimizer with an Optax chain, and carry a run from one to the other.
+"""Compare a torch model and optimizer with their twins in JAX, and carry a run across.
 
 Neither side needs to be built with optx.
 """
@@ -8,6 +8,7 @@ from optx.spec.extras import require
 require("optx.parity", "torch", extra="torch")
 
 from optx.parity.checking.check import check  # noqa: E402
+from optx.parity.comparing.compare import compare  # noqa: E402
 from optx.parity.conversion.checkpoints import load_checkpoint  # noqa: E402
 from optx.parity.conversion.optax_recipe import recipe_from_optax  # noqa: E402
 from optx.parity.conversion.state import to_optax, to_torch  # noqa: E402
@@ -20,6 +21,7 @@ __all__ = [
     "Finding",
     "Report",
     "check",
+    "compare",
     "load_checkpoint",
     "match",
     "recipe_from_optax",

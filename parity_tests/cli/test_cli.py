@@ -160,6 +160,25 @@ def test_check(tx, status):
     assert "ZeroDivisionError on line 6" in result if status == 2 else result["ok"] == (status == 0)
 
 
+@pytest.mark.parametrize(
+    ("loss", "status", "compared"),
+    [
+        ("in_torch, lambda p: jax.numpy.exp(x @ p['w']).mean()", 0, ["models", "optimizers"]),
+        ("in_torch, lambda p: jax.numpy.exp(x @ p['w']).sum()", 1, ["models", "optimizers"]),
+        ("in_torch", 0, ["optimizers"]),
+    ],
+)
+def test_check_compares_the_models_too_where_the_file_has_both_losses(loss, status, compared):
+    Path("port.py").write_text(
+        "import jax, numpy, optax, torch\n"
+        "model, x = torch.nn.Linear(2, 3, bias=False), numpy.eye(2, dtype='f')\n"
+        "params, total_steps = {'w': jax.ShapeDtypeStruct((2, 3), 'float32')}, 4\n"
+        "make_optimizer, tx = lambda m: torch.optim.SGD(m.parameters(), 0.1), optax.sgd(0.1)\n"
+        f"in_torch = lambda model: model(torch.tensor(x)).exp().mean()\nloss = {loss}\n"
+    )
+    assert optx_("check", "port.py", "--json", status=status)["compared"] == compared
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tinyworlds", "irodori", "echo", "flasht5", "modernbert", "blt"])
 def test_the_demo_trains_with_every_preset(name):

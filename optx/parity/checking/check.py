@@ -1,7 +1,7 @@
 """The migration check."""
 
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
@@ -17,8 +17,9 @@ from optx.parity.arrays import spans_processes, without_values
 from optx.parity.checking.proxies import MOST_ELEMENTS, Inputs, uniform_lengths
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.verdict import reach_verdict
-from optx.parity.pairing.matching import pair
-from optx.parity.report import Report
+from optx.parity.comparing.compare import compare
+from optx.parity.pairing.matching import Forward, Pairing, pair
+from optx.parity.report import Evidence, Report
 from optx.progress import Progress, progress_bar
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
@@ -38,12 +39,14 @@ def check(
     total_steps: int | None = None,
     torch_clip_norm: float | None = None,
     progress: Progress | None = None,
+    loss: Forward | None = None,
+    variables: Any = None,
 ) -> Report:
     """Run a torch optimizer and an Optax chain on the same gradients, and name what differs.
 
     Both are black boxes, and run on the CPU: in float64, and then as they are, from the model's
-    weights and in its dtypes. There is no data and no forward pass; the model, the random state and
-    JAX's settings stay as they were.
+    weights and in its dtypes. That needs no data and no forward pass. With `loss`, the models are
+    compared too. The model, the random state and JAX's settings stay as they were.
 
     Args:
         model: The torch model. It may be on any device, `meta` included.
@@ -59,6 +62,9 @@ def check(
         torch_clip_norm: The limit, if the torch loop calls `clip_grad_norm_` itself.
         progress: Called with the name of a stage and the share of it that is done. By default
             a terminal shows a progress bar.
+        loss: The two functions that `compare` takes. The report then covers the models and their
+            gradients too, and the optimizers are checked under the layout that it finds.
+        variables: The tree that the second of those takes, if that is more than `params`.
 
     Returns:
         A report whose `verdict` is `"same"`, `"different"` or `"inconclusive"`.
@@ -89,13 +95,51 @@ def check(
         )
     # Reading an array that spans processes would wait for all of them, and one may check alone.
     params = jax.tree.map(lambda x: without_values(x, None) if spans_processes(x) else x, params)
-    pairing = pair(model, params, layout, buffers=True)
-    if not any(tensor.size for block in pairing.blocks for tensor in block.tensors):
-        raise OptxError("the model has no parameters")
+    if loss is None:
+        if variables is not None:
+            raise OptxError("variables is only for the JAX function of loss, which is missing")
+        pairing = pair(model, params, layout, buffers=True)
+        return _check(
+            Inputs(model, make_optimizer, params, tx, pairing, total, clip_norm), progress
+        )
+
+    models = compare(model, params if variables is None else variables, loss=loss, layout=layout)
+    try:
+        pairing = pair(model, params, models.layout, buffers=True)
+    except OptxError as error:
+        doubt = f"The optimizers were not compared, since {str(error).partition('. Pass')[0]}."
+        return Report([], [], Evidence(doubt=doubt))._with_models(models)
+    tx = _without_gradients(tx, pairing, models._without_gradient)
     inputs = Inputs(model, make_optimizer, params, tx, pairing, total, clip_norm)
+    return _check(inputs, progress)._with_models(models)
+
+
+def _check(inputs: Inputs, progress: Progress | None) -> Report:
+    if not any(tensor.size for block in inputs.pairing.blocks for tensor in block.tensors):
+        raise OptxError("the model has no parameters")
     with in_float64_on_the_cpu(), ExitStack() as stack:
-        inputs = replace(inputs, total_steps=total or _known_length(inputs))
+        inputs = replace(inputs, total_steps=inputs.total_steps or _known_length(inputs))
         return reach_verdict(inputs, progress or stack.enter_context(progress_bar()))
+
+
+def _without_gradients(tx: Any, pairing: Pairing, names: Collection[str]) -> Any:
+    """`tx` with zeros for the gradients of those named tensors that are frozen in torch."""
+    frozen = {
+        name for name in names if name in pairing.tensors and not pairing.tensors[name].trainable
+    }
+    stopped = {
+        view.index
+        for block in pairing.blocks
+        if all(tensor.name in frozen for tensor in block.tensors)
+        for view in block.views
+    }
+
+    def update(grads: Any, state: Any, params: Any = None) -> Any:
+        leaves, structure = jax.tree.flatten(grads)
+        leaves = [jax.numpy.zeros_like(x) if i in stopped else x for i, x in enumerate(leaves)]
+        return tx.update(jax.tree.unflatten(structure, leaves), state, params)
+
+    return optax.GradientTransformation(tx.init, update) if stopped else tx
 
 
 def _known_length(inputs: Inputs) -> int | None:

@@ -1,0 +1,111 @@
+"""The comparison of two models, from pairing them to the report."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from optx.parity.comparing import initialization
+from optx.parity.comparing.losses import TracedLoss, trace_loss
+from optx.parity.comparing.pair import Pair
+from optx.parity.comparing.runs import Runs
+from optx.parity.pairing import torch_run
+from optx.parity.pairing.jax_run import make_program
+from optx.parity.pairing.layouts import write_layout
+from optx.parity.pairing.matching import Forward, best_pairing, check_functions, running_both
+from optx.parity.pairing.models import Models, read_models
+from optx.parity.pairing.torch_run import Recording, Weights
+from optx.parity.report import ModelEvidence, Report
+from optx.spec import checks
+from optx.spec.errors import OptxError
+from optx.spec.layout import Layout, check_layout
+
+_CAUSES = ("forward", "loss", "gradient", "statistics", "initialization")
+
+
+@checks.checked_keywords
+def compare(
+    model: torch.nn.Module, variables: Any, *, loss: Forward, layout: Layout | None = None
+) -> Report:
+    """Run a torch model and its JAX twin on one batch, and name the places where they differ.
+
+    The two are paired as in `match`, and get the same weights. Their activations, their loss, every
+    gradient and the statistics after one step are compared. Where both hold real values, so is the
+    way they start. Copies run, in float64 on the CPU and with dropout off; neither model changes.
+
+    Args:
+        model: The torch model, on any device and in the mode that you train it in.
+        variables: The Flax parameters, linen's variables with all their collections, or NNX state.
+            They may come from `jax.eval_shape`.
+        loss: Two functions that compute the loss on the same batch: one of the torch model, and
+            one of a tree like `variables`. The second may return `(loss, changed collections)`.
+        layout: What is known already of how the two pair up.
+
+    Returns:
+        A report whose findings have the causes `"forward"`, `"loss"`, `"gradient"`, `"statistics"`
+        and `"initialization"`. Its `layout` is the best that was found, even if the models differ.
+
+    Raises:
+        OptxError: If either function raises, or returns no loss.
+
+    Examples:
+        >>> import jax
+        >>> model, x = torch.nn.Linear(2, 3, bias=False), torch.tensor([[1.0, 2.0], [3.0, -1.0]])
+        >>> shapes = {"kernel": jax.ShapeDtypeStruct((2, 3), "float32")}
+        >>> loss = (lambda model: model(x).exp().mean(),
+        ...         lambda p: jax.numpy.exp(x.numpy() @ p["kernel"]).sum())
+        >>> (finding,) = compare(model, shapes, loss=loss).findings
+        >>> finding.cause, finding.jax_value / finding.torch_value
+        ('loss', 6.0)
+    """
+    check_functions("loss", loss)
+    models = read_models(model, variables, check_layout(layout))
+    traced = trace_loss(loss[1], models.flax)
+    with running_both():
+        return Report([], [], _models=_compare(model, loss[0], models, traced))
+
+
+def _compare(
+    model: torch.nn.Module, in_torch: Callable[[Any], Any], models: Models, traced: TracedLoss
+) -> ModelEvidence:
+    tracked = torch_run.tracked_tensors(models)
+
+    def record(weights: Weights, *, backward: bool = True) -> Recording:
+        recording = torch_run.record(
+            model, models.torch, in_torch, weights, tracked, backward=backward
+        )
+        if recording.outputs[0].size != 1:
+            raise OptxError(
+                "loss's torch function must return one number, but it returned the shape "
+                f"{recording.outputs[0].shape}"
+            )
+        return replace(recording, outputs=recording.outputs[:1])
+
+    random, program = torch_run.random_weights(models.torch, tracked), make_program(traced.loss)
+    recording = record(random)
+    chosen, proved, unproved = best_pairing(models, program, recording, random)
+    pair = Pair(models, chosen, program)
+    runs = Runs(model, pair, traced, tracked, record)
+    weights = runs.paired(random)
+    if not np.isfinite(recording.outputs[0]).all():
+        runs.doubt = "Under random weights, torch's loss is not finite. Try another batch."
+    else:
+        runs.run(weights, recording if weights is random else record(weights))
+    if runs.doubt or any(x.cause in ("forward", "loss") for x in runs.findings):
+        proved, unproved = set(), set(chosen)
+    layout, _ = write_layout(models, chosen, proved)
+    return ModelEvidence(
+        sorted(
+            [*runs.findings, *initialization.findings(pair)],
+            key=lambda x: _CAUSES.index(x.cause),
+        ),
+        runs.notes,
+        runs.doubt,
+        replace(layout, unproved=[models.flax.labels[leaf] for leaf in sorted(unproved)]),
+        [name for name in models.torch.parameters if name in pair.leaves_of],
+        runs.activation_gaps,
+        runs.gradient_gaps,
+        runs.stopped,
+    )
