@@ -14,12 +14,10 @@ from optx.parity.arrays import Array
 from optx.parity.checking.comparison import guard_allowance
 from optx.parity.checking.gradients import starting_values
 from optx.parity.checking.jax_side import JaxSide
-from optx.parity.checking.probes import LIMIT_PRECISION, Side
+from optx.parity.checking.probes import Side
 from optx.parity.checking.space import Representatives, Space
-from optx.parity.checking.tolerances import CLIPPING_EPSILON, UPDATE
 from optx.parity.checking.torch_side import TorchSide, Widening
 from optx.parity.identify.replay import Observed, Shown, shown_numbers
-from optx.parity.identify.solving import short
 
 _RUNS = (
     # Whether the elements' gradients have many sizes, and the size of the parameter.
@@ -30,8 +28,6 @@ _FEW_RUNS, _MANY_ELEMENTS = 4, 32
 """The first runs are enough if some tensor has this many elements, except for the tiniest."""
 _WATCHED, _FEWEST_WATCHED, _MOST_KEPT = 128, 16, 1_000_000
 """Of a tensor's elements; and of those times the steps of a whole run."""
-_SIGN_PRECISION = 0.03
-"""How well signs tell a clipping limit."""
 _FAINTEST, _SPIKE = 1e-12, 8.0
 _PERIOD, _MOST_GRADIENTS = 211, 10_000_000
 """A whole run's gradients repeat after so many steps, or fewer for a large model."""
@@ -108,34 +104,6 @@ def fitting_order(space: Space, names: Collection[str]) -> list[str]:
     return sorted(
         names, key=lambda name: (-min(space.count(name), _WATCHED // 2), space.count(name))
     )
-
-
-def written_limit(side: Side, bound: float, steps: int) -> tuple[float, float]:
-    """The clipping limit as somebody wrote it, and what is added to the norm.
-
-    `bound` is the least norm at which clipping was seen. A sign shows it only somewhat above.
-    """
-    rng = np.random.default_rng(11)
-    grads = rng.normal(size=(steps, side.space.size))
-    grads /= np.linalg.norm(grads, axis=1, keepdims=True)
-    clipped, zeros = (np.arange(steps) % 2 == 1)[:, None], np.zeros(side.space.size)
-
-    def respond(norm: float) -> Array:
-        return side.respond(grads * np.where(clipped, norm, bound / 3), zeros)
-
-    for added in (0.0, CLIPPING_EPSILON):
-        if (limit := short(bound + added, 2 * LIMIT_PRECISION)) == float(f"{limit:.4g}"):
-            return limit, added
-    # The limit is the least norm that gives the same updates as one far above it.
-    far_above, low, high = respond(bound / LIMIT_PRECISION), bound / 2, bound
-    while high - low > _SIGN_PRECISION * high / 10:
-        middle = (low + high) / 2
-        is_clipped = np.allclose(respond(middle), far_above, rtol=UPDATE, atol=0)
-        low, high = (low, middle) if is_clipped else (middle, high)
-    if high == bound:
-        return short(bound, LIMIT_PRECISION), 0.0
-    top = min(bound, high * (1 + _SIGN_PRECISION))
-    return short((low + top) / 2, 0, (top - low) / 2), 0.0
 
 
 class ShortRuns:

@@ -11,6 +11,7 @@ from optx.parity.arrays import Array
 from optx.parity.checking.gradients import Scales
 from optx.parity.checking.space import Representatives, Space
 from optx.parity.checking.tolerances import CLIPPING_EPSILON, UPDATE
+from optx.parity.identify.solving import short
 from optx.spec.algorithms.newton_schulz import NORM_GUARD
 
 _PROBE_STEPS = 3
@@ -174,9 +175,10 @@ def clipping(
     faint = _random_gradients(side, 2, min(steps, _PROBE_STEPS))
     faint *= FAINT / np.linalg.norm(faint, axis=1, keepdims=True)
 
-    def respond(name: str, spike: float) -> Array:
+    def respond(name: str, spike: float, factor: float = 1.0) -> Array:
         grads, element = faint.copy(), space.slices[name].start
         step = min(1, len(grads) - 1)
+        grads[step] *= factor
         if spike:  # The step's whole norm is then `spike`.
             grads[step, element] = 0
             grads[step, element] = np.sqrt(spike**2 - grads[step] @ grads[step])
@@ -191,16 +193,40 @@ def clipping(
     reach = frozenset(name for name, where in space.slices.items() if noticed[where].any())
     if not np.array_equal(respond(source, _LOWEST_LIMIT), baseline):
         return Clipping(reach=reach, on_updates=len(space.slices) > 1)
-    low, high = _LOWEST_LIMIT, _HIGHEST_LIMIT
-    guesses = [likely + 2 * CLIPPING_EPSILON, likely - 2 * CLIPPING_EPSILON] if likely else []
-    while high / low > 1 + LIMIT_PRECISION:
-        guesses = [guess for guess in guesses if low < guess < high]
-        middle = guesses[0] if guesses else (low * high) ** 0.5
-        if np.array_equal(respond(source, middle), baseline):
-            low = middle
-        else:
-            high = middle
+    spike = _least(
+        lambda spike: not np.array_equal(respond(source, spike), baseline),
+        (_LOWEST_LIMIT, _HIGHEST_LIMIT),
+        [likely + 2 * CLIPPING_EPSILON, likely - 2 * CLIPPING_EPSILON] if likely else [],
+    )
+    # Under a sign, clipping shows only once it is strong enough to flip one. So the limit is less
+    # than that spike by the factor that the gradients must shrink by for anything to change.
+    shrinking = _least(
+        lambda divisor: not np.array_equal(respond(source, 0, 1 / divisor), baseline),
+        (1.0, spike / _LOWEST_LIMIT),
+        [1 + LIMIT_PRECISION / 100],
+    )
     counts_frozen = frozen is not None and not np.array_equal(
         respond(frozen, _HIGHEST_LIMIT), respond(frozen, 0)
     )
-    return Clipping(high, reach, counts_frozen=counts_frozen)
+    return Clipping(spike / shrinking, reach, counts_frozen=counts_frozen)
+
+
+def _least(shows: Callable[[float], bool], bounds: Sequence[float], guesses: list[float]) -> float:
+    """The least value within the bounds at which something shows, by bisection."""
+    low, high = bounds
+    while high / low > 1 + LIMIT_PRECISION:
+        guesses = [guess for guess in guesses if low < guess < high]
+        middle = guesses[0] if guesses else (low * high) ** 0.5
+        low, high = (low, middle) if shows(middle) else (middle, high)
+    return high
+
+
+def written_limit(measured: float) -> tuple[float, float]:
+    """A measured clipping limit as somebody wrote it, and what is added to the norm."""
+    for added in (0.0, CLIPPING_EPSILON):
+        if (limit := short(measured + added, 2 * LIMIT_PRECISION)) == float(f"{limit:.4g}"):
+            return limit, added
+    # torch's addition counts for less where the limit was measured through signs.
+    if (limit := short(measured, 2 * LIMIT_PRECISION, CLIPPING_EPSILON)) == float(f"{limit:.4g}"):
+        return limit, CLIPPING_EPSILON
+    return short(measured, LIMIT_PRECISION), 0.0

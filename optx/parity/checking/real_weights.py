@@ -210,7 +210,7 @@ def _gap(
         share = tolerances.OWN_16_BIT_PARAMETERS
         rounding += eps * 2 ** np.floor(np.log2(sizes))
     if share > tolerances.OWN_DTYPES:  # 16 bits may turn one step around, as under Lion.
-        rounding += 2 * np.maximum.accumulate(largest)
+        rounding += 2 * np.maximum.accumulate(largest * (moves[0] * moves[1] < 0))
     excess = np.maximum(np.abs(paths[0] - paths[1]) - rounding, 0)
     way = np.fmax.reduce(np.linalg.norm(np.cumsum(np.abs(moves), axis=1), axis=2))
     is_close = np.linalg.norm(excess, axis=1) <= share * way + negligible * counts

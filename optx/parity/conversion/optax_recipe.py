@@ -25,7 +25,7 @@ from optx.parity.checking.check import check
 from optx.parity.checking.comparison import Sides, update_tolerance
 from optx.parity.checking.gradients import SHORT_RUN_STEPS
 from optx.parity.checking.jax_side import JaxSide
-from optx.parity.checking.observing import ShortRuns, WholeRun, fitting_order, written_limit
+from optx.parity.checking.observing import ShortRuns, WholeRun, fitting_order
 from optx.parity.checking.proxies import Equivalence, Inputs, Shapes
 from optx.parity.checking.space import Representatives, Space
 from optx.parity.checking.trial import find_micro_steps
@@ -543,7 +543,7 @@ def _write(inputs: Inputs, found: _Measurement) -> Recipe:
     still = Group(SGD(), lr_scale=0.0) if found.clipping.counts_frozen else Group(Frozen())
     recipe = _assemble(schedule, {name: groups.get(name, still) for name in spellings}, spellings)
     if bound := found.clipping.limit:
-        limit, added = written_limit(found.side, bound, min(inputs.steps, SHORT_RUN_STEPS))
+        limit, added = probes.written_limit(bound)
         recipe = replace(recipe, clip_norm=limit, clip_eps=added)
     return replace(recipe, notes=list(_notes(found.side, inputs.steps)))
 

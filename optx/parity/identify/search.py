@@ -218,11 +218,22 @@ class Search:
             ),
         )
         for forms in ranked[:_MOST_CHANGING]:
-            for rows, noise in self._first_settings(forms[0], known):
-                for tuned in forms[:_MOST_CHANGING]:
-                    plan = _Plan(tuned.algorithm, rows, noise)
-                    if fit := self._complete(plan, steady=False, thorough=True):
+            plans = (
+                _Plan(tuned.algorithm, rows, noise)
+                for rows, noise in self._first_settings(forms[0], known)
+                for tuned in forms[:_MOST_CHANGING]
+            )
+            fits = filter(None, (self._complete(x, steady=False, thorough=True) for x in plans))
+            if first := next(fits, None):
+                # A larger first gradient passes for a lower β at a higher rate. One change is
+                # plainer than two, so a fit with the rates that are known comes first.
+                rates = [x.rates for x in known if x.algorithm == first.algorithm]
+                for fit in itertools.chain([first], fits) if rates else ():
+                    if any(
+                        len(x) == fit.steps and np.allclose(x, fit.rates, atol=0) for x in rates
+                    ):
                         return fit
+                return first
         return None
 
     def _first_settings(

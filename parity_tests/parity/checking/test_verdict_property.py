@@ -66,3 +66,13 @@ def test_nothing_is_false_few_verdicts_are_open_and_most_causes_are_right(part, 
     assert counts["different"]
     assert counts["inconclusive"] < 0.05 * sum(counts.values())
     assert len(misnamed) <= 0.05 * counts["different"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", [24, 90, 181, 242])
+def test_ports_in_which_another_cause_fits_nearly_as_well(seed):
+    """A limit seen through signs, a late change in few signs, a short 16-bit run, a first step."""
+    report, right_causes, problems = judge(drawn_ports.draw(seed))
+    assert not problems
+    assert {finding.cause for finding in report.findings} == right_causes

@@ -19,8 +19,7 @@ from optx.parity.checking.causes.findings import (
 )
 from optx.parity.checking.causes.rates import OTHER_CURVE
 from optx.parity.checking.causes.tensors import explain_tensors, multiples
-from optx.parity.checking.observing import written_limit
-from optx.parity.checking.probes import Clipping, Side
+from optx.parity.checking.probes import Clipping, Side, written_limit
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.tolerances import CLIPPING_EPSILON
 from optx.parity.checking.trial import Trial
@@ -52,7 +51,12 @@ def find_causes(trial: Trial) -> Causes:
         # That scales all tensors by one number which changes with each step, and hides the rate.
         explained |= moving.keys() - _beyond_a_factor(trial, early)
     elif moving:
-        explanations = explain_tensors(trial, moving)
+        # Under a sign, a late change may happen to show on a tensor in the run that clips alone.
+        since = max(min(moving.values()), trial.short_run_steps)
+        late = {n: step for n, step in differing.items() if n in trial.both_move and step >= since}
+        explanations = explain_tensors(
+            trial, {n: late[n] for n in late if n not in unclipped} | moving
+        )
         found += [(name, x) for name, own in explanations.items() for x in own.differences]
         rates = {name: own.rates for name, own in explanations.items() if own.rates}
     found += _clamps(trial, differing.keys() - explained - {name for name, _ in found})
@@ -195,12 +199,9 @@ def _clipping(
     trial: Trial, only_when_large: Sequence[str], frozen: Mapping[str, Difference], so_far: Found
 ) -> Found:
     """`only_when_large` are the tensors that agree under gradients which nobody clips."""
-    sides: list[Side] = [*trial.sides]
     torch, jax = (
-        replace(own, limit=written_limit(side, own.limit, trial.short_run_steps)[0])
-        if own.limit
-        else own
-        for side, own in zip(sides, trial.clipping, strict=True)
+        replace(own, limit=written_limit(own.limit)[0]) if own.limit else own
+        for own in trial.clipping
     )
     if difference := _clipping_difference(torch, jax, trial.both_move):
         return [(name, difference) for name in trial.first_steps() if name in trial.both_move]

@@ -58,6 +58,8 @@ _DOUBTFUL_STEPS = 4
 """Where a fit breaks off, what it made of its last steps was probably wrong."""
 _FEWEST_ELEMENTS = 4
 """With fewer, any setting that changes could reproduce one run, so several are made."""
+_FEWEST_SIGNS, _MOST_REPEATED_STEPS = 512, 2_000
+"""Elements × steps that tell one change from another under a sign; and the steps spent on that."""
 
 Fits = tuple[Fit, Fit]
 """torch's and JAX's, of the same steps."""
@@ -321,11 +323,20 @@ def _leaders(
 
 
 def _observe_whole_run(
-    trial: Trial, names: Sequence[str], short_runs: Sequence[ShortRuns]
+    trial: Trial, names: Sequence[str], short_runs: Sequence[ShortRuns], fits: Mapping[str, Fits]
 ) -> dict[str, list[Observed]]:
     """Each tensor's updates on each side."""
     matrices = trial.orthogonalized[0] | trial.orthogonalized[1]
-    seeds = range(math.ceil(_FEWEST_ELEMENTS / min(map(trial.space.count, names))))
+    runs_needed, first_steps = (
+        _FEWEST_ELEMENTS / min(map(trial.space.count, names)),
+        trial.first_steps(),
+    )
+    for name in (name for name in names if name in fits and _takes_signs(trial, name, fits[name])):
+        signs = trial.space.count(name) * (trial.steps - first_steps[name])
+        runs_needed = max(
+            runs_needed, min(_FEWEST_SIGNS / signs, _MOST_REPEATED_STEPS // trial.steps)
+        )
+    seeds = range(math.ceil(runs_needed))
     found: dict[str, list[Observed]] = {name: [] for name in names}
     sides: list[TorchSide | JaxSide] = [*trial.sides]
     for side, short in zip(sides, short_runs, strict=True):
@@ -349,7 +360,7 @@ def _explain_whole_run(
     so_far: Mapping[str, Explanation],
 ) -> dict[str, Explanation]:
     """Explanations that reach beyond the first steps."""
-    observed = _observe_whole_run(trial, list(contexts), short_runs) if contexts else {}
+    observed = _observe_whole_run(trial, list(contexts), short_runs, fits) if contexts else {}
     shown = functools.cache(lambda: _shown(trial, trial.steps))
     earlier: list[Fits] = []
 
@@ -403,5 +414,9 @@ def _flipped_signs(
         if change
         and not found.get(name, Explanation()).differences
         and first_steps[name] >= (change.step or 0)
-        and all(traits(fit.algorithm, trial.space.shape(name)).takes_signs for fit in both)
+        and _takes_signs(trial, name, both)
     }
+
+
+def _takes_signs(trial: Trial, name: str, fits: Fits) -> bool:
+    return all(traits(fit.algorithm, trial.space.shape(name)).takes_signs for fit in fits)
