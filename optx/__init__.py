@@ -23,6 +23,7 @@ from optx.spec.algorithms import (
     register,
 )
 from optx.spec.errors import OptxError
+from optx.spec.fan_in import FanIn
 from optx.spec.layout import Layout
 from optx.spec.plan import Plan
 from optx.spec.recipe import Group, Recipe
@@ -62,6 +63,7 @@ __all__ = [
     "Algorithm",
     "Everything",
     "ExtendedRecipeState",
+    "FanIn",
     "Frozen",
     "Group",
     "KahanState",

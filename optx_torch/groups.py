@@ -10,6 +10,7 @@ import torch
 from optx.spec import checks
 from optx.spec.algorithms import Algorithm, Settings, registry, running
 from optx.spec.errors import OptxError, listing
+from optx.spec.fan_in import FanIn
 from optx.spec.plan import Entry
 from optx.spec.recipe import Recipe, scheduled_settings
 from optx.spec.schedule import Schedule
@@ -48,6 +49,8 @@ class Origin(NamedTuple):
     """Equal for the parameters that share a group. `None` where the user gave settings."""
     settings: Any = None
     """A dict of what the recipe last wrote into the group. Whatever differs was edited by hand."""
+    decay_scale: float = 1.0
+    """What multiplies the curve of its weight decay."""
 
 
 def sort_into_groups(
@@ -61,7 +64,10 @@ def sort_into_groups(
     for p, entry in entries:
         if entry.is_trained:
             decays = bool(overrides.get("weight_decay", entry.weight_decay))
-            kind = (entry.group, not decays, entry.lr_scale)
+            kind: tuple[Any, ...] = (entry.group, not decays, entry.lr_scale)
+            # With layer-wise decay as well, tensors of two widths may come to share a rate.
+            if isinstance(scale := recipe.groups[kind[0]].lr_scale, FanIn):
+                kind += (scale.scale(entry.tensor),)
             if kind not in groups:
                 group, origin = _new_group(recipe, entry, overrides, updates)
                 groups[kind] = group, origin._replace(kind=None if overrides else kind)
@@ -92,7 +98,8 @@ def _new_group(
         **{key: value for key, value in optional.items() if value},
         "lr_scale": entry.lr_scale,
     }
-    origin = Origin(entry.group, entry.algorithm, entry.schedule, curves, None, settings_of(group))
+    origin = Origin(entry.group, entry.algorithm, entry.schedule, curves)
+    origin = origin._replace(settings=settings_of(group), decay_scale=entry.decay_scale)
     scale = checks.non_negative("lr_scale", scale)
     group |= {**overrides, "lr_scale": scale, VERSION_KEY: VERSION, "param_names": []}
     follow_curves(group, origin, recipe, lambda curve: curve(updates))
@@ -111,6 +118,8 @@ def follow_curves(
     """
     rate, scale = origin.rate or recipe.schedule, group["lr_scale"]
     due = {name: value_of(curve) for name, curve in origin.curves.items()}
+    if "weight_decay" in due:
+        due["weight_decay"] *= origin.decay_scale
     due |= {"lr": value_of(rate) * scale, "peak_lr": rate.peak * scale}
     if changed := {key: x for key, x in due.items() if origin.settings.get(key) != x}:
         origin.settings.update(changed)

@@ -11,7 +11,7 @@ from torch import nn
 from optx.spec import checks
 from optx.spec.algorithms import SGD, Algorithm
 from optx.spec.errors import OptxError
-from optx.spec.recipe import Recipe, try_out
+from optx.spec.recipe import Recipe, group_names, shared_scale, try_out
 from optx.spec.schedule import Schedule
 from optx_torch import checkpoint, old_pickles
 from optx_torch.checkpoint import SettingsFrom
@@ -295,9 +295,10 @@ class RecipeOptimizer(torch.optim.Optimizer):
         found: dict[str, Any] = {"learning_rate": self.learning_rate}
         if self._surroundings.shows_all_gradients:
             found["grad_norm"] = self._grad_norm
+        labels = group_names(self.recipe)
         for position, (rate, values) in self._applied.items():
-            found[f"group{position}/learning_rate"] = rate * self.recipe.groups[position].lr_scale
-            found |= {f"group{position}/{name}": value for name, value in values.items()}
+            own = {"learning_rate": rate * shared_scale(self.recipe.groups[position]), **values}
+            found |= {f"{labels[position]}/{name}": value for name, value in own.items()}
         return found
 
     def _note_applied(self, groups: Sequence[ParamGroup], update: int) -> None:
@@ -305,6 +306,8 @@ class RecipeOptimizer(torch.optim.Optimizer):
         for group in (group for group in groups if group["lr_scale"]):
             origin, rate = self._members.origin(group), float(group["lr"]) / group["lr_scale"]
             values = {name: settings_of(group)[name] for name in origin.curves}
+            if "weight_decay" in values:
+                values["weight_decay"] /= origin.decay_scale
             has_started = update >= group.get("start_step", 0)
             if origin.position >= 0:  # The first release's pickles do not tell it.
                 self._applied[origin.position] = rate if has_started else 0.0, values

@@ -11,7 +11,7 @@ from optx.cli.recipes import Configs, Preset, Settings, read_recipes
 from optx.cli.writing import Force, guarding
 from optx.spec import checks
 from optx.spec.algorithms import Frozen
-from optx.spec.recipe import Recipe, scheduled_settings
+from optx.spec.recipe import Recipe, scheduled_settings, shared_scale
 from optx.spec.schedule import Floats, Phased, Schedule
 
 _MOST_PHASES = 12
@@ -97,11 +97,10 @@ def _group_curves(recipe: Recipe) -> list[_GroupCurve]:
     for index, group in enumerate(recipe.groups):
         if isinstance(group.algorithm, Frozen):
             continue
-        if group.schedule or group.lr_scale != 1 or group.start_step:
+        scale = shared_scale(group)
+        if group.schedule or scale != 1 or group.start_step:
             rate = group.schedule or recipe.schedule
-            curves.append(
-                _GroupCurve(index, "learning_rate", rate, group.lr_scale, group.start_step)
-            )
+            curves.append(_GroupCurve(index, "learning_rate", rate, scale, group.start_step))
         curves += [_GroupCurve(index, *item) for item in scheduled_settings(group).items()]
     return curves
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from optx.spec.algorithms import Algorithm, Frozen
 from optx.spec.errors import OptxError, listing, suggestion
+from optx.spec.fan_in import FanIn
 from optx.spec.recipe import Recipe, slot_dtype, state_slots
 from optx.spec.schedule import Schedule
 from optx.spec.tensors import Tensor, fold, fold_together
@@ -32,11 +33,14 @@ class Entry:
     """Its group's own learning-rate curve."""
     start_step: int = 0
     cautious_decay: bool = False
+    decay_scale: float = 1.0
+    """What multiplies a scheduled `weight_decay`. A number has it included."""
 
     @property
     def treatment(self) -> tuple[object, ...]:
         timing = self.schedule, self.start_step
-        return self.algorithm, self.weight_decay, self.lr_scale, *timing, self.cautious_decay
+        decay = self.weight_decay, self.decay_scale, self.cautious_decay
+        return self.algorithm, self.lr_scale, *timing, *decay
 
     @property
     def is_trained(self) -> bool:
@@ -49,21 +53,32 @@ def decide(recipe: Recipe, tensor: Tensor) -> Entry | None:
         return Entry(tensor.name, tensor.shape, Frozen(), 0.0, 1.0, None, tensor)
     for index, group in enumerate(recipe.groups):
         if group.where.matches(tensor):
-            decays = not isinstance(group.algorithm, Frozen) and recipe.decay.matches(tensor)
-            decay = group.weight_decay if decays else 0.0
-            return Entry(
-                tensor.name,
-                tensor.shape,
-                group.algorithm,
-                decay,
-                group.lr_scale,
-                index,
-                tensor,
-                group.schedule,
-                group.start_step,
-                group.cautious_decay and bool(decay),
-            )
+            return _entry(recipe, index, tensor)
     return None
+
+
+def _entry(recipe: Recipe, index: int, tensor: Tensor) -> Entry:
+    group = recipe.groups[index]
+    decays = not isinstance(group.algorithm, Frozen) and recipe.decay.matches(tensor)
+    decay, scale, decay_scale = group.weight_decay if decays else 0.0, group.lr_scale, 1.0
+    if isinstance(scale, FanIn):
+        scale = scale.scale(tensor)
+        decay_scale = 1 / scale if group.algorithm._decay_grows_with_the_rate else 1.0
+    if not isinstance(decay, Schedule):
+        decay, decay_scale = decay * decay_scale, 1.0
+    return Entry(
+        tensor.name,
+        tensor.shape,
+        group.algorithm,
+        decay,
+        scale,
+        index,
+        tensor,
+        group.schedule,
+        group.start_step,
+        group.cautious_decay and bool(decay),
+        decay_scale,
+    )
 
 
 def assign(recipe: Recipe, tensors: Sequence[Tensor], others: Sequence[Tensor] = ()) -> list[Entry]:
@@ -189,7 +204,9 @@ class Plan(Mapping[str, Entry]):
             return "not trainable"
         group = self.recipe.groups[entry.group]
         reason = group.where.reason(entry.tensor)
-        rule = f"group {entry.group}" + ("" if reason == "Everything()" else f": {reason}")
+        rule = f"group {group.name or entry.group}" + (
+            "" if reason == "Everything()" else f": {reason}"
+        )
         if group.weight_decay and not entry.weight_decay and entry.is_trained:
             rule += f"; no decay: {self.recipe.decay.reason(entry.tensor)}"
         return rule
@@ -205,6 +222,7 @@ class Plan(Mapping[str, Entry]):
                     for field in dataclasses.fields(entry.algorithm)
                 },
                 "weight_decay": _plain(entry.weight_decay),
+                "decay_scale": entry.decay_scale,
                 "cautious_decay": entry.cautious_decay,
                 "lr_scale": entry.lr_scale,
                 "schedule": _plain(entry.schedule),
@@ -236,6 +254,8 @@ class Plan(Mapping[str, Entry]):
                 algorithm += f" from step {entry.start_step:,}"
             scheduled = isinstance(entry.weight_decay, Schedule)
             decay = "scheduled" if scheduled else f"{entry.weight_decay:g}"
+            if entry.decay_scale != 1:
+                decay += f" ×{entry.decay_scale:g}"
             if entry.cautious_decay:
                 decay += ", cautious"
             rows.append([name, shape, algorithm, decay, self.rule(entry.name)])
@@ -249,7 +269,7 @@ class Plan(Mapping[str, Entry]):
         return [
             *(f"{key}: {sum(n):,} parameters in {len(n)} tensors" for key, n in sizes.items()),
             *(
-                f"group {index}: {setting} follows {curve}"
+                f"group {group.name or index}: {setting} follows {curve}"
                 for index, group in enumerate(self.recipe.groups)
                 for setting, curve in (
                     ("the learning rate", group.schedule),

@@ -2,21 +2,29 @@
 
 import functools
 import os
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from optx.spec import checks
 from optx.spec.algorithms import Algorithm, Frozen, Slot, reach, running
 from optx.spec.algorithms.base import Hyper, check_hyper
 from optx.spec.algorithms.registry import check_registered
-from optx.spec.errors import OptxError
+from optx.spec.errors import OptxError, listing
+from optx.spec.fan_in import FanIn
 from optx.spec.layer_decay import EMBEDDINGS, LAYER, LayerDecay
 from optx.spec.schedule import External, Schedule
 from optx.spec.selectors import EVERYTHING, Selector, selector, wanted_names
 from optx.spec.tensors import is_half, working_dtype
 
 STATE_DTYPES = ("float64", "float32", "bfloat16", "float16")
+
+if TYPE_CHECKING:
+    Scale: TypeAlias = float | FanIn
+else:  # OmegaConf reads the annotations of what Hydra builds, and refuses such a union.
+    Scale = Any
 
 
 @checks.checked_keywords
@@ -28,13 +36,15 @@ class Group:
         algorithm: Such as `AdamW()` or `Frozen()`, or a registered one of your own.
         where: The parameters to take.
         weight_decay: λ or a schedule of it, for those of them that the recipe's `decay` selects.
-        lr_scale: Multiplies its schedule, and so that schedule's peak too.
+        lr_scale: Multiplies its schedule, and so that schedule's peak too. `FanIn` gives each
+            tensor a factor of its own.
         required: Whether it is an error if the group takes no parameter. With `None` it is one
             if `where` picks by `Name`, since that is how a misspelt name shows.
         schedule: Its own learning-rate curve, in place of the recipe's.
         start_step: It is frozen until this step. Its bias correction counts from there, while its
             schedules count from step 0.
         cautious_decay: Whether only those elements decay that the step also moves toward 0.
+        name: What metrics and `explain` call it, in place of `group0`, `group1` and so on.
 
     Examples:
         >>> import optx
@@ -46,11 +56,12 @@ class Group:
     _: KW_ONLY
     where: Selector = EVERYTHING
     weight_decay: Hyper = 0.0
-    lr_scale: float = 1.0
+    lr_scale: Scale = 1.0
     required: bool | None = field(default=None, compare=False)
     schedule: Schedule | None = None
     start_step: int = 0
     cautious_decay: bool = False
+    name: str | None = None
 
     def __post_init__(self) -> None:
         checks.settle(
@@ -58,17 +69,39 @@ class Group:
             algorithm=check_registered,
             where=selector,
             weight_decay=functools.partial(check_hyper, within="non_negative"),
-            lr_scale=checks.non_negative,
+            lr_scale=_check_scale,
             required=checks.optional(checks.flag),
             schedule=checks.optional(_check_schedule),
             start_step=checks.integer,
             cautious_decay=checks.flag,
+            name=checks.optional(_check_name),
         )
         if self.cautious_decay and running.decays_by_gradient(self.algorithm):
             raise OptxError(
                 f"cautious_decay compares the decay with the step, but {self.algorithm} adds it to "
                 "the gradient: pass decay_by='lr'"
             )
+
+
+def _check_scale(name: str, value: object) -> Scale:
+    return value if isinstance(value, FanIn) else checks.non_negative(name, value)
+
+
+def _check_name(name: str, value: object) -> str:
+    """It becomes a key of metrics and of checkpoints, where `/` and `.` separate the parts."""
+    if not isinstance(value, str) or not re.fullmatch(r"[^\W\d][\w-]{0,99}", value):
+        raise checks.refuse(name, value, "a word of up to 100 letters, digits, '_' and '-'")
+    return value
+
+
+def shared_scale(group: Group) -> float:
+    """The part of its `lr_scale` that all of its tensors have."""
+    return 1.0 if isinstance(group.lr_scale, FanIn) else group.lr_scale
+
+
+def group_names(recipe: "Recipe") -> list[str]:
+    """What metrics call each group."""
+    return [group.name or f"group{index}" for index, group in enumerate(recipe.groups)]
 
 
 def is_required(group: Group) -> bool:
@@ -101,7 +134,14 @@ def curves_of(recipe: "Recipe") -> list[Schedule]:
 def dtype_name(name: str, value: Any) -> str:
     """A float dtype's name, from a string or from any framework's dtype."""
     spelt = getattr(value, "__name__", None) or str(value).removeprefix("torch.")
+    if spelt.strip().lower() not in STATE_DTYPES:
+        raise checks.refuse(name, spelt, "'bfloat16', 'float32' or 'float64'")
     return checks.choice(name, spelt, STATE_DTYPES)
+
+
+def _check_decay(name: str, value: object) -> Selector:
+    """`optx.wd_mask` is a function for Optax, and carries the selector that means the same."""
+    return selector(name, getattr(value, "selector", value))
 
 
 @checks.checked_keywords
@@ -112,7 +152,7 @@ class Recipe:
     Attributes:
         groups: Who gets which algorithm. Every trainable parameter must find a group.
         schedule: The learning rate, from `optx.schedules`.
-        decay: The parameters that get their group's weight decay.
+        decay: The parameters that get their group's weight decay: a selector, or `optx.wd_mask`.
         clip_norm: The limit of the gradients' global norm `n`, or `None` for no clipping.
         clip_eps: Gradients are scaled by `min(1, clip_norm / (n + clip_eps))`.
             torch has 1e-6 and Optax has 0.
@@ -154,15 +194,18 @@ class Recipe:
             groups=lambda _, groups: tuple(groups),
             notes=lambda _, notes: tuple(notes),
             schedule=_check_schedule,
-            decay=selector,
+            decay=_check_decay,
             clip_norm=checks.optional(checks.positive),
             clip_eps=checks.non_negative,
             kahan=checks.optional(checks.flag),
             state_dtype=checks.optional(dtype_name),
         )
+        names = group_names(self)
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise OptxError(f"several groups are called {listing(repeated)}: rename one")
         for group in () if isinstance(self.schedule, External) else self.groups:
             peak = (group.schedule or self.schedule).peak
-            if group.algorithm.decays_by_schedule and not peak * group.lr_scale:
+            if group.algorithm.decays_by_schedule and not peak * shared_scale(group):
                 raise OptxError(
                     "decay_by='schedule' divides by the peak rate, which is 0: "
                     f"peak={peak}, lr_scale={group.lr_scale}"

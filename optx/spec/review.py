@@ -7,6 +7,7 @@ from difflib import SequenceMatcher
 
 from optx.spec.algorithms import Frozen, Muon
 from optx.spec.errors import OptxError, listing
+from optx.spec.fan_in import FanIn
 from optx.spec.layout import Layout
 from optx.spec.layout.ambiguity import refuse_ambiguous
 from optx.spec.layout.blocks import Leaf, resolve, unused
@@ -41,8 +42,9 @@ def refuse_misses(recipe: Recipe, tensors: Sequence[Tensor]) -> None:
         entries = (decide(recipe, tensor) for tensor in seen)
         if not any(entry and entry.group == index for entry in entries):
             raise OptxError(
-                f"the required group {index} ({group.algorithm}, where={group.where!r}) takes no "
-                f"parameter{_cause_of_miss(group, tensors)}. If that is meant, set required=False"
+                f"the required group {group.name or index} ({group.algorithm}, "
+                f"where={group.where!r}) takes no parameter{_cause_of_miss(group, tensors)}. "
+                "If that is meant, set required=False"
             )
 
 
@@ -93,7 +95,7 @@ def _idle_selectors(recipe: Recipe, entries: Sequence[Entry]) -> Iterator[str]:
         # A Frozen group has nothing left to do where the model freezes its parameters itself.
         is_done = isinstance(group.algorithm, Frozen) and None in taken
         if index not in taken and not is_done:
-            yield f"group {index} ({group.algorithm}) takes no parameter"
+            yield f"group {group.name or index} ({group.algorithm}) takes no parameter"
     wants_decay = any(group.weight_decay for group in recipe.groups)
     if wants_decay and not any(entry.weight_decay for entry in entries):
         yield f"nothing decays: decay={recipe.decay!r} matches nothing that has a weight_decay"
@@ -130,6 +132,9 @@ def _concerns(recipe: Recipe, keys: Sequence[Key], entry: Entry) -> Iterator[str
         yield f"Muon takes {'embeddings' if tensor.role == 'embedding' else 'norm weights'}"
     if entry.is_trained and is_half(tensor.dtype) and recipe.kahan is False:
         yield "16-bit parameters lose small updates and decay with kahan=False"
+    has_fan_in = entry.group is not None and isinstance(recipe.groups[entry.group].lr_scale, FanIn)
+    if has_fan_in and len(tensor.shape) > 1 and not tensor.role:
+        yield "FanIn takes the last axis for the inputs, since these are no known kernels"
     if tensor.path is not None and any(
         key.matches(tensor) != any(part in key.keys for part in tensor.path) for key in keys
     ):

@@ -19,6 +19,7 @@ import numpy as np
 
 from optx.spec.algorithms import reach
 from optx.spec.errors import OptxError, listing
+from optx.spec.fan_in import FanIn
 from optx.spec.layout import Layout
 from optx.spec.layout.blocks import Leaf, resolve
 from optx.spec.recipe import Recipe
@@ -70,6 +71,8 @@ def check_step(
                 problem = f"{rule} may read a whole tensor"
             elif recipe.clip_norm is not None:
                 rule, problem = "clip_norm", "clip_norm needs the norm of all gradients"
+            elif isinstance(recipe.groups[task.group].lr_scale, FanIn) and len(view.shape) > 1:
+                rule, problem = "FanIn", "FanIn needs a matrix's whole shape"
             else:
                 rule, problem = "grad_norm", None
             if _pieces(split[view.index]) == 1:

@@ -31,6 +31,8 @@ def wd_mask(
     layer is read as Flax's `kernel`, `embedding` or `scale`. A selector that has more than keys
     reads the logical tensors.
 
+    A recipe takes the function itself as its `decay`, for the selector of the same keys.
+
     Args:
         params: The parameters.
         no_decay: The keys to spare, or a selector.
@@ -57,6 +59,9 @@ def wd_mask(
             "called 'weight', pass no_decay=optx.Ndim(max=1)"
         )
     return jax.tree.unflatten(jax.tree.structure(params), decays)
+
+
+vars(wd_mask)["selector"] = ~Key(*NO_DECAY_KEYS)  # What `Recipe(decay=wd_mask)` takes.
 
 
 def _logical_mask(params: Any, no_decay: Selector, layout: Layout) -> list[bool]:

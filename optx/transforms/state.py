@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from optx.spec.algorithms import Frozen
 from optx.spec.errors import OptxError, listing
-from optx.spec.recipe import Recipe, check_recipe, scheduled_settings
+from optx.spec.recipe import Recipe, check_recipe, group_names, scheduled_settings, shared_scale
 
 VERSION, EXTENDED_VERSION, KAHAN_VERSION = 1, 2, 1
 SLOTS = ("mu", "nu", "momentum", "momentum_sum", "residue")
@@ -118,7 +118,7 @@ def metrics(opt_state: Any, recipe: Recipe | None = None) -> dict[str, jax.Array
     Args:
         opt_state: Any state that holds ours: a chain's, a wrapper's or `nnx.Optimizer.opt_state`.
         recipe: With it, each group's rate and scheduled settings are added, under names such as
-            `group0/learning_rate`.
+            `group0/learning_rate`, or with the group's `name` in place of `group0`.
 
     Examples:
         >>> import optx
@@ -137,10 +137,12 @@ def metrics(opt_state: Any, recipe: Recipe | None = None) -> dict[str, jax.Array
     fields = {name: getattr(states[0], name) for name in ("count", "learning_rate", "grad_norm")}
     found = {name: leaf for name, field in fields.items() for leaf in jax.tree.leaves(field)}
     step = found.pop("count") - 1
-    for index, group in enumerate(() if recipe is None else check_recipe(recipe).groups):
-        if recipe is not None and not isinstance(group.algorithm, Frozen):
-            rate = (group.schedule or recipe.schedule)(step) * group.lr_scale
-            found[f"group{index}/learning_rate"] = jnp.where(step >= group.start_step, rate, 0)
+    if recipe is None:
+        return found
+    for label, group in zip(group_names(check_recipe(recipe)), recipe.groups, strict=True):
+        if not isinstance(group.algorithm, Frozen):
+            rate = (group.schedule or recipe.schedule)(step) * shared_scale(group)
+            found[f"{label}/learning_rate"] = jnp.where(step >= group.start_step, rate, 0)
             for name, curve in scheduled_settings(group).items():
-                found[f"group{index}/{name}"] = curve(step)
+                found[f"{label}/{name}"] = curve(step)
     return found

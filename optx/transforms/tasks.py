@@ -10,6 +10,7 @@ import numpy as np
 
 from optx.spec.algorithms import Algorithm, Slot
 from optx.spec.errors import OptxError
+from optx.spec.fan_in import FanIn
 from optx.spec.layout import Layout
 from optx.spec.layout.ambiguity import refuse_ambiguous
 from optx.spec.layout.blocks import Block, Leaf, View, resolve
@@ -35,7 +36,7 @@ class Task:
     layers: PerLayer
     """`True`, or which layers are this task's."""
     weight_decay: PerLayer
-    """λ, or 1 where a schedule gives it."""
+    """λ, or what multiplies it where a schedule gives it."""
     lr_scale: PerLayer
     start_step: PerLayer
     slots: dict[str, Slot]
@@ -72,6 +73,7 @@ def make_tasks(recipe: Recipe, leaves: tuple[Leaf, ...], layout: Layout) -> tupl
             g.algorithm,
             g.schedule,
             g.cautious_decay,
+            isinstance(g.lr_scale, FanIn),
             isinstance(g.weight_decay, Schedule) and g.weight_decay,
         )
         for g in recipe.groups
@@ -92,7 +94,10 @@ def make_tasks(recipe: Recipe, leaves: tuple[Leaf, ...], layout: Layout) -> tupl
                 recipe.groups[index].cautious_decay,
                 _per_layer([group_of(entry) == index for entry in own]),
                 _per_layer(
-                    [1.0 if isinstance(e.weight_decay, Schedule) else e.weight_decay for e in own]
+                    [
+                        e.decay_scale if isinstance(e.weight_decay, Schedule) else e.weight_decay
+                        for e in own
+                    ]
                 ),
                 _per_layer([entry.lr_scale for entry in own]),
                 _per_layer([entry.start_step for entry in own]),

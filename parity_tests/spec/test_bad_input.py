@@ -60,7 +60,10 @@ BAD = [
     (lambda: Group(AdamW(), where="bias"), "where .*'bias'"),
     (lambda: Recipe([Group(AdamW())], optax.constant_schedule(1)), "from_values"),
     (lambda: Recipe([Group(AdamW())], RATE, clip_norm=0), "clip_norm .* 0"),
-    (lambda: Recipe([Group(AdamW())], RATE, state_dtype="int8"), "state_dtype 'int8'"),
+    (
+        lambda: Recipe([Group(AdamW())], RATE, state_dtype="int8"),
+        "'float32' or 'float64', got 'int8'",
+    ),
     (lambda: Recipe([Group(AdamW(decay_by="schedule"))], schedules.constant(0)), "peak"),
     (lambda: optx.adamw(lambda s: 1.0, weight_decay=0.1, decay_by="schedule"), "needs peak_lr"),
     (lambda: Layout(axes={"q": "(a b) -> a b"}), "permute and merge"),

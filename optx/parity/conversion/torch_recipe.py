@@ -84,9 +84,9 @@ def recipe_from_torch(
     options = _options(setup, clip_norm)
     steps = total or _length(setup)
     tensors = list(describe(model).values())
-    params, layout = _abstract_twin(tensors)
 
-    def compare(recipe: Recipe) -> Report:
+    def compare(recipe: Recipe, *, with_roles: bool = False) -> Report:
+        params, layout = _abstract_twin(tensors, with_roles)
         tx = build(recipe, layout=layout)
         return check(
             model,
@@ -101,7 +101,7 @@ def recipe_from_torch(
     if len(setup.ours) == len(setup.optimizers) == 1:
         # Its own rules hold, unless its groups were edited or it has only a part of the model.
         with contextlib.suppress(OptxError):
-            if compare(own := replace(setup.ours[0].recipe, **options)).ok:
+            if compare(own := replace(setup.ours[0].recipe, **options), with_roles=True).ok:
                 return own
     with undisturbed():
         recipe = replace(_read(setup, describe(twin), steps), **options)
@@ -210,8 +210,11 @@ def _variants(recipe: Recipe, tensors: Sequence[Tensor]) -> Iterator[Recipe]:
         yield replace(recipe, kahan=kahan, groups=as_stored)
 
 
-def _abstract_twin(tensors: Sequence[Tensor]) -> tuple[Mapping[str, Any], Layout]:
-    """A flat tree with torch's own names, whose layout tells Muon what torch's modules do."""
+def _abstract_twin(tensors: Sequence[Tensor], with_roles: bool) -> tuple[Mapping[str, Any], Layout]:
+    """A flat tree with torch's own names, whose layout tells Muon what torch's modules do.
+
+    With `with_roles` its leaves have their Flax keys, which `Key` and `FanIn` read.
+    """
     params: dict[str, Any] = {}
     patterns = {}
     for tensor in (t for t in tensors if t.trainable or "float" in t.dtype):
@@ -220,6 +223,10 @@ def _abstract_twin(tensors: Sequence[Tensor]) -> tuple[Mapping[str, Any], Layout
             shape, patterns[name] = (*shape[2:], shape[1], shape[0]), "conv"
         elif tensor.fan_in_first:
             patterns[name] = "i o -> i o"
-        leaf = jax.ShapeDtypeStruct(shape, tensor.dtype)
-        params[f"{tensor.name}.leaf"] = {"kernel": leaf} if name in patterns else leaf
+        elif with_roles and tensor.role == "kernel" and len(shape) > 1:
+            stack = "".join(f"s{axis} " for axis in range(len(shape) - 2))
+            shape, patterns[name] = (*shape[:-2], shape[-1], shape[-2]), f"{stack}i o -> {stack}o i"
+        key = tensor.role if with_roles and tensor.role in ("embedding", "scale") else None
+        key, leaf = "kernel" if name in patterns else key, jax.ShapeDtypeStruct(shape, tensor.dtype)
+        params[f"{tensor.name}.leaf"] = {key: leaf} if key else leaf
     return params, Layout(rename={r"\.leaf(\.weight)?$": ""}, axes=patterns)

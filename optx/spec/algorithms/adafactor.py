@@ -96,6 +96,10 @@ class Adafactor(Algorithm):
     def has_direction(self) -> bool:
         return self.momentum is None
 
+    @property
+    def _decay_grows_with_the_rate(self) -> bool:
+        return self.form != "optax"
+
     def update(
         self, ops: Ops, g: Array, state: State, p: Array, h: Settings
     ) -> tuple[Array, State]:

@@ -201,6 +201,11 @@ class Algorithm:
         """Whether it decays by `(η/η₀)λ`, which a setting `decay_by="schedule"` asks for."""
         return getattr(self, "decay_by", "lr") == "schedule"
 
+    @property
+    def _decay_grows_with_the_rate(self) -> bool:
+        """Whether a group's `lr_scale` multiplies its decay as well."""
+        return not self.decays_by_schedule
+
     def __str__(self) -> str:
         changed = [
             f"{field.name}={value if isinstance(value, Schedule) else repr(value)}"

@@ -10,6 +10,7 @@ import numpy as np
 from optx.spec import checks, hydra
 from optx.spec.algorithms import Algorithm, registry, running
 from optx.spec.errors import OptxError, suggestion
+from optx.spec.fan_in import FanIn
 from optx.spec.io import documents
 from optx.spec.layer_decay import LayerDecay
 from optx.spec.recipe import Group, Recipe
@@ -28,7 +29,7 @@ _LONGEST_LIST = 1000
 # may add optional keys before them, but never one to them.
 _REQUIRED = ("groups", "schedule", "decay", "clip_norm", "clip_eps", "state_dtype", "kahan")
 _OPTIONAL = ("notes", "layer_decay")
-_NEWER_GROUP_KEYS = ("schedule", "start_step", "cautious_decay")
+_NEWER_GROUP_KEYS = ("schedule", "start_step", "cautious_decay", "name")
 
 
 def encode(recipe: Recipe) -> dict[str, Any]:
@@ -128,6 +129,8 @@ def _list(name: str, value: object) -> list[Any]:
 def _encode_setting(value: Any) -> Any:
     if isinstance(value, Schedule):
         return _encode_schedule(value)
+    if isinstance(value, FanIn):
+        return {"fan_in": value.base}
     if isinstance(value, list | tuple):
         return list(map(_encode_setting, value))
     if value is not None and not isinstance(value, bool | int | float | str):
@@ -158,11 +161,22 @@ def _encode_group(group: Group) -> dict[str, Any]:
     }
 
 
-def _decode_group(data: object) -> Group:
+def _decode_group(data: Any) -> Group:
     fields = _mapping("a group", data)
     algorithm = _decode_algorithm(fields.pop("algorithm", None))
     where = _decode_selector(fields.pop("where", "everything"))
-    return Group(algorithm, where=where, **{key: _decode_setting(x) for key, x in fields.items()})
+    scale = _decode_scale(fields.pop("lr_scale", 1.0))
+    settings = {key: _decode_setting(x) for key, x in fields.items()}
+    settings["name"] = data.get("name")  # It stays text, even if it spells `true`.
+    return Group(algorithm, where=where, lr_scale=scale, **settings)
+
+
+def _decode_scale(data: Any) -> Any:
+    if not isinstance(data, Mapping):
+        return data
+    fields = _mapping("lr_scale", data)
+    checks.keywords("lr_scale", fields, ["fan_in"], required=["fan_in"])
+    return FanIn(fields["fan_in"])
 
 
 def _decode_algorithm(data: object) -> Algorithm:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from optx.spec.algorithms import reach
 from optx.spec.errors import OptxError
+from optx.spec.fan_in import FanIn
 from optx.spec.layout import axes
 from optx.spec.layout.blocks import Block, View
 from optx.spec.plan import decide
@@ -91,6 +92,8 @@ def _matters(recipe: Recipe, tensor: Tensor, view: View, stacks: set[tuple[str, 
     entry = decide(recipe, tensor)
     if entry is None:
         return any(decide(recipe, reading) for reading in readings)
+    if entry.group is not None and isinstance(recipe.groups[entry.group].lr_scale, FanIn):
+        return True
     others = (decide(recipe, reading) for reading in readings)
     return reach(entry.algorithm) != "elements" or any(
         other is None or other.treatment != entry.treatment for other in others
