@@ -28,7 +28,8 @@ def global_norm(arrays: list[jax.Array]) -> jax.Array:
         (small[jax.typeof(x)] if x.size <= _SMALL else parts).append(x)
     for alike in small.values():
         parts += [jnp.stack(alike[i : i + _STACK]) for i in range(0, len(alike), _STACK)]
-    squares = [jnp.sum(jnp.square(jnp.abs(widen(x)))) for x in platforms.unshared(parts)]
+    # XLA's CPU backend miscompiles the sum of `x * x` where a reshape has just added a first axis.
+    squares = [jnp.sum(jnp.abs(x) * jnp.abs(x)) for x in map(widen, platforms.unshared(parts))]
     return jnp.sqrt(jnp.sum(jnp.stack(squares))) if squares else jnp.zeros((), jnp.float32)
 
 

@@ -78,6 +78,19 @@ def test_both_frameworks(algorithm, dtype):
         MODEL.assert_close(run(recipe, gradients, dtype), expected, STEPS, dtype)
 
 
+@pytest.mark.slow
+@each(registered(0))
+def test_tensors_large_enough_for_xlas_library_kernels(algorithm):
+    shapes = {"square.weight": ("linear", (64, 64)), "position": ("bare", (1, 48, 96))}
+    twins, recipe = Twins.random(shapes), recipe_for(algorithm, clip_norm=None)
+    gradients, params = twins.gradients(3), twins.tree("float32")
+    expected = twins.run_torch(recipe, gradients)
+    twins.assert_close(twins.run_jax(recipe, gradients, "float32"), expected, 3, "float32", shapes)
+    tx, grads = optx.build(recipe), twins.tree("float32", gradients[0])
+    norm = jax.jit(tx.update)(grads, tx.init(params), params)[1].grad_norm
+    np.testing.assert_allclose(norm, optax.tree.norm(grads), rtol=1e-5)
+
+
 @each(registered(2))
 def test_the_generic_path_equals_the_fast_one(algorithm, register):
     def state(self, shape):  # Reading the shape sends it down the generic path.
