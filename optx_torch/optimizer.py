@@ -28,9 +28,10 @@ from optx_torch.groups import (
 from optx_torch.membership import Membership
 from optx_torch.model import Roles
 from optx_torch.parallel import flattened, ranks
-from optx_torch.state import RESTARTED, ParameterState, States, Stored, conform, stored_slots
+from optx_torch.state import ParameterState, States, Stored, conform, stored_slots
 from optx_torch.step.bucketing import Members, make_buckets
 from optx_torch.step.buckets import Bucket
+from optx_torch.step.reductions import squared_norm
 from optx_torch.step.stepping import take_step
 from optx_torch.surroundings import Surroundings, is_allocating_state, is_stock_scheduler
 from optx_torch.watch import ModelWatch
@@ -226,6 +227,11 @@ class RecipeOptimizer(torch.optim.Optimizer):
             like, watch = groups[0]["params"][0], self._members.watch
             copies = set(watch.parameters(self._surroundings.copies).values())
             norm = self._grad_norm = ranks.norm_over_stages(buckets, copies, like, norm_group)
+        if self.recipe.skip_nonfinite:
+            norm = self._grad_norm = squared_norm(buckets).sqrt() if norm is None else norm
+            if not norm.isfinite():  # The count is on the host, so this must wait for the device.
+                self._clock.has_begun = True
+                return
         if buckets:
             limit = None if is_in_pieces else self.recipe.clip_norm  # DeepSpeed has clipped.
             replicas = self._surroundings.replica_group
@@ -249,7 +255,10 @@ class RecipeOptimizer(torch.optim.Optimizer):
             if update >= group.get("start_step", 0):
                 slots_of = functools.partial(self._stored, group, algorithm=algorithm)
                 members = self._stepping(group, zeros)
-                yield from make_buckets(group, algorithm, members, slots_of, self._members.form)
+                for bucket in make_buckets(group, algorithm, members, slots_of, self._members.form):
+                    if self.recipe.stochastic_rounding:
+                        bucket.rounds_stochastically = bucket.params[0].itemsize == 2
+                    yield bucket
 
     def _stepping(self, group: ParamGroup, zeros: Mapping[torch.Tensor, torch.Tensor]) -> Members:
         """Those of a group's parameters that take this step, with their gradients and state."""
@@ -273,7 +282,6 @@ class RecipeOptimizer(torch.optim.Optimizer):
             if not self._surroundings.steps_in_pieces:  # Pieces share their names.
                 self.state.pop(self._keys.get(name, p), None)
                 self._keys[name] = p
-            state["step"] = 0 if state["step"] == RESTARTED else state["step"]
             states[index] = self.state[p] = state
         members = Members(names, params, grads, states, [p.shape for p in params])
         return members if len(indices) == len(params) else members.take(indices)

@@ -115,11 +115,15 @@ class Surroundings:
         recipe = self.members.recipe
         if self.replica_group is not None:
             ranks.refuse_false_replicas(self.members.held(), self.replica_group)
+        if recipe.skip_nonfinite and not self.shows_all_gradients:
+            flattened.refuse_setting(str(self.wrapper), "skip_nonfinite", "all of the gradients")
         if self.norm_group is not None and self.wrapper is None:
             self.copies = ranks.tied_copies(self.members.held(), self.norm_group)
         elif self.wrapper is None:
             if recipe.clip_norm is not None:
                 ranks.refuse_other_parts(self.members.held(), f"clip_norm={recipe.clip_norm}")
+            elif recipe.skip_nonfinite:
+                ranks.refuse_other_parts(self.members.held(), "skip_nonfinite")
             elif recipe.layer_decay:
                 ranks.refuse_other_parts(self.members.held(), "layer-wise decay")
 

@@ -278,12 +278,20 @@ class Plan(Mapping[str, Entry]):
                 if isinstance(curve, Schedule)
             ),
             f"decayed: {decayed:,} of {sum(map(sum, sizes.values())):,} parameters",
+            *_options(self.recipe),
             f"optimizer state: {byte_size(self.state_bytes)}",
         ]
 
     def __repr__(self) -> str:
         warnings = [f"warning: {warning}" for warning in self.warnings]
         return "\n".join([table(self._rows()), "", *self._totals(), *warnings])
+
+
+def _options(recipe: Recipe) -> Iterator[str]:
+    if recipe.stochastic_rounding:
+        yield "16-bit parameters are rounded stochastically"
+    if recipe.skip_nonfinite:
+        yield "a step whose gradients are not finite is skipped"
 
 
 def _plain(setting: Any) -> Any:

@@ -131,6 +131,13 @@ def curves_of(recipe: "Recipe") -> list[Schedule]:
     return rates + [x for group in recipe.groups for x in scheduled_settings(group).values()]
 
 
+def norm_setting(recipe: "Recipe") -> str | None:
+    """The setting by which a step depends on the norm of all gradients, if there is one."""
+    if recipe.clip_norm is not None:
+        return "clip_norm"
+    return "skip_nonfinite" if recipe.skip_nonfinite else None
+
+
 def dtype_name(name: str, value: Any) -> str:
     """A float dtype's name, from a string or from any framework's dtype."""
     spelt = getattr(value, "__name__", None) or str(value).removeprefix("torch.")
@@ -162,6 +169,10 @@ class Recipe:
             or float64 for float64 parameters. `"bfloat16"` is rounded without bias.
         notes: Oddities that a user of the recipe should know.
         layer_decay: What `with_layer_decay` set.
+        stochastic_rounding: Whether 16-bit parameters are rounded up or down at random, so that
+            they are right on average. It takes the place of Kahan summation, and needs no state.
+        skip_nonfinite: Whether a step is left out if its gradients' norm is NaN or infinite. It
+            then changes nothing, and is not counted.
 
     Examples:
         >>> import optx
@@ -181,6 +192,8 @@ class Recipe:
     state_dtype: str | None = None
     notes: Sequence[str] = field(default=(), compare=False)
     layer_decay: LayerDecay | None = None
+    stochastic_rounding: bool = False
+    skip_nonfinite: bool = False
 
     def __post_init__(self) -> None:
         if not self.groups or not _is_list_of(self.groups, Group):
@@ -199,7 +212,14 @@ class Recipe:
             clip_eps=checks.non_negative,
             kahan=checks.optional(checks.flag),
             state_dtype=checks.optional(dtype_name),
+            stochastic_rounding=checks.flag,
+            skip_nonfinite=checks.flag,
         )
+        if self.kahan and self.stochastic_rounding:
+            raise OptxError(
+                "stochastic_rounding takes the place of Kahan summation, but kahan=True asks for "
+                "that: set kahan=None"
+            )
         names = group_names(self)
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise OptxError(f"several groups are called {listing(repeated)}: rename one")
@@ -268,7 +288,8 @@ def state_slots(
 ) -> dict[str, Slot]:
     """Each array of state for a parameter of this shape and dtype, Kahan compensation included."""
     slots = dict(running.slots_of(algorithm, shape))
-    if recipe.kahan is not False and is_half(dtype) and not isinstance(algorithm, Frozen):
+    compensates = recipe.kahan is not False and not recipe.stochastic_rounding
+    if compensates and is_half(dtype) and not isinstance(algorithm, Frozen):
         slots[running.RESIDUE] = Slot(torch_key="kahan_comp")
     return slots
 

@@ -130,7 +130,8 @@ def _concerns(recipe: Recipe, keys: Sequence[Key], entry: Entry) -> Iterator[str
         yield "norm weights decay"
     if isinstance(algorithm, Muon) and tensor.role in ("embedding", "scale"):
         yield f"Muon takes {'embeddings' if tensor.role == 'embedding' else 'norm weights'}"
-    if entry.is_trained and is_half(tensor.dtype) and recipe.kahan is False:
+    rounds_to_nearest = recipe.kahan is False and not recipe.stochastic_rounding
+    if entry.is_trained and is_half(tensor.dtype) and rounds_to_nearest:
         yield "16-bit parameters lose small updates and decay with kahan=False"
     has_fan_in = entry.group is not None and isinstance(recipe.groups[entry.group].lr_scale, FanIn)
     if has_fan_in and len(tensor.shape) > 1 and not tensor.role:

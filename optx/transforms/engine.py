@@ -128,7 +128,10 @@ class Engine:
             values=[self._values(group, rate, state.count) for group in self.recipe.groups],
             mask=_flat_mask(self.mask, like),
         )
-        options = Options(self.recipe.clip_norm, self.recipe.clip_eps, self.direction_only, split)
+        skips = self.recipe.skip_nonfinite
+        options = Options(
+            self.recipe.clip_norm, self.recipe.clip_eps, skips, self.direction_only, split
+        )
         changes, new_slots, norm = take_step(tasks, options, inputs)
 
         changes = [
@@ -136,7 +139,11 @@ class Engine:
             for change, p, g in zip(changes, arrays, grads, strict=True)
         ]
         state = slots.write(state, new_slots)
-        state = state._replace(count=inputs.t, grad_norm=norm.astype(state.grad_norm.dtype))
+        count = inputs.t
+        if skips:
+            count = jnp.where(jnp.isfinite(norm), count, state.count)
+            rate = jnp.where(jnp.isfinite(norm), rate, state.learning_rate)
+        state = state._replace(count=count, grad_norm=norm.astype(state.grad_norm.dtype))
         if not self.direction_only:
             state = state._replace(learning_rate=jnp.asarray(rate, state.learning_rate.dtype))
         return jax.tree.unflatten(structure, changes), state

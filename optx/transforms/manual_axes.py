@@ -22,7 +22,7 @@ from optx.spec.errors import OptxError, listing
 from optx.spec.fan_in import FanIn
 from optx.spec.layout import Layout
 from optx.spec.layout.blocks import Leaf, resolve
-from optx.spec.recipe import Recipe
+from optx.spec.recipe import Recipe, norm_setting
 from optx.transforms.tasks import Task, make_tasks
 from optx.transforms.trees import describe
 
@@ -56,7 +56,8 @@ def check_step(
     recipe: Recipe, tasks: Sequence[Task], params: Sequence[Any], count: Any, warn: Warn
 ) -> tuple[MeshAxes, ...]:
     """Refuse what would be wrong on pieces. Return the axes over which each leaf is split."""
-    if recipe.clip_norm is not None or any(reach(task.algorithm) != "elements" for task in tasks):
+    needs_norm = norm_setting(recipe)
+    if needs_norm or any(reach(task.algorithm) != "elements" for task in tasks):
         _warn_if_untracked(warn)
     # Where each device counts its own steps, it has an optimizer of its own.
     own = varying(count)
@@ -69,8 +70,8 @@ def check_step(
             if reach(task.algorithm) != "elements":
                 rule = type(task.algorithm).__name__
                 problem = f"{rule} may read a whole tensor"
-            elif recipe.clip_norm is not None:
-                rule, problem = "clip_norm", "clip_norm needs the norm of all gradients"
+            elif needs_norm:
+                rule, problem = needs_norm, f"{needs_norm} needs the norm of all gradients"
             elif isinstance(recipe.groups[task.group].lr_scale, FanIn) and len(view.shape) > 1:
                 rule, problem = "FanIn", "FanIn needs a matrix's whole shape"
             else:

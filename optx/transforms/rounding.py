@@ -1,12 +1,13 @@
 """Rounding to 16 bits that loses nothing over time, and survives `apply_updates` and XLA."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optx.spec.algorithms.running import rounding_offset
+from optx.spec.algorithms.running import DROPPED_BITS, rounding_noise, rounding_offset
 from optx.spec.errors import OptxError
 from optx.spec.tensors import is_half
 from optx.transforms.sharding import zeros_like
@@ -38,23 +39,34 @@ def still_owed(p: jax.Array, owed: jax.Array, update: jax.Array) -> jax.Array:
     return owed - (round_to(wide + update.astype(owed.dtype), p.dtype) - wide)
 
 
+def stochastic_update(
+    p: jax.Array, g: jax.Array, delta: jax.Array, t: jax.Array, dtype: Any
+) -> jax.Array:
+    """The update of `dtype` that moves a 16-bit parameter by `delta` on average."""
+    wide, dropped = p.astype(jnp.float32), DROPPED_BITS[p.dtype.name]
+    bits = jax.lax.stop_gradient(g).astype(jnp.float32).view(jnp.uint32)
+    noise = rounding_noise(bits, rounding_offset(t.astype(jnp.uint32))) >> (16 - dropped)
+    return nearest_update(p, round_with_offset(wide + delta, noise, dropped) - wide, dtype)
+
+
 def round_state(x: jax.Array, dtype: Any, t: jax.Array) -> jax.Array:
     """`x` as state of `dtype` after update number `t`. bfloat16 is rounded without bias."""
     if dtype == jnp.bfloat16:
-        x = round_with_offset(x.astype(jnp.float32), rounding_offset(t.astype(jnp.uint32)))
+        x = round_with_offset(x.astype(jnp.float32), rounding_offset(t.astype(jnp.uint32)), 16)
     return x.astype(dtype)
 
 
-@jax.custom_jvp
-def round_with_offset(x: jax.Array, offset: jax.Array) -> jax.Array:
-    """Add `offset` to the 16 bits of a float32 that bfloat16 lacks, and then clear them."""
-    bits = (x.view(jnp.uint32) + offset) & jnp.uint32(0xFFFF0000)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def round_with_offset(x: jax.Array, offset: jax.Array, dropped: int) -> jax.Array:
+    """Add `offset` to the last `dropped` bits of a float32, and then clear them."""
+    bits = (x.view(jnp.uint32) + offset) & jnp.uint32((1 << 32) - (1 << dropped))
     # A NaN with all of its bits set, as CUDA makes them, would wrap round to 0.
     return jnp.where(jnp.isnan(x), x, bits.view(jnp.float32))
 
 
-# Like a cast, it passes gradients on.
-round_with_offset.defjvps(lambda tangent, *_: tangent, None)
+@round_with_offset.defjvp
+def _like_a_cast(dropped: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return round_with_offset(primals[0], primals[1], dropped), tangents[0]
 
 
 def kahan() -> optax.GradientTransformation:

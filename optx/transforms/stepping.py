@@ -33,6 +33,7 @@ class Inputs(NamedTuple):
 class Options(NamedTuple):
     clip_norm: float | None
     clip_eps: float
+    skip_nonfinite: bool
     direction_only: bool
     split: tuple[manual_axes.MeshAxes, ...]
     """Inside `shard_map`, the axes over which each leaf is split. Outside it is empty."""
@@ -46,6 +47,8 @@ def take_step(
     """Each leaf's update (`None` if frozen), the new state, and the gradients' norm."""
     active = [_active_layers(task, inputs.t) for task in tasks]
     norm = _gradient_norm(tasks, active, options, inputs)
+    if options.skip_nonfinite:
+        active = [jnp.isfinite(norm) & layers for layers in active]
     limit = options.clip_norm
     clip = None if limit is None else clip_factor(norm, limit, options.clip_eps)
     results = updates.run(

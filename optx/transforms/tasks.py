@@ -17,7 +17,7 @@ from optx.spec.layout.blocks import Block, Leaf, View, resolve
 from optx.spec.plan import Entry, assign
 from optx.spec.recipe import Recipe, slot_dtype, state_slots
 from optx.spec.schedule import Schedule
-from optx.spec.tensors import Form, working_dtype
+from optx.spec.tensors import Form, is_half, working_dtype
 from optx.transforms.sharding import replicated
 
 PerLayer = Any
@@ -39,6 +39,7 @@ class Task:
     """λ, or what multiplies it where a schedule gives it."""
     lr_scale: PerLayer
     start_step: PerLayer
+    rounds_stochastically: bool
     slots: dict[str, Slot]
     state_dtype: str
 
@@ -101,6 +102,7 @@ def make_tasks(recipe: Recipe, leaves: tuple[Leaf, ...], layout: Layout) -> tupl
                 ),
                 _per_layer([entry.lr_scale for entry in own]),
                 _per_layer([entry.start_step for entry in own]),
+                recipe.stochastic_rounding and is_half(dtype),
                 state_slots(recipe, recipe.groups[index].algorithm, block.shape, dtype),
                 slot_dtype(recipe, dtype),
             )

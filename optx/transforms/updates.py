@@ -51,6 +51,7 @@ class _Rule(NamedTuple):
     cautious: bool
     direction_only: bool
     form: Form
+    rounds_stochastically: bool
 
 
 def run(
@@ -68,7 +69,10 @@ def run(
         direction_only: Whether to leave out the rate and the decay.
         masked: Whether an Optax mask has given each leaf a decay of its own.
     """
-    rules = [_Rule(t.algorithm, t.dtype, t.cautious, direction_only, t.form) for t in tasks]
+    rules = [
+        _Rule(t.algorithm, t.dtype, t.cautious, direction_only, t.form, t.rounds_stochastically)
+        for t in tasks
+    ]
     answers = _first_pass(tasks, rules, inputs)
     results = []
     for task, rule, leaves, answered in zip(tasks, rules, inputs, answers, strict=True):
@@ -114,21 +118,24 @@ class _NoParameter:
     shape = property(_refuse)
 
 
-def _narrowed(inputs: LeafInputs, wide: Result, update: jax.Array | None = None) -> Result:
-    """An algorithm's answer in the stored dtypes, after Kahan compensation.
+def _narrowed(
+    rule: _Rule, inputs: LeafInputs, wide: Result, update: jax.Array | None = None
+) -> Result:
+    """An algorithm's answer in the stored dtypes, after Kahan summation or stochastic rounding.
 
     `update` is the compensated update, if an earlier call has made it.
     """
-    delta, new = wide
+    (delta, new), t = wide, inputs.settings["t"]
     # `apply_if_finite` wants updates in the gradients' dtype, and Equinox in the parameters'.
     sent = jnp.result_type(inputs.like, inputs.g)
     if RESIDUE in inputs.state:
         owed = inputs.state[RESIDUE].astype(delta.dtype) + delta
         update = rounding.nearest_update(inputs.like, owed, sent) if update is None else update
         new = new | {RESIDUE: rounding.still_owed(inputs.like, owed, update)}
+    elif rule.rounds_stochastically:
+        update = rounding.stochastic_update(inputs.like, inputs.g, delta, t, sent)
     else:
         update = delta.astype(sent)
-    t = inputs.settings["t"]
     return update, {
         # A slot with a shape of its own has its layers first, unlike a `t` for each layer.
         name: rounding.round_state(
@@ -219,7 +226,7 @@ def _operands(rule: _Rule, inputs: LeafInputs) -> list[jax.Array]:
 def _second_pass(rule: _Rule, size: int, inputs: LeafInputs, answers: list[jax.Array]) -> Result:
     def result(inputs: LeafInputs, update: jax.Array | None = None) -> Result:
         wide = _call(rule, _TwoPassOps(inputs, answers, size), _widened(rule, inputs))
-        return _narrowed(inputs, wide, update)
+        return _narrowed(rule, inputs, wide, update)
 
     if RESIDUE not in inputs.state:
         return result(inputs)
@@ -266,7 +273,7 @@ def _on_logical_tensors(
     def results(leaves: Sequence[LeafInputs]) -> list[Result]:
         stack = _to_logical(task, [_widened(rule, leaf) for leaf in leaves], masked)
         parts = _from_logical(task, leaves, _call_on_each_layer(rule, stack))
-        return list(map(_narrowed, leaves, parts))
+        return list(map(functools.partial(_narrowed, rule), leaves, parts))
 
     # An algorithm says nothing of shardings, which explicit axes would demand of its products.
     like = [(leaf.like, leaf.state) for leaf in leaves]

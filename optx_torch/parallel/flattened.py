@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -33,6 +33,12 @@ def refuse_clipping(wrapper: str, recipe: Recipe) -> None:
             f"{recipe.clip_norm} would clip each piece by its own norm: pass the processes that "
             f"shard the model as norm_group. {_WAY_OUT}"
         )
+
+
+def refuse_setting(wrapper: str, setting: str, needs: str) -> NoReturn:
+    raise OptxError(
+        f"{setting} needs {needs}, but {wrapper} shows the optimizer only flat pieces. {_WAY_OUT}"
+    )
 
 
 def wrapper_of(p: torch.Tensor, shape: tuple[int, ...], in_model: bool) -> str | None:

@@ -166,6 +166,6 @@ def _bucket(
         arrays[name] = list(map(operator.itemgetter(stored.key), members.states))
     if split is not None and reach(algorithm) != "anything":
         arrays = {name: list(map(shards.local, xs, params)) for name, xs in arrays.items()}
-    h = settings_in_force(group, algorithm, members.states[0]["step"] + 1)
+    h = settings_in_force(group, algorithm, max(members.states[0]["step"], 0) + 1)
     own = tuple((name, stored.slot) for name, stored in slots.items() if name != RESIDUE)
     return Bucket(algorithm, h, split, params, arrays, own, members.states, form)

@@ -65,6 +65,8 @@ class Bucket:
     is_stacked: bool = False
     """Whether this batch is opened with one stack for each shape in place of its tensors."""
     is_worth_compiling: bool = False
+    rounds_stochastically: bool = False
+    """Whether 16-bit parameters are, in place of being rounded to the nearest value."""
 
     @functools.cached_property
     def device(self) -> torch.device:

@@ -38,6 +38,7 @@ class _Kernel(NamedTuple):
         scalars: The place of each of its scalars, and whether that is a condition.
         dtype: The dtype to compute in.
         measures: Whether an update returns the sum of the gradient's squares, and so clips nothing.
+        rounds_stochastically: As in `Bucket`.
     """
 
     operations: tuple[Operation, ...]
@@ -46,6 +47,7 @@ class _Kernel(NamedTuple):
     scalars: tuple[tuple[int, bool], ...]
     dtype: torch.dtype
     measures: bool
+    rounds_stochastically: bool
 
     def run(self, vector: torch.Tensor, *flats: torch.Tensor) -> Tensors:
         """`vector` has the clipping factor, the rounding offset and then the scalars."""
@@ -81,6 +83,8 @@ class _Kernel(NamedTuple):
         squares = torch.where(results[PARAMETER] > 0, squares, squares)
         for name, x in results.items():
             wide[name][0].copy_(x)
+        if self.rounds_stochastically:
+            precision.round_stochastically(stored, copies, offset.int())
         precision.narrow(stored, wide, copies, lambda x: precision.round_floats(x, offset))
         return [squares.sum()] if self.measures else []
 
@@ -156,6 +160,7 @@ def _launch(
         tuple((place, _is_condition(values[place])) for place in read),
         batch.dtype,
         measures,
+        batch.rounds_stochastically,
     )
     given = [
         1.0 if clip is None else clip.item(),

@@ -1,4 +1,4 @@
-"""Widen 16-bit arrays to compute in, and round the results back with Kahan summation."""
+"""Widen 16-bit arrays to compute in, and round the results back without bias."""
 
 import contextlib
 import itertools
@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from optx.spec.algorithms.recording import GRADIENT, PARAMETER
-from optx.spec.algorithms.running import RESIDUE, rounding_offset
+from optx.spec.algorithms.running import DROPPED_BITS, RESIDUE, rounding_noise, rounding_offset
+from optx_torch.model import dtype_name
 from optx_torch.step.buckets import Arrays, Bucket, Tensors, is_host
 
 
@@ -30,6 +31,8 @@ def opened(batch: Bucket) -> Iterator[Arrays]:
         stored = {name: batch.stacks(xs) for name, xs in stored.items()}
     wide, copies = widen(stored, batch.dtype)
     yield wide
+    if batch.rounds_stochastically:
+        round_stochastically(stored, copies, rounding_offset(batch.h.t))
     narrow(stored, wide, copies, lambda x: round_bits(x, rounding_offset(batch.h.t)))
     for name in stored.keys() - {GRADIENT} if batch.is_stacked else ():
         batch.unstack(stored[name], batch.arrays[name])
@@ -64,6 +67,16 @@ def narrow(
         torch._foreach_copy_(stored[name], copy.tensors)
 
 
+def round_stochastically(
+    stored: Arrays, copies: dict[str, Copy], offset: int | torch.Tensor
+) -> None:
+    """Round widened parameters to values of their 16-bit dtype, as `rounding_noise` describes."""
+    dropped = DROPPED_BITS[dtype_name(stored[PARAMETER][0].dtype)]
+    grads = _copy(stored[GRADIENT], torch.float32)  # A kernel may have clipped the first copy.
+    for x, g in zip(copies[PARAMETER].buffers, grads.buffers, strict=True):
+        round_bits(x, rounding_noise(g.view(torch.int32), offset) >> (16 - dropped), dropped)
+
+
 def _copy(xs: Tensors, dtype: torch.dtype) -> Copy:
     if len(xs) == 1 or is_host(xs[0].device):
         return Copy(tensors := [x.to(dtype) for x in xs], tensors)
@@ -77,11 +90,11 @@ def _copy(xs: Tensors, dtype: torch.dtype) -> Copy:
     return Copy(tensors, [buffer])
 
 
-def round_bits(x: torch.Tensor, offset: int) -> None:
-    """Round a temporary to the values of bfloat16 without bias, as `rounding_offset` describes."""
+def round_bits(x: torch.Tensor, offset: int | torch.Tensor, dropped: int = 16) -> None:
+    """Add `offset` to the last `dropped` bits of a temporary's float32 values, and clear them."""
     single = x.float()
     # The bound keeps a NaN with all of its bits set, as CUDA makes them, from wrapping round.
-    single.view(torch.int32).clamp_max_(0x7FFF0000).add_(offset).bitwise_and_(-0x10000)
+    single.view(torch.int32).clamp_max_(0x7FFF0000).add_(offset).bitwise_and_(-1 << dropped)
     if single is not x:
         x.copy_(single)
 

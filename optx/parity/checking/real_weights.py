@@ -170,7 +170,9 @@ def _gaps(
     torch_run = sides[0].start(tensors, starts, stock=trial.dry_run.stock)
     found: dict[str, Gap] = {}
     for own, before, torch_moves in zip(grads, *torch_run.advance(grads), strict=True):
-        jax_run = sides[1].start(tensors, values)
+        # Stochastic rounding reads the gradient's bits, which a mean of unequal ones would change.
+        is_exact = dtypes is not None and torch_run.rounds_stochastically
+        jax_run = sides[1].start(tensors, values, equal_micro_batches=is_exact)
         jax_moves, columns = jax_run.advance(own, before), jax_run.columns
         bits = min(sides[1].precision, torch_run.widening.narrowest if dtypes else 64)
         share = tolerances.OWN_DTYPES if dtypes or bits < 64 else tolerances.FROM_REAL_WEIGHTS
@@ -245,8 +247,8 @@ def _precision_findings(
             )
         elif "16" in in_torch + in_jax:
             fix = (
-                "Give both sides the same dtypes, and Kahan summation on both or on neither: "
-                "optx.kahan() at the end of a chain adds it."
+                "Give both sides the same dtypes, and Kahan summation or stochastic rounding on "
+                "both or on neither: optx.kahan() at the end of a chain adds the first."
             )
         else:
             fix = "Look for 16-bit state, or for a setting such as ε that follows the dtype."

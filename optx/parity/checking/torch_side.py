@@ -137,6 +137,10 @@ class TorchRun:
                 ):
                     group["fused"] = True  # The same updates, from one call.
 
+    @property
+    def rounds_stochastically(self) -> bool:
+        return any(optimizer.recipe.stochastic_rounding for optimizer in self._setup.ours)
+
     def declared_rates(self) -> dict[str, Array]:
         """Each tensor's learning rate at each step so far, where its group states one."""
         width = min(chunk.shape[1] for chunk in self._rates)

@@ -121,7 +121,10 @@ def _options(setup: Setup, clip_norm: float | None) -> dict[str, Any]:
             "the optimizer clips by itself, and a recipe can clip only once, over everything"
         )
     kept = ("clip_norm", "clip_eps", "kahan", "state_dtype", "notes")
-    options = {key: getattr(own.recipe, key) for own in setup.ours[:1] for key in kept}
+    off_by_default = ("stochastic_rounding", "skip_nonfinite")
+    options = {
+        key: getattr(own.recipe, key) for own in setup.ours[:1] for key in kept + off_by_default
+    }
     return options | ({"clip_norm": clip_norm, "clip_eps": 1e-6} if clip_norm else {})
 
 
@@ -205,7 +208,8 @@ def _variants(recipe: Recipe, tensors: Sequence[Tensor]) -> Iterator[Recipe]:
         for group in recipe.groups
     ]
     # A home-made optimizer may compensate without saying so.
-    for kahan in (False, True) if recipe.kahan is False else (recipe.kahan,):
+    may_compensate = recipe.kahan is False and not recipe.stochastic_rounding
+    for kahan in (False, True) if may_compensate else (recipe.kahan,):
         yield replace(recipe, kahan=kahan)
         yield replace(recipe, kahan=kahan, groups=as_stored)
 

@@ -28,7 +28,8 @@ _LONGEST_LIST = 1000
 # They are required, so that a file that was cut off cannot fall back on defaults. A later version
 # may add optional keys before them, but never one to them.
 _REQUIRED = ("groups", "schedule", "decay", "clip_norm", "clip_eps", "state_dtype", "kahan")
-_OPTIONAL = ("notes", "layer_decay")
+_OFF_BY_DEFAULT = ("stochastic_rounding", "skip_nonfinite")
+_OPTIONAL = ("notes", "layer_decay", *_OFF_BY_DEFAULT)
 _NEWER_GROUP_KEYS = ("schedule", "start_step", "cautious_decay", "name")
 
 
@@ -39,6 +40,7 @@ def encode(recipe: Recipe) -> dict[str, Any]:
         "groups": [_encode_group(group) for group in recipe.groups],
         "schedule": _encode_schedule(recipe.schedule),
         **({"layer_decay": _encode_layer_decay(recipe.layer_decay)} if recipe.layer_decay else {}),
+        **{key: _encode_setting(x) for key in _OFF_BY_DEFAULT if (x := getattr(recipe, key))},
         "decay": _encode_selector(recipe.decay),
         **{key: getattr(recipe, key) for key in ("clip_norm", "clip_eps", "state_dtype", "kahan")},
         # This comes last: no part of it is valid, so a file that was cut off cannot pass.
