@@ -57,7 +57,7 @@ def train(rank: int, folder: str) -> None:
         optimizer.step()
         scheduler.step()  # accelerate steps it once for each process, and that changes nothing.
         optimizer.zero_grad()
-        assert rate == optimizer.optimizer.learning_rate == recipe.schedule(count)
+        assert rate == optx_torch.metrics(optimizer)["learning_rate"] == recipe.schedule(count)
         if count % 5 == 0:
             accelerator.print(f"step {count:2}: rate {rate:.2e}, loss {loss:.3f}")
     accelerator.print(f"{accelerator.num_processes} processes made the recipe's {STEPS} updates")

@@ -49,7 +49,13 @@ if TYPE_CHECKING:
     from optx.transforms.masks import wd_mask
     from optx.transforms.migration import migrate_state
     from optx.transforms.rounding import kahan
-    from optx.transforms.state import ExtendedRecipeState, KahanState, RecipeState, metrics
+    from optx.transforms.state import (
+        ExtendedRecipeState,
+        GroupMetricsState,
+        KahanState,
+        RecipeState,
+        metrics,
+    )
 
 __version__ = "0.1.0"
 
@@ -66,6 +72,7 @@ __all__ = [
     "FanIn",
     "Frozen",
     "Group",
+    "GroupMetricsState",
     "KahanState",
     "Key",
     "Lamb",
@@ -118,7 +125,7 @@ _JAX_MODULES = {
     "masks": ("wd_mask",),
     "migration": ("migrate_state",),
     "rounding": ("kahan",),
-    "state": ("ExtendedRecipeState", "KahanState", "RecipeState", "metrics"),
+    "state": ("ExtendedRecipeState", "GroupMetricsState", "KahanState", "RecipeState", "metrics"),
 }
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.

@@ -5,7 +5,14 @@ from optx.spec.extras import require
 require("optx_torch", "torch", extra="torch")
 
 from optx_torch.optimizer import RecipeOptimizer  # noqa: E402
-from optx_torch.recipes import build, configure_optimizers, explain  # noqa: E402
+from optx_torch.recipes import build, configure_optimizers, explain, metrics  # noqa: E402
 from optx_torch.scheduler import RecipeScheduler  # noqa: E402
 
-__all__ = ["RecipeOptimizer", "RecipeScheduler", "build", "configure_optimizers", "explain"]
+__all__ = [
+    "RecipeOptimizer",
+    "RecipeScheduler",
+    "build",
+    "configure_optimizers",
+    "explain",
+    "metrics",
+]

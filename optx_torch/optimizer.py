@@ -1,5 +1,6 @@
 """One real `Optimizer` that carries out a recipe."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from optx.spec.schedule import Schedule
 from optx_torch import checkpoint, old_pickles
 from optx_torch.checkpoint import SettingsFrom
 from optx_torch.clock import Clock
+from optx_torch.group_metrics import measured
 from optx_torch.groups import (
     ParamGroup,
     follow_curves,
@@ -51,6 +53,7 @@ _PICKLED = (
     "_grad_norm",
     "_settings_from",
     "_missing_gradients",
+    "group_metrics",
 )
 
 
@@ -63,9 +66,12 @@ class RecipeOptimizer(torch.optim.Optimizer):
     Attributes:
         recipe: The recipe it was built from.
         learning_rate: The rate that the last step applied, before any `lr_scale`.
+        group_metrics: Whether a step measures each group for `metrics`. It may be set at any time.
     """
 
     state: States
+    group_metrics = False
+    _measured: Mapping[str, torch.Tensor] = {}
 
     def __init__(
         self,
@@ -77,9 +83,11 @@ class RecipeOptimizer(torch.optim.Optimizer):
         norm_group: Any = None,
         missing_gradients: MissingGradients = "zero",
         replica_group: Any = None,
+        group_metrics: bool = False,
     ) -> None:
         self.recipe = try_out(recipe)
         self.learning_rate = 0.0
+        self.group_metrics = checks.flag("group_metrics", group_metrics)
         checks.optional(checks.one_of("checkpoint", "recipe"))("settings_from", settings_from)
         checks.choice("missing_gradients", missing_gradients, ("zero", "skip"))
         self._settings_from, self._missing_gradients = settings_from, missing_gradients
@@ -207,14 +215,15 @@ class RecipeOptimizer(torch.optim.Optimizer):
             if loss is None and not self._has_gradients():
                 return None  # This is how Lightning skips a batch.
         if self._surroundings.is_checked or not is_allocating_state():
+            self._follow_the_model()
+            groups = [group for group in self._members.groups if group["params"]]
             with torch.no_grad():
-                self._update()
+                self._surroundings.check(groups)
+                with self._measuring(groups) as self._measured:
+                    self._update(groups)
         return loss
 
-    def _update(self) -> None:
-        self._follow_the_model()
-        groups = [group for group in self._members.groups if group["params"]]
-        self._surroundings.check(groups)
+    def _update(self, groups: Sequence[ParamGroup]) -> None:
         is_in_pieces, norm_group = self._surroundings.steps_in_pieces, self._surroundings.norm_group
         pieces = [id(p) for group in groups for p in group["params"]] if is_in_pieces else []
         update = self._clock.number_of_update(pieces)
@@ -307,7 +316,23 @@ class RecipeOptimizer(torch.optim.Optimizer):
         for position, (rate, values) in self._applied.items():
             own = {"learning_rate": rate * shared_scale(self.recipe.groups[position]), **values}
             found |= {f"{labels[position]}/{name}": value for name, value in own.items()}
-        return found
+        return {**found, **self._measured}
+
+    def _measuring(
+        self, groups: Sequence[ParamGroup]
+    ) -> contextlib.AbstractContextManager[Mapping[str, torch.Tensor]]:
+        if not self.group_metrics:
+            return contextlib.nullcontext({})
+        surroundings, members = self._surroundings, self._members
+        surroundings.require_all_gradients("group_metrics")
+        copies = set(members.watch.parameters(surroundings.copies).values())
+        positions = {
+            p: members.origin(group).position
+            for group in groups
+            for p in group["params"]
+            if p not in copies
+        }
+        return measured(self.recipe, positions, groups[0]["params"][0], surroundings.norm_group)
 
     def _note_applied(self, groups: Sequence[ParamGroup], update: int) -> None:
         shared = None
@@ -411,7 +436,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in _PICKLED}
+        return {name: getattr(self, name) for name in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_members" not in state and "recipe" in state:

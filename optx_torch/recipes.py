@@ -25,6 +25,7 @@ def build(
     norm_group: Any = None,
     missing_gradients: MissingGradients = "zero",
     replica_group: Any = None,
+    group_metrics: bool = False,
 ) -> tuple[RecipeOptimizer, RecipeScheduler]:
     """Return one optimizer for all of the recipe's groups, and its scheduler.
 
@@ -47,6 +48,8 @@ def build(
         replica_group: A process group or one-dimensional mesh whose ranks have the same weights and
             gradients, as those of DDP do. Each of Muon's matrices is then orthogonalised by one of
             them, so all of them must take every step.
+        group_metrics: Whether a step measures each group's `grad_norm`, `weight_norm` and
+            `update_ratio`, for `metrics`. It holds a copy of the weights while it does.
 
     Examples:
         >>> import optx
@@ -62,8 +65,32 @@ def build(
         norm_group=norm_group,
         missing_gradients=missing_gradients,
         replica_group=replica_group,
+        group_metrics=group_metrics,
     )
     return optimizer, RecipeScheduler(optimizer, recipe.schedule)
+
+
+def metrics(optimizer: Any) -> dict[str, Any]:
+    """Return the last step's figures for logging, under the names that `optx.metrics` gives them.
+
+    Args:
+        optimizer: One that `build` made, or accelerate's or Lightning's wrapper of it.
+
+    Examples:
+        >>> import optx, torch
+        >>> recipe = optx.Recipe([optx.Group(optx.SGD(), name="all")], optx.schedules.constant(0.1))
+        >>> model = nn.Linear(2, 1, bias=False)
+        >>> optimizer, _ = build(recipe, model, group_metrics=True)
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> optimizer.step()
+        >>> metrics(optimizer)["all/grad_norm"]
+        tensor(5.)
+    """
+    inner = optimizer
+    while not isinstance(inner, RecipeOptimizer):
+        if (inner := getattr(inner, "optimizer", None)) is None:
+            raise checks.refuse("optimizer", optimizer, "one that optx_torch.build made")
+    return inner.metrics()
 
 
 def configure_optimizers(recipe: Recipe, module: nn.Module, **options: Any) -> Any:

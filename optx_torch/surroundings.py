@@ -63,6 +63,10 @@ class Surroundings:
         is_summed = self.wrapper == flattened.FSDP1 and self.norm_group is not None
         return self.wrapper is None or is_summed
 
+    def require_all_gradients(self, setting: str) -> None:
+        if not self.shows_all_gradients:
+            flattened.refuse_setting(str(self.wrapper), setting, "all of the gradients")
+
     def check(self, groups: Sequence[ParamGroup]) -> None:
         """Before each step. Most of it is needed only before the first."""
         if not self.is_checked:
@@ -115,8 +119,8 @@ class Surroundings:
         recipe = self.members.recipe
         if self.replica_group is not None:
             ranks.refuse_false_replicas(self.members.held(), self.replica_group)
-        if recipe.skip_nonfinite and not self.shows_all_gradients:
-            flattened.refuse_setting(str(self.wrapper), "skip_nonfinite", "all of the gradients")
+        if recipe.skip_nonfinite:
+            self.require_all_gradients("skip_nonfinite")
         if self.norm_group is not None and self.wrapper is None:
             self.copies = ranks.tied_copies(self.members.held(), self.norm_group)
         elif self.wrapper is None:

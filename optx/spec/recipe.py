@@ -20,6 +20,8 @@ from optx.spec.selectors import EVERYTHING, Selector, selector, wanted_names
 from optx.spec.tensors import is_half, working_dtype
 
 STATE_DTYPES = ("float64", "float32", "bfloat16", "float16")
+GROUP_METRICS = ("grad_norm", "weight_norm", "update_ratio")
+"""What both engines measure for each group on request."""
 
 if TYPE_CHECKING:
     Scale: TypeAlias = float | FanIn
@@ -102,6 +104,12 @@ def shared_scale(group: Group) -> float:
 def group_names(recipe: "Recipe") -> list[str]:
     """What metrics call each group."""
     return [group.name or f"group{index}" for index, group in enumerate(recipe.groups)]
+
+
+def trained_groups(recipe: "Recipe") -> dict[int, str]:
+    """The name of each group that is not `Frozen`, by its position."""
+    names = enumerate(group_names(recipe))
+    return {i: name for i, name in names if not isinstance(recipe.groups[i].algorithm, Frozen)}
 
 
 def is_required(group: Group) -> bool:

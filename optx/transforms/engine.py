@@ -18,16 +18,18 @@ from optx.spec.plan import Plan
 from optx.spec.recipe import Group, Recipe, check_recipe, scheduled_settings, try_out
 from optx.spec.review import plan_leaves, refuse_misses
 from optx.spec.schedule import External
-from optx.transforms import manual_axes, slots
+from optx.transforms import group_metrics, manual_axes, slots
 from optx.transforms.sharding import zeros_like
-from optx.transforms.state import State, check_state
+from optx.transforms.state import GroupMetricsState, State, check_state
 from optx.transforms.stepping import Inputs, Options, take_step
 from optx.transforms.tasks import Task, make_tasks
 from optx.transforms.trees import describe, describe_model, flatten_like
 
 
 @checks.checked_keywords
-def build(recipe: Recipe, *, layout: Layout | None = None) -> optax.GradientTransformationExtraArgs:
+def build(
+    recipe: Recipe, *, layout: Layout | None = None, group_metrics: bool = False
+) -> optax.GradientTransformationExtraArgs:
     """Return the recipe as an Optax transformation: clipping, schedule, decay and all.
 
     Its `update` needs `params`. Masks and labels are worked out from the tree it is given.
@@ -35,6 +37,8 @@ def build(recipe: Recipe, *, layout: Layout | None = None) -> optax.GradientTran
     Args:
         recipe: The recipe.
         layout: How the tree maps to logical tensors.
+        group_metrics: Whether every update measures each group's `grad_norm`, `weight_norm` and
+            `update_ratio`, for `optx.metrics`. The state is then a pair, with these second.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -44,7 +48,8 @@ def build(recipe: Recipe, *, layout: Layout | None = None) -> optax.GradientTran
         >>> print(f"{optax.apply_updates(params, updates)['bias']:.2f}")
         0.89
     """
-    return Engine(try_out(recipe), check_layout(layout)).transformation()
+    measures = checks.flag("group_metrics", group_metrics)
+    return Engine(try_out(recipe), check_layout(layout), measures=measures).transformation()
 
 
 @checks.checked_keywords
@@ -75,6 +80,7 @@ class Engine:
         layout: How the tree maps to logical tensors.
         mask: An Optax mask, which narrows the recipe's `decay`.
         direction_only: Whether an update is the algorithm's direction, with no rate or decay.
+        measures: Whether the state is paired with a `GroupMetricsState`.
         warn: Gives each warning once.
     """
 
@@ -82,6 +88,7 @@ class Engine:
     layout: Layout
     mask: Any = None
     direction_only: bool = False
+    measures: bool = False
     warn: manual_axes.Warn = field(default_factory=manual_axes.warn_once, repr=False)
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
@@ -97,17 +104,20 @@ class Engine:
         groups = list(map(_without_external_values, self.recipe.groups))
         return replace(self.recipe, groups=groups, schedule=External())
 
-    def init(self, params: Any) -> State:
+    def init(self, params: Any) -> Any:
         leaves = describe(params)
         tasks = make_tasks(self._rules, leaves, self.layout)
         blocks = resolve(leaves, self.layout)
         refuse_misses(self._rules, [tensor for block in blocks for tensor in block.tensors])
         state = slots.fresh_state(self._rules, tasks, params)
+        if self.measures:
+            return state, group_metrics.fresh_state(self._rules, state.grad_norm.dtype)
         return state._replace(learning_rate=None) if self.direction_only else state  # type: ignore[arg-type]
 
-    def update(self, updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, State]:
+    def update(self, updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         if params is None and not self.direction_only:
             raise OptxError("update needs params, got None: call tx.update(grads, state, params)")
+        state = _without_metrics(state) if self.measures else state
         check_state(state)
         like = updates if params is None else params
         arrays, structure = jax.tree.flatten(like)
@@ -146,6 +156,10 @@ class Engine:
         state = state._replace(count=count, grad_norm=norm.astype(state.grad_norm.dtype))
         if not self.direction_only:
             state = state._replace(learning_rate=jnp.asarray(rate, state.learning_rate.dtype))
+        if self.measures:
+            step = arrays, inputs.grads, changes
+            dtype = state.grad_norm.dtype
+            state = state, group_metrics.measure(self._rules, tasks, split, dtype, *step)
         return jax.tree.unflatten(structure, changes), state
 
     def _values(self, group: Group, rate: Array, count: jax.Array) -> dict[str, Array]:
@@ -155,6 +169,16 @@ class Engine:
             "peak": (group.schedule or self.recipe.schedule).peak,
             **{name: curve(count) for name, curve in scheduled_settings(group).items()},
         }
+
+
+def _without_metrics(state: Any) -> Any:
+    if isinstance(state, State):
+        raise OptxError(
+            "the optimizer state was made without group_metrics: carry it over with "
+            "optx.migrate_state(opt_state, tx, params)"
+        )
+    is_pair = type(state) is tuple and len(state) == 2 and isinstance(state[1], GroupMetricsState)
+    return state[0] if is_pair else state
 
 
 def _without_external_values(group: Group) -> Group:

@@ -39,6 +39,11 @@ def still_owed(p: jax.Array, owed: jax.Array, update: jax.Array) -> jax.Array:
     return owed - (round_to(wide + update.astype(owed.dtype), p.dtype) - wide)
 
 
+def after_update(p: jax.Array, update: jax.Array, dtype: Any) -> jax.Array:
+    """The parameter as the caller will store it, in the wider `dtype`."""
+    return round_to(jnp.asarray(p, dtype) + update.astype(dtype), p.dtype)
+
+
 def stochastic_update(
     p: jax.Array, g: jax.Array, delta: jax.Array, t: jax.Array, dtype: Any
 ) -> jax.Array:

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optx.spec.algorithms import Frozen
 from optx.spec.errors import OptxError, listing
-from optx.spec.recipe import Recipe, check_recipe, group_names, scheduled_settings, shared_scale
+from optx.spec.recipe import Recipe, check_recipe, scheduled_settings, shared_scale, trained_groups
 
 VERSION, EXTENDED_VERSION, KAHAN_VERSION = 1, 2, 1
 SLOTS = ("mu", "nu", "momentum", "momentum_sum", "residue")
@@ -76,6 +75,17 @@ class KahanState(NamedTuple):
     residue: Any
 
 
+class GroupMetricsState(NamedTuple):
+    """What `optx.build(group_metrics=True)` keeps beside its state, as a chain's second link would.
+
+    Attributes:
+        groups: By each group's name, the last update's `grad_norm`, `weight_norm` and
+            `update_ratio`. No update reads them.
+    """
+
+    groups: dict[str, dict[str, jax.Array]]
+
+
 State = RecipeState | ExtendedRecipeState
 _VERSIONS = {RecipeState: VERSION, ExtendedRecipeState: EXTENDED_VERSION, KahanState: KAHAN_VERSION}
 
@@ -110,10 +120,27 @@ def _state_types(state: object) -> list[str]:
     return [type(state).__name__]
 
 
+def _nodes(tree: Any, kind: Any) -> list[Any]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def find_state(caller: str, opt_state: Any) -> State:
+    """Our state, wherever a chain or a wrapper keeps it."""
+    states: list[State] = _nodes(opt_state, State)
+    if len(states) != 1:
+        raise OptxError(
+            f"{caller} needs exactly one optx state, and found {len(states)}: "
+            "pass the part of the state that holds the one you mean"
+        )
+    return states[0]
+
+
 def metrics(opt_state: Any, recipe: Recipe | None = None) -> dict[str, jax.Array]:
     """Return the last update's `learning_rate` and `grad_norm`, for logging. It works under `jit`.
 
     `optx.scale_by` applies no rate, so its state gives only the norm of what it was passed.
+    After `optx.build(group_metrics=True)`, each group's figures are there too.
 
     Args:
         opt_state: Any state that holds ours: a chain's, a wrapper's or `nnx.Optimizer.opt_state`.
@@ -127,22 +154,19 @@ def metrics(opt_state: Any, recipe: Recipe | None = None) -> dict[str, jax.Array
         >>> {name: float(x) for name, x in metrics(state).items()}
         {'learning_rate': 0.5, 'grad_norm': 5.0}
     """
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, State))
-    states = [node for node in nodes if isinstance(node, State)]
-    if len(states) != 1:
-        raise OptxError(
-            f"metrics needs exactly one optx state, and found {len(states)}: "
-            "pass the part of the state that holds the one you mean"
-        )
-    fields = {name: getattr(states[0], name) for name in ("count", "learning_rate", "grad_norm")}
+    state = find_state("metrics", opt_state)
+    fields = {name: getattr(state, name) for name in ("count", "learning_rate", "grad_norm")}
+    for measured in _nodes(opt_state, GroupMetricsState):
+        for label, figures in measured.groups.items():
+            fields |= {f"{label}/{name}": x for name, x in figures.items()}
     found = {name: leaf for name, field in fields.items() for leaf in jax.tree.leaves(field)}
     step = found.pop("count") - 1
     if recipe is None:
         return found
-    for label, group in zip(group_names(check_recipe(recipe)), recipe.groups, strict=True):
-        if not isinstance(group.algorithm, Frozen):
-            rate = (group.schedule or recipe.schedule)(step) * shared_scale(group)
-            found[f"{label}/learning_rate"] = jnp.where(step >= group.start_step, rate, 0)
-            for name, curve in scheduled_settings(group).items():
-                found[f"{label}/{name}"] = curve(step)
+    for position, label in trained_groups(check_recipe(recipe)).items():
+        group = recipe.groups[position]
+        rate = (group.schedule or recipe.schedule)(step) * shared_scale(group)
+        found[f"{label}/learning_rate"] = jnp.where(step >= group.start_step, rate, 0)
+        for name, curve in scheduled_settings(group).items():
+            found[f"{label}/{name}"] = curve(step)
     return found

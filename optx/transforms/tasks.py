@@ -35,6 +35,8 @@ class Task:
     cautious: bool
     layers: PerLayer
     """`True`, or which layers are this task's."""
+    members: dict[int, PerLayer]
+    """Which of those each group of the recipe has."""
     weight_decay: PerLayer
     """λ, or what multiplies it where a schedule gives it."""
     lr_scale: PerLayer
@@ -94,6 +96,11 @@ def make_tasks(recipe: Recipe, leaves: tuple[Leaf, ...], layout: Layout) -> tupl
                 index,
                 recipe.groups[index].cautious_decay,
                 _per_layer([group_of(entry) == index for entry in own]),
+                {
+                    member: _per_layer([entry.group == member for entry in own])
+                    for member in {e.group for e in own if group_of(e) == index}
+                    if member is not None
+                },
                 _per_layer(
                     [
                         e.decay_scale if isinstance(e.weight_decay, Schedule) else e.weight_decay

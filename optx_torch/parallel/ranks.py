@@ -128,10 +128,14 @@ def norm_over_stages(
 ) -> torch.Tensor:
     """The norm of all processes' gradients, less the `copies`. One that has none must take part."""
     squares = reductions.squared_norm(buckets, copies)
-    # Stages may differ in dtype, and a collective may not.
-    total = squares.to(shards.device_for(like, group), torch.float64)
+    return sum_over_stages(squares, like, group).sqrt().to(like.device, squares.dtype)
+
+
+def sum_over_stages(x: torch.Tensor, like: torch.Tensor, group: Any) -> torch.Tensor:
+    """It is in float64, since stages may differ in dtype and a collective may not."""
+    total = x.to(shards.device_for(like, group), torch.float64)
     dist.all_reduce(total, group=group)
-    return total.sqrt().to(like.device, squares.dtype)
+    return total
 
 
 def gradients_from_elsewhere(

@@ -21,7 +21,14 @@ from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import has_values, placed_like, to_numpy, without_values
 from optx.spec.errors import OptxError, listing
 from optx.transforms.saved_trees import Path, plain
-from optx.transforms.state import SLOTS, ExtendedRecipeState, KahanState, RecipeState, check_version
+from optx.transforms.state import (
+    SLOTS,
+    ExtendedRecipeState,
+    GroupMetricsState,
+    KahanState,
+    RecipeState,
+    check_version,
+)
 
 MOST_MICRO_STEPS = 4096
 """How long to wait for a `MultiSteps` to apply an update."""
@@ -242,6 +249,8 @@ def _fields(node: Any) -> dict[str, Role | str]:
         if has_values(version := jax.tree.leaves(node.version)[0]):
             check_version(node._replace(version=jnp.asarray(to_numpy(version))))
         return _OURS | {slot: slot for slot in SLOTS}
+    if isinstance(node, GroupMetricsState):
+        return {"groups": Role.SETTING}
     kind = type(node)
     return _OPTAX.get(kind.__name__, {}) if kind.__module__.startswith("optax.") else {}
 
