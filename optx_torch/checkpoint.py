@@ -18,6 +18,7 @@ from optx_torch.groups import (
     VERSION_KEY,
     Origin,
     ParamGroup,
+    algorithm_name,
     names_of,
     omitted_defaults,
     settings_of,
@@ -80,7 +81,7 @@ def unpacked(saved: Mapping[str, Any]) -> ParamGroup:
         # A distributed checkpoint is read over the optimizer's own groups, which may have more.
         extra = omitted_defaults(saved).keys() - record.optional.keys()
         return {**record.optional, **{k: x for k, x in saved.items() if k not in extra}, **own}
-    return dict(saved)
+    return {**saved, "algorithm": algorithm_name(saved)} if VERSION_KEY in saved else dict(saved)
 
 
 def _groups(saved: Saved) -> Collection[ParamGroup]:
@@ -275,8 +276,8 @@ def _steps(state: Mapping[str, Any], old_start: int, new_start: int, updates: in
 
 
 def _other_algorithm(group: ParamGroup, old: ParamGroup) -> str:
-    if old.get("algorithm") != group["algorithm"]:
-        return f"saved under {old.get('algorithm')}, now under {group['algorithm']}"
+    if algorithm_name(old) != group["algorithm"]:
+        return f"saved under {algorithm_name(old)}, now under {group['algorithm']}"
     if group["algorithm"] == "Muon" and (old["form"] == "sum") != (group["form"] == "sum"):
         return "saved under another form of Muon"
     return ""

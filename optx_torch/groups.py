@@ -141,20 +141,26 @@ def write_settings(group: ParamGroup, settings: Mapping[str, Any]) -> None:
     group.update(others)
 
 
+def algorithm_name(group: Mapping[str, Any]) -> Any:
+    """The name of a live or saved group's algorithm, as the register has it now."""
+    name = group.get("algorithm")
+    return registry.of_a_user(name) if group.get(VERSION_KEY, VERSION) < 3 else name
+
+
 def omitted_defaults(group: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a group leaves out while they have these values.
 
     torch.distributed.checkpoint asks a checkpoint for every key that a group has, and older
     checkpoints lack these.
     """
-    fields = dataclasses.fields(registry.named(group["algorithm"]))
+    fields = dataclasses.fields(registry.named(algorithm_name(group)))
     own = {field.name: field.default for field in fields if field.metadata.get("newer")}
     return {"start_step": 0, "cautious_decay": False, **own}
 
 
 def to_settings(algorithm: Algorithm) -> dict[str, Any]:
     """A scheduled setting has its value at step 0."""
-    settings = {"algorithm": type(algorithm).__name__, **running.plain_settings(algorithm)}
+    settings = {"algorithm": registry.name_of(algorithm), **running.plain_settings(algorithm)}
     settings |= {name: curve(0) for name, curve in running.scheduled(algorithm).items()}
     if "b1" in settings and "b2" in settings:
         settings["betas"] = (settings.pop("b1"), settings.pop("b2"))
@@ -163,7 +169,7 @@ def to_settings(algorithm: Algorithm) -> dict[str, Any]:
 
 def from_settings(group: Mapping[str, Any]) -> Algorithm:
     """Read at every step, so that whatever changes a group's values takes effect."""
-    cls: Any = registry.named(group["algorithm"])
+    cls: Any = registry.named(algorithm_name(group))
     values = {**group, **dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))}
     own = {f.name: values[f.name] for f in dataclasses.fields(cls) if f.name in values}
     is_plain = all(isinstance(value, float | int | str | None) for value in own.values())

@@ -5,7 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from optx_torch.clock import Clock
-from optx_torch.groups import VERSION, VERSION_KEY, Origin, from_settings, settings_of
+from optx_torch.groups import (
+    VERSION,
+    VERSION_KEY,
+    Origin,
+    algorithm_name,
+    from_settings,
+    settings_of,
+)
 from optx_torch.membership import Membership
 from optx_torch.model import bare
 from optx_torch.surroundings import Surroundings
@@ -31,7 +38,7 @@ def upgraded(old: dict[str, Any]) -> dict[str, Any]:
         tensors[name] = replace(tensor, is_convolution=len(tensor.shape) > 2)
     for group in members.groups:
         group.pop("updates_done", None)
-        group[VERSION_KEY] = VERSION
+        group["algorithm"], group[VERSION_KEY] = algorithm_name(group), VERSION
         names = group["param_names"]
         origin = members.origins.get(names[0]) or Origin(-1, from_settings(group), None, {})
         rate = origin.rate or members.recipe.schedule

@@ -14,6 +14,7 @@ from optx.spec.algorithms import SGD, Algorithm
 from optx.spec.errors import OptxError
 from optx.spec.recipe import Recipe, group_names, shared_scale, try_out
 from optx.spec.schedule import Schedule
+from optx.spec.tensors import Form
 from optx_torch import checkpoint, old_pickles
 from optx_torch.checkpoint import SettingsFrom
 from optx_torch.clock import Clock
@@ -362,7 +363,12 @@ class RecipeOptimizer(torch.optim.Optimizer):
         # A scheduled momentum needs its state even at a step where it is 0.
         if origin.curves.keys() - {"weight_decay"}:
             algorithm = origin.algorithm
-        return stored_slots(self.recipe, algorithm or from_settings(group), p)
+        algorithm = algorithm or from_settings(group)
+        form: Form = "outputs first"
+        if algorithm.takes_matrices:
+            index = list(map(id, group["params"])).index(id(p))
+            form = self._members.form(names_of(group)[index])
+        return stored_slots(self.recipe, algorithm, p, form)
 
     def _template(self, group: ParamGroup, p: torch.Tensor) -> ParameterState:
         return {"step": 0, **{x.key: x.template(p) for x in self._stored(group, p).values()}}

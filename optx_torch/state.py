@@ -3,14 +3,15 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from optx.spec.algorithms import Algorithm, Slot, running
+from optx.spec.algorithms import Algorithm, Ops, Slot, running
 from optx.spec.errors import OptxError
 from optx.spec.recipe import Recipe, slot_dtype, state_slots
+from optx.spec.tensors import Form
 from optx_torch.model import dtype_name
 from optx_torch.parallel import shards
 
@@ -36,12 +37,15 @@ class Stored(NamedTuple):
         if self.slot.start == "parameter":
             return p.detach().to(self.dtype, copy=True)
         if self.slot.shape is None:
-            return torch.full_like(p, self.slot.start, dtype=self.dtype, requires_grad=False)
-        return torch.full(self.slot.shape, self.slot.start, dtype=self.dtype, device=p.device)
+            value = cast(float, self.slot.start)
+            return torch.full_like(p, value, dtype=self.dtype, requires_grad=False)
+        ops = Ops(torch, dtype=torch.promote_types(self.dtype, torch.float32), device=p.device)
+        start: torch.Tensor = running.starting_array(self.slot, ops)
+        return start.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def template(self, p: torch.Tensor) -> torch.Tensor:
         """What stands for it before the first step, for a checkpoint to be read into."""
-        if shards.split_of(p) is not None or self.slot.start == "parameter":
+        if shards.split_of(p) is not None or not isinstance(self.slot.start, float):
             return self.fresh(p)
         return Unallocated.full(self.shape(p), self.slot.start, self.dtype, p.device)
 
@@ -53,11 +57,14 @@ class Stored(NamedTuple):
         return x if len(layouts) == 1 else shards.copy_like(x, p)
 
 
-def stored_slots(recipe: Recipe, algorithm: Algorithm, p: torch.Tensor) -> dict[str, Stored]:
-    name = dtype_name(p.dtype)
-    dtype = getattr(torch, slot_dtype(recipe, name))
-    slots = state_slots(recipe, algorithm, tuple(p.shape), name)
-    return {name: Stored(slot.torch_key or name, slot, dtype) for name, slot in slots.items()}
+def stored_slots(
+    recipe: Recipe, algorithm: Algorithm, p: torch.Tensor, form: Form
+) -> dict[str, Stored]:
+    dtype = dtype_name(p.dtype)
+    return {
+        name: Stored(slot.torch_key or name, slot, getattr(torch, slot_dtype(recipe, slot, dtype)))
+        for name, slot in state_slots(recipe, algorithm, tuple(p.shape), dtype, form).items()
+    }
 
 
 def conform(name: str, p: torch.Tensor, state: ParameterState, slots: Mapping[str, Stored]) -> None:

@@ -192,9 +192,10 @@ class Plan(Mapping[str, Entry]):
         sizes = {}
         for name, entry in self.items():
             stack, dtype = self._stacks.get(name, (name,)), entry.tensor.dtype
-            for key, slot in state_slots(self.recipe, entry.algorithm, entry.shape, dtype).items():
+            slots = state_slots(self.recipe, entry.algorithm, entry.shape, dtype, entry.tensor.form)
+            for key, slot in slots.items():
                 size = len(stack) * math.prod(entry.shape if slot.shape is None else slot.shape)
-                sizes[stack[0], key] = size * _ITEM_BYTES[slot_dtype(self.recipe, dtype)]
+                sizes[stack[0], key] = size * _ITEM_BYTES[slot_dtype(self.recipe, slot, dtype)]
         return sum(sizes.values())
 
     def rule(self, name: str) -> str:

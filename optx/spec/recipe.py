@@ -17,7 +17,7 @@ from optx.spec.fan_in import FanIn
 from optx.spec.layer_decay import EMBEDDINGS, LAYER, LayerDecay
 from optx.spec.schedule import External, Schedule
 from optx.spec.selectors import EVERYTHING, Selector, selector, wanted_names
-from optx.spec.tensors import is_half, working_dtype
+from optx.spec.tensors import Form, is_half, working_dtype
 
 STATE_DTYPES = ("float64", "float32", "bfloat16", "float16")
 GROUP_METRICS = ("grad_norm", "weight_norm", "update_ratio")
@@ -292,18 +292,20 @@ def check_recipe(value: object) -> Recipe:
 
 
 def state_slots(
-    recipe: Recipe, algorithm: Algorithm, shape: tuple[int, ...], dtype: str
+    recipe: Recipe, algorithm: Algorithm, shape: tuple[int, ...], dtype: str, form: Form
 ) -> dict[str, Slot]:
     """Each array of state for a parameter of this shape and dtype, Kahan compensation included."""
-    slots = dict(running.slots_of(algorithm, shape))
+    slots = dict(running.slots_of(algorithm, shape, form))
     compensates = recipe.kahan is not False and not recipe.stochastic_rounding
     if compensates and is_half(dtype) and not isinstance(algorithm, Frozen):
         slots[running.RESIDUE] = Slot(torch_key="kahan_comp")
     return slots
 
 
-def slot_dtype(recipe: Recipe, dtype: str) -> str:
-    """The dtype of a parameter's state."""
+def slot_dtype(recipe: Recipe, slot: Slot, dtype: str) -> str:
+    """The dtype in which a slot is kept for a parameter of this dtype."""
+    if slot.dtype:
+        return "float64" if dtype == "float64" else slot.dtype
     return recipe.state_dtype or working_dtype(dtype)
 
 

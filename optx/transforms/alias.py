@@ -13,13 +13,18 @@ from optx.schedules import Schedule, constant
 from optx.spec import checks
 from optx.spec.algorithms import (
     SGD,
+    SOAP,
     Adafactor,
     AdamW,
     AdamWScale,
+    AdEMAMix,
     Algorithm,
     Lamb,
     Lion,
     Muon,
+    NorMuon,
+    RMSprop,
+    ScheduleFreeAdamW,
     StableAdamW,
     running,
 )
@@ -467,7 +472,7 @@ def adafactor(
     multiply_by_parameter_scale: bool = True,
     clipping_threshold: ScalarOrSchedule | None = 1.0,
     momentum: ScalarOrSchedule | None = None,
-    eps: ScalarOrSchedule = 1e-30,
+    eps: ScalarOrSchedule | None = 1e-30,
     factored: bool = True,
     form: str = "optax",
     min_parameter_scale: ScalarOrSchedule = 1e-3,
@@ -495,10 +500,12 @@ def adafactor(
         multiply_by_parameter_scale: Whether the step grows with the parameter.
         clipping_threshold: The largest `rms(u)`, or `None`.
         momentum: The decay of an average of the steps, or `None`.
-        eps: Is added to the squared gradient.
+        eps: Is added to the squared gradient. In torch's form it is a floor on `√v`, by default
+            the machine ε.
         factored: Whether anything is factored.
         form: `"optax"` factors the two longest axes, and decays by λ whatever the rate.
             `"transformers"` factors the last two, and decays by λ times the scaled rate.
+            `"torch"` is `torch.optim.Adafactor`.
         min_parameter_scale: The floor above.
         relative_step: Whether the rate is multiplied by `min(10⁻², 1/√t)`.
         warmup_init: Whether `10⁻⁶·t` takes the place of that `10⁻²`.
@@ -531,6 +538,246 @@ def adafactor(
             min_parameter_scale=min_parameter_scale,
             relative_step=relative_step,
             warmup_init=warmup_init,
+        ),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
+    )
+
+
+@checks.checked_keywords
+def rmsprop(
+    learning_rate: ScalarOrSchedule,
+    *,
+    weight_decay: ScalarOrSchedule = 0.0,
+    alpha: ScalarOrSchedule = 0.99,
+    eps: ScalarOrSchedule = 1e-8,
+    momentum: ScalarOrSchedule = 0.0,
+    centered: bool = False,
+    eps_in_sqrt: bool = False,
+    initial_scale: float = 0.0,
+    correct_bias: bool = False,
+    nesterov: bool = False,
+    rate_inside: bool = False,
+    decay_by: str = "gradient",
+    peak_lr: Scalar | None = None,
+    mask: Any = None,
+    cautious_decay: bool = False,
+    layout: Layout | None = None,
+    kahan: bool | None = None,
+    state_dtype: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Return RMSprop as an Optax optimizer: `v ← αv + (1 - α)g²`, and `p ← p - η·g/(√v + ε)`.
+
+    At its defaults it equals `torch.optim.RMSprop`. For those of `optax.rmsprop`, pass `alpha=0.9`,
+    `eps_in_sqrt=True` and `rate_inside=True`.
+    Its numbers may be Optax schedules or traced values.
+
+    Args:
+        learning_rate: η.
+        weight_decay: λ, for the leaves that `mask` selects.
+        alpha: α, which Optax calls `decay`.
+        eps: ε.
+        momentum: The decay of a sum of the steps. With 0 there is none.
+        centered: Whether the square of the gradients' average is taken from `v`.
+        eps_in_sqrt: Whether the denominator is `√(v + ε)`.
+        initial_scale: The value that `v` starts from. It goes in `static_args`.
+        correct_bias: Whether the averages are divided by `1 - αᵗ`.
+        nesterov: Whether the momentum looks a step ahead.
+        rate_inside: Whether the momentum sums steps that the rate has scaled already.
+        decay_by: `"gradient"` is L2 decay, `"lr"` decays by ηλ, and `"schedule"` by (η/η₀)λ.
+        peak_lr: η₀, for decay by the schedule. It is inferred from a Python number or from one of
+            `optx.schedules`, and from nothing else.
+        mask: What decays: a tree of flags, a function that makes one, or a selector.
+        cautious_decay: Whether only those elements decay that the step also moves toward 0.
+        layout: How the tree maps to logical tensors.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
+        state_dtype: The dtype of the state. By default it is float32, or float64 for float64
+            parameters.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> tx, params = rmsprop(0.01), {"bias": jnp.ones(())}
+        >>> updates, state = tx.update(params, tx.init(params), params)
+        >>> print(f"{updates['bias']:.3f}")
+        -0.100
+    """
+    return _optimizer(
+        _algorithm(
+            RMSprop,
+            alpha=alpha,
+            eps=eps,
+            momentum=momentum,
+            centered=centered,
+            eps_in_sqrt=eps_in_sqrt,
+            initial_scale=initial_scale,
+            correct_bias=correct_bias,
+            nesterov=nesterov,
+            rate_inside=rate_inside,
+            decay_by=decay_by,
+        ),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate, peak_lr),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
+    )
+
+
+@checks.checked_keywords
+def ademamix(
+    learning_rate: ScalarOrSchedule,
+    *,
+    weight_decay: ScalarOrSchedule = 0.0,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    b3: ScalarOrSchedule = 0.9999,
+    alpha: ScalarOrSchedule = 5.0,
+    eps: ScalarOrSchedule = 1e-8,
+    mask: Any = None,
+    cautious_decay: bool = False,
+    layout: Layout | None = None,
+    kahan: bool | None = None,
+    state_dtype: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Return AdEMAMix as an Optax optimizer: `p ← p(1 - ηλ) - η(m̂ + α·s)/(√v̂ + ε)`.
+
+    It equals `optax.contrib.ademamix` (Pagliardini et al., arXiv:2409.03137).
+    Its numbers may be Optax schedules or traced values.
+
+    Args:
+        learning_rate: η.
+        weight_decay: λ, for the leaves that `mask` selects.
+        b1: The decay of `m`, the fast average of the gradients.
+        b2: The decay of `v`, the average of their squares.
+        b3: The decay of `s`, their slow average.
+        alpha: α.
+        eps: ε.
+        mask: What decays: a tree of flags, a function that makes one, or a selector.
+        cautious_decay: Whether only those elements decay that the step also moves toward 0.
+        layout: How the tree maps to logical tensors.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
+        state_dtype: The dtype of the state. By default it is float32, or float64 for float64
+            parameters.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> tx, params = ademamix(0.1), {"bias": jnp.ones(())}
+        >>> updates, state = tx.update(params, tx.init(params), params)
+        >>> print(f"{updates['bias']:.3f}")
+        -0.100
+    """
+    return _optimizer(
+        _algorithm(AdEMAMix, b1=b1, b2=b2, b3=b3, alpha=alpha, eps=eps),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
+    )
+
+
+@checks.checked_keywords
+def schedule_free_adamw(
+    learning_rate: ScalarOrSchedule,
+    *,
+    weight_decay: ScalarOrSchedule = 0.0,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-8,
+    weight_lr_power: ScalarOrSchedule = 2.0,
+    mask: Any = None,
+    cautious_decay: bool = False,
+    layout: Layout | None = None,
+    kahan: bool | None = None,
+    state_dtype: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Return schedule-free AdamW as an Optax optimizer. The weights to evaluate are an average.
+
+    It equals `schedulefree.AdamWScheduleFree` (Defazio et al., arXiv:2405.15682), whose warm-up is
+    `lambda count: peak * jnp.minimum(1, (count + 1) / warmup_steps)`.
+    Its numbers may be Optax schedules or traced values.
+
+    Args:
+        learning_rate: η.
+        weight_decay: λ, for the leaves that `mask` selects.
+        b1: The share of the average in the parameters at which gradients are taken.
+        b2: The decay of the average of the squared gradients.
+        eps: ε, which is added to that average's root.
+        weight_lr_power: Each step counts in the average by this power of the largest rate so far.
+        mask: What decays: a tree of flags, a function that makes one, or a selector.
+        cautious_decay: Whether only those elements decay that the step also moves toward 0.
+        layout: How the tree maps to logical tensors.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
+        state_dtype: The dtype of the state. By default it is float32, or float64 for float64
+            parameters.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> tx, params = schedule_free_adamw(0.1), {"bias": jnp.ones(())}
+        >>> updates, state = tx.update(params, tx.init(params), params)
+        >>> print(f"{updates['bias']:.3f}")
+        -0.100
+    """
+    return _optimizer(
+        _algorithm(ScheduleFreeAdamW, b1=b1, b2=b2, eps=eps, weight_lr_power=weight_lr_power),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate),
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
+    )
+
+
+@checks.checked_keywords
+def soap(
+    learning_rate: ScalarOrSchedule,
+    *,
+    weight_decay: ScalarOrSchedule = 0.0,
+    b1: ScalarOrSchedule = 0.95,
+    b2: ScalarOrSchedule = 0.95,
+    eps: ScalarOrSchedule = 1e-8,
+    precondition_every: int = 10,
+    max_dim: int = 10_000,
+    mask: Any = None,
+    cautious_decay: bool = False,
+    layout: Layout | None = None,
+    kahan: bool | None = None,
+    state_dtype: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Return SOAP as an Optax optimizer: Adam in the eigenvectors of the gradients' covariances.
+
+    It is `optx.SOAP` (Vyas et al., arXiv:2409.11321). Its first step leaves the weights alone.
+    Its numbers may be Optax schedules or traced values.
+
+    Args:
+        learning_rate: η.
+        weight_decay: λ, for the leaves that `mask` selects.
+        b1: The decay of the gradients' average.
+        b2: The decay of the averages of their squares and products.
+        eps: Is added to the root of the second moment, before its bias is corrected.
+        precondition_every: The number of updates between two refreshes of the bases.
+        max_dim: A longer side is not rotated. Both go in `inject_hyperparams`' `static_args`.
+        mask: What decays: a tree of flags, a function that makes one, or a selector.
+        cautious_decay: Whether only those elements decay that the step also moves toward 0.
+        layout: How the tree maps to logical tensors.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
+        state_dtype: The dtype of the state. By default it is float32, or float64 for float64
+            parameters.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> tx, params = soap(0.1), {"kernel": jnp.eye(2)}
+        >>> _, state = tx.update(params, tx.init(params), params)
+        >>> updates, state = tx.update({"kernel": jnp.ones((2, 2))}, state, params)
+        >>> print(f"{updates['kernel'][0, 0]:.3f}")
+        -0.100
+    """
+    return _optimizer(
+        _algorithm(
+            SOAP, b1=b1, b2=b2, eps=eps, precondition_every=precondition_every, max_dim=max_dim
         ),
         _decay(weight_decay, mask, cautious_decay),
         _rate(learning_rate),
@@ -615,6 +862,86 @@ def muon(
         ),
         _decay(weight_decay, mask, cautious_decay),
         _rate(learning_rate, peak_lr),
+        where=_MATRICES if where is None else where,
+        rest=rest,
+        layout=layout,
+        kahan=kahan,
+        state_dtype=state_dtype,
+    )
+
+
+@checks.checked_keywords
+def normuon(
+    learning_rate: ScalarOrSchedule,
+    *,
+    weight_decay: ScalarOrSchedule = 0.0,
+    momentum: ScalarOrSchedule = 0.95,
+    b2: ScalarOrSchedule = 0.95,
+    eps: ScalarOrSchedule = 1e-10,
+    nesterov: bool = True,
+    ns_steps: int = 5,
+    ns_coefficients: Coefficients = COEFFICIENTS,
+    adjust_lr: str = "original",
+    form: str = "torch",
+    as_stored: bool = False,
+    where: Selector | None = None,
+    rest: Algorithm = _ADAMW,
+    mask: Any = None,
+    cautious_decay: bool = False,
+    layout: Layout | None = None,
+    kahan: bool | None = None,
+    state_dtype: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Return an Optax optimizer that gives matrices NorMuon, and the other tensors `rest`.
+
+    NorMuon is Muon with a second moment for each row. It equals `pytorch_optimizer.NorMuon` (Li et
+    al., arXiv:2510.05491). Both algorithms share the rate, the decay and the mask.
+    Its numbers may be Optax schedules or traced values.
+
+    Args:
+        learning_rate: η.
+        weight_decay: λ, for the leaves that `mask` selects.
+        momentum: The momentum's decay.
+        b2: The decay of each row's mean square.
+        eps: Keeps the divisions from 0.
+        nesterov: Whether the momentum looks a step ahead.
+        ns_steps: The number of Newton-Schulz iterations. It goes in `static_args`.
+        ns_coefficients: One triple, a triple for each iteration, or `"polar_express"`.
+        adjust_lr: `"original"` or `"match_rms_adamw"`, as in `optx.muon`.
+        form: `"torch"`, `"sum"` or `"optax"`, as in `optx.Muon`.
+        as_stored: Whether every tensor is one matrix whose rows are its first axis in torch.
+        where: What NorMuon takes. By default, whatever has two or more dimensions and is no
+            embedding, norm weight or bias.
+        rest: The algorithm for everything else.
+        mask: What decays: a tree of flags, a function that makes one, or a selector.
+        cautious_decay: Whether only those elements decay that the step also moves toward 0.
+        layout: How the tree maps to logical tensors.
+        kahan: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
+        state_dtype: The dtype of the state. By default it is float32, or float64 for float64
+            parameters.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> tx, params = normuon(0.1), {"kernel": jnp.eye(2).at[1].set(0)}
+        >>> updates, state = tx.update(params, tx.init(params), params)
+        >>> print(f"{updates['kernel'][0, 0]:.3f}")
+        -0.070
+    """
+    return _optimizer(
+        _algorithm(
+            NorMuon,
+            momentum=momentum,
+            b2=b2,
+            eps=eps,
+            nesterov=nesterov,
+            ns_steps=ns_steps,
+            ns_coefficients=ns_coefficients,
+            adjust_lr=adjust_lr,
+            form=form,
+            as_stored=as_stored,
+        ),
+        _decay(weight_decay, mask, cautious_decay),
+        _rate(learning_rate),
         where=_MATRICES if where is None else where,
         rest=rest,
         layout=layout,

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optx.spec.algorithms import reach, running
+from optx.spec.algorithms import Ops, reach, running
 from optx.spec.errors import OptxError, listing
-from optx.spec.recipe import Recipe
+from optx.spec.recipe import Recipe, slot_dtype
 from optx.transforms import trees
 from optx.transforms.sharding import zeros_like
 from optx.transforms.state import (
@@ -28,7 +28,7 @@ Slots = dict[str, list[Any]]
 
 def fresh_state(recipe: Recipe, tasks: Sequence[Task], params: Any) -> State:
     """The state before the first update."""
-    slots = {name: _fresh_tree(name, tasks, params) for name in _names(recipe, tasks)}
+    slots = {name: _fresh_tree(recipe, name, tasks, params) for name in _names(recipe, tasks)}
     dtype = "float64" if any(task.dtype == "float64" for task in tasks) else "float32"
     counters = jnp.zeros((), jnp.int32), jnp.zeros((), dtype), jnp.zeros((), dtype)
     if all(n in SLOTS and s.shape is None for task in tasks for n, s in task.slots.items()):
@@ -46,13 +46,13 @@ def _names(recipe: Recipe, tasks: Sequence[Task]) -> list[str]:
     return sorted(names | {running.RESIDUE} if recipe.kahan else names)
 
 
-def _fresh_tree(name: str, tasks: Sequence[Task], params: Any) -> Any:
+def _fresh_tree(recipe: Recipe, name: str, tasks: Sequence[Task], params: Any) -> Any:
     leaves, structure = jax.tree.flatten(params)
     arrays: dict[int, jax.Array] = {}
     for task in (task for task in tasks if name in task.slots):
         views, own_shape = {view.index: view for view in task.block.views}, task.slots[name].shape
         for index in task.places(name):
-            fresh = _fresh_array(name, task, index, leaves[index])
+            fresh = _fresh_array(recipe, name, task, index, leaves[index])
             if index in arrays:  # Other layers of this stack have another task.
                 fresh = select(views[index], task.layers, fresh, arrays[index], own_shape)
             arrays[index] = fresh
@@ -62,15 +62,16 @@ def _fresh_tree(name: str, tasks: Sequence[Task], params: Any) -> Any:
     return jax.tree.map(_annotated_for_its_shape, params, tree, is_leaf=trees.is_box)
 
 
-def _fresh_array(name: str, task: Task, index: int, p: Any) -> jax.Array:
+def _fresh_array(recipe: Recipe, name: str, task: Task, index: int, p: Any) -> jax.Array:
     slot = task.slots[name]
-    if slot.shape is None:
-        zeros = zeros_like(p, task.state_dtype)
-    else:
-        zeros = jnp.zeros(task.places(name)[index], task.state_dtype)
+    dtype = slot_dtype(recipe, slot, task.block.tensors[0].dtype)
+    if slot.shape is not None:
+        start = running.starting_array(slot, Ops(jnp, dtype=task.dtype))
+        return jnp.array(jnp.broadcast_to(start, task.places(name)[index]), dtype)
+    zeros = zeros_like(p, dtype)
     if not slot.start:
         return zeros
-    return zeros + jnp.asarray(p if slot.start == "parameter" else slot.start, task.state_dtype)
+    return zeros + jnp.asarray(p if slot.start == "parameter" else slot.start, dtype)
 
 
 def _annotated_for_its_shape(p: Any, slot: Any) -> Any:

@@ -15,7 +15,7 @@ from optx.transforms import manual_axes, updates
 from optx.transforms.bias import bias_correction
 from optx.transforms.clipping import clip_factor, global_norm
 from optx.transforms.slots import Slots
-from optx.transforms.tasks import PerLayer, Task, select, spread
+from optx.transforms.tasks import PerLayer, Task, layer_sums, select, spread
 from optx.transforms.updates import LeafInputs
 
 
@@ -65,6 +65,10 @@ def take_step(
             before = changes[view.index]
             changes[view.index] = select(view, layers, change, 0 if before is None else before)
             for name, array in state.items():
+                if task.is_scalar(name):
+                    if view is not task.block.views[0]:
+                        continue
+                    array = layer_sums(view, array) if view.stack_axes else array
                 old, own_shape = slots[name][view.index], task.slots[name].shape
                 slots[name][view.index] = select(view, layers, array, old, own_shape)
     return changes, slots, norm
@@ -131,4 +135,6 @@ def _leaf(
     if inputs.mask is not None:
         own = own | {"weight_decay": own["weight_decay"] * inputs.mask[i]}
     state = {name: inputs.slots[name][i] for name in task.slots if i in task.places(name)}
+    for name in filter(task.is_scalar, task.slots):
+        state[name] = spread(view, inputs.slots[name][task.block.views[0].index])
     return LeafInputs(inputs.params[i], inputs.grads[i], clip, state, own)

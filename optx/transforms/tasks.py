@@ -8,14 +8,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from optx.spec.algorithms import Algorithm, Slot
+from optx.spec.algorithms import Algorithm, Slot, reach
 from optx.spec.errors import OptxError
 from optx.spec.fan_in import FanIn
 from optx.spec.layout import Layout
 from optx.spec.layout.ambiguity import refuse_ambiguous
 from optx.spec.layout.blocks import Block, Leaf, View, resolve
 from optx.spec.plan import Entry, assign
-from optx.spec.recipe import Recipe, slot_dtype, state_slots
+from optx.spec.recipe import Recipe, state_slots
 from optx.spec.schedule import Schedule
 from optx.spec.tensors import Form, is_half, working_dtype
 from optx.transforms.sharding import replicated
@@ -43,7 +43,6 @@ class Task:
     start_step: PerLayer
     rounds_stochastically: bool
     slots: dict[str, Slot]
-    state_dtype: str
 
     @property
     def dtype(self) -> str:
@@ -52,6 +51,10 @@ class Task:
     @property
     def form(self) -> Form:
         return self.block.tensors[0].form
+
+    def is_scalar(self, name: str) -> bool:
+        """Whether a slot is one number for each tensor, for an algorithm that runs on leaves."""
+        return self.slots[name].shape == () and reach(self.algorithm) != "anything"
 
     def places(self, name: str) -> dict[int, tuple[int, ...]]:
         """The leaves at which a slot is kept, and its shape at each.
@@ -88,7 +91,8 @@ def make_tasks(recipe: Recipe, leaves: tuple[Leaf, ...], layout: Layout) -> tupl
 
     tasks = []
     for block in blocks:
-        own, dtype = [entries[tensor.name] for tensor in block.tensors], block.tensors[0].dtype
+        own = [entries[tensor.name] for tensor in block.tensors]
+        dtype, form = block.tensors[0].dtype, block.tensors[0].form
         made = [
             Task(
                 block,
@@ -110,8 +114,7 @@ def make_tasks(recipe: Recipe, leaves: tuple[Leaf, ...], layout: Layout) -> tupl
                 _per_layer([entry.lr_scale for entry in own]),
                 _per_layer([entry.start_step for entry in own]),
                 recipe.stochastic_rounding and is_half(dtype),
-                state_slots(recipe, recipe.groups[index].algorithm, block.shape, dtype),
-                slot_dtype(recipe, dtype),
+                state_slots(recipe, recipe.groups[index].algorithm, block.shape, dtype, form),
             )
             for index in dict.fromkeys(map(group_of, own))
             if index is not None

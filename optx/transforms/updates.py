@@ -99,7 +99,14 @@ def _call(rule: _Rule, ops: Ops, wide: LeafInputs) -> Result:
     h = Settings(**fixed | wide.settings, cautious=rule.cautious)
     state = {name: x for name, x in wide.state.items() if name != RESIDUE}
     p = _NoParameter(algorithm) if wide.p is None else wide.p
-    return running.run(algorithm, ops, wide.g, state, p, h, direction_only=rule.direction_only)
+    try:
+        return running.run(algorithm, ops, wide.g, state, p, h, direction_only=rule.direction_only)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise OptxError(
+            f"{type(algorithm).__name__} needs the value of an array or of a setting in h, which "
+            "JAX does not have while it traces: use ops.when or ops.where in place of `if` and of "
+            "masks, and the functions of ops in place of those of math and NumPy"
+        ) from error
 
 
 class _NoParameter:
@@ -158,7 +165,9 @@ class _TwoPassOps(Ops):
 
     def mean(self, x: Array, axis: Axes = None) -> Array:
         self.operands.append(x)
-        return x if self._answers is None else self._answers[len(self.operands) - 1]
+        if self._answers is None:
+            return jnp.ones((), x.dtype)
+        return self._answers[len(self.operands) - 1]
 
     def sum(self, x: Array, axis: Axes = None) -> Array:
         return self.mean(x) * float(self._size)
@@ -170,7 +179,8 @@ class _TwoPassOps(Ops):
         return self._inputs.g.astype(g.dtype) * jnp.minimum(self._inputs.clip, 2).astype(g.dtype)
 
     def _muon_direction(self, u: Array, muon: Muon) -> Array:
-        return self.mean(u)
+        answer = self.mean(u)
+        return u if self._answers is None else answer
 
 
 def _first_pass(
@@ -246,7 +256,10 @@ def _one_array_at_a_time(result: Callable[..., Result], inputs: LeafInputs) -> R
     inputs = _unshared(inputs)
     residue = result(inputs, update)[1][RESIDUE]
     _, state = result(_unshared(inputs), update)
-    state = {name: platforms.after(residue, x) for name, x in state.items()} | {RESIDUE: residue}
+    state = {
+        name: platforms.after(residue, x) if x.shape == residue.shape else x
+        for name, x in state.items()
+    } | {RESIDUE: residue}
     for x in state.values():  # The caller writes the parameter last, since any of them may read it.
         update = platforms.after(x, update)
     return update, state
@@ -256,6 +269,9 @@ def _one_array_at_a_time(result: Callable[..., Result], inputs: LeafInputs) -> R
 
 
 class _JaxOps(Ops):
+    def _when(self, condition: Array, work: Callable[[], Any], otherwise: Any) -> Any:
+        return jax.lax.cond(condition, work, lambda: otherwise)
+
     def matmul(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision="highest")
 
@@ -311,7 +327,8 @@ def _to_logical(task: Task, leaves: Sequence[LeafInputs], masked: bool) -> LeafI
 @functools.partial(jax.jit, static_argnums=0)
 def _call_on_each_layer(rule: _Rule, stack: LeafInputs) -> Result:
     axes = jax.tree.map(lambda x: 0 if x.ndim else None, stack)
-    return jax.vmap(lambda layer: _call(rule, _JaxOps(jnp, rule.form), layer), (axes,))(stack)
+    ops = _JaxOps(jnp, rule.form, dtype=rule.dtype)
+    return jax.vmap(lambda layer: _call(rule, ops, layer), (axes,))(stack)
 
 
 def _from_logical(task: Task, leaves: Sequence[LeafInputs], stack: Result) -> list[Result]:

@@ -20,7 +20,7 @@ from optx.spec.tensors import Form
 from optx_torch.groups import ParamGroup, settings_in_force
 from optx_torch.parallel import shards
 from optx_torch.state import RESIDUE_KEY, ParameterState, Stored, conform, settle_residue
-from optx_torch.step.buckets import Bucket
+from optx_torch.step.buckets import Arrays, Bucket
 
 SlotsOf = Callable[[torch.Tensor], Mapping[str, Stored]]
 FormOf = Callable[[str], Form]
@@ -162,10 +162,12 @@ def _bucket(
 ) -> Bucket:
     params, split = members.params, shards.split_of(members.params[0])
     arrays = {PARAMETER: params, GRADIENT: members.grads}
+    is_whole, scalars = reach(algorithm) == "anything", Arrays()
     for name, stored in slots.items():
-        arrays[name] = list(map(operator.itemgetter(stored.key), members.states))
-    if split is not None and reach(algorithm) != "anything":
+        kind = arrays if is_whole or stored.slot.shape is None else scalars
+        kind[name] = list(map(operator.itemgetter(stored.key), members.states))
+    if split is not None and not is_whole:
         arrays = {name: list(map(shards.local, xs, params)) for name, xs in arrays.items()}
     h = settings_in_force(group, algorithm, max(members.states[0]["step"], 0) + 1)
     own = tuple((name, stored.slot) for name, stored in slots.items() if name != RESIDUE)
-    return Bucket(algorithm, h, split, params, arrays, own, members.states, form)
+    return Bucket(algorithm, h, split, params, arrays, own, members.states, form, scalars=scalars)

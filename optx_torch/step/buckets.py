@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -67,6 +67,8 @@ class Bucket:
     is_worth_compiling: bool = False
     rounds_stochastically: bool = False
     """Whether 16-bit parameters are, in place of being rounded to the nearest value."""
+    scalars: Arrays = field(default_factory=dict)
+    """The slots that hold one number, unless the algorithm needs whole tensors."""
 
     @functools.cached_property
     def device(self) -> torch.device:
@@ -97,8 +99,11 @@ class Bucket:
     def take(self, indices: Sequence[int], **changes: Any) -> "Bucket":
         """A batch of these parameters."""
         params = list(map(self.params.__getitem__, indices))
-        arrays = {name: list(map(xs.__getitem__, indices)) for name, xs in self.arrays.items()}
-        return replace(self, params=params, arrays=arrays, **changes)
+        arrays, scalars = (
+            {name: list(map(xs.__getitem__, indices)) for name, xs in own.items()}
+            for own in (self.arrays, self.scalars)
+        )
+        return replace(self, params=params, arrays=arrays, scalars=scalars, **changes)
 
     @functools.cached_property
     def counts(self) -> list[int]:

@@ -122,7 +122,7 @@ def update(
 
     If `norms` is given, it gains the norm of each gradient, which then need not be read again.
     """
-    values, measuring = dict(numbers), program.only_sums()
+    values, measuring = numbers | program.read_scalars(batch), program.only_sums()
     if measuring.outputs:
         values |= zip(
             measuring.outputs.values(), sums(batch, measuring, numbers, clip), strict=True
@@ -132,6 +132,7 @@ def update(
         if not is_array and place not in values:
             values[place] = apply(name, [values[source] for source in sources], batch.dtype)
     results = _launch(batch, program, values, clip, measures=norms is not None)
+    program.write_scalars(batch, values)
     if norms is not None:
         roots = torch.stack([squares for (squares,) in results]).sqrt()
         norms.update(zip(batch.params, roots.unbind(), strict=True))

@@ -43,7 +43,9 @@ def run(
 
     Muon's program pauses: it yields the matrices to orthogonalise, and is sent the results.
     """
-    yield from _evaluate(batch, program, values := dict(numbers), arrays, clip)
+    values = numbers | program.read_scalars(batch)
+    yield from _evaluate(batch, program, values, arrays, clip)
+    program.write_scalars(batch, values)
     moved = {
         name: values[x] for name, x in program.outputs.items() if values[x] is not arrays[name]
     }

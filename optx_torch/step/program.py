@@ -42,17 +42,32 @@ class Program(NamedTuple):
             the operands that nothing needs after it, whose memory it may take.
         inputs: The place of each array as it comes in, by name.
         outputs: The place of the new parameter, and of each new slot.
+        scalars: For each slot that holds one number, its place as it comes in and as it goes out.
     """
 
     operations: tuple[Operation, ...]
     steps: dict[int, set[int]]
     inputs: dict[str, int]
     outputs: dict[str, int]
+    scalars: dict[str, tuple[int, int]]
+
+    def read_scalars(self, batch: Bucket) -> dict[int, Any]:
+        """By place, a vector with each parameter's number."""
+        return {
+            place: torch.stack(batch.scalars[name]).to(batch.dtype)
+            for name, (place, _) in self.scalars.items()
+        }
+
+    def write_scalars(self, batch: Bucket, values: dict[int, Any]) -> None:
+        for name, (_, place) in self.scalars.items():
+            torch._foreach_copy_(batch.scalars[name], values[place].unbind())
 
     def only_sums(self) -> "Program":
         """The part that takes the sums over whole tensors. It writes to no input."""
         sums = {f"sum {x}": x for x in self.steps if self.operations[x].name in SUMS}
-        return _program(self.operations, self.inputs, sums, {*sums.values(), *self.inputs.values()})
+        return _program(
+            self.operations, self.inputs, sums, {*sums.values(), *self.inputs.values()}, {}
+        )
 
     def numbers(self, h: Settings, factor: float = 1.0) -> dict[int, Any]:
         """What follows from the settings and Muon's factor, as Python numbers by place."""
@@ -133,7 +148,9 @@ def rearranged(record: Record) -> Program:
     inputs = {x.detail: place for place, x in enumerate(writer.operations) if x.name == "array"}
     outputs = {name: places[place] for name, place in record.state}
     outputs[PARAMETER] = writer.write("add", inputs[PARAMETER], places[record.result])
-    return _program(tuple(writer.operations), inputs, outputs, kept=outputs.values())
+    kept, own = list(outputs.values()), enumerate(writer.operations)
+    scalars = {x.detail: (place, outputs.pop(x.detail)) for place, x in own if x.name == "scalar"}
+    return _program(tuple(writer.operations), inputs, outputs, kept, scalars)
 
 
 def _program(
@@ -141,15 +158,17 @@ def _program(
     inputs: dict[str, int],
     outputs: dict[str, int],
     kept: Collection[int],
+    scalars: dict[str, tuple[int, int]],
 ) -> Program:
-    needed = _needed_for(operations, outputs.values())
+    needed = _needed_for(operations, [*outputs.values(), *(new for _, new in scalars.values())])
     steps = [x for x in needed if operations[x].operands and not _is_number(operations[x])]
     reads = ((place, step) for step in steps for place in operations[step].operands)
     last_uses = {place: step for place, step in reads if place not in kept}
     spent = {
         step: {x for x in operations[step].operands if last_uses.get(x) == step} for step in steps
     }
-    return Program(operations, spent, {n: x for n, x in inputs.items() if x in needed}, outputs)
+    inputs = {name: place for name, place in inputs.items() if place in needed}
+    return Program(operations, spent, inputs, outputs, scalars)
 
 
 class _Writer:

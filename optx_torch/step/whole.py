@@ -60,7 +60,7 @@ def _update(bucket: Bucket, record: Record | None, clip: Clip) -> None:
 
 def _call_function(batch: Bucket, clip: Clip) -> None:
     """A stack goes through one call under `vmap`, as a stack's layers do in JAX."""
-    ops = TorchOps(batch.form, batch.dtype)
+    ops = TorchOps(batch.form, dtype=batch.dtype, device=batch.device)
 
     def rule(
         g: torch.Tensor, state: dict[str, torch.Tensor], p: torch.Tensor
@@ -72,6 +72,7 @@ def _call_function(batch: Bucket, clip: Clip) -> None:
             state = {name: arrays[name][index] for name, _ in batch.slots}
             call = torch.vmap(rule) if batch.is_stacked else rule
             change, new = call(g if clip is None else g * clip, state, p)
+            new = {name: x for name, x in new.items() if x is not state[name]}
             # A result may be an old array, or a view of one, that is about to be overwritten.
             old = {x.untyped_storage() for x in (p, *state.values())}
             change, *results = [

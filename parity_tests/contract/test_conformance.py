@@ -19,7 +19,15 @@ import optx_torch
 from optx import schedules
 from parity_tests.support import contract, reference, transformer
 from parity_tests.support.runs import JaxRun, assert_same_run, run_torch
-from parity_tests.support.twins import REGISTERED, Twins, recipe_for, registered, train, weights
+from parity_tests.support.twins import (
+    REGISTERED,
+    TOLERANCE,
+    Twins,
+    recipe_for,
+    registered,
+    train,
+    weights,
+)
 
 STEPS = 8
 MODEL = Twins.random(
@@ -75,7 +83,10 @@ def test_both_frameworks(algorithm, dtype):
     )
     expected = on_numpy(recipe, gradients)
     for run in (MODEL.run_torch, MODEL.run_jax):
-        MODEL.assert_close(run(recipe, gradients, dtype), expected, STEPS, dtype)
+        errors = MODEL.errors(run(recipe, gradients, dtype), expected, STEPS, dtype)
+        is_narrow_soap = isinstance(algorithm, optx.SOAP) and dtype == "float32"
+        limit = contract.SOAP_FLOAT32 if is_narrow_soap else TOLERANCE[dtype]
+        assert all(error <= limit for error in errors.values()), errors
 
 
 @pytest.mark.slow

@@ -50,9 +50,21 @@ def _reduction(function):
     return reduce
 
 
+def _eigh(x):
+    values, vectors = np.linalg.eigh(x)
+    return values[::-1], vectors[:, ::-1]
+
+
 _sum, _mean = _reduction(np.sum), _reduction(np.mean)
 OPS = SimpleNamespace(
     **{name: getattr(np, name) for name in ("sqrt", "sign", "maximum", "minimum", "where")},
+    **{name: getattr(np, name) for name in ("abs", "matmul", "eye", "arange", "take_along_axis")},
+    epsilon=lambda: np.finfo(float).eps,
+    when=lambda condition, work, otherwise: work() if condition else otherwise,
+    eigh=_eigh,
+    qr=np.linalg.qr,
+    argsort=lambda x, axis: np.argsort(x, axis, stable=True),
+    max=_reduction(np.max),
     sum=_sum,
     mean=_mean,
     norm=lambda x, axis=None: np.sqrt(_sum(x * x, axis)),
@@ -98,17 +110,25 @@ def _update(group, curve, is_decayed, step, g, state, p):
 
 
 def _fresh_state(algorithm, p):
-    return {
-        name: p
-        if slot.start == "parameter"
-        else np.full(p.shape if slot.shape is None else slot.shape, slot.start)
-        for name, slot in algorithm.state(p.shape).items()
-    }
+    def fresh(slot):
+        shape = p.shape if slot.shape is None else slot.shape
+        if callable(slot.start):
+            return slot.start(OPS, shape)
+        return p if slot.start == "parameter" else np.full(shape, slot.start)
+
+    return {name: fresh(slot) for name, slot in algorithm.state(p.shape).items()}
+
+
+def _as_it_is_seen(algorithm, x):
+    return x.reshape(len(x), -1) if algorithm.takes_matrices and x.ndim > 2 else x
 
 
 def run(recipe, groups, decayed, values, gradients):
     """The weights at the end. The caller says who is in which group, and who is decayed."""
-    values = {name: x.astype("float64") for name, x in values.items()}
+    shapes = {name: x.shape for name, x in values.items()}
+    values = {
+        n: _as_it_is_seen(groups[n].algorithm, x.astype("float64")) for n, x in values.items()
+    }
     states = {name: _fresh_state(groups[name].algorithm, p) for name, p in values.items()}
     for step, given in enumerate(gradients):
         grads = {n: g.astype("float64") for n, g in given.items() if step >= groups[n].start_step}
@@ -118,7 +138,7 @@ def run(recipe, groups, decayed, values, gradients):
             group, p = groups[name], values[name]
             curve = group.schedule or recipe.schedule
             change, states[name] = _update(
-                group, curve, name in decayed, step, g * scale, states[name], p
+                group, curve, name in decayed, step, g.reshape(p.shape) * scale, states[name], p
             )
             values[name] = p + change
-    return values
+    return {name: x.reshape(shapes[name]) for name, x in values.items()}

@@ -197,6 +197,9 @@ REGISTERED |= {
     "NAdam with L2": optx.AdamW(nesterov=True, decay_by="gradient"),
     "AdamW by the schedule": ALGORITHMS["decoupled"],
     "factored Adafactor": optx.Adafactor(min_dim_size_to_factor=2, momentum=0.9),
+    "Optax's RMSprop": optx.RMSprop(0.9, momentum=0.9, eps_in_sqrt=True, rate_inside=True),
+    "SOAP that refreshes often": optx.SOAP(precondition_every=2, max_dim=16),
+    "torch's Adafactor": optx.Adafactor(form="torch", eps=1e-12),
     "summed Muon": ALGORITHMS["muon_sum"],
     "Polar Express": optx.Muon(form="optax", ns_coefficients="polar_express"),
 }

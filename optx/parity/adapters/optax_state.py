@@ -64,6 +64,13 @@ _OPTAX: dict[str, dict[str, Role | str]] = {
     "TraceState": {"trace": "momentum_sum"},
     "EmaState": _COUNTED | {"ema": "step_average"},
     "FactoredState": _COUNTED | {"v": "nu", "v_row": ROW_MEANS, "v_col": COLUMN_MEANS},
+    "ScaleByRmsState": {"nu": "nu"},
+    "ScaleByRStdDevState": {"mu": "mu", "nu": "nu"},
+    "ScaleByRmsWithCountState": _COUNTED | {"nu": "nu"},
+    "ScaleByRStdDevWithCountState": _COUNTED | {"mu": "mu", "nu": "nu"},
+    "ScaleByAdemamixState": _COUNTED
+    | {"count_m2": Role.COUNT, "m1": "mu", "m2": "slow_mu", "nu": "nu"},
+    "ScheduleFreeState": {"b1": Role.SETTING, "z": "z"},
     "ScaleByScheduleState": _COUNTED,
     "WrappedScheduleState": _COUNTED,
     "WeightDecaySchedule": _COUNTED,
@@ -83,6 +90,8 @@ _OPTAX: dict[str, dict[str, Role | str]] = {
     "ZeroNansState": {"found_nan": Role.SETTING},
 }
 """The role of each field, or the slot that it holds. By name, since Optax exports only some."""
+_SHARED = {"max_lr": "lr_max", "weight_sum": "weight_sum"}
+"""Schedule-free's numbers, which Optax keeps once, and the slots that hold them for a tensor."""
 _OURS = _COUNTED | dict.fromkeys(("version", "learning_rate", "grad_norm"), Role.SETTING)
 
 
@@ -103,6 +112,7 @@ class OptaxState:
         accumulators: The gradients that it has summed so far.
         updates_made: Its own count of updates, which is among `counts` too.
         others: All else that unknown types hold.
+        shared: Those of `others` that are the same slot of every tensor, by its name.
     """
 
     tx: Any
@@ -116,6 +126,7 @@ class OptaxState:
     accumulators: list[int] = field(default_factory=list)
     updates_made: list[int] = field(default_factory=list)
     others: list[int] = field(default_factory=list)
+    shared: dict[str, int] = field(default_factory=dict)
 
     @property
     def has_plain_counts(self) -> bool:
@@ -220,6 +231,8 @@ def read_state(tx: Any, opt_state: Any, params: Any) -> OptaxState:
             arrays[parameter]["/" + "/".join(tree)] = position
         else:
             state.others.append(position)
+            if path and path[-1] in _SHARED:
+                state.shared[_SHARED[path[-1]]] = position
     for path, slots in arrays.items():
         if {ROW_MEANS, "nu"} <= slots.keys():  # Adafactor has placeholders for what it lacks.
             is_factored = np.shape(leaves[slots["nu"]]) != shapes[path]

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from optx.parity.adapters import counting_groups
 from optx.parity.adapters import torch_optimizers as known
 from optx.parity.adapters.torch_optimizers import (
     Group,
@@ -25,7 +26,7 @@ from optx.parity.adapters.torch_optimizers import (
     step_alone,
 )
 from optx.parity.adapters.torch_precision import in_float64
-from optx.parity.adapters.torch_setup import is_from_a_library
+from optx.parity.adapters.torch_setup import class_name, is_from_a_library
 from optx.parity.adapters.user_code import undisturbed
 from optx.parity.arrays import Array
 from optx.parity.identify.candidates import is_offered
@@ -46,6 +47,12 @@ _BY_CLASS: dict[str, tuple[type[GroupAdapter], set[str]]] = {
     "torch.Adam": (known.TorchAdam, {"betas", "eps", "amsgrad"}),
     "torch.SGD": (known.TorchSGD, {"momentum", "dampening", "nesterov"}),
     "torch.Muon": (known.TorchMuon, {"ns_coefficients", "ns_steps", "adjust_lr_fn", "nesterov"}),
+    "torch.RMSprop": (known.TorchRMSprop, {"alpha", "centered", "momentum"}),
+    "torch.Adafactor": (known.TorchAdafactor, {"beta2_decay", "d"}),
+    "schedulefree.AdamWScheduleFree": (counting_groups.ScheduleFree, {"train_mode", "betas", "k"}),
+    "pytorch_optimizer.AdEMAMix": (counting_groups.StockAdEMAMix, {"t_alpha_beta3"}),
+    "pytorch_optimizer.NorMuon": (counting_groups.StockNorMuon, {"use_muon", "weight_decouple"}),
+    "pytorch_optimizer.SOAP": (counting_groups.StockSOAP, {"shampoo_beta", "max_precondition_dim"}),
     "optimi.Adam": (known.OptimiAdam, {"decouple_lr", "beta1", "eps", "decouple_wd"}),
     "optimi.StableAdamW": (known.OptimiStableAdamW, {"decouple_lr", "beta1", "eps"}),
     "optimi.Lion": (known.OptimiLion, {"decouple_lr", "beta1"}),
@@ -54,8 +61,9 @@ _BY_CLASS: dict[str, tuple[type[GroupAdapter], set[str]]] = {
 }
 """The libraries' classes, each with the keys that tell its groups in a checkpoint."""
 _KNOWN = (
-    "its own optimizer; torch.optim's Adam, AdamW, SGD and Muon; optimi's Adam, AdamW, "
-    "StableAdamW, Lion and SGD; transformers' Adafactor"
+    "its own optimizer; torch.optim's Adam, AdamW, SGD, RMSprop, Adafactor and Muon; optimi's "
+    "Adam, AdamW, StableAdamW, Lion and SGD; transformers' Adafactor; schedulefree's "
+    "AdamWScheduleFree; pytorch_optimizer's AdEMAMix, NorMuon and SOAP"
 )
 
 
@@ -74,7 +82,8 @@ def identify_group(group: Group, optimizer: torch.optim.Optimizer | None = None)
         if keys <= group.keys():
             return adapter(group, optimizer)
     stock = _from_a_library(group, optimizer)
-    if optimizer is not None and not (stock and is_from_a_library(optimizer)):
+    is_known = is_from_a_library(optimizer) or class_name(type(optimizer)) in _BY_CLASS
+    if optimizer is not None and not (stock and is_known):
         # A subclass may step in another way, as Composer's DecoupledAdamW does.
         fitted = _by_behaviour(group, optimizer, _DECAY if "weight_decay" in group else 0.0)
         if not fitted and group.get("weight_decay") == 0:
@@ -96,7 +105,7 @@ def _from_a_library(group: Group, optimizer: Any) -> GroupAdapter | None:
     """Classes are compared by name, so that no library is imported. A checkpoint may be of any."""
     if "decouple_lr" in group and ("beta3" in group or "alpha" in group):
         return None  # optimi's Adan and Ranger, which have Adam's keys too.
-    bases = {f"{c.__module__.partition('.')[0]}.{c.__name__}" for c in type(optimizer).__mro__}
+    bases = set(map(class_name, type(optimizer).__mro__))
     for name, (adapter, keys) in _BY_CLASS.items():
         if keys <= group.keys() and (optimizer is None or name in bases):
             return adapter(group, optimizer)

@@ -20,6 +20,7 @@ from optx.spec.algorithms import (
     Algorithm,
     Lion,
     Muon,
+    RMSprop,
     Slot,
     StableAdamW,
     running,
@@ -75,6 +76,10 @@ class GroupAdapter(ABC):
     def rate(self) -> float:
         return float(self.group["lr"])
 
+    def warm_up(self, count: int) -> float:
+        """What the optimizer itself multiplies its rate by, after `count` updates."""
+        return 1.0
+
     def peak_rate(self) -> float:
         """The η₀ of an algorithm that decays by the schedule."""
         return float(self.group.get("initial_lr") or self.group["lr"])
@@ -88,7 +93,7 @@ class GroupAdapter(ABC):
         return count
 
     def slots(self, shape: Shape) -> Mapping[str, Slot]:
-        return running.slots_of(self.algorithm, shape)
+        return running.slots_of(self.algorithm, shape, self.tensor_form)
 
     def key(self, name: str, slot: Slot) -> str:
         """Where the optimizer keeps a slot."""
@@ -100,6 +105,17 @@ class GroupAdapter(ABC):
     def stored_scale(self, name: str, count: int) -> float:
         """What a slot is multiplied by where it is stored."""
         return 1.0
+
+    def gathered(self, state: State, group: Group) -> State:
+        """A parameter's state with each slot under a key, wherever the optimizer keeps it.
+
+        The other methods take and give state in this form.
+        """
+        return state
+
+    def scattered(self, state: State) -> tuple[dict[str, Any], Group]:
+        """The reverse: the parameter's entry in the optimizer, and what goes into its group."""
+        return dict(state), {}
 
     def count(self, state: State, shape: Shape) -> int | None:
         """The number of updates that the run has made, or `None` if that is not kept."""
@@ -174,7 +190,9 @@ class GroupAdapter(ABC):
 
     def step(self, p: torch.Tensor, state: dict[str, Any], count: int, **settings: Any) -> None:
         """Make update number `count` with the real optimizer, on copies that it overwrites."""
-        step_alone(self.optimizer, settings_of(self.group | settings), p, state)
+        own, held = self.scattered(state)
+        group = step_alone(self.optimizer, settings_of(self.group | settings | held), p, own)
+        state.update(self.gathered(own, group))
 
 
 def settings_of(group: Group) -> Group:
@@ -224,7 +242,7 @@ class Ours(GroupAdapter):
         return dict(zip(self.group["params"], names_of(self.group), strict=True))
 
     def dtypes(self, p: torch.Tensor) -> dict[str, torch.dtype]:
-        slots = stored_slots(self.optimizer.recipe, self.algorithm, p)
+        slots = stored_slots(self.optimizer.recipe, self.algorithm, p, self.tensor_form)
         return {name: stored.dtype for name, stored in slots.items()}
 
     def bookkeeping(self, count: int, p: torch.Tensor) -> dict[str, Any]:
@@ -271,6 +289,26 @@ class TorchSGD(GroupAdapter):
         momentum = float(self.group["momentum"])
         dampening = float(self.group["dampening"]) if momentum else 0.0
         return SGD(momentum, nesterov=bool(self.group["nesterov"]), dampening=dampening)
+
+
+class TorchRMSprop(TorchAdam):
+    def read_algorithm(self) -> Algorithm:
+        alpha, eps, momentum = (float(self.group[key]) for key in ("alpha", "eps", "momentum"))
+        return RMSprop(alpha, eps=eps, momentum=momentum, centered=bool(self.group["centered"]))
+
+
+class TorchAdafactor(TorchAdam):
+    def read_algorithm(self) -> Algorithm:
+        return Adafactor(
+            form="torch",
+            decay_rate=-self.group["beta2_decay"],
+            clipping_threshold=self.group["d"],
+            eps=self.group["eps"][0],
+            min_parameter_scale=self.group["eps"][1],
+        )
+
+    def key(self, name: str, slot: Slot) -> str:
+        return {"nu": "variance", "nu_rows": "row_var", "nu_columns": "col_var"}[name]
 
 
 class TorchMuon(GroupAdapter):

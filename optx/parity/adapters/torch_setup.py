@@ -39,6 +39,11 @@ def real_optimizers(optimizers: Any) -> list[torch.optim.Optimizer]:
     return list(found.values())
 
 
+def class_name(cls: type) -> str:
+    """With its top-level package, as in `torch.SGD`."""
+    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+
+
 def is_from_a_library(optimizer: Any) -> bool:
     return f"{type(optimizer).__module__}.".startswith(_STOCK_MODULES)
 
@@ -80,6 +85,11 @@ class Setup:
     @functools.cached_property
     def _step_functions(self) -> list[Callable[[int], object]]:
         return torch_schedulers.step_functions(self.schedulers)
+
+    def has(self, name: str) -> bool:
+        """Whether one of its optimizers has this `class_name`, with or without the package."""
+        names = (class_name(type(optimizer)) for optimizer in real_optimizers(self.optimizers))
+        return any(f".{own}".endswith(f".{name}") for own in names)
 
     def known_length(self) -> int | None:
         """The run's length, if a recipe or a scheduler states it."""

@@ -42,7 +42,9 @@ class TrainedParameter:
 
     @property
     def state(self) -> State:
-        return cast(State, self.adapter.optimizer.state.get(self.p, {}))
+        return self.adapter.gathered(
+            self.adapter.optimizer.state.get(self.p, {}), self.adapter.group
+        )
 
     def moments(self, count: int) -> dict[str, torch.Tensor]:
         return self.adapter.moments(self.state, self.shape, count)
@@ -187,5 +189,7 @@ def install(incoming: Iterable[tuple[TrainedParameter, Moments]], count: int) ->
         states = own.adapter.optimizer.state
         states.pop(own.p, None)  # First, so that the old arrays are freed.
         own.adapter.group.update(own.adapter.group_from(count))
-        if state := own.state_from(moments, count):
+        state, held = own.adapter.scattered(own.state_from(moments, count))
+        own.adapter.group.update(held)
+        if state:
             states[own.p] = state

@@ -259,7 +259,7 @@ class _LongRecipeRun(TorchRun):
                 places = [(np.concatenate([where.ravel() for where, _ in places]), places[0][1])]
             self._parts.append(
                 [
-                    (where, Ops(np, form), running.fresh_state(algorithm, values.take(where)))
+                    (where, Ops(np, form), running.fresh_state(algorithm, values.take(where), form))
                     for where, form in places
                 ]
             )

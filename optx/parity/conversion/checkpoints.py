@@ -210,7 +210,11 @@ def _by_position(
 ) -> dict[str, _Saved]:
     """Name the parameters of a saved optimizer that numbers them: the first way that fits."""
     sizes = [len(adapter.group["params"]) for adapter in adapters]
-    rows = [_Saved(a, states.get(key, {})) for a in adapters for key in a.group["params"]]
+    rows = [
+        _Saved(a, a.gathered(states.get(key, {}), a.group))
+        for a in adapters
+        for key in a.group["params"]
+    ]
     shapes, problem = {tensor.name: tensor.shape for tensor in orders[0]}, ""
     for groups in (g for order in orders for g in _groupings(adapters, order, optimizer, trained)):
         if (found := list(map(len, groups))) != sizes:

@@ -132,7 +132,7 @@ def _place_known_slots(placed: PlacedBlock, left: _Arrays, state: OptaxState) ->
         elif slot.shape is not None and (view := _take_own(block, name, slot.shape, left, state)):
             tensors = tuple(replace(tensor, shape=view.shape) for tensor in block.tensors)
             places[name] = Place(Block((view,), tensors), name)
-        else:
+        elif slot.shape != () or name not in state.shared:
             missing[name] = slot
     return missing
 
@@ -230,10 +230,12 @@ def read_moments(
                 if own and own.adapter.age(count) and slot in (*own.slots, RESIDUE):
                     factor = form_factor(own.algorithm, held_as, slot)
                     moments[slot] = scaled(to_tensor(array), factor)
-                elif start != "parameter" and (array != np.asarray(start, array.dtype)).any():
+                elif isinstance(start, float) and (array != np.asarray(start, array.dtype)).any():
                     raise OptxError(
                         f"{name} has {held_as} in JAX, which it does not keep in torch "
                         "(is it frozen there?), so that state would be lost"
                     )
             if own:
+                for slot in own.slots.keys() & state.shared.keys() - moments.keys():
+                    moments[slot] = to_tensor(to_numpy(state.leaves[state.shared[slot]]))
                 yield own, moments

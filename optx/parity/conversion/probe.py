@@ -35,7 +35,7 @@ from optx.parity.arrays import Array, device_of, from_leaves, to_numpy, to_tenso
 from optx.parity.conversion.placement import PlacedBlock, Placement, read_moments, write_moments
 from optx.parity.identify.replay import traits
 from optx.spec import contract
-from optx.spec.algorithms import Algorithm, reach, running
+from optx.spec.algorithms import Algorithm, Slot, reach, running
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout.blocks import Block
 from optx_torch import RecipeOptimizer
@@ -209,12 +209,18 @@ def _sampled(x: Any) -> Array:
     return np.asarray(array.flat[_sample_positions(array.size)], np.float64)
 
 
+def _is_compared(key: str, own: TrainedParameter) -> bool:
+    """Only the update shows a scalar, which Optax may share, and a basis, whose order is open."""
+    slot = own.slots.get(key, Slot())
+    return key != running.RESIDUE and slot.shape != () and not callable(slot.start)
+
+
 def _torch_step(
     own: TrainedParameter, state: State, values: Array, count: int, step: _Step, g: float
 ) -> _Steps:
     """Samples of a parameter and of its moments, before a step of its real optimizer and after."""
     p, state = _working_copies(own, state, values)
-    for key in (own.adapter.key(*slot) for slot in own.slots.items()):
+    for key in (own.adapter.key(name, x) for name, x in own.slots.items() if x.shape != ()):
         if not step.keeps_moments and state.get(key) is not None:
             state[key].zero_()
     if not step.keeps_weights:
@@ -224,7 +230,7 @@ def _torch_step(
 
     def samples(count: int) -> dict[str, Array]:
         arrays = {_UPDATE: p, **own.adapter.moments(state, tuple(p.shape), count)}
-        return {key: _sampled(x) for key, x in arrays.items() if key != running.RESIDUE}
+        return {key: _sampled(x) for key, x in arrays.items() if _is_compared(key, own)}
 
     before, p.grad = samples(count), torch.full_like(p, g)
     with _blaming("the torch optimizer"), undisturbed(), AtLeast(p.dtype):
@@ -284,7 +290,13 @@ def _compiling(
     """
     compared, indices = _sampling(placement)
     numbers = {v.index: n for n, placed in enumerate(placement.blocks) for v in placed.block.views}
-    moments = {v.index for b in placement.blocks for p in b.places.values() for v in p.block.views}
+    moments = {
+        view.index
+        for _, trained, places in placement.blocks
+        for name, place in places.items()
+        if all(x.slots.get(name, Slot()).shape != () for x in trained.values())
+        for view in place.block.views
+    }
 
     # Gradients and indices are arguments, so that XLA compiles like layers only once.
     @jax.jit
@@ -342,7 +354,7 @@ def _sampling(placement: Placement) -> tuple[list[_Compared], list[list[tuple[Ar
         alike = {_UPDATE: block} | {slot: slots[slot] for slot in slots if slot not in own_shape}
         compared += [_Compared(key, arrays, len(indices), owners) for key, arrays in alike.items()]
         indices.append(at)
-        for slot in sorted(own_shape):
+        for slot in sorted(own_shape & slots.keys()):
             at, owners = _locate(slots[slot])
             compared.append(_Compared(slot, slots[slot], len(indices), owners))
             indices.append(at)

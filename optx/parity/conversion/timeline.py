@@ -39,7 +39,8 @@ class Timeline:
         group = self.adapter.group
         # A group that was added later has its first values at the steps before, too.
         steps = step if self.algorithms else slice(0, step + 1)
-        self.rates[steps], self.decays[steps] = self.adapter.rate(), self.adapter.weight_decay()
+        rate = self.adapter.rate() * self.adapter.warm_up(step)
+        self.rates[steps], self.decays[steps] = rate, self.adapter.weight_decay()
         stated = [_frozen(x) for key, x in group.items() if key not in _READ_APART]
         if stated != self._stated:
             refuse_options(group, self.adapter.optimizer)

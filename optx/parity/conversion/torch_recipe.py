@@ -146,7 +146,8 @@ def _length(setup: Setup) -> int:
 
 
 def _read(setup: Setup, tensors: Mapping[torch.Tensor, Tensor], steps: int) -> Recipe:
-    timelines = record(setup, steps if setup.schedulers else 1)
+    is_constant = not setup.schedulers and all(map(is_stock, setup.optimizers))
+    timelines = record(setup, 1 if is_constant else steps)
     histories = {tensors[p].name: own for line in timelines for p, own in _histories(line)}
     if not any(history.rates.any() for history in histories.values()):
         raise OptxError("the learning rate is 0 at every step, or no parameter is trained")

@@ -15,24 +15,30 @@ from optx.parity.identify.replay import Observed
 from optx.spec.algorithms import (
     ALGORITHMS,
     SGD,
+    SOAP,
     Adafactor,
     AdamW,
     AlgoPerfNAdamW,
     Algorithm,
     Frozen,
     Muon,
+    NorMuon,
     Ops,
+    RMSprop,
+    ScheduleFreeAdamW,
     Settings,
     Slot,
     StableAdamW,
     hyper,
 )
-from optx.spec.algorithms.adamw import ADAM_SLOTS, look_ahead, moments, second_moment
+from optx.spec.algorithms.adamw import ADAM_SLOTS, look_ahead, moments
 from optx.spec.algorithms.base import Shape, State
 from optx.spec.algorithms.newton_schulz import COEFFICIENTS
 from optx.spec.algorithms.ops import Array
+from optx.spec.algorithms.registry import name_of
 from optx.spec.errors import OptxError
 
+_LONGEST_WARM_UP = 16
 _NADAM_DECAY = 0.96**0.004
 """`torch.optim.NAdam`'s momentum rises by this factor, at its default `momentum_decay`."""
 
@@ -147,53 +153,32 @@ class Adagrad(OtherRule):
 
 
 @dataclass(frozen=True)
-class _WithVelocity(OtherRule):
-    """`rate_inside` says that the velocity sums steps, and so remembers earlier rates."""
+class OtherSGD(OtherRule):
+    """Its velocity sums steps, and so remembers earlier rates."""
 
-    momentum: float = hyper(0.0, "beta")
+    momentum: float = hyper(0.9, "beta")
     nesterov: bool = False
-    rate_inside: bool = False
+
+    family = SGD.__name__
+    rate_inside: ClassVar[bool] = True
 
     def state(self, shape: Shape) -> Mapping[str, Slot]:
         return {"velocity": Slot()}
 
     def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
-        u, new = self.update(ops, g, state, p, h)
-        inside, outside = (h.lr, 1.0) if self.rate_inside else (1.0, h.lr)
-        velocity = h.momentum * state["velocity"] + inside * u
-        step = inside * u + h.momentum * velocity if self.nesterov else velocity
-        return -outside * step - h.lr * h.decay(p, step), {**new, "velocity": velocity}
+        velocity = h.momentum * state["velocity"] + h.lr * g
+        step = h.lr * g + h.momentum * velocity if self.nesterov else velocity
+        return -step - h.lr * h.decay(p, step), {"velocity": velocity}
 
 
 @dataclass(frozen=True)
-class OtherSGD(_WithVelocity):
-    family = SGD.__name__
+class OptaxScheduleFree(ScheduleFreeAdamW):
+    """Optax weighs each step by the rate of the next, which shows during a linear warm-up."""
 
-    def update(
-        self, ops: Ops, g: Array, state: State, p: Array, h: Settings
-    ) -> tuple[Array, State]:
-        return g, {}
+    warmup_steps: int = 1
 
-
-@dataclass(frozen=True)
-class RMSprop(_WithVelocity):
-    b2: float = hyper(0.99, "beta")
-    eps: float = hyper(1e-8, "non_negative")
-    eps_root: float = hyper(0.0, "non_negative")
-    centered: bool = False
-
-    family = "RMSprop"
-
-    def state(self, shape: Shape) -> Mapping[str, Slot]:
-        return {**super().state(shape), "nu": Slot()} | ({"mu": Slot()} if self.centered else {})
-
-    def update(
-        self, ops: Ops, g: Array, state: State, p: Array, h: Settings
-    ) -> tuple[Array, State]:
-        new = {"nu": second_moment(g, state, h)}
-        if self.centered:
-            new["mu"] = h.b2 * state["mu"] + (1 - h.b2) * g
-        return g / _root(ops, new["nu"] - new.get("mu", 0.0) ** 2, h), new
+    def _weight(self, ops: Ops, lr_max: Array, h: Settings) -> Array:
+        return ops.minimum(h.t, self.warmup_steps) ** h.weight_lr_power
 
 
 @dataclass(frozen=True)
@@ -222,14 +207,9 @@ def other_rules() -> Iterator[Algorithm]:
     places: list[dict[str, Array]] = [{}, {"eps": 0.0, "eps_root": 1e-8}]
     for decay_by in ("lr", "gradient"):
         for nesterov in (False, True):
-            yield OtherSGD(decay_by, 0.9, nesterov, rate_inside=True)
+            yield OtherSGD(decay_by, nesterov=nesterov)
         for place in (*places, {"eps_root": 0.1}):
             yield Adagrad(decay_by, **place)
-        for place in places:
-            for centered in (False, True):
-                yield RMSprop(decay_by, centered=centered, **place)
-                for inside in (False, True):
-                    yield RMSprop(decay_by, 0.9, rate_inside=inside, centered=centered, **place)
         yield Adamax(decay_by)
         for form in ("no", "bias-corrected"):
             yield OtherAdam(decay_by, nesterov=form, **places[1])
@@ -240,6 +220,8 @@ def other_rules() -> Iterator[Algorithm]:
         yield OtherAdam(decay_by, nesterov="scheduled")
         for moment in ("raw", "corrected"):
             yield OtherAdam(decay_by, maximum_of=moment)
+    # The longest stands for all that outlast the first steps.
+    yield from (OptaxScheduleFree(warmup_steps=n) for n in range(_LONGEST_WARM_UP, 0, -1))
 
 
 _MOST_FORMS = 160
@@ -249,13 +231,17 @@ _SWITCHED_ON = {"beta": 0.9, "fraction": 0.1, "positive": 1.0, "non_negative": 1
 _CHOICES: dict[type[Algorithm], dict[str, Sequence[Any]]] = {
     # Those that are left out only rescale the rate or the decay, which are free at every step.
     Algorithm: {"decay_by": ("lr", "gradient")},
+    RMSprop: {"initial_scale": (1.0,), "correct_bias": (), "nesterov": ()},
+    SOAP: {"precondition_every": (1, 2, 3, 4, 5, 8, 20, 25, 32, 40, 50, 100)},
+    NorMuon: {"form": (), "ns_coefficients": (), "ns_steps": (3, 4, 6, 10)},
     Muon: {
         "form": ("optax", "sum"),
         "ns_coefficients": (COEFFICIENTS, "polar_express"),
         "as_stored": (),
     },
     Adafactor: {
-        "form": ("transformers",),
+        "form": ("transformers", "torch"),
+        "eps": (),
         "min_dim_size_to_factor": (2,),
         "relative_step": (),
         "warmup_init": (),
@@ -332,8 +318,10 @@ def family(algorithm: Algorithm) -> str:
         AlgoPerfNAdamW: "Adam",
         StableAdamW: "Adam",
         MuonInParts: "Muon",
+        NorMuon: "Muon",
+        OptaxScheduleFree: ScheduleFreeAdamW.__name__,
     }
-    return kin.get(type(algorithm), type(algorithm).__name__)
+    return kin.get(type(algorithm)) or name_of(algorithm)
 
 
 def title(algorithm: Algorithm) -> str:
@@ -342,5 +330,8 @@ def title(algorithm: Algorithm) -> str:
         return algorithm.title
     if isinstance(algorithm, Muon) and family(algorithm) == "Muon":
         parts = ", part by part" if isinstance(algorithm, MuonInParts) else ""
-        return f"Muon ({algorithm.ns_steps} iterations{parts})"
-    return "Adam" if type(algorithm) in (AdamW, AlgoPerfNAdamW) else type(algorithm).__name__
+        name = "NorMuon" if isinstance(algorithm, NorMuon) else "Muon"
+        return f"{name} ({algorithm.ns_steps} iterations{parts})"
+    if isinstance(algorithm, OptaxScheduleFree):
+        return "Optax's schedule-free AdamW"
+    return "Adam" if type(algorithm) in (AdamW, AlgoPerfNAdamW) else name_of(algorithm)

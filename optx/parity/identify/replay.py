@@ -22,7 +22,7 @@ from optx.spec.tensors import Form
 _ROUNDING = 1e-4
 """torch's update is read from the parameter, so errors are weighed against this share of it."""
 _NEVER_ZERO = 1e-100
-_OUR_NAMES = {"beta1": "b1", "beta2": "b2", "alpha": "b2", "decay": "b2", "beta": "momentum"}
+_OUR_NAMES = {"beta1": "b1", "beta2": "b2", "decay": "alpha", "beta": "momentum"}
 
 Shown: TypeAlias = Mapping[str, Array]
 """The numbers that an optimizer shows of itself at each step, under our algorithms' names."""
@@ -36,7 +36,7 @@ def shown_numbers(stated: Mapping[str, Any]) -> dict[str, Any]:
     """
     renamed = {ours: stated[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in stated}
     if isinstance(betas := stated.get("betas"), tuple | list):
-        renamed |= dict(zip(("b1", "b2"), betas, strict=False))
+        renamed |= dict(zip(("b1", "b2", "b3"), betas, strict=False))
     return {
         name: x
         for name, x in {**renamed, **stated}.items()
@@ -225,7 +225,7 @@ States: TypeAlias = Sequence[State]
 """One for each run."""
 
 _TRIAL_RATE = 1e-3
-_SECANT_STEPS = 4
+_SECANT_STEPS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -313,7 +313,8 @@ class Replay:
         self._unfitted = {name: getattr(algorithm, name) for name in own}
 
     def start(self) -> States:
-        return [running.fresh_state(self.algorithm, np.asarray(p)) for p in self.seen.values]
+        seen = self.seen
+        return [running.fresh_state(self.algorithm, np.asarray(p), seen.form) for p in seen.values]
 
     def predict(
         self, states: States, step: int, values: Values, rate: float

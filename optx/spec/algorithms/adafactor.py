@@ -30,10 +30,13 @@ class Adafactor(Algorithm):
         multiply_by_parameter_scale: Whether the step grows with the parameter.
         clipping_threshold: The largest `rms(u)`, or `None`.
         momentum: The decay of an average of the steps, or `None`. The rate is inside that average.
-        eps: Is added to the squared gradient.
+        eps: Is added to the squared gradient. In torch's form it is a floor on `√v`, and by
+            default the machine ε of the dtype that the step computes in, which `None` stands for.
         factored: Whether anything is factored.
         form: `"optax"` factors the two longest axes, and decays by `λ` whatever the rate.
             `"transformers"` factors the last two, and decays by `λ` times the scaled rate.
+            `"torch"` is `torch.optim.Adafactor`. It factors the last two, decays by `ηλ`, and
+            steps at `min(η, 1/√t)`.
         min_parameter_scale: The floor above.
         relative_step: Whether the rate is multiplied by `min(10⁻², 1/√t)`, as `transformers` does
             in place of a rate; use it with a constant rate of 1.
@@ -51,7 +54,7 @@ class Adafactor(Algorithm):
     multiply_by_parameter_scale: bool = True
     clipping_threshold: Hyper | None = hyper(1.0, "positive", optional=True)
     momentum: Hyper | None = hyper(None, "beta")
-    eps: Hyper = hyper(1e-30, "non_negative")
+    eps: Hyper | None = hyper(1e-30, "non_negative", optional=True)
     factored: bool = True
     form: str = "optax"
     min_parameter_scale: Hyper = hyper(1e-3, "non_negative")
@@ -63,8 +66,16 @@ class Adafactor(Algorithm):
         flags = ("multiply_by_parameter_scale", "factored", "relative_step", "warmup_init")
         checks.settle(self, **dict.fromkeys(flags, checks.flag))
         checks.settle(
-            self, min_dim_size_to_factor=checks.integer, form=checks.one_of("optax", "transformers")
+            self,
+            min_dim_size_to_factor=checks.integer,
+            form=checks.one_of("optax", "transformers", "torch"),
         )
+        if self.form != "torch" and self.eps is None:
+            raise checks.refuse("eps", None, "a number, unless form='torch'")
+        if self.form == "torch" and (self.momentum is not None or self.relative_step):
+            raise OptxError("form='torch' has no momentum and no relative_step")
+        if self.form == "torch" and self.eps == Adafactor.eps:
+            object.__setattr__(self, "eps", None)
         if self.warmup_init and not self.relative_step:
             raise OptxError("warmup_init=True needs relative_step=True")
         offset = self.decay_offset
@@ -75,7 +86,7 @@ class Adafactor(Algorithm):
     def _factored_axes(self, shape: Shape) -> tuple[int, int] | None:
         if not self.factored or len(shape) < 2:
             return None
-        if self.form == "transformers":
+        if self.form != "optax":
             return len(shape) - 2, len(shape) - 1
         *_, shorter, longest = sorted(range(len(shape)), key=shape.__getitem__)
         if shape[shorter] < self.min_dim_size_to_factor:
@@ -94,7 +105,7 @@ class Adafactor(Algorithm):
 
     @property
     def has_direction(self) -> bool:
-        return self.momentum is None
+        return self.momentum is None and self.form != "torch"
 
     @property
     def _decay_grows_with_the_rate(self) -> bool:
@@ -106,28 +117,39 @@ class Adafactor(Algorithm):
         fresh, square = (h.t - h.decay_offset) ** -h.decay_rate, g * g
 
         def average(slot: str, x: Array) -> Array:
-            return (1 - fresh) * state[slot] + fresh * (x + h.eps)
+            return (1 - fresh) * state[slot] + fresh * (x if self.form == "torch" else x + h.eps)
 
         if (axes := self._factored_axes(tuple(g.shape))) is None:
             new = {"nu": average("nu", square)}
-            u = g / ops.sqrt(new["nu"])
+            u = g / self._floored(ops, ops.sqrt(new["nu"]), h)
         else:
             rows = average("nu_rows", ops.mean(square, axes[1]))
             columns = average("nu_columns", ops.mean(square, axes[0]))
             new = {"nu_rows": rows, "nu_columns": columns}
-            u = g / ops.sqrt(rows / ops.mean(rows, axes[0])) / ops.sqrt(columns)
+            row_roots = ops.sqrt(rows / self._floored(ops, ops.mean(rows, axes[0]), h))
+            if self.form == "torch":
+                u = g / self._floored(ops, row_roots * ops.sqrt(columns), h)
+            else:
+                u = g / row_roots / ops.sqrt(columns)
         if self.clipping_threshold is not None:
             u = u / ops.maximum(ops.rms(u) / h.clipping_threshold, 1.0)
         return self._scale(ops, p, h) * u, new
 
     def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
         direction, new = self.update(ops, g, state, p, h)
+        if self.form == "torch":
+            return -ops.minimum(h.lr, h.t**-0.5) * direction - h.lr * h.decay(p, direction), new
         step = h.lr * direction
         if self.momentum is not None:
             step = h.momentum * state["step_average"] + (1 - h.momentum) * step
             new = {**new, "step_average": step}
         rate = h.lr * self._scale(ops, p, h) if self.form == "transformers" else 1.0
         return -step - rate * h.decay(p, step), new
+
+    def _floored(self, ops: Ops, x: Array, h: Settings) -> Array:
+        if self.form != "torch":
+            return x
+        return ops.maximum(x, ops.epsilon() if self.eps is None else h.eps)
 
     def _relative_step(self, ops: Ops, h: Settings) -> Array:
         if not self.relative_step:

@@ -15,6 +15,7 @@ from optx.spec.schedule import External, Schedule
 Shape: TypeAlias = tuple[int, ...]
 State: TypeAlias = Mapping[str, Array]
 """One tensor's arrays of state, by the name of their slot."""
+Start: TypeAlias = float | Literal["parameter"] | Callable[[Ops, Shape], Array] | Array
 if TYPE_CHECKING:
     Hyper: TypeAlias = float | Schedule
     """A setting that may follow a schedule."""
@@ -75,20 +76,35 @@ class Slot:
 
     Attributes:
         shape: `None` for the parameter's own. A row's statistic has `(rows, 1)`, a scalar `()`.
-        start: The number that it is filled with at first, or `"parameter"` for a copy of that.
+        start: What it holds at first: a number, `"parameter"` for a copy of that, an array, or a
+            function of `ops` and the slot's shape that makes one. An array gives the slot its
+            shape, or is broadcast to it.
+        dtype: `"float32"` or `"bfloat16"`, in place of the recipe's `state_dtype`. The state of
+            float64 parameters stays in float64.
         torch_key: Its key in a torch optimizer's state, if that is not the slot's name.
+
+    Examples:
+        >>> basis = Slot((4, 4), start=lambda ops, shape: ops.eye(shape[0]), dtype="float32")
     """
 
     shape: Shape | None = None
     _: KW_ONLY
-    start: float | Literal["parameter"] = 0.0
+    start: Start = dataclasses.field(default=0.0, compare=False)
+    dtype: str | None = None
     torch_key: str | None = None
 
     def __post_init__(self) -> None:
+        checks.settle(self, dtype=checks.optional(checks.one_of("float32", "bfloat16")))
+        if not callable(self.start) and np.ndim(array := self.start):
+            object.__setattr__(self, "start", lambda ops, shape: array)
+            object.__setattr__(self, "shape", np.shape(array) if self.shape is None else self.shape)
         if self.shape is not None:
             lengths = (checks.integer("a slot's shape", n, most=1 << 62) for n in self.shape)
             object.__setattr__(self, "shape", tuple(lengths))
-        if self.start != "parameter":
+        if callable(self.start):
+            if self.shape is None:
+                raise OptxError("a slot that starts from a function needs a shape")
+        elif self.start != "parameter":
             checks.settle(self, start=checks.finite)
         elif self.shape is not None:
             raise OptxError("a slot that starts from the parameter has its shape: leave shape out")
@@ -157,6 +173,11 @@ class Algorithm:
 
     min_ndim: ClassVar[int] = 0
     """The fewest dimensions that a tensor must have."""
+    takes_matrices: ClassVar[bool] = False
+    """Whether `state` and `update` see a tensor as the matrices that Muon finds in it.
+
+    Those are in the last two axes, with a row for each output. A vector stays as it is.
+    """
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -190,6 +211,10 @@ class Algorithm:
         """
         direction, state = self.update(ops, g, state, p, h)
         return h.descent(p, direction), state
+
+    def eval_weights(self, ops: Ops, state: State, p: Array, h: Settings) -> Array:
+        """Return the weights to evaluate, if they are not the parameter. It must be elementwise."""
+        return p
 
     @property
     def has_direction(self) -> bool:

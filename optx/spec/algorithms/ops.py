@@ -1,12 +1,13 @@
 """The functions of arrays that an algorithm may use, the same in JAX, torch and NumPy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from optx.spec.algorithms.newton_schulz import NewtonSchulz, NumpyProducts, matrices
+from optx.spec.errors import OptxError
 from optx.spec.tensors import Form
 
 if TYPE_CHECKING:
@@ -24,9 +25,23 @@ class Ops:
     one over the whole tensor gives a scalar.
     """
 
-    def __init__(self, xp: Any = np, form: Form = "convolution") -> None:
+    def __init__(self, xp: Any = np, form: Form = "convolution", **placing: Any) -> None:
         # Without a parameter to tell otherwise, a tensor is one matrix.
         self._xp, self._form = xp, form
+        self._placing: dict[str, Any] = {"dtype": float} | placing
+        """The dtype of a new array, and in torch its device."""
+
+    def epsilon(self) -> float:
+        """The machine ε of the dtype that the step computes in."""
+        return float(self._xp.finfo(self._placing["dtype"]).eps)
+
+    def eye(self, size: int) -> Array:
+        """The identity matrix."""
+        return self._xp.eye(size, **self._placing)
+
+    def arange(self, size: int) -> Array:
+        """The floats 0, 1, and so on up to `size - 1`."""
+        return self._xp.arange(size, **self._placing)
 
     def sqrt(self, x: Array) -> Array:
         """The square root of each element."""
@@ -64,6 +79,29 @@ class Ops:
             return a if condition else b
         return self._xp.where(condition, a, b)
 
+    def when(self, condition: Array, work: Callable[[], Any], otherwise: Any) -> Any:
+        """`work()` if a scalar condition holds. It takes no time at other steps, unlike `where`.
+
+        `otherwise` is an array, or a tuple or dict of arrays, and `work` must return the like.
+        For work at every tenth step, the condition is `h.t % 10 == 0`.
+        """
+        if np.ndim(condition) or not callable(work):
+            raise OptxError(
+                "ops.when takes a scalar condition and a function: use ops.where for arrays"
+            )
+
+        def checked() -> Any:
+            if (found := _shapes(result := work())) != (wanted := _shapes(otherwise)):
+                raise OptxError(
+                    f"the work of ops.when gives the shapes {found}, and otherwise has {wanted}"
+                )
+            return result
+
+        return self._when(condition, checked, otherwise)
+
+    def _when(self, condition: Array, work: Callable[[], Any], otherwise: Any) -> Any:
+        return work() if condition else otherwise
+
     def sum(self, x: Array, axis: Axes = None) -> Array:
         """The sum over these axes, or over all."""
         return self._reduce(self._xp.sum, x, axis)
@@ -91,8 +129,34 @@ class Ops:
         return function(x, axes, keepdims=True) if axes else x
 
     def matmul(self, a: Array, b: Array) -> Array:
-        """The product of two matrices. `x.T` transposes one."""
+        """The product of two matrices, or of two stacks of them. `x.mT` transposes either."""
         return a @ b
+
+    def eigh(self, x: Array) -> tuple[Array, Array]:
+        """A symmetric matrix's eigenvalues from the largest down, and its eigenvectors as columns.
+
+        Libraries choose the vectors' signs as they like. These have the same in all frameworks.
+        """
+        # torch and NumPy would raise an error for a NaN, where all else passes it on.
+        unless_finite = 0 * self.sum(x, (-2, -1))
+        values, vectors = self._xp.linalg.eigh(self.where(unless_finite == 0, -x, 0.0))
+        weights = self.sqrt(1 + self.arange(x.shape[-1]))[:, None]
+        vectors = self.where(self.sum(weights * vectors, -2) < 0, -vectors, vectors)
+        return unless_finite[..., 0] - values, vectors + unless_finite
+
+    def qr(self, x: Array) -> tuple[Array, Array]:
+        """The reduced QR decomposition, in which the diagonal of R is not negative."""
+        q, r = self._xp.linalg.qr(x)
+        signs = self.where(self._xp.diagonal(r, 0, -2, -1) < 0, -1.0, 1.0)
+        return q * signs[..., None, :], r * signs[..., None]
+
+    def argsort(self, x: Array, axis: int = -1) -> Array:
+        """The indices that sort `x` along an axis, from the smallest up. Ties keep their order."""
+        return self._xp.argsort(x, axis=axis, stable=True)
+
+    def take_along_axis(self, x: Array, indices: Array, axis: int) -> Array:
+        """The elements at these indices along an axis. The other axes are broadcast."""
+        return self._xp.take_along_axis(x, indices, axis)
 
     def orthogonalize(
         self,
@@ -128,3 +192,9 @@ class Ops:
 
 def _is_number(x: Any) -> bool:
     return type(x) in (int, float)
+
+
+def _shapes(x: Any) -> Any:
+    if isinstance(x, Mapping):
+        return {key: _shapes(part) for key, part in x.items()}
+    return list(map(_shapes, x)) if isinstance(x, tuple | list) else tuple(np.shape(x))

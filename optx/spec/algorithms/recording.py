@@ -20,7 +20,7 @@ Reach = Literal["elements", "means", "matrix", "anything"]
 """What an element's update depends on besides that element.
 
 - `elements`: nothing.
-- `means`: means and sums over the whole tensor, and so norms.
+- `means`: means and sums over the whole tensor, and so norms; and slots that hold one number.
 - `matrix`: Muon's orthogonalisation.
 - `anything`: whatever else, such as the shape, an axis, a maximum or a slot of another shape.
 
@@ -30,6 +30,7 @@ With `means` and `matrix`, no operand of a whole-tensor operation depends on the
 PARAMETER, GRADIENT = "the parameter", "the gradient"
 """Their names among the slots, whose own names are identifiers."""
 REDUCTIONS = ("sum", "mean", "max")
+_MEANS = {"mean", "sum", "scalar"}
 
 
 class Operation(NamedTuple):
@@ -37,7 +38,8 @@ class Operation(NamedTuple):
 
     Attributes:
         name: A method of `Ops`, a function of the module `operator`, or `"muon"`. The inputs are
-            called `"array"`, `"setting"`, `"bias_correction"` and `"constant"`.
+            called `"array"`, `"scalar"` for a slot that holds one number, `"setting"`,
+            `"bias_correction"` and `"constant"`.
         operands: The places of earlier values in the record.
         detail: An input's name, a constant's value, or the axes of a `"sum_over"` or `"mean_over"`.
         is_array: Whether it has the parameter's axes. If not, it is a scalar.
@@ -73,7 +75,7 @@ def reach(algorithm: Algorithm) -> Reach:
     names = {operation.name for operation in operations}
     if "max" in names or any(operation.depth > 1 for operation in operations):
         return "anything"
-    return "matrix" if "muon" in names else "means" if names & {"mean", "sum"} else "elements"
+    return "matrix" if "muon" in names else "means" if names & _MEANS else "elements"
 
 
 @functools.lru_cache(256)
@@ -113,8 +115,10 @@ def record(
     shapes = [ops.shapes[ops.place(x)] for x in (p, *state.values())]
     if ops.has_refused or not is_whole or [ops.shapes[place] for place in places] != shapes:
         return None
-    if not all(ops.operations[place].is_array for place in places):
-        return None
+    for old, place in zip((p, *state.values()), places, strict=True):
+        before, after = ops.operations[ops.place(old)], ops.operations[place]
+        if after.is_array != before.is_array or after.depth < before.depth:
+            return None
     return Record(tuple(ops.operations), places[0], tuple(zip(own, places[1:], strict=True)))
 
 
@@ -173,6 +177,8 @@ class _RecordingOps(Ops):
 
     def array(self, name: str, own_shape: Shape | None = None) -> Array:
         """Its shape must be the parameter's, with any axes reduced to length 1."""
+        if own_shape == () and self.shape is None:  # Like a mean, it is a number for each tensor.
+            return _Value(self, self._note(Operation("scalar", (), name, depth=1)))
         whole = self.shape or ()
         shape = whole if own_shape is None else own_shape
         fits = len(shape) == len(whole) and np.broadcast_shapes(shape, whole) == whole

@@ -1,7 +1,7 @@
 """The algorithms by the names that files and checkpoints know them by."""
 
 import dataclasses
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from optx.spec import checks
 from optx.spec.algorithms.base import Algorithm, Frozen
@@ -10,6 +10,9 @@ from optx.spec.errors import OptxError, listing, suggestion
 _Class = TypeVar("_Class", bound=type[Algorithm])
 
 ALGORITHMS: dict[str, type[Algorithm]] = {"Frozen": Frozen}
+
+_ADDED_IN_FORMAT_3 = ("ademamix", "normuon", "rmsprop", "schedulefreeadamw", "soap")
+"""Users may have classes of these names from before optx had them. Theirs are `own.SOAP`."""
 
 _RESERVED = {
     *("t", "lr", "weight_decay", "bias_correction", "cautious", "decay", "descent", "name"),
@@ -36,6 +39,8 @@ def register(cls: _Class) -> _Class:
     if not isinstance(cls, type) or not issubclass(cls, Algorithm):
         raise checks.refuse("what register decorates", cls, "a subclass of optx.Algorithm")
     name, fields = cls.__name__, {field.name for field in dataclasses.fields(cls)}
+    if cls.__module__.rpartition(".")[0] != __package__:
+        name = of_a_user(name)
     taken = next((c for n, c in ALGORITHMS.items() if n.lower() == name.lower()), cls)
     if taken is not cls:
         raise OptxError(f"an algorithm called {name} is registered already, by {taken.__module__}")
@@ -51,6 +56,18 @@ def register(cls: _Class) -> _Class:
     return cls
 
 
+def of_a_user(name: Any) -> Any:
+    """What a name means where it cannot be one of the newer algorithms, as in an older file."""
+    is_taken = isinstance(name, str) and name.strip().lower() in _ADDED_IN_FORMAT_3
+    return f"own.{name.strip()}" if is_taken else name
+
+
+def name_of(algorithm: Algorithm) -> str:
+    """The name under which it is stored."""
+    name = type(algorithm).__name__
+    return name if ALGORITHMS.get(name) is type(algorithm) else str(of_a_user(name))
+
+
 def named(name: object) -> type[Algorithm]:
     for known, cls in ALGORITHMS.items():
         if isinstance(name, str) and known.lower() == name.strip().lower():
@@ -64,7 +81,7 @@ def named(name: object) -> type[Algorithm]:
 def check_registered(name: str, value: object) -> Algorithm:
     if not isinstance(value, Algorithm):
         raise checks.refuse(name, value, f"one of {', '.join(f'{n}()' for n in ALGORITHMS)}")
-    if ALGORITHMS.get(type(value).__name__) is not type(value):
+    if ALGORITHMS.get(name_of(value)) is not type(value):
         raise OptxError(
             f"the algorithm {type(value).__name__} is not registered: "
             "decorate its class with @optx.register"

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -12,6 +12,7 @@ from optx.spec.algorithms.base import Algorithm, Settings, Shape, Slot, State
 from optx.spec.algorithms.ops import Array, Ops
 from optx.spec.errors import OptxError, listing
 from optx.spec.schedule import External, Schedule
+from optx.spec.tensors import Form
 
 RESIDUE = "residue"
 """The slot for Kahan compensation, which the engines add."""
@@ -42,8 +43,21 @@ def plain_settings(algorithm: Algorithm) -> dict[str, Any]:
     }
 
 
-def slots_of(algorithm: Algorithm, shape: Shape) -> Mapping[str, Slot]:
-    slots = algorithm.state(shape)
+def _matrix_form(algorithm: Algorithm, shape: Shape, form: Form) -> Form:
+    """The form that a tensor must be changed from. One with its outputs first stays as it is."""
+    if not algorithm.takes_matrices or len(shape) < 2:
+        return "outputs first"
+    return "convolution" if getattr(algorithm, "as_stored", False) else form
+
+
+def _matrix_shape(shape: Shape, form: Form) -> Shape:
+    if form == "convolution":
+        return shape[0], math.prod(shape[1:])
+    return (*shape[:-2], shape[-1], shape[-2]) if form == "inputs first" else shape
+
+
+def slots_of(algorithm: Algorithm, shape: Shape, form: Form = "convolution") -> Mapping[str, Slot]:
+    slots = algorithm.state(_matrix_shape(shape, _matrix_form(algorithm, shape, form)))
     if not isinstance(slots, Mapping) or not all(
         isinstance(name, str) and name.isidentifier() and isinstance(slot, Slot)
         for name, slot in slots.items()
@@ -121,7 +135,34 @@ def call(
             g = g + h.weight_decay * p
         h = Settings(**vars(h) | {"weight_decay": 0.0})
     method = algorithm.update if direction_only else algorithm.step
+    if algorithm.takes_matrices:
+        return _call_on_matrices(algorithm, method, ops, g, state, p, h)
     return method(ops, g, dict(state), p, h)
+
+
+def _call_on_matrices(
+    algorithm: Algorithm,
+    method: Callable[..., Any],
+    ops: Ops,
+    g: Array,
+    state: State,
+    p: Array,
+    h: Settings,
+) -> Any:
+    shape = tuple(g.shape)
+    form, slots = _matrix_form(algorithm, shape, ops._form), slots_of(algorithm, shape, ops._form)
+
+    def view(x: Array, wanted: Shape | None = None) -> Array:
+        if form == "outputs first" or not getattr(x, "ndim", 0):  # Or it is a number.
+            return x
+        return x.mT if form == "inputs first" else x.reshape(wanted or _matrix_shape(shape, form))
+
+    state = {name: x if slots[name].shape is not None else view(x) for name, x in state.items()}
+    h = Settings(**vars(h) | {"weight_decay": view(h.weight_decay)})
+    result = method(ops, view(g), state, view(p), h)
+    check_result(algorithm, result, view(g), state)
+    new = {n: x if slots[n].shape is not None else view(x, shape) for n, x in result[1].items()}
+    return view(result[0], shape), new
 
 
 def check_result(algorithm: Algorithm, result: Any, g: Array, state: State) -> None:
@@ -142,6 +183,11 @@ def check_result(algorithm: Algorithm, result: Any, g: Array, state: State) -> N
             )
 
 
+class _TrialOps(Ops):
+    def _when(self, condition: Array, work: Callable[[], Any], otherwise: Any) -> Any:
+        return work()  # Its faults should not wait for the step at which it is due.
+
+
 def try_out(algorithm: Algorithm) -> None:
     """Make one update on NumPy, so that a wrong answer is named before training starts."""
     shape = (4, 6, 2, 3)[: max(2, algorithm.min_ndim)] + (2,) * (algorithm.min_ndim - 4)
@@ -152,7 +198,8 @@ def try_out(algorithm: Algorithm) -> None:
     for direction_only in (True, False) if algorithm.has_direction else (False,):
         try:
             with np.errstate(all="ignore"):
-                run(algorithm, Ops(), x, state, x, h, direction_only=direction_only)
+                fresh_state(algorithm, x)
+                run(algorithm, _TrialOps(), x, state, x, h, direction_only=direction_only)
         except OptxError:
             raise
         except Exception as error:
@@ -162,14 +209,28 @@ def try_out(algorithm: Algorithm) -> None:
             ) from error
 
 
-def fresh_state(algorithm: Algorithm, p: Array) -> dict[str, Array]:
+def starting_array(slot: Slot, ops: Ops) -> Array:
+    """What a slot with a shape of its own starts from."""
+    shape = slot.shape or ()
+    x = slot.start(ops, shape) if callable(slot.start) else slot.start
+    try:
+        np.broadcast_to(np.broadcast_to(0, np.shape(x)), shape)
+    except ValueError:
+        raise OptxError(
+            f"a slot of shape {shape} cannot start from an array of shape {tuple(np.shape(x))}"
+        ) from None
+    return ops._xp.broadcast_to(ops._xp.asarray(x, **ops._placing), shape)
+
+
+def fresh_state(algorithm: Algorithm, p: Array, form: Form = "convolution") -> dict[str, Array]:
     """The state that a NumPy parameter starts with."""
-    return {
-        name: p
-        if slot.start == "parameter"
-        else np.full(p.shape if slot.shape is None else slot.shape, slot.start)
-        for name, slot in slots_of(algorithm, p.shape).items()
-    }
+
+    def fresh(slot: Slot) -> Array:
+        if slot.shape is not None:
+            return starting_array(slot, Ops())
+        return p if slot.start == "parameter" else np.full(p.shape, slot.start)
+
+    return {name: fresh(slot) for name, slot in slots_of(algorithm, p.shape, form).items()}
 
 
 def rounding_offset(t: Array) -> Array:

@@ -66,7 +66,7 @@ def decode(data: object) -> Recipe:
     if version < 3:  # These end with `kahan`, which reads as null where the file was cut off.
         checks.flag("kahan", fields["kahan"])
     try:
-        fields["groups"] = [_decode_group(group) for group in _list("groups", fields["groups"])]
+        fields["groups"] = [_decode_group(x, version) for x in _list("groups", fields["groups"])]
         fields["schedule"] = _decode_schedule(fields["schedule"])
         if fields.get("layer_decay") is not None:
             fields["layer_decay"] = _decode_layer_decay(fields["layer_decay"])
@@ -153,7 +153,7 @@ def _encode_group(group: Group) -> dict[str, Any]:
         key: _encode_setting(x) for key, x in running.plain_settings(group.algorithm).items()
     }
     return {
-        "algorithm": {"name": type(group.algorithm).__name__, **settings},
+        "algorithm": {"name": registry.name_of(group.algorithm), **settings},
         "where": _encode_selector(group.where),
         **{
             key: _encode_setting(x)
@@ -163,9 +163,9 @@ def _encode_group(group: Group) -> dict[str, Any]:
     }
 
 
-def _decode_group(data: Any) -> Group:
+def _decode_group(data: Any, version: int) -> Group:
     fields = _mapping("a group", data)
-    algorithm = _decode_algorithm(fields.pop("algorithm", None))
+    algorithm = _decode_algorithm(fields.pop("algorithm", None), version)
     where = _decode_selector(fields.pop("where", "everything"))
     scale = _decode_scale(fields.pop("lr_scale", 1.0))
     settings = {key: _decode_setting(x) for key, x in fields.items()}
@@ -181,9 +181,10 @@ def _decode_scale(data: Any) -> Any:
     return FanIn(fields["fan_in"])
 
 
-def _decode_algorithm(data: object) -> Algorithm:
+def _decode_algorithm(data: object, version: int) -> Algorithm:
     fields = _mapping("algorithm", data)
-    cls = registry.named(fields.pop("name", None))
+    name = fields.pop("name", None)
+    cls = registry.named(registry.of_a_user(name) if version < 3 else name)
     known = dataclasses.fields(cls)
     required = [f.name for f in known if f.default is f.default_factory is dataclasses.MISSING]
     checks.keywords(cls.__name__, fields, [field.name for field in known], required)

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import pytorch_optimizer
+import schedulefree
 import torch
 import transformers
 
@@ -14,7 +16,7 @@ import optx_torch
 from examples.normuon import NorMuon
 from parity_tests.support.ports import LR, WD, adamw, chain, mask, torch_adamw, with_settings
 from parity_tests.support.reports import PAIR, keywords, run
-from parity_tests.support.twins import Twins
+from parity_tests.support.twins import REGISTERED, Twins
 
 
 def recipe(algorithm, **options):
@@ -38,6 +40,11 @@ def named(in_torch, in_jax, **options):
         (optx.SGD(0.9), optx.SGD(0.9, dampening=0.1), ("algorithm", 0.0, 0.1)),
         (optx.Adafactor(), optx.Adafactor(decay_rate=0.7), ("algorithm", 0.8, 0.7)),
         (NorMuon(), NorMuon(b2=0.9), ("betas", 0.95, 0.9)),
+        (optx.NorMuon(), optx.NorMuon(b2=0.9), ("betas", 0.95, 0.9)),
+        (optx.RMSprop(), optx.RMSprop(centered=True), ("algorithm", False, True)),
+        (optx.AdEMAMix(), optx.AdEMAMix(alpha=8), ("algorithm", 5.0, 8.0)),
+        (optx.ScheduleFreeAdamW(), optx.ScheduleFreeAdamW(0.95), ("betas", 0.9, 0.95)),
+        (optx.SOAP(), optx.SOAP(precondition_every=5), ("algorithm", 10, 5)),
     ],
     ids=str,
 )
@@ -91,11 +98,11 @@ def torchs_adafactor(model):
 @pytest.mark.parametrize(
     ("make", "settings", "causes"),
     [
-        (torchs_adafactor, {}, ["algorithm", "epsilon"]),
+        (torchs_adafactor, {}, ["algorithm"]),
         (
             torchs_adafactor,
             {"form": "transformers", "multiply_by_parameter_scale": False},
-            ["algorithm", "epsilon"],
+            ["algorithm"],
         ),
         (transformers_adafactor, {}, ["algorithm"]),
     ],
@@ -107,9 +114,41 @@ def test_the_stock_adafactors_are_told_apart_and_can_be_made_alike(make, setting
     assert sorted({finding.cause for finding in report.findings}) == causes, report
     for finding in report.findings:
         settings = settings | keywords(finding.fix.removeprefix("Pass ").removesuffix("."))
-    # The floor of torch's own follows the dtype, which no setting of the others imitates.
-    left = [finding.cause for finding in run(make, function(LR, **settings), PAIR).findings]
-    assert left == ["precision"] * (make is torchs_adafactor), report
+    function = optx.adafactor if "form" in settings else function
+    assert run(make, function(LR, **settings), PAIR).ok, report
+
+
+def schedule_free(model):
+    optimizer = schedulefree.AdamWScheduleFree(model.parameters(), LR, warmup_steps=10)
+    optimizer.train()
+    return optimizer
+
+
+@pytest.mark.slow
+def test_the_two_schedule_frees_part_under_a_warm_up():
+    report = run(schedule_free, optax.contrib.schedule_free_adamw(LR, 10), PAIR, total_steps=40)
+    (finding,) = report.findings
+    assert (finding.cause, finding.jax_value) == ("algorithm", "Optax's schedule-free AdamW")
+    assert "Use optx.schedule_free_adamw" in finding.fix
+    rate = optx.schedules.from_values([LR * step / 10 for step in range(1, 11)])
+    assert run(schedule_free, optx.schedule_free_adamw(rate), PAIR, total_steps=40).ok
+
+
+@pytest.mark.slow
+def test_the_published_soap_is_named():
+    def make(model):
+        return pytorch_optimizer.SOAP(model.parameters(), LR)
+
+    (finding,) = run(make, optx.soap(LR, weight_decay=0.01), PAIR).findings
+    assert (finding.cause, finding.parameters) == ("algorithm", ("up.weight",))
+    assert "optx.SOAP on both sides" in finding.fix
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SOAP", "ScheduleFreeAdamW", "NorMuon", "torch's Adafactor"])
+def test_a_newer_algorithm_on_both_sides_is_the_same(name):
+    own = recipe(REGISTERED[name])
+    assert run(lambda m: optx_torch.build(own, m), optx.build(own), PAIR, total_steps=210).ok
 
 
 def values(make, tx, twins=PAIR, total_steps=24):

@@ -13,6 +13,8 @@ import numpy as np
 import optax
 import optimi
 import pytest
+import pytorch_optimizer
+import schedulefree
 import torch
 import transformers
 from flax import nnx
@@ -26,7 +28,7 @@ from optx import parity
 from optx.parity.adapters.torch_precision import in_float64
 from parity_tests.support import home_made, transformer
 from parity_tests.support.runs import JaxRun, run_torch, saved, there_and_back
-from parity_tests.support.twins import REGISTERED, Twins, recipe_for, weights
+from parity_tests.support.twins import REGISTERED, Twins, recipe_for, train, weights
 
 LR, WD = 0.02, 0.1
 RATE = optx.schedules.warmup_cosine(LR, total_steps=12, warmup_steps=2, start_ratio=0.1)
@@ -97,6 +99,22 @@ PAIRS = {
     "optimi's SGD and Optax": (stock(optimi.SGD, momentum=0.9), optax.sgd(RATE, 0.9)),
     "transformers' Adafactor and ours": (HF, our_tx(HF_FORM)),
     "our Lamb and Optax": (ours(optx.Lamb()), optax.lamb(RATE, weight_decay=WD)),
+    "RMSprop and Optax": (
+        stock(torch.optim.RMSprop, alpha=0.9, centered=True),
+        optax.rmsprop(RATE, eps_in_sqrt=False, centered=True),
+    ),
+    "RMSprop with the rate in its momentum, and Optax": (
+        ours(optx.RMSprop(0.9, momentum=0.9, eps_in_sqrt=True, rate_inside=True), 0),
+        optax.rmsprop(RATE, momentum=0.9),
+    ),
+    "torch's Adafactor and ours": (
+        stock(torch.optim.Adafactor, weight_decay=WD),
+        our_tx(optx.Adafactor(form="torch")),
+    ),
+    "AdEMAMix and Optax": (
+        stock(pytorch_optimizer.AdEMAMix),
+        optax.contrib.ademamix(RATE),
+    ),
     "home-made NAdamW and Optax": (
         stock(home_made.LookingAhead, weight_decay=WD),
         optax.nadamw(RATE, **HOME_MADE),
@@ -109,6 +127,64 @@ def test_a_run_goes_there_and_back_between_stock_forms(name, x64):
     make, tx = PAIRS[name]
     twins = TINY if "ours" in name else ONE
     there_and_back(twins.model(), make, twins.tree(), tx, twins.layout, 3)
+
+
+def schedule_free(model, **settings):
+    optimizer = schedulefree.AdamWScheduleFree(model.parameters(), LR, weight_decay=WD, **settings)
+    optimizer.train()
+    return optimizer, None
+
+
+def stock_normuon(model):
+    group = {"params": list(model.parameters()), "use_muon": True}
+    return pytorch_optimizer.NorMuon([group], LR, weight_decay=WD), None
+
+
+COUNTING_IN_GROUPS = {
+    "schedule-free and Optax": (
+        schedule_free,
+        optax.contrib.schedule_free_adamw(LR, weight_decay=WD),
+    ),
+    "schedule-free in its warm-up, and ours": (
+        partial(schedule_free, warmup_steps=5),
+        optx.schedule_free_adamw(lambda t: LR * jnp.minimum(1, (t + 1.0) / 5), weight_decay=WD),
+    ),
+    "NorMuon and ours": (stock_normuon, optx.normuon(LR, weight_decay=WD)),
+    "SOAP and ours": (
+        lambda model: (
+            pytorch_optimizer.SOAP(model.parameters(), LR, precondition_frequency=3),
+            None,
+        ),
+        optx.soap(LR, weight_decay=0.01, precondition_every=3),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COUNTING_IN_GROUPS)
+def test_optimizers_that_keep_state_in_their_groups(name, x64):
+    """Three steps in torch, one in JAX and three in a new torch optimizer."""
+    (make, tx), gradients = COUNTING_IN_GROUPS[name], ONE.gradients(7)
+    model, layout = ONE.model(), ONE.layout
+    with in_float64():
+        expected = ONE.run_torch(lambda model: make(model)[0], gradients)
+        train(model, optimizer := make(model)[0], gradients[:3])
+    params = ONE.tree(values=weights(model))
+    state = parity.to_optax(model, optimizer, params, tx, layout=layout)
+    updates, state = tx.update(ONE.tree(values=gradients[3]), state, params)
+    params = optax.apply_updates(params, updates)
+    model = Twins(ONE.kinds, ONE.from_tree(params)).model()
+    parity.to_torch(params, state, model, optimizer := make(model)[0], layout=layout, tx=tx)
+    with in_float64():
+        train(model, optimizer, gradients[4:])
+    # SOAP's step in JAX refreshes the bases, with a shift that the original lacks.
+    assert ONE.errors(weights(model), expected, 7)["a.weight"] < (1e-2 if "SOAP" in name else 1e-7)
+
+
+def test_a_schedule_free_optimizer_in_eval_mode_is_refused():
+    train(model := ONE.model(), optimizer := schedule_free(model)[0], ONE.gradients(2))
+    optimizer.eval()
+    with pytest.raises(optx.OptxError, match=r"call optimizer.train\(\)"):
+        parity.to_optax(model, optimizer, ONE.tree("float32"), optx.schedule_free_adamw(LR))
 
 
 def jax_run(tx, steps=3):

@@ -171,24 +171,24 @@ def test_a_chain_is_read_as_it_was_written(name):
 
 
 def test_an_algorithm_can_be_read_once_it_is_registered(register):
-    tx = optax.rmsprop(LR, 0.95, eps_in_sqrt=False)
-    with pytest.raises(optx.OptxError, match="RMSprop, which is not a registered algorithm"):
+    assert read(optax.rmsprop(LR, 0.95), VECTOR) == one_group(optx.RMSprop(0.95, eps_in_sqrt=True))
+    tx = optax.adagrad(LR, initial_accumulator_value=0.0, eps=1e-6)
+    with pytest.raises(optx.OptxError, match="Adagrad, which is not a registered algorithm"):
         read(tx, VECTOR)
 
     @register
     @dataclass(frozen=True)
-    class Rms(optx.Algorithm):
-        memory: float = optx.hyper(0.99, "beta")
-        guard: float = optx.hyper(1e-6, "non_negative")
+    class Summed(optx.Algorithm):
+        guard: float = optx.hyper(1e-8, "non_negative")
 
         def state(self, shape):
-            return {"nu": optx.Slot()}
+            return {"total": optx.Slot()}
 
         def update(self, ops, g, state, p, h):
-            nu = h.memory * state["nu"] + (1 - h.memory) * g * g
-            return g / (ops.sqrt(nu) + h.guard), {"nu": nu}
+            total = state["total"] + g * g
+            return g / ops.sqrt(total + h.guard), {"total": total}
 
-    assert read(tx, VECTOR) == one_group(Rms(0.95, 1e-8))
+    assert read(tx, VECTOR) == one_group(Summed(1e-6))
 
 
 def falling(step):

@@ -3,6 +3,7 @@
 import numpy as np
 import optimi
 import pytest
+import schedulefree
 import torch
 import transformers
 from torch import nn
@@ -173,7 +174,7 @@ class SecretlyDoubled(AdamW):
     ("make", "message"),
     [
         (lambda m: AdamW(m.parameters(), amsgrad=True), "amsgrad"),
-        (lambda m: torch.optim.Adafactor(m.parameters()), "no algorithm for Adafactor"),
+        (lambda m: torch.optim.Adagrad(m.parameters()), "no algorithm for Adagrad"),
         (lambda m: optimi.RAdam(m.parameters(), LR), "no algorithm for RAdam"),
         (scheduled(lr_scheduler.ReduceLROnPlateau), "ReduceLROnPlateau"),
         (with_function(lambda g, step: g.update(momentum=step / 40)), "momentum is 0 at step 0"),
@@ -302,3 +303,24 @@ def test_no_rule_rests_on_a_role_that_flax_may_not_share():
         optx.Key("tok_embeddings"),
         optx.Everything(),
     ]
+
+
+def schedule_free(model):
+    optimizer = schedulefree.AdamWScheduleFree(model.parameters(), LR, warmup_steps=4)
+    optimizer.train()
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("make", "algorithm", "first_rate"),
+    [
+        (lambda m: torch.optim.Adafactor(m.parameters(), LR), optx.Adafactor(form="torch"), LR),
+        (lambda m: torch.optim.RMSprop(m.parameters(), LR), optx.RMSprop(), LR),
+        (schedule_free, optx.ScheduleFreeAdamW(), LR / 4),
+    ],
+    ids=["Adafactor", "RMSprop", "schedule-free"],
+)
+def test_the_newer_algorithms_are_read(make, algorithm, first_rate):
+    recipe = optx.parity.recipe_from_torch(torch.nn.Linear(3, 4), make, total_steps=12)
+    assert [group.algorithm for group in recipe.groups] == [algorithm]
+    assert recipe.schedule(0) == pytest.approx(first_rate)

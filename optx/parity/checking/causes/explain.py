@@ -42,8 +42,10 @@ def find_causes(trial: Trial) -> Causes:
     differing, unclipped = trial.first_steps(), trial.first_steps(*_UNCLIPPED_KINDS)
     frozen = {n: own for n, step in unclipped.items() if (own := _frozen(trial, n, step))}
     moving = {n: step for n, step in unclipped.items() if n in trial.both_move and n not in frozen}
+    soap = dict(_published_soap(trial, moving))
+    moving = {name: step for name, step in moving.items() if name not in soap}
     early = [name for name, step in moving.items() if step < trial.short_run_steps]
-    found, explained = list(frozen.items()), set(frozen)
+    found, explained = [*frozen.items(), *soap.items()], set(frozen)
     rates: dict[str, tuple[Array, Array]] = {}
     if early and (accumulation := _accumulation(trial)):
         found += [(name, accumulation) for name in moving]
@@ -185,6 +187,21 @@ def _clamps(trial: Trial, names: Collection[str]) -> Found:
             fix = "Clamp the weights alike after each update, as with optax.projections."
             found.append((name, Difference("clipping", "clamp", sentence, torch, jax, fix)))
     return found
+
+
+def _published_soap(trial: Trial, names: Collection[str]) -> Found:
+    """No rule reproduces it on matrices, since rounding decides a part of its bases."""
+    matrices = sorted(name for name in names if len(trial.space.shape(name)) > 1)
+    everyone, ones = Representatives.everyone(trial.space), np.ones(trial.space.size)
+    if not matrices or not trial.sides[0].set_up(everyone, ones).has("SOAP"):
+        return []
+    sentence = (
+        "<tensors> get<s> SOAP as it was published in torch. Rounding decides the directions of "
+        "its bases that the gradients leave open, so no other framework can make the same updates."
+    )
+    fix = "Use optx.SOAP on both sides, which fixes those directions."
+    found = Difference("algorithm", "SOAP", sentence, "published SOAP", None, fix)
+    return [(name, found) for name in matrices]
 
 
 def _beyond_a_factor(trial: Trial, names: Sequence[str]) -> set[str]:

@@ -20,9 +20,15 @@ from optx.parity.checking.causes.findings import (
     rounded,
     setting_difference,
 )
-from optx.parity.identify.candidates import MuonInParts, family, is_offered, title
+from optx.parity.identify.candidates import (
+    MuonInParts,
+    OptaxScheduleFree,
+    family,
+    is_offered,
+    title,
+)
 from optx.parity.identify.replay import DECAY, GAIN, Fit, Observed, Replay, Shown
-from optx.spec.algorithms import Adafactor, AlgoPerfNAdamW, Algorithm, Muon, running
+from optx.spec.algorithms import AlgoPerfNAdamW, Algorithm, Muon, RMSprop, running
 from optx.spec.errors import OptxError
 
 _SCALE_ALIKE = "Scale the gradients alike on both sides."
@@ -35,11 +41,20 @@ _FUNCTIONS = {
     "AdamWScale": "adamw_scale",
     "StableAdamW": "stable_adamw",
     **{name: name.lower() for name in ("SGD", "Lion", "Lamb", "Adafactor")},
+    **{name: name.lower() for name in ("RMSprop", "AdEMAMix", "SOAP")},
+    "ScheduleFreeAdamW": "schedule_free_adamw",
 }
-_NAMED_ELSEWHERE = ("decay_by", "nesterov", "rate_inside", "raw_eps", "maximum_of", "adjust_lr")
+_NAMED_ELSEWHERE = (
+    "decay_by",
+    "nesterov",
+    "rate_inside",
+    "raw_eps",
+    "maximum_of",
+    "adjust_lr",
+    "eps_in_sqrt",
+)
 _SMALL = 1e-3
 """A size whose default is no larger keeps something from 0, as ε does."""
-_ALMOST_ZERO = 1e-37
 _SAME_VALUE, _NOISE = 1e-8, 10
 
 
@@ -54,10 +69,15 @@ def other_algorithm(torch: Fit, jax: Fit) -> Difference:
         fix = "Orthogonalise the fused tensor whole: optx.muon(layout=Layout(fused=...))."
     elif isinstance(t, Muon) and isinstance(j, Muon) and t.ns_steps != j.ns_steps:
         fix = f"Pass ns_steps={t.ns_steps}."
+    elif isinstance(j, OptaxScheduleFree) and family(t) == family(j):
+        fix = (
+            "Optax's warms up from 0, and weighs each step by the next one's rate. Use "
+            "optx.schedule_free_adamw, with a warm-up that starts at peak / warmup_steps."
+        )
     elif names[0] in _FUNCTIONS:
         fix = f"Use optx.{_FUNCTIONS[names[0]]}."
     elif is_offered(t):
-        fix = f"Use optx.build with a group of {names[0]}."
+        fix = f"Use optx.build with a group of {type(t).__name__}."
     sentence = f"<tensors> get<s> {names[0]} in torch and {names[1]} in JAX."
     return Difference("algorithm", kind, sentence, *names, fix)
 
@@ -180,6 +200,8 @@ def setting_differences(
     domains = running.hypers(type(j)) | running.hypers(type(t)) | {GAIN: "factor"}
     for name, domain in domains.items():
         a, b = _curve(torch, name), _curve(jax, name)
+        if name == "eps" and (a is None or b is None):  # It goes with Adafactor's form.
+            continue
         if a is None or b is None:
             if a is not b and name in running.hypers(type(t)) and name in running.hypers(type(j)):
                 values = (None if x is None else float(x[0]) for x in (a, b))
@@ -196,9 +218,8 @@ def setting_differences(
         changed = replace(torch, settings={**torch.settings, name: b})
         if name not in torch.settings or _shows(changed, seen):
             found = setting_difference(_cause(t, name, domain), name, a, b, steps, noise, whole_run)
-            if isinstance(t, Adafactor) and name == "eps" and not a.any():
-                # torch's own has a floor in its place, and without either 0 is divided by 0.
-                found = replace(found, fix=f"Pass eps={_ALMOST_ZERO:g}.")
+            if isinstance(t, RMSprop) and name == "alpha":
+                found = replace(found, fix=f"{found.fix} Optax calls it decay.")
             yield _gain_difference(found) if name == GAIN else found
     if epsilon:
         yield epsilon
@@ -321,6 +342,8 @@ class _Denominator:
 def _denominator(fit: Fit) -> _Denominator:
     corrected = family(fit.algorithm) == "Adam" and not getattr(fit.algorithm, "raw_eps", False)
     values = fit.at(0)
+    if getattr(fit.algorithm, "eps_in_sqrt", False):
+        return _Denominator(0.0, values.get("eps", 0.0), corrected)
     return _Denominator(values.get("eps", 0.0), values.get("eps_root", 0.0), corrected)
 
 

@@ -46,7 +46,7 @@ from optx.parity.checking.trial import Trial
 from optx.parity.identify.candidates import MuonInParts, family, title
 from optx.parity.identify.replay import DECAY, Fit, Observed, Shown, traits
 from optx.parity.identify.search import Fitter, follow_run
-from optx.spec.algorithms import Muon
+from optx.spec.algorithms import Adafactor, Muon
 
 _NOISE = 30
 """A fitted rate or decay may be off by this many times the error that its fit left."""
@@ -163,7 +163,10 @@ def _fit_first_steps(
 ) -> dict[str, Fits]:
     """The fits of the tensors that have one on both sides."""
     setup = trial.sides[0].set_up(Representatives.everyone(trial.space), np.ones(trial.space.size))
-    fitter = Fitter([group.algorithm for ours in setup.ours for group in ours.recipe.groups])
+    hints = [group.algorithm for ours in setup.ours for group in ours.recipe.groups]
+    # In float64 its floors seldom act, so another form with an ε of 0 would fit too.
+    hints += [Adafactor(form="torch")] if setup.has("torch.Adafactor") else []
+    fitter = Fitter(hints)
     found = {}
     for done, name in enumerate(names):
         trial.progress("finding causes", done / len(names))
@@ -202,7 +205,7 @@ def _compare_fits(fits: Fits, seen: Sequence[Observed], context: _Context) -> Ex
     kin, tolerance = family(torch.algorithm), context.tolerance(max(torch.noise, jax.noise))
     if title(torch.algorithm) != title(jax.algorithm):
         found.append(other_algorithm(torch, jax))
-        if kin != family(jax.algorithm) or kin == "Muon":
+        if kin != family(jax.algorithm) or kin in ("Muon", "ScheduleFreeAdamW"):
             return Explanation(found)
     declared = None if context.declared is None else context.declared[: torch.steps]
     stated = dict(*seen[0].shown[:1]) | ({} if declared is None else {"lr": declared})
