@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 EXAMPLES := linen nnx_model sharded_jax plain_torch hf_trainer fsdp2 normuon speedrun \
-	lora_torch lora_nnx lightning_module mixture_of_experts
+	lora_torch lora_nnx lightning_module mixture_of_experts nnx_experts
 
 .PHONY: demo test slow-test verdict-test tpu-test lint examples docs bench bench-test wheel-test lowest-test newest-test
 

@@ -55,7 +55,7 @@ if TYPE_CHECKING:
         stable_adamw,
     )
     from optx.transforms.clipping import clip_grad_norm
-    from optx.transforms.engine import build, explain
+    from optx.transforms.engine import build, eval_params, explain
     from optx.transforms.masks import wd_mask
     from optx.transforms.migration import migrate_state
     from optx.transforms.rounding import kahan
@@ -112,6 +112,7 @@ __all__ = [
     "ademamix",
     "build",
     "clip_grad_norm",
+    "eval_params",
     "explain",
     "hyper",
     "kahan",
@@ -142,7 +143,7 @@ _JAX_MODULES = {
         *("schedule_free_adamw", "soap"),
     ),
     "clipping": ("clip_grad_norm",),
-    "engine": ("build", "explain"),
+    "engine": ("build", "eval_params", "explain"),
     "masks": ("wd_mask",),
     "migration": ("migrate_state",),
     "rounding": ("kahan",),

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from optx.spec.algorithms.base import with_tuples
+from optx.spec.algorithms.running import AVERAGE
 from optx.spec.errors import OptxError, listing
 from optx.spec.schedule import Schedule
 from optx_torch.groups import (
@@ -294,6 +295,7 @@ def _misfit(
         return "saved with another shape"
     # Whether there is a residue depends on the dtype that the model had at the time.
     unmatched = (set(held) ^ set(needed)) - ({RESIDUE_KEY} if may_have_residue else set())
+    unmatched.discard(AVERAGE)  # One that the recipe has gained starts from the present weights.
     if int(state["step"]) and unmatched:
         has, needs = (" and ".join(keys) or "no moments" for keys in (held, needed))
         return f"saved with {has}, but needs {needs}"

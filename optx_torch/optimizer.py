@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from optx.spec import checks
-from optx.spec.algorithms import SGD, Algorithm
+from optx.spec.algorithms import SGD, Algorithm, running
 from optx.spec.errors import OptxError
 from optx.spec.recipe import Recipe, group_names, shared_scale, try_out
 from optx.spec.schedule import Schedule
 from optx.spec.tensors import Form
-from optx_torch import checkpoint, old_pickles
+from optx_torch import checkpoint, evaluation, old_pickles
 from optx_torch.checkpoint import SettingsFrom
 from optx_torch.clock import Clock
 from optx_torch.group_metrics import measured
@@ -25,6 +25,7 @@ from optx_torch.groups import (
     from_settings,
     names_of,
     refuse_ignored_settings,
+    settings_in_force,
     settings_of,
     write_settings,
 )
@@ -72,6 +73,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
 
     state: States
     group_metrics = False
+    _is_evaluating = False
     _measured: Mapping[str, torch.Tensor] = {}
 
     def __init__(
@@ -204,6 +206,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Clip the gradients, update the parameters, and count one update."""
+        self._refuse_while_evaluating("step")
         if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
             raise OptxError(
                 "optimizer.step() cannot be captured in a CUDA graph, since each replay would "
@@ -249,6 +252,9 @@ class RecipeOptimizer(torch.optim.Optimizer):
         for bucket in buckets:
             for state in bucket.states:
                 state["step"] = bucket.h.t
+        if (ema := self.recipe.ema) is not None:
+            states = ((p, self.state.get(p, {})) for group in groups for p in group["params"])
+            evaluation.update_averages(states, ema(update) if isinstance(ema, Schedule) else ema)
 
         self._note_applied(groups, update)
         self._clock.note_update(update, pieces)
@@ -295,6 +301,65 @@ class RecipeOptimizer(torch.optim.Optimizer):
             states[index] = self.state[p] = state
         members = Members(names, params, grads, states, [p.shape for p in params])
         return members if len(indices) == len(params) else members.take(indices)
+
+    # The weights to evaluate
+
+    @contextlib.contextmanager
+    def eval_weights(self) -> Iterator[None]:
+        """Put the weights to evaluate in the model, and restore its own afterwards, bit for bit.
+
+        They are the average that the recipe's `ema` keeps, or schedule-free's `x`. Inside the
+        block the model may be saved, but the optimizer refuses to step, to be saved and to load.
+
+        Examples:
+            >>> import optx
+            >>> model = nn.Linear(1, 1, bias=False)
+            >>> _ = nn.init.ones_(model.weight)
+            >>> recipe = Recipe([optx.Group(optx.SGD())], optx.schedules.constant(1.0), ema=0.75)
+            >>> optimizer = RecipeOptimizer(recipe, model)
+            >>> model(torch.ones(1)).backward()
+            >>> optimizer.step()
+            >>> with optimizer.eval_weights():
+            ...     model.weight.item()
+            0.75
+        """
+        if self._is_evaluating:
+            yield
+            return
+        self._members.watch.reshard()
+        self._follow_the_model()
+        makers = dict(self._makers_of_eval_weights())
+        with evaluation.swapped(list(makers), (make() for make in makers.values())):
+            self._is_evaluating = True
+            try:
+                yield
+            finally:
+                self._is_evaluating = False
+                self._members.watch.reshard()
+
+    def _makers_of_eval_weights(self) -> Iterator[tuple[torch.Tensor, Callable[[], torch.Tensor]]]:
+        """Each parameter that has other weights to evaluate, and a function that gives them."""
+        for group in self._members.groups:
+            algorithm = from_settings(group)
+            if self.recipe.ema is None and not running.has_eval_weights(algorithm):
+                continue
+            if wrapper := self._surroundings.wrapper:
+                flattened.refuse_setting(wrapper, "eval_weights", "the model's own weights")
+            for name, p in zip(names_of(group), group["params"], strict=True):
+                if state := dict(self._state_of(name, p) or {}):
+                    conform(name, p, state, slots := self._stored(group, p))
+                    h = settings_in_force(group, algorithm, max(state["step"], 0) + 1)
+                    yield (
+                        p,
+                        functools.partial(evaluation.local_weights, algorithm, h, p, state, slots),
+                    )
+
+    def _refuse_while_evaluating(self, action: str) -> None:
+        if self._is_evaluating:
+            raise OptxError(
+                f"the optimizer cannot {action} inside eval_weights(), where the model does not "
+                "hold the weights that training goes on from: do it before or after that block"
+            )
 
     # Figures for logging
 
@@ -383,6 +448,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
         Every parameter has state, so that a distributed checkpoint can be read into it. Before a
         parameter's first step that state takes no memory, unless it is sharded or used.
         """
+        self._refuse_while_evaluating("be saved")
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
         self._follow_the_model()
@@ -407,6 +473,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
 
         State that does not fit is refused, and the optimizer stays as it was.
         """
+        self._refuse_while_evaluating("load a state")
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
         self._follow_the_model()
@@ -442,6 +509,7 @@ class RecipeOptimizer(torch.optim.Optimizer):
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._refuse_while_evaluating("be saved")
         return {name: getattr(self, name) for name in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -101,6 +101,8 @@ class Surroundings:
             self.norm_group = None if model is None else flattened.fsdp1_group(model)
             if self.norm_group is None:
                 flattened.refuse_clipping(wrapper, self.members.recipe)
+        if self.members.recipe.ema is not None:
+            flattened.refuse_setting(wrapper, "ema", "the model's own weights")
         self.wrapper = wrapper
 
     def _check_clipping(self) -> None:

@@ -6,7 +6,7 @@ import operator
 import pickle
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -93,6 +93,12 @@ class ModelWatch:
             )
             for name, now in self.parameters(held).items()
         )
+
+    def reshard(self) -> None:
+        """Have FSDP2 drop the gathered copies that it would use in the next forward pass."""
+        for _, module in self._modules():
+            if hasattr(type(module), "unshard"):
+                cast(Any, module).reshard()
 
     def _modules(self) -> Iterable[tuple[str, nn.Module]]:
         return () if self.model is None else modules(self.model)

@@ -289,6 +289,8 @@ class Plan(Mapping[str, Entry]):
 
 
 def _options(recipe: Recipe) -> Iterator[str]:
+    if recipe.ema is not None:
+        yield f"the weights are averaged with the decay {recipe.ema}"
     if recipe.stochastic_rounding:
         yield "16-bit parameters are rounded stochastically"
     if recipe.skip_nonfinite:

@@ -181,6 +181,9 @@ class Recipe:
             they are right on average. It takes the place of Kahan summation, and needs no state.
         skip_nonfinite: Whether a step is left out if its gradients' norm is NaN or infinite. It
             then changes nothing, and is not counted.
+        ema: The decay `d` of an average of the weights, or a schedule of it. The average starts
+            from the first weights, and `e ← d·e + (1 - d)·p` follows each update. It is kept in
+            float32, for `optx.eval_params` and the torch optimizer's `eval_weights`.
 
     Examples:
         >>> import optx
@@ -202,6 +205,7 @@ class Recipe:
     layer_decay: LayerDecay | None = None
     stochastic_rounding: bool = False
     skip_nonfinite: bool = False
+    ema: Hyper | None = None
 
     def __post_init__(self) -> None:
         if not self.groups or not _is_list_of(self.groups, Group):
@@ -222,7 +226,14 @@ class Recipe:
             state_dtype=checks.optional(dtype_name),
             stochastic_rounding=checks.flag,
             skip_nonfinite=checks.flag,
+            ema=checks.optional(functools.partial(check_hyper, within="beta")),
         )
+        algorithms = (group.algorithm for group in self.groups if self.ema is not None)
+        if averaging := next(filter(running.has_eval_weights, algorithms), None):
+            raise OptxError(
+                f"{type(averaging).__name__} has weights to evaluate of its own, so ema would "
+                "give a second set: leave ema out"
+            )
         if self.kahan and self.stochastic_rounding:
             raise OptxError(
                 "stochastic_rounding takes the place of Kahan summation, but kahan=True asks for "
@@ -294,11 +305,13 @@ def check_recipe(value: object) -> Recipe:
 def state_slots(
     recipe: Recipe, algorithm: Algorithm, shape: tuple[int, ...], dtype: str, form: Form
 ) -> dict[str, Slot]:
-    """Each array of state for a parameter of this shape and dtype, Kahan compensation included."""
+    """Each array of state for a parameter of this shape and dtype, with the engines' own."""
     slots = dict(running.slots_of(algorithm, shape, form))
     compensates = recipe.kahan is not False and not recipe.stochastic_rounding
     if compensates and is_half(dtype) and not isinstance(algorithm, Frozen):
         slots[running.RESIDUE] = Slot(torch_key="kahan_comp")
+    if recipe.ema is not None and not isinstance(algorithm, Frozen):
+        slots[running.AVERAGE] = Slot(start="parameter", dtype="float32")
     return slots
 
 

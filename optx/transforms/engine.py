@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optx.schedules import constant
 from optx.spec import checks
 from optx.spec.algorithms import running
 from optx.spec.algorithms.ops import Array
@@ -17,13 +18,13 @@ from optx.spec.layout.blocks import resolve
 from optx.spec.plan import Plan
 from optx.spec.recipe import Group, Recipe, check_recipe, scheduled_settings, try_out
 from optx.spec.review import plan_leaves, refuse_misses
-from optx.spec.schedule import External
+from optx.spec.schedule import External, Schedule, tabulate
 from optx.transforms import group_metrics, manual_axes, slots
 from optx.transforms.sharding import zeros_like
-from optx.transforms.state import GroupMetricsState, State, check_state
-from optx.transforms.stepping import Inputs, Options, take_step
+from optx.transforms.state import GroupMetricsState, State, check_state, find_state
+from optx.transforms.stepping import Inputs, Options, take_step, weights_to_evaluate
 from optx.transforms.tasks import Task, make_tasks
-from optx.transforms.trees import describe, describe_model, flatten_like
+from optx.transforms.trees import describe, describe_model, flatten_like, unboxed
 
 
 @checks.checked_keywords
@@ -71,6 +72,34 @@ def explain(recipe: Recipe, params: Any, *, layout: Layout | None = None) -> Pla
     return plan_leaves(check_recipe(recipe), describe_model(params), check_layout(layout))
 
 
+@checks.checked_keywords
+def eval_params(
+    opt_state: Any, params: Any, recipe: Recipe, *, layout: Layout | None = None
+) -> Any:
+    """Return the weights to evaluate, in the tree and the dtypes of `params`. It works under `jit`.
+
+    They are the average that the recipe's `ema` keeps, or schedule-free's `x`. A parameter that
+    has neither is returned as it is.
+
+    Args:
+        opt_state: Any state that holds ours: a chain's, a wrapper's or `nnx.Optimizer.opt_state`.
+        params: The parameters that are trained, such as `nnx.state(model, nnx.Param)`.
+        recipe: The recipe that `build` was given.
+        layout: The layout that it was given.
+
+    Examples:
+        >>> import optx
+        >>> recipe = Recipe([Group(optx.SGD())], optx.schedules.constant(1.0), ema=0.75)
+        >>> tx, params = build(recipe), {"bias": jnp.ones(())}
+        >>> updates, state = tx.update(params, tx.init(params), params)
+        >>> params = optax.apply_updates(params, updates)
+        >>> float(params["bias"]), float(eval_params(state, params, recipe)["bias"])
+        (0.0, 0.75)
+    """
+    engine = Engine(check_recipe(recipe), check_layout(layout))
+    return engine.eval_params(unboxed(find_state("eval_params", opt_state)), params)
+
+
 @dataclass(frozen=True, eq=False)
 class Engine:
     """A recipe, and how to carry it out on a tree.
@@ -103,6 +132,14 @@ class Engine:
         """
         groups = list(map(_without_external_values, self.recipe.groups))
         return replace(self.recipe, groups=groups, schedule=External())
+
+    @functools.cached_property
+    def _average_share(self) -> Schedule | None:
+        """`1 - ema`, worked out on the host: float32 would keep three digits of `1 - 0.9999`."""
+        ema = self.recipe.ema
+        if isinstance(ema, Schedule):
+            return tabulate(1 - ema.curve((ema.total_steps or 0) + 1), 1.0)
+        return None if ema is None else constant(1 - ema)
 
     def init(self, params: Any) -> Any:
         leaves = describe(params)
@@ -137,6 +174,7 @@ class Engine:
             t=optax.safe_increment(state.count),
             values=[self._values(group, rate, state.count) for group in self.recipe.groups],
             mask=_flat_mask(self.mask, like),
+            average_share=self._average_share and self._average_share(state.count),
         )
         skips = self.recipe.skip_nonfinite
         options = Options(
@@ -161,6 +199,26 @@ class Engine:
             dtype = state.grad_norm.dtype
             state = state, group_metrics.measure(self._rules, tasks, split, dtype, *step)
         return jax.tree.unflatten(structure, changes), state
+
+    def eval_params(self, state: State, params: Any) -> Any:
+        check_state(state)
+        arrays, structure = jax.tree.flatten(params)
+        tasks = make_tasks(self._rules, describe(params), self.layout)
+        held = slots.read(self._rules, tasks, state, unboxed(params))
+        if self.recipe.ema is None:
+            if running.AVERAGE in getattr(state, "slots", ()):
+                raise OptxError(
+                    "the optimizer state has an average of the weights, and this recipe has no "
+                    "ema: pass the recipe that build was given"
+                )
+            tasks = tuple(task for task in tasks if running.has_eval_weights(task.algorithm))
+        read = {view.index for task in tasks for view in task.block.views}
+        own = [x if index in read else None for index, x in enumerate(arrays)]
+        rate = self.recipe.schedule(state.count)
+        values = [self._values(group, rate, state.count) for group in self.recipe.groups]
+        inputs = Inputs(own, own, held, optax.safe_increment(state.count), values, None, None)
+        weights = weights_to_evaluate(tasks, inputs)
+        return jax.tree.unflatten(structure, [weights.get(i, x) for i, x in enumerate(arrays)])
 
     def _values(self, group: Group, rate: Array, count: jax.Array) -> dict[str, Array]:
         """A group's entry in `Inputs.values`, where the recipe's own rate is `rate`."""

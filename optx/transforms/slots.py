@@ -87,7 +87,7 @@ def read(recipe: Recipe, tasks: Sequence[Task], state: State, params: Any) -> Sl
     if missing := [name for name in names if held.get(name) is None]:
         raise OptxError(
             f"the optimizer state has no {listing(missing)}, as when it was stored without "
-            "Kahan summation: carry it over with optx.migrate_state(opt_state, tx, params)"
+            "Kahan summation or ema: carry it over with optx.migrate_state(opt_state, tx, params)"
         )
     slots = {name: trees.flatten_through_boxes(params, held[name], "state") for name in names}
     misfits = [

@@ -10,10 +10,12 @@ import numpy as np
 
 from optx.spec.algorithms import running
 from optx.spec.algorithms.ops import Array
+from optx.spec.algorithms.running import AVERAGE
 from optx.spec.layout.blocks import View
 from optx.transforms import manual_axes, updates
 from optx.transforms.bias import bias_correction
 from optx.transforms.clipping import clip_factor, global_norm
+from optx.transforms.rounding import after_update
 from optx.transforms.slots import Slots
 from optx.transforms.tasks import PerLayer, Task, layer_sums, select, spread
 from optx.transforms.updates import LeafInputs
@@ -28,6 +30,8 @@ class Inputs(NamedTuple):
     values: list[dict[str, Array]]
     """For each group, its `lr`, its `peak`, and those of its settings that are not fixed."""
     mask: list[Any] | None
+    average_share: Array | None
+    """One less the decay of the weights' average, if the recipe keeps one."""
 
 
 class Options(NamedTuple):
@@ -64,6 +68,8 @@ def take_step(
         for view, (change, state) in zip(task.block.views, own, strict=True):
             before = changes[view.index]
             changes[view.index] = select(view, layers, change, 0 if before is None else before)
+            if AVERAGE in task.slots:
+                state = state | {AVERAGE: _new_average(task, view, inputs, change)}
             for name, array in state.items():
                 if task.is_scalar(name):
                     if view is not task.block.views[0]:
@@ -72,6 +78,35 @@ def take_step(
                 old, own_shape = slots[name][view.index], task.slots[name].shape
                 slots[name][view.index] = select(view, layers, array, old, own_shape)
     return changes, slots, norm
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def weights_to_evaluate(tasks: Sequence[Task], inputs: Inputs) -> dict[int, jax.Array]:
+    """By leaf, the weights to evaluate before update `inputs.t`. The gradients are not read."""
+    weights: dict[int, jax.Array] = {}
+    for task, leaves in zip(tasks, _leaf_inputs(tasks, inputs, None), strict=True):
+        for view, leaf in zip(task.block.views, leaves, strict=True):
+            i, p = view.index, inputs.params[view.index]
+            if AVERAGE in task.slots:
+                own = inputs.slots[AVERAGE][i]
+            else:
+                own = updates.eval_weights(task, leaf)
+            layers = _layers_with_an_update(task, inputs.t)
+            weights[i] = select(view, layers, own.astype(p.dtype), weights.get(i, p))
+    return weights
+
+
+def _layers_with_an_update(task: Task, t: jax.Array) -> PerLayer:
+    return (t - 1 > task.start_step) & task.layers
+
+
+def _new_average(task: Task, view: View, inputs: Inputs, change: jax.Array) -> jax.Array:
+    p, stored = inputs.params[view.index], inputs.slots[AVERAGE][view.index]
+    # It starts at the first update, as in torch, since other weights may be loaded after `init`.
+    old = select(view, _layers_with_an_update(task, inputs.t), stored, p).astype(task.dtype)
+    share = jnp.asarray(inputs.average_share, task.dtype)
+    new: jax.Array = old + share * (after_update(p, change, task.dtype) - old)
+    return new.astype(stored.dtype)
 
 
 def _gradient_norm(
@@ -134,7 +169,8 @@ def _leaf(
     own = jax.tree.map(functools.partial(spread, view), settings) if view.stack_axes else settings
     if inputs.mask is not None:
         own = own | {"weight_decay": own["weight_decay"] * inputs.mask[i]}
-    state = {name: inputs.slots[name][i] for name in task.slots if i in task.places(name)}
+    names = (name for name in task.slots if name != AVERAGE and i in task.places(name))
+    state = {name: inputs.slots[name][i] for name in names}
     for name in filter(task.is_scalar, task.slots):
         state[name] = spread(view, inputs.slots[name][task.block.views[0].index])
     return LeafInputs(inputs.params[i], inputs.grads[i], clip, state, own)

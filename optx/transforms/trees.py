@@ -118,6 +118,11 @@ def flatten_through_boxes(params: Any, tree: Any, what: str) -> list[Any]:
     return found
 
 
+def unboxed(tree: Any) -> Any:
+    """The tree with each of Flax's boxes replaced by what it holds."""
+    return jax.tree.map(lambda x: _contents(x)[0] if is_box(x) else x, tree, is_leaf=is_box)
+
+
 def _contents(box: Any) -> list[Any]:
     return jax.tree.leaves(box, is_leaf=lambda child: child is not box)
 

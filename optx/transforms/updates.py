@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from optx.spec.algorithms import Algorithm, Muon, Settings, reach, running
 from optx.spec.algorithms.newton_schulz import NewtonSchulz
 from optx.spec.algorithms.ops import Array, Axes, Ops
-from optx.spec.algorithms.running import RESIDUE
+from optx.spec.algorithms.running import AVERAGE, RESIDUE
 from optx.spec.errors import OptxError
 from optx.spec.tensors import Form
 from optx.transforms import muon, orthogonal, platforms, rounding
@@ -54,6 +54,17 @@ class _Rule(NamedTuple):
     rounds_stochastically: bool
 
 
+def _rule(task: Task, direction_only: bool) -> _Rule:
+    return _Rule(
+        task.algorithm,
+        task.dtype,
+        task.cautious,
+        direction_only,
+        task.form,
+        task.rounds_stochastically,
+    )
+
+
 def run(
     tasks: Sequence[Task],
     inputs: Sequence[Sequence[LeafInputs]],
@@ -69,10 +80,7 @@ def run(
         direction_only: Whether to leave out the rate and the decay.
         masked: Whether an Optax mask has given each leaf a decay of its own.
     """
-    rules = [
-        _Rule(t.algorithm, t.dtype, t.cautious, direction_only, t.form, t.rounds_stochastically)
-        for t in tasks
-    ]
+    rules = [_rule(task, direction_only) for task in tasks]
     answers = _first_pass(tasks, rules, inputs)
     results = []
     for task, rule, leaves, answered in zip(tasks, rules, inputs, answers, strict=True):
@@ -84,6 +92,14 @@ def run(
     return results
 
 
+def eval_weights(task: Task, inputs: LeafInputs) -> Array:
+    """The weights that a task's algorithm evaluates, for one leaf."""
+    rule = _rule(task, direction_only=False)
+    wide = _widened(rule, inputs)
+    state, h = _state_and_settings(rule, wide)
+    return task.algorithm.eval_weights(Ops(jnp, dtype=task.dtype), state, wide.p, h)
+
+
 # Around every call of an algorithm.
 
 
@@ -93,11 +109,15 @@ def _widened(rule: _Rule, inputs: LeafInputs) -> LeafInputs:
     return wide if wide.clip is None else wide._replace(g=wide.g * wide.clip, clip=None)
 
 
-def _call(rule: _Rule, ops: Ops, wide: LeafInputs) -> Result:
+def _state_and_settings(rule: _Rule, wide: LeafInputs) -> tuple[dict[str, jax.Array], Settings]:
     algorithm = rule.algorithm
     fixed = {name: getattr(algorithm, name) for name in running.hypers(type(algorithm))}
     h = Settings(**fixed | wide.settings, cautious=rule.cautious)
-    state = {name: x for name, x in wide.state.items() if name != RESIDUE}
+    return {name: x for name, x in wide.state.items() if name != RESIDUE}, h
+
+
+def _call(rule: _Rule, ops: Ops, wide: LeafInputs) -> Result:
+    algorithm, (state, h) = rule.algorithm, _state_and_settings(rule, wide)
     p = _NoParameter(algorithm) if wide.p is None else wide.p
     try:
         return running.run(algorithm, ops, wide.g, state, p, h, direction_only=rule.direction_only)
@@ -318,7 +338,7 @@ def _to_logical(task: Task, leaves: Sequence[LeafInputs], masked: bool) -> LeafI
         if slot.shape is None
         else first.state[name].reshape(len(block.tensors), *slot.shape)
         for name, slot in task.slots.items()
-        if name != RESIDUE
+        if name not in (RESIDUE, AVERAGE)
     }
     p = None if first.p is None else logical(*(leaf.p for leaf in leaves))
     return LeafInputs(p, logical(*(leaf.g for leaf in leaves)), None, state, settings)

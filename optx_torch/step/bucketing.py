@@ -14,7 +14,7 @@ import torch
 
 from optx.spec.algorithms import Algorithm, reach
 from optx.spec.algorithms.recording import GRADIENT, PARAMETER
-from optx.spec.algorithms.running import RESIDUE
+from optx.spec.algorithms.running import AVERAGE, RESIDUE
 from optx.spec.errors import OptxError
 from optx.spec.tensors import Form
 from optx_torch.groups import ParamGroup, settings_in_force
@@ -161,6 +161,7 @@ def _bucket(
     form: Form,
 ) -> Bucket:
     params, split = members.params, shards.split_of(members.params[0])
+    slots = {name: stored for name, stored in slots.items() if name != AVERAGE}
     arrays = {PARAMETER: params, GRADIENT: members.grads}
     is_whole, scalars = reach(algorithm) == "anything", Arrays()
     for name, stored in slots.items():

@@ -38,6 +38,11 @@ def is_host(device: torch.device) -> bool:
     return device.type == _HOST
 
 
+def batch_limit(device: torch.device) -> int:
+    """The most elements to make temporaries for at once."""
+    return _CPU_BATCH if is_host(device) else _ACCELERATOR_BATCH
+
+
 def working_dtype(x: torch.Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
@@ -163,7 +168,7 @@ def batches(bucket: Bucket) -> Iterator[Bucket]:
         by_shape[p.shape].append(index)
     ways = shards.count(bucket.split)
     sizes = {shape: shape.numel() // ways for shape in by_shape}
-    limit = _CPU_BATCH if bucket.on_host else _ACCELERATOR_BATCH
+    limit = batch_limit(bucket.device)
 
     def runs(shapes: Sequence[torch.Size], most: int) -> Iterator[list[int]]:
         run, total = list[int](), 0
@@ -193,7 +198,7 @@ def pieces(batch: Bucket) -> Iterator[Bucket]:
 
     Only an elementwise algorithm's tensors are cut through.
     """
-    limit = _CPU_BATCH if batch.on_host else _ACCELERATOR_BATCH
+    limit = batch_limit(batch.device)
     if batch.size <= limit or batch.is_stacked or reach(batch.algorithm) != "elements":
         yield batch
         return

@@ -27,6 +27,7 @@ from optx.spec.algorithms import (
 )
 from optx.spec.algorithms.base import Shape
 from optx.spec.algorithms.newton_schulz import NORM_GUARD
+from optx.spec.algorithms.running import AVERAGE
 from optx.spec.errors import OptxError
 from optx.spec.recipe import Group as RecipeGroup
 from optx.spec.recipe import Recipe
@@ -245,6 +246,18 @@ class Ours(GroupAdapter):
         slots = stored_slots(self.optimizer.recipe, self.algorithm, p, self.tensor_form)
         return {name: stored.dtype for name, stored in slots.items()}
 
+    def moments(self, state: State, shape: Shape, count: int) -> dict[str, torch.Tensor]:
+        average = {AVERAGE: state[AVERAGE]} if AVERAGE in state and self.age(count) else {}
+        return super().moments(state, shape, count) | average
+
+    def state_from(
+        self, moments: Moments, count: int, p: torch.Tensor, dtypes: Mapping[str, torch.dtype]
+    ) -> dict[str, Any]:
+        state = super().state_from(moments, count, p, dtypes)
+        if AVERAGE in moments:  # Without one, it starts from the weights at the next step.
+            state[AVERAGE] = shards.copy_like(moments[AVERAGE].to(dtypes[AVERAGE]), p)
+        return state
+
     def bookkeeping(self, count: int, p: torch.Tensor) -> dict[str, Any]:
         return {"step": self.age(count)}
 
@@ -257,7 +270,11 @@ class Ours(GroupAdapter):
             group = self.group | settings
             rule = RecipeGroup(self.algorithm, cautious_decay=group.get("cautious_decay", False))
             holder = torch.nn.ParameterDict({"probe": p})
-            optimizer, _ = optx_torch.build(Recipe([rule], schedules.constant(1.0)), holder)
+            ema = self.optimizer.recipe.ema
+            ema = ema(count) if isinstance(ema, schedules.Schedule) else ema
+            optimizer, _ = optx_torch.build(
+                Recipe([rule], schedules.constant(1.0), ema=ema), holder
+            )
             kept = ("lr", "peak_lr", "weight_decay", "cautious_decay")
             optimizer.param_groups[0].update({key: group[key] for key in kept if key in group})
             optimizer.state[p], optimizer._surroundings.is_checked = state, True

@@ -14,7 +14,7 @@ from optx.parity.adapters.torch_setup import real_optimizers
 from optx.parity.adapters.user_code import as_list
 from optx.spec import checks
 from optx.spec.algorithms import Algorithm, Muon, Slot
-from optx.spec.algorithms.running import RESIDUE
+from optx.spec.algorithms.running import AVERAGE, RESIDUE
 from optx.spec.errors import OptxError, listing
 
 _OTHER_FORM = {"momentum": "momentum_sum", "momentum_sum": "momentum"}
@@ -56,6 +56,11 @@ class TrainedParameter:
         dtypes = self.adapter.dtypes(self.p)
         if RESIDUE in moments and RESIDUE not in dtypes and moments[RESIDUE].any():
             raise OptxError(f"{self.name} has a Kahan residue that the torch optimizer would lose")
+        if AVERAGE in moments and AVERAGE not in dtypes:
+            raise OptxError(
+                f"{self.name} has an average that the torch optimizer would lose: give its recipe "
+                "the same ema"
+            )
         return self.adapter.state_from(moments, count, self.p, dtypes)
 
 
@@ -111,8 +116,9 @@ def unread_arrays(optimizer: Any, trained: Mapping[str, TrainedParameter]) -> li
     names = []
     for own in trained.values():
         known = {own.adapter.key(name, slot) for name, slot in own.slots.items()}
+        carried = own.adapter.dtypes(own.p).keys() & {AVERAGE}
         arrays = (key for key, x in own.state.items() if _is_array(x))
-        names += [repr(key) for key in arrays if key not in (*known, RESIDUE_KEY)]
+        names += [repr(key) for key in arrays if key not in (*known, RESIDUE_KEY, *carried)]
     inner = optimizers_in(optimizer)
     shared = {id(part) for real in inner for part in (real.state, real.param_groups)}
     for wrapper in as_list(optimizer):

@@ -340,6 +340,6 @@ def _moments(saved: _Saved, own: TrainedParameter, count: int) -> Moments:
         found[slot] = scaled(found.pop(held_as), factor)
         if tuple(found[slot].shape) != (own.shape if declared.shape is None else declared.shape):
             raise OptxError(f"the checkpoint's {slot} for {own.name} has another shape")
-    if lost := sorted(found.keys() - own.slots.keys() - {running.RESIDUE}):
+    if lost := sorted(found.keys() - own.slots.keys() - {running.RESIDUE, running.AVERAGE}):
         raise OptxError(f"the checkpoint has {lost[0]} for {own.name}, and the recipe keeps none")
     return found

@@ -18,6 +18,7 @@ from torch import nn
 
 import optx_torch
 from optx.parity import private_jax
+from optx.parity.adapters.optax_state import state_shapes
 from optx.parity.adapters.user_code import in_float64_on_the_cpu
 from optx.parity.arrays import Array
 from optx.parity.checking import probes, proxies
@@ -48,6 +49,7 @@ from optx.progress import Progress, progress_bar
 from optx.spec import checks
 from optx.spec.algorithms import SGD, Frozen, Muon
 from optx.spec.algorithms.muon import ADJUSTMENTS
+from optx.spec.algorithms.running import AVERAGE
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, check_layout
 from optx.spec.layout.blocks import resolve
@@ -55,6 +57,7 @@ from optx.spec.recipe import Group, Recipe, curves_of
 from optx.spec.schedule import External, Schedule
 from optx.spec.tensors import Tensor, is_half
 from optx.transforms.engine import Engine
+from optx.transforms.saved_trees import by_path
 from optx.transforms.trees import describe
 
 Histories = Mapping[str, History]
@@ -109,6 +112,7 @@ def recipe_from_optax(
     if isinstance(engine, Engine) and _is_from_build(engine):
         return engine.recipe
     model, params = _torch_twin(tensors), jax.eval_shape(lambda tree: tree, params)
+    _refuse_an_average(tx, params)
     if (length := total or steps_that_change(tx, params)) is None:
         raise OptxError(_NEEDS_LENGTH)
     steps = length or SHORT_RUN_STEPS
@@ -147,6 +151,15 @@ _SATURATION = np.iinfo(np.int32).max
 def _is_from_build(engine: Engine) -> bool:
     """Whether its recipe is all that it does. That of an Optax-style function is not plain data."""
     return not engine.direction_only and not isinstance(engine.recipe.schedule, External)
+
+
+def _refuse_an_average(tx: Any, params: Any) -> None:
+    """No update shows it, so the recipe that is read would pass the check without it."""
+    if any(AVERAGE in path for path in by_path(state_shapes(tx, params))):
+        raise OptxError(
+            "the chain keeps an average of the weights, whose decay its updates do not show: "
+            "pass what optx.build returned, without the chain or the wrapper around it"
+        )
 
 
 def steps_that_change(tx: Any, params: Any) -> int | None:

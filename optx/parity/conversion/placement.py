@@ -13,7 +13,7 @@ from optx.parity.adapters.torch_optimizers import Moments, scaled
 from optx.parity.adapters.torch_state import TrainedParameter, form_factor, other_form
 from optx.parity.arrays import Array, from_leaves, to_leaves, to_numpy, to_tensor
 from optx.spec.algorithms import SGD, Slot
-from optx.spec.algorithms.running import RESIDUE
+from optx.spec.algorithms.running import AVERAGE, RESIDUE
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import axes
 from optx.spec.layout.blocks import Block, View
@@ -69,7 +69,7 @@ def placements(
     for number, block in enumerate(blocks):
         own = {t.name: trained[t.name] for t in block.tensors if t.name in trained}
         left = [dict(state.per_parameter[view.index]) for view in block.views]
-        kept = sorted(left[0].keys() - {RESIDUE})
+        kept = sorted(left[0].keys() - {RESIDUE, AVERAGE})
         found.blocks.append(placed := PlacedBlock(block, own, {}))
         if missing := _place_known_slots(placed, left, state):
             used = [name for name, position in left[0].items() if position in state.used]
@@ -122,8 +122,9 @@ def _place_known_slots(placed: PlacedBlock, left: _Arrays, state: OptaxState) ->
     block, trained, places = placed
     wanted = {name: (slot, own) for own in trained.values() for name, slot in own.slots.items()}
     missing = {}
-    if trained and (residue := _take(block, RESIDUE, left, state)):
-        places[RESIDUE] = Place(residue, RESIDUE)
+    for name in (RESIDUE, AVERAGE) if trained else ():
+        if arrays := _take(block, name, left, state):
+            places[name] = Place(arrays, name)
     for name, (slot, own) in wanted.items():
         other = other_form(own.algorithm, name)
         held_as = other if other and name not in left[0] and other not in wanted else name
@@ -196,6 +197,10 @@ def write_moments(placement: Placement, state: OptaxState, count: int) -> None:
                     f"{name} has a Kahan residue that tx would lose: end its chain with "
                     "optx.kahan(), or leave out kahan=False"
                 )
+            if AVERAGE in moments[name] and AVERAGE not in places:
+                raise OptxError(
+                    f"{name} has an average that tx would lose: give its recipe the same ema"
+                )
         for slot, (block, held_as) in places.items():
             layers: dict[str, Array] = {
                 name: to_numpy(scaled(x[slot], form_factor(trained[name].algorithm, slot, held_as)))
@@ -222,12 +227,13 @@ def read_moments(
             )
     for block, trained, places in placement.blocks:
         starts = {name: slot.start for own in trained.values() for name, slot in own.slots.items()}
+        starts[AVERAGE] = "parameter"
         stacks = {slot: dict(from_leaves(p.block, state.leaves)) for slot, p in places.items()}
         for name in (tensor.name for tensor in block.tensors):
             own, moments = trained.get(name), {}
             for slot, (_, held_as) in places.items():
                 array, start = stacks[slot][name], starts.get(slot, 0.0)
-                if own and own.adapter.age(count) and slot in (*own.slots, RESIDUE):
+                if own and own.adapter.age(count) and slot in (*own.slots, RESIDUE, AVERAGE):
                     factor = form_factor(own.algorithm, held_as, slot)
                     moments[slot] = scaled(to_tensor(array), factor)
                 elif isinstance(start, float) and (array != np.asarray(start, array.dtype)).any():

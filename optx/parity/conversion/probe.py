@@ -220,7 +220,8 @@ def _torch_step(
 ) -> _Steps:
     """Samples of a parameter and of its moments, before a step of its real optimizer and after."""
     p, state = _working_copies(own, state, values)
-    for key in (own.adapter.key(name, x) for name, x in own.slots.items() if x.shape != ()):
+    keys = (own.adapter.key(name, x) for name, x in own.slots.items() if x.shape != ())
+    for key in (*keys, running.AVERAGE):
         if not step.keeps_moments and state.get(key) is not None:
             state[key].zero_()
     if not step.keeps_weights:

@@ -121,7 +121,7 @@ def _options(setup: Setup, clip_norm: float | None) -> dict[str, Any]:
             "the optimizer clips by itself, and a recipe can clip only once, over everything"
         )
     kept = ("clip_norm", "clip_eps", "kahan", "state_dtype", "notes")
-    off_by_default = ("stochastic_rounding", "skip_nonfinite")
+    off_by_default = ("stochastic_rounding", "skip_nonfinite", "ema")
     options = {
         key: getattr(own.recipe, key) for own in setup.ours[:1] for key in kept + off_by_default
     }

@@ -16,6 +16,8 @@ from optx.spec.tensors import Form
 
 RESIDUE = "residue"
 """The slot for Kahan compensation, which the engines add."""
+AVERAGE = "weight_average"
+"""The slot for a recipe's `ema`, which they add too."""
 
 
 @functools.cache
@@ -64,10 +66,11 @@ def slots_of(algorithm: Algorithm, shape: Shape, form: Form = "convolution") -> 
     ):
         raise OptxError(f"{type(algorithm).__name__}.state must return a dict of optx.Slot by name")
     keys = [slot.torch_key or name for name, slot in slots.items()]
-    if RESIDUE in slots or len({*keys, "step", "kahan_comp"}) != len(keys) + 2:
+    is_reserved = RESIDUE in slots or AVERAGE in slots
+    if is_reserved or len({*keys, "step", "kahan_comp", AVERAGE}) != len(keys) + 3:
         raise OptxError(
             f"{type(algorithm).__name__}'s slots need different names and torch keys, and none "
-            f"may be 'step', {RESIDUE!r} or 'kahan_comp'; got {listing(keys)}"
+            f"may be 'step', {AVERAGE!r}, {RESIDUE!r} or 'kahan_comp'; got {listing(keys)}"
         )
     return slots
 
@@ -97,6 +100,11 @@ def settings_on_host(
         cautious=cautious,
         **values,
     )
+
+
+def has_eval_weights(algorithm: Algorithm) -> bool:
+    """Whether the weights to evaluate differ from those that it trains."""
+    return type(algorithm).eval_weights is not Algorithm.eval_weights
 
 
 def decays_by_gradient(algorithm: Algorithm) -> bool:

@@ -29,7 +29,7 @@ _LONGEST_LIST = 1000
 # may add optional keys before them, but never one to them.
 _REQUIRED = ("groups", "schedule", "decay", "clip_norm", "clip_eps", "state_dtype", "kahan")
 _OFF_BY_DEFAULT = ("stochastic_rounding", "skip_nonfinite")
-_OPTIONAL = ("notes", "layer_decay", *_OFF_BY_DEFAULT)
+_OPTIONAL = ("notes", "layer_decay", "ema", *_OFF_BY_DEFAULT)
 _NEWER_GROUP_KEYS = ("schedule", "start_step", "cautious_decay", "name")
 
 
@@ -40,7 +40,8 @@ def encode(recipe: Recipe) -> dict[str, Any]:
         "groups": [_encode_group(group) for group in recipe.groups],
         "schedule": _encode_schedule(recipe.schedule),
         **({"layer_decay": _encode_layer_decay(recipe.layer_decay)} if recipe.layer_decay else {}),
-        **{key: _encode_setting(x) for key in _OFF_BY_DEFAULT if (x := getattr(recipe, key))},
+        **{key: True for key in _OFF_BY_DEFAULT if getattr(recipe, key)},
+        **({} if recipe.ema is None else {"ema": _encode_setting(recipe.ema)}),
         "decay": _encode_selector(recipe.decay),
         **{key: getattr(recipe, key) for key in ("clip_norm", "clip_eps", "state_dtype", "kahan")},
         # This comes last: no part of it is valid, so a file that was cut off cannot pass.
@@ -70,6 +71,7 @@ def decode(data: object) -> Recipe:
         fields["schedule"] = _decode_schedule(fields["schedule"])
         if fields.get("layer_decay") is not None:
             fields["layer_decay"] = _decode_layer_decay(fields["layer_decay"])
+        fields["ema"] = _decode_setting(fields.get("ema"))
         fields["decay"] = _decode_selector(fields["decay"])
     except RecursionError:
         raise OptxError("the recipe's selectors or schedules are nested too deeply") from None
