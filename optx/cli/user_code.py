@@ -16,7 +16,7 @@ from optx.spec import checks
 from optx.spec.errors import OptxError, first_line
 from optx.spec.extras import MissingExtra
 from optx.spec.io import documents
-from optx.spec.layout import Layout, check_layout
+from optx.spec.layout import PARTS, Layout, check_layout
 from optx.spec.recipe import Recipe
 
 LayoutOption = Annotated[
@@ -24,7 +24,7 @@ LayoutOption = Annotated[
     typer.Option(
         "--layout",
         metavar="LAYOUT",
-        help="MODULE:NAME of an optx.Layout, or a YAML or JSON file with its four parts.",
+        help="MODULE:NAME of an optx.Layout, or a YAML or JSON file with its parts.",
     ),
 ]
 
@@ -119,7 +119,7 @@ def read_layout(spec: str | None) -> Layout | None:
         return check_layout(named(spec))
     data = documents.read(spec)
     try:
-        checks.keywords("a layout", data, ("stacked", "rename", "axes", "fused"))
+        checks.keywords("a layout", data, PARTS)
         return Layout(**data)
     except OptxError as error:
         raise OptxError(f"{spec}: {error}") from None

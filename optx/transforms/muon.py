@@ -48,6 +48,8 @@ _Work = tuple[Job, Arrays]
 @functools.partial(jax.jit, static_argnums=0)
 def orthogonalize(jobs: tuple[Job, ...], arrays: Sequence[Arrays]) -> list[Parts]:
     """For each job, `k·NS(u)` of its logical tensors, as one array per leaf."""
+    # Reordering a matrix's rows or columns only reorders the result, so they stay as they are.
+    jobs = tuple(job._replace(block=job.block.as_stored()) for job in jobs)
     split = list(map(_of_single_matrices, jobs, arrays))
     flat = [part for parts in split for part in parts]
     done = iter(platforms.tuned(lambda tuning: _in_chunks(tuning, flat)))

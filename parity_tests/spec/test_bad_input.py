@@ -66,8 +66,8 @@ BAD = [
     ),
     (lambda: Recipe([Group(AdamW(decay_by="schedule"))], schedules.constant(0)), "peak"),
     (lambda: optx.adamw(lambda s: 1.0, weight_decay=0.1, decay_by="schedule"), "needs peak_lr"),
-    (lambda: Layout(axes={"q": "(a b) -> a b"}), "permute and merge"),
-    (lambda: Layout(axes={"q": "a b -> a"}), "permute and merge"),
+    (lambda: Layout(axes={"q": "(a b) -> a b"}), "merge the parts"),
+    (lambda: Layout(axes={"q": "a b -> a"}), "each axis once"),
     (lambda: Layout(rename={"a": r"\2"}), "replacement"),
     (lambda: Layout(fused={"qkv": "q"}), "two or more"),
 ]

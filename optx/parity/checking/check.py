@@ -19,11 +19,12 @@ from optx.parity.checking.space import Representatives
 from optx.parity.checking.verdict import reach_verdict
 from optx.parity.comparing.compare import compare
 from optx.parity.pairing.matching import Forward, Pairing, pair
+from optx.parity.pairing.models import read_params
 from optx.parity.report import Evidence, Report
 from optx.progress import Progress, progress_bar
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
-from optx.spec.layout import Layout
+from optx.spec.layout import Layout, check_layout
 from optx.transforms.engine import Engine
 from optx_torch.model import describe
 
@@ -98,12 +99,14 @@ def check(
     if loss is None:
         if variables is not None:
             raise OptxError("variables is only for the JAX function of loss, which is missing")
+        params, tx = _split(params, tx, check_layout(layout))
         pairing = pair(model, params, layout, buffers=True)
         return _check(
             Inputs(model, make_optimizer, params, tx, pairing, total, clip_norm), progress
         )
 
     models = compare(model, params if variables is None else variables, loss=loss, layout=layout)
+    params, tx = _split(params, tx, check_layout(models.layout))
     try:
         pairing = pair(model, params, models.layout, buffers=True)
     except OptxError as error:
@@ -120,6 +123,30 @@ def _check(inputs: Inputs, progress: Progress | None) -> Report:
     with in_float64_on_the_cpu(), ExitStack() as stack:
         inputs = replace(inputs, total_steps=inputs.total_steps or _known_length(inputs))
         return reach_verdict(inputs, progress or stack.enter_context(progress_bar()))
+
+
+def _split(params: Any, tx: Any, layout: Layout) -> tuple[Any, Any]:
+    """A tree of the parts of each leaf that the layout splits, and `tx` as it acts on that tree."""
+    twin = read_params(params).split(layout)
+    if not twin.cuts:
+        return params, tx
+    keys = [leaf.path for leaf in twin.leaves]
+
+    def joined(parts: Any) -> Any:
+        return twin.with_arrays({index: parts[key] for index, key in enumerate(keys)})
+
+    def update(grads: Any, state: Any, params: Any) -> Any:
+        updates, state = tx.update(joined(grads), state, joined(params))
+        # Proxies have other sizes than the real parts.
+        cuts, ends = {}, dict.fromkeys(twin.positions, 0)
+        for index in twin.cuts:
+            start = ends[twin.positions[index]]
+            ends[twin.positions[index]] += grads[keys[index]].shape[-1]
+            cuts[index] = slice(start, ends[twin.positions[index]])
+        return dict(zip(keys, replace(twin, cuts=cuts).arrays_in(updates), strict=True)), state
+
+    on_parts = optax.GradientTransformation(lambda parts: tx.init(joined(parts)), update)
+    return dict(zip(keys, twin.arrays, strict=True)), on_parts
 
 
 def _without_gradients(tx: Any, pairing: Pairing, names: Collection[str]) -> Any:

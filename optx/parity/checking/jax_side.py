@@ -233,7 +233,11 @@ def _columns(tensors: Representatives, updates: Sequence[Hashable]) -> Columns:
         if not block.tensors or not block.tensors[0].size:
             continue
         key = (
-            tuple((updates[view.index], view.stack_axes, view.merges) for view in block.views),
+            tuple(
+                (updates[view.index], view.stack_axes, view.merges, view.reorders)
+                for view in block.views
+            ),
+            block.groups,
             tuple(tensors.of[tensor.name] for tensor in block.tensors),
         )
         if key not in names:

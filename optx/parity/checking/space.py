@@ -86,9 +86,9 @@ def make_space(pairing: Pairing, params: Any, leaves: Sequence[Leaf] | None = No
     """The space of the real leaves, or of `leaves` in their place."""
     if leaves is None:
         return Space(pairing, jax.tree.structure(params), pairing.leaves, pairing.blocks)
-    return Space(
-        pairing, jax.tree.structure(params), tuple(leaves), resolve(leaves, pairing.layout)
-    )
+    # The sizes by which a layout reorders rows and columns suit only the real leaves.
+    blocks = [block.as_stored() for block in resolve(leaves, pairing.layout)]
+    return Space(pairing, jax.tree.structure(params), tuple(leaves), blocks)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,13 +14,19 @@ from optx.parity.comparing.runs import Runs
 from optx.parity.pairing import torch_run
 from optx.parity.pairing.jax_run import make_program
 from optx.parity.pairing.layouts import write_layout
-from optx.parity.pairing.matching import Forward, best_pairing, check_functions, running_both
-from optx.parity.pairing.models import Models, read_models
+from optx.parity.pairing.matching import (
+    Forward,
+    best_pairing,
+    check_functions,
+    read_for_running,
+    running_both,
+)
+from optx.parity.pairing.models import Models
 from optx.parity.pairing.torch_run import Recording, Weights
 from optx.parity.report import ModelEvidence, Report
 from optx.spec import checks
 from optx.spec.errors import OptxError
-from optx.spec.layout import Layout, check_layout
+from optx.spec.layout import Layout
 
 _CAUSES = ("forward", "loss", "gradient", "statistics", "initialization")
 
@@ -61,7 +67,7 @@ def compare(
         ('loss', 6.0)
     """
     check_functions("loss", loss)
-    models = read_models(model, variables, check_layout(layout))
+    models = read_for_running(model, variables, layout)
     traced = trace_loss(loss[1], models.flax)
     with running_both():
         return Report([], [], _models=_compare(model, loss[0], models, traced))

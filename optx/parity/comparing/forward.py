@@ -7,7 +7,7 @@ with torch's input, so that one difference does not hide the next.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -164,8 +164,21 @@ class ForwardPass:
         step = self.run.program.steps[number]
         if not step.weights:
             return Activation(self.run.recording.outputs[0].reshape(())), True
-        placement = self.pair.chosen.get(step.weights[0])
-        return self.run.counterpart(number, placement.targets if placement else ())
+        if not (placement := self.pair.chosen.get(step.weights[0])):
+            return None
+        found = self.run.counterpart(number, placement.targets)
+        # A kernel whose rows are in another order takes its inputs in that order too.
+        if (
+            found
+            and len(placement.merges) == 2
+            and (rows := [x for x in placement.reorders if not x.axis])
+        ):
+            (values, matters), is_sure = astuple(found[0]), found[1]
+            order = np.argsort(rows[0].positions(values.shape[-1]))
+            return Activation(
+                values[..., order], None if matters is None else matters[..., order]
+            ), is_sure
+        return found
 
     def _agrees_after(self, number: int) -> bool:
         """Whether the sides are back in step by the next layer, as where a factor only moved."""
@@ -211,8 +224,8 @@ class ForwardPass:
         names = list(run.recording.uses)
         latest = {run.nearest.get(x, NONE_NEAR).upstream.bit_length() for x in region.entries}
         after = {module_of(names[i - 1]): names[i - 1] for i in sorted(latest - {0})}
-        if at and module_of(at) in after:  # It is recurrent.
-            return Place((), at, is_inside=True)
+        if at and after.pop(module_of(at), None):  # It is recurrent.
+            return Place(tuple(after.values()), at, is_inside=not after)
         if at is None or first == number:
             return Place(tuple(after.values()), at, is_inside=False)
         # An embedding has no input but its indices.

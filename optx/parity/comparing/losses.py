@@ -42,9 +42,9 @@ def trace_loss(function: Callable[[Any], Any], twin: FlaxModel) -> TracedLoss:
         if jnp.size(loss) != 1 or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
             raise _NoLoss(f"{jnp.result_type(loss)}{list(jnp.shape(loss))}")
         # An NNX module changes its own variables.
-        after, returned = jax.tree.leaves(tree), _among(rest, twin, state)
+        after, returned = twin.arrays_in(tree), _among(rest, twin, state)
         returns_state = bool(returned)
-        return [jnp.reshape(loss, ()), *(returned.get(i, after[twin.positions[i]]) for i in state)]
+        return [jnp.reshape(loss, ()), *(returned.get(i, after[i]) for i in state)]
 
     def loss_and_gradients(tree: Any) -> Any:
         whole = replace(twin, tree=tree)
@@ -52,8 +52,8 @@ def trace_loss(function: Callable[[Any], Any], twin: FlaxModel) -> TracedLoss:
         def loss(arrays: list[Any]) -> Any:
             return loss_and_state(whole.with_arrays(dict(zip(parameters, arrays, strict=True))))[0]
 
-        leaves = jax.tree.leaves(tree)
-        return jax.value_and_grad(loss)([leaves[twin.positions[i]] for i in parameters])
+        leaves = twin.arrays_in(tree)
+        return jax.value_and_grad(loss)([leaves[i] for i in parameters])
 
     try:
         graph = trace_model(loss_and_state, twin)

@@ -160,6 +160,7 @@ def _take_own(
             leaf=replace(view.leaf, shape=whole),
             stack_axes=tuple(range(len(view.stack_axes))),
             merges=axes.unchanged(len(shape)),
+            reorders=(),
         )
     if name not in ("nu_rows", "nu_columns") or len(block.views) > 1:
         return None

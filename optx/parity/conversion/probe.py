@@ -391,6 +391,7 @@ def _locate(block: Block) -> tuple[list[tuple[Array, ...]], Array]:
         own = list(logical)
         if len(block.views) > 1:
             axis = view.output_axis
+            own[axis] = block.rows[own[axis]]
             owners[own[axis] >= start] = number
             own[axis] = np.clip(own[axis] - start, 0, view.shape[axis] - 1)
             start += view.shape[axis]
@@ -402,6 +403,7 @@ def _locate(block: Block) -> tuple[list[tuple[Array, ...]], Array]:
             if axes := [view.tensor_axes[axis] for axis in group]:
                 parts = np.unravel_index(index[None], [view.leaf.shape[axis] for axis in axes])
                 indices |= dict(zip(axes, parts, strict=True))
+        indices |= {axis: places[indices[axis]] for axis, places in view.positions.items()}
         located.append(tuple(indices[axis].astype(np.int32) for axis in sorted(indices)))
     return located, owners
 

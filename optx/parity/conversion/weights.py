@@ -11,7 +11,15 @@ import optax
 import torch
 from torch.optim.swa_utils import AveragedModel
 
-from optx.parity.arrays import Array, from_leaves, has_values, to_leaves, to_tensor
+from optx.parity.arrays import (
+    Array,
+    from_leaves,
+    has_values,
+    placed_like,
+    to_leaves,
+    to_numpy,
+    to_tensor,
+)
 from optx.parity.pairing.matching import Pairing, pair_sides
 from optx.parity.pairing.models import (
     FlaxModel,
@@ -29,8 +37,8 @@ from optx_torch.parallel import shards
 _WRAPPED = "module."
 """Where torch's `AveragedModel` and timm's `ModelEmaV3` keep their copy of the model."""
 _FLATTENED = (
-    "A linear layer seems to read or write a flattened feature map. torch has its channels first, "
-    "so the Flax model must move them first too before the reshape."
+    "A linear layer seems to read or write a flattened feature map, which has its channels first "
+    "in torch, and usually last in Flax."
 )
 _TRANSPOSED = (
     "Flax's ConvTranspose has its kernel in torch's order only with transpose_kernel=True."
@@ -79,7 +87,14 @@ def weights_to_flax(model: torch.nn.Module, params: Any, *, layout: Layout | Non
         made = to_leaves(block, read.__getitem__, like)
         arrays.update(zip((view.index for view in block.views), made, strict=True))
     _warn_of_the_rest(ours, twin, pairing, to_flax=True)
-    return twin.with_arrays(arrays)
+    if not twin.cuts:
+        return twin.with_arrays(arrays)
+    # The leaves that were joined from their parts have yet to go to their devices.
+    flat, structure = jax.tree.flatten(twin.with_arrays(arrays))
+    wholes = jax.tree.leaves(params)
+    for position in {twin.positions[index] for index in twin.cuts}:
+        flat[position] = placed_like(to_numpy(flat[position]), wholes[position])
+    return jax.tree.unflatten(structure, flat)
 
 
 @checks.checked_keywords

@@ -20,6 +20,7 @@ from optx.parity.pairing.candidates import (
     UNIT_AXES,
     Candidate,
     Table,
+    as_declared,
     at,
     declared_axes,
     fits,
@@ -109,7 +110,7 @@ def beside_siblings(models: Models, table: Table) -> Iterator[Candidate]:
             )
             for cost, way in fits(leaf, sibling.stack_axes, targets, tensor, None, starts):
                 if cost == (PART if sibling.part else 0):
-                    yield Candidate(view.index, way)
+                    yield Candidate(view.index, way.interleaved_as(sibling))
 
 
 def _join(
@@ -182,6 +183,7 @@ def _ways(
 
     for cost, way in fits(leaf, stack_axes, series.names, target, declared, starts):
         if cost in allowed:
+            way = as_declared(way, view, models.block_of[view.index], models.hints)
             yield Candidate(view.index, way, cost + _SECOND_AXIS * (stack_axes == (1,)))
 
 

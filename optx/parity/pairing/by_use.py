@@ -18,7 +18,7 @@ import itertools
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,15 +32,17 @@ from optx.parity.pairing.candidates import (
     Placement,
     Placements,
     Table,
+    as_declared,
     declared_axes,
     fits,
     placements_of,
     ranked,
+    rearranged,
     stackings,
 )
 from optx.parity.pairing.jax_run import JaxRun, Program, Step, gap_in_order, outputs_gap
 from optx.parity.pairing.models import STATISTICS, Models, torch_key
-from optx.parity.pairing.torch_run import NONE_NEAR, Recording, Use, Weights
+from optx.parity.pairing.torch_run import NONE_NEAR, Nearest, Recording, Use, Weights
 from optx.spec.layout import Layout
 from optx.spec.layout.blocks import View
 from optx.spec.tensors import fold
@@ -58,7 +60,7 @@ _BESIDE_ITS_KERNEL = -0.3
 _AS_BY_NAME_OR_VALUE = -0.4
 _AS_IN_AN_EARLIER_LAYER = -0.8
 _REPRODUCES_AN_ACTIVATION = -3.0
-_SAME_GATE, _OTHER_GATE = -1.0, 2.0
+_ITS_GATE = -1.0
 _PER_CHANGE = 0.3
 _PER_LAYER_SINCE = 0.3
 _TIE = 2.0
@@ -82,7 +84,7 @@ _OTHER_ORDER = 0.01
 # Limits of the search.
 _LONGEST_STRIDE = 8
 _MOST_ELSEWHERE = 3
-_MOST_TRIED_AT_ONCE = 16
+_MOST_TRIED_AT_ONCE, _MOST_RARE = 16, 64
 _MOST_COST = 9.0
 _MOST_TRIALS, _FEWEST_TRIALS = 200, 25
 """For one input. Each that no variation mends halves the number."""
@@ -180,7 +182,7 @@ class _Scorer:
         found += itertools.chain(*itertools.islice(elsewhere, _MOST_ELSEWHERE))
         found.append(Candidate(leaf, None, max(_NO_TWIN, cheapest + _NEXT_STAGE)))
         learned = self.learned.get(self.place_in_layer(leaf), ())
-        kernel = next(reversed(table.chosen.values()), None) if view.leaf.role == "bias" else None
+        kernel = _kernel_of(view, table)
 
         def adjusted(candidate: Candidate) -> Candidate:
             x, cost = candidate.placement, candidate.cost
@@ -190,11 +192,32 @@ class _Scorer:
                 cost += _AS_BY_NAME_OR_VALUE
             if x and x.part and kernel and kernel.part and x.part.start == kernel.part.start:
                 cost += _BESIDE_ITS_KERNEL
-            if x and (is_its_gate := _is_its_gate(view, x)) is not None:
-                cost += _SAME_GATE if is_its_gate else _OTHER_GATE
+            if x and _is_its_gate(view, x):
+                cost += _ITS_GATE
             return candidate._replace(cost=cost)
 
         return ranked(map(adjusted, found))
+
+    def rare_candidates(
+        self, leaf: int, stages: Collection[int], table: Table
+    ) -> Iterator[Candidate]:
+        """Those with a kernel's elements in another order. There are too many to vary blindly."""
+        view, model = self.models.views[leaf], self.models.torch
+        if view.declared or not view.leaf.is_kernel or leaf in self._hinted:
+            return
+        untaken = Table(table.views, table.tensors)  # A part may overlap until it is interleaved.
+        for name, cost in itertools.chain(*(self._near.get(stage, ()) for stage in stages)):
+            for usual in self._in(view, name, cost, untaken):
+                x, is_transposed = usual.placement, name in model.transposed
+                if (
+                    x
+                    and _is_its_gate(view, x) is None
+                    and (is_transposed or usual.cost < OTHER_AXES)
+                ):
+                    rare = rearranged(
+                        x, view.leaf, table.tensors[name], is_transposed=is_transposed
+                    )
+                    yield from (usual._replace(placement=x) for x in rare if table.is_free(x))
 
     @functools.cached_property
     def _near(self) -> dict[int | None, list[tuple[str, float]]]:
@@ -242,6 +265,7 @@ class _Scorer:
         leaf, target, scanned = view.leaf, table.tensors[name], view.index in self.scanned
         if ("float" in leaf.dtype) != ("float" in target.dtype):
             return
+        kernel = _kernel_of(view, table)
 
         def starts(rows: int, length: int) -> list[int]:
             """A few parts from either end, or beside a part that is known."""
@@ -259,6 +283,10 @@ class _Scorer:
             stacking = (0 if usual else _OTHER_STACKING) + PART * sum(stack_axes)
             for rank, targets in enumerate(self._series(name, shape, scanned)):
                 for cost, x in fits(leaf, stack_axes, targets, target, declared, starts):
+                    x = as_declared(x, view, self.models.block_of[view.index], self.models.hints)
+                    x = x.interleaved_as(kernel) if kernel else x
+                    if _is_its_gate(view, x) is False:
+                        continue
                     # In an unusual orientation, a kernel would fit inside too many tensors.
                     if table.is_free(x) and not (leaf.is_kernel and cost > OTHER_AXES):
                         yield stacking + _OTHER_STRIDE * rank + cost * (cost > FORCED_AXES), x
@@ -297,6 +325,15 @@ class _Scorer:
         return found
 
 
+def _kernel_of(view: View, table: Table) -> Placement | None:
+    """For a bias, the place of the kernel in its module, or else the place that was chosen last."""
+    if view.leaf.role != "bias":
+        return None
+    recent = list(itertools.islice(reversed(table.chosen), _MOST_TRIED_AT_ONCE))
+    siblings = [i for i in recent if table.views[i].leaf.path[:-1] == view.leaf.path[:-1]]
+    return next((table.chosen[index] for index in (*siblings, *recent)), None)
+
+
 def _is_its_gate(view: View, placement: Placement) -> bool | None:
     """For a leaf of one of Flax's recurrent cells, whether torch keeps that gate in this place.
 
@@ -315,7 +352,12 @@ def _is_its_gate(view: View, placement: Placement) -> bool | None:
 
 
 def _in_any_layer(placement: Placement | None) -> object:
-    return placement and (fold(placement.targets[0]), placement.merges, placement.part)
+    return placement and (
+        fold(placement.targets[0]),
+        placement.merges,
+        placement.part,
+        placement.reorders,
+    )
 
 
 class _Choice(NamedTuple):
@@ -504,16 +546,19 @@ class _Search:
 
     def _take(self, number: int) -> None:
         run, step = self.run, self.run.program.steps[number]
-        stage = max((self._stages.get(value, 0) for value in step.inputs), default=0)
+        start = stage = max((self._stages.get(value, 0) for value in step.inputs), default=0)
         for leaf in step.leaves:
             if len(self._choices) < len(self._planned):
                 choice = self._planned[len(self._choices)]
             else:
-                stages = {stage} if step.inputs else self._recent_stages(number)
+                stages = {start, stage} if step.inputs else self._recent_stages(number)
+                # Biases that are concatenated belong to kernels from as many stages.
+                kernel = _kernel_of(self.table.views[leaf], self.table) if step.leaves[1:] else None
+                if step.inputs and (use := self._use(Candidate(leaf, kernel))):
+                    stages = {use.stage}
                 candidates = self.scorer.candidates(leaf, stages, self.table)
-                candidates = (
-                    self._tried(step, candidates) if leaf == step.leaves[-1] else candidates
-                )
+                if leaf == step.leaves[-1]:
+                    candidates = self._tried(step, candidates, stages)
                 choice = _Choice(number, candidates[0], candidates)
             self._make(choice)
             run.set_leaf(leaf, choice.taken.placement)
@@ -524,18 +569,43 @@ class _Search:
             gap, upstream = run.nearest.get(value, NONE_NEAR)
             self._stages[value] = run.recording.stage(upstream) if gap <= self._allowed else stage
 
-    def _tried(self, step: Step, candidates: list[Candidate]) -> list[Candidate]:
+    def _tried(self, step: Step, candidates: list[Candidate], stages: set[int]) -> list[Candidate]:
         """Run the likeliest, and lower the cost of those that give one of torch's activations."""
-        best = math.inf
+        best, leaf = math.inf, step.leaves[-1]
         for rank, x in enumerate(candidates[:_MOST_TRIED_AT_ONCE]):
-            if (use := self._use(x)) and x.cost < best + _TIE:
-                self.run.set_leaf(x.leaf, x.placement)
-                self.run.take(step)
-                found = (self.run.nearest.get(value, NONE_NEAR) for value in step.outputs)
-                if any(gap <= self._allowed and upstream & use.bit for gap, upstream in found):
-                    candidates[rank] = x._replace(cost=x.cost + _REPRODUCES_AN_ACTIVATION)
-                    best = min(best, x.cost)
+            if x.cost < best + _TIE and self._reproduces(step, x):
+                candidates[rank] = x._replace(cost=x.cost + _REPRODUCES_AN_ACTIVATION)
+                best = min(best, x.cost)
+        gaps = (self.run.nearest.get(value, NONE_NEAR).gap for value in step.inputs)
+        if best == math.inf and step.is_layer and max(gaps, default=0) <= self._allowed:
+            rare = self.scorer.rare_candidates(leaf, stages, self.table)
+            candidates += [
+                x._replace(cost=x.cost + _REPRODUCES_AN_ACTIVATION)
+                for x in itertools.islice(rare, _MOST_RARE)
+                if self._reproduces(step, x)
+            ]
         return ranked(candidates)
+
+    def _reproduces(self, step: Step, candidate: Candidate) -> bool:
+        if not (use := self._use(candidate)):
+            return False
+        self.run.set_leaf(candidate.leaf, candidate.placement)
+        self.run.take(step)
+        found = [self.run.nearest.get(value, NONE_NEAR) for value in step.outputs]
+        if step.is_layer and candidate.placement:
+            found.append(self._with_its_bias(step.outputs[0], candidate.placement))
+        return any(gap <= self._allowed and upstream & use.bit for gap, upstream in found)
+
+    def _with_its_bias(self, value: int, kernel: Placement) -> Nearest:
+        """torch cuts the output of a fused layer into parts only after adding the bias."""
+        name, tensors = re.sub("weight$", "bias", kernel.targets[0]), self.table.tensors
+        if not kernel.part or name not in tensors or len(tensors[name].shape) != 1:
+            return NONE_NEAR
+        if tensors[name].size != tensors[kernel.targets[0]].shape[kernel.part.axis]:
+            return NONE_NEAR
+        bias = replace(kernel, part=kernel.part._replace(axis=0)).part_of(self.run.weights(name))
+        product = np.asarray(self.run.read(value))
+        return self.run.recording.nearest(product + np.resize(bias, product.shape))
 
     def _use(self, candidate: Candidate) -> Use | None:
         placement = candidate.placement

@@ -38,6 +38,8 @@ class Part(NamedTuple):
     axis: int
     start: int
     stop: int
+    groups: int = 1
+    """If the parts take turns, each group holds its share of this slice, in the same place."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,24 @@ class Placement:
     merges: axes.Merges
     targets: tuple[str, ...]
     part: Part | None = None
+    reorders: axes.Reorders = ()
 
     def view(self, leaf: Leaf) -> View:
-        return View(0, leaf, self.stack_axes, self.merges, self.targets)
+        return View(0, leaf, self.stack_axes, self.merges, self.targets, None, self.reorders)
+
+    def interleaved_as(self, kernel: "Placement") -> "Placement":
+        """A part of a bias is interleaved as its kernel's part is."""
+        if self.part and kernel.part and self.part[1:3] == kernel.part[1:3]:
+            return replace(self, part=self.part._replace(groups=kernel.part.groups))
+        return self
 
     def part_of(self, tensor: Array) -> Array:
         """What the leaf holds of one of its torch tensors."""
-        part = self.part
-        return tensor.take(range(part.start, part.stop), part.axis) if part else tensor
+        if not self.part:
+            return tensor
+        axis, start, stop, groups = self.part
+        rows = np.arange(tensor.shape[axis]).reshape(groups, -1)
+        return tensor.take(rows[:, start // groups : stop // groups].ravel(), axis)
 
     def cut(self, leaf: Leaf, read: Callable[[str], Array]) -> Array:
         """The leaf's values, from the torch tensors that `read` returns by name."""
@@ -145,7 +157,9 @@ def ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
 
 
 def _overlap(a: Part | None, b: Part | None) -> bool:
-    return not a or not b or a.axis != b.axis or (a.start < b.stop and b.start < a.stop)
+    if not a or not b or (a.axis, a.groups) != (b.axis, b.groups):
+        return True
+    return a.start < b.stop and b.start < a.stop
 
 
 def placements_of(block: Block) -> Placements:
@@ -154,9 +168,9 @@ def placements_of(block: Block) -> Placements:
     for view in block.views:
         part = None
         if len(block.views) > 1:
-            part = Part(view.output_axis, start, start + view.shape[view.output_axis])
+            part = Part(view.output_axis, start, start + view.shape[view.output_axis], block.groups)
             start = part.stop
-        found[view.index] = Placement(view.stack_axes, view.merges, names, part)
+        found[view.index] = Placement(view.stack_axes, view.merges, names, part, view.reorders)
     return found
 
 
@@ -183,6 +197,13 @@ def declared_axes(
     if view.declared and stack_axes == view.stack_axes:
         return view.merges
     return merges_in(hints.axes(name), len(view.leaf.shape) - len(stack_axes))
+
+
+def as_declared(placement: Placement, view: View, block: Block, hints: Lookup) -> Placement:
+    """With the order of elements that the user's layout gives the leaf, under either name."""
+    reorders = view.reorders or axes.reorders_in(hints.axes(placement.targets[0]))
+    part = placement.part and placement.part._replace(groups=block.groups)
+    return replace(placement, part=part, reorders=reorders)
 
 
 def merges_in(pattern: str | None, ndim: int) -> axes.Merges | None:
@@ -217,10 +238,31 @@ def fits(
         if first is None:
             yield cost, Placement(stack_axes, merges, targets)
             continue
-        axis, _, rows = first
+        axis, rows = first.axis, first.stop
         for start in starts(rows, tensor.shape[axis]):
             if 0 <= start <= tensor.shape[axis] - rows:
                 yield cost, Placement(stack_axes, merges, targets, Part(axis, start, start + rows))
+
+
+def rearranged(
+    placement: Placement, leaf: Leaf, tensor: Tensor, *, is_transposed: bool
+) -> Iterator[Placement]:
+    """The rarer places in the same tensor, where the leaf's elements are in another order."""
+    shape = layer_of(leaf, placement.stack_axes).shape
+    if part := placement.part:  # The parts take turns, as by head.
+        common = math.gcd(part.start, part.stop, tensor.shape[part.axis])
+        for groups in _divisors(common) if part.groups == 1 else ():
+            yield replace(placement, part=part._replace(groups=groups))
+    elif is_transposed:  # Flax mirrors the window.
+        window = range(len(shape) - 2)
+        yield replace(placement, reorders=tuple(axes.Reorder(i, is_reversed=True) for i in window))
+    elif len(shape) == 2:  # Its input is a feature map, flattened with the channels last.
+        for channels in _divisors(shape[0])[:-1]:
+            yield replace(placement, reorders=(axes.Reorder(0, (-1, channels), (1, 0)),))
+
+
+def _divisors(number: int) -> list[int]:
+    return [x for x in range(2, number + 1) if not number % x]
 
 
 def at(start: int) -> Callable[[int, int], list[int]]:

@@ -156,23 +156,27 @@ def _exact(graph: Graph) -> Graph:
 
 def _scanned(graph: Graph) -> frozenset[int]:
     """The leaves that are indexed by a number, which JAX writes as a slice and a squeeze."""
-    source = {value: leaf for leaf, value in enumerate(graph.inputs)}
+    source = {value: {leaf} for leaf, value in enumerate(graph.inputs)}
     slices, scanned = {}, set()
     for node in graph.nodes:
         first = node.inputs[0] if node.inputs else -1
         if node.name in ("slice", "dynamic_slice") and first in source:
             slices[node.outputs[0]] = source[first]
         elif node.name == "squeeze" and first in slices:
-            scanned.add(slices[first])
-        elif len(node.inputs) == 1 and first in source:
-            source |= dict.fromkeys(node.outputs, source[first])
+            scanned |= slices[first]
+        elif first in source and (len(node.inputs) == 1 or node.name == "concatenate"):
+            leaves = {leaf for value in node.inputs for leaf in source.get(value, ())}
+            source |= dict.fromkeys(node.outputs, leaves)
     return frozenset(scanned)
 
 
 def _schedule(graph: Graph) -> tuple[list[Step], dict[int, int]]:
-    """Put off whatever is computed from one leaf alone until it meets something else."""
-    weights = {value: leaf for leaf, value in enumerate(graph.inputs)}
-    upstream = {value: 1 << leaf for value, leaf in weights.items()}
+    """Put off whatever is computed from one weight alone until it meets something else.
+
+    A weight is a leaf, or several that are concatenated.
+    """
+    weights: dict[int, tuple[int, ...]] = {x: (leaf,) for leaf, x in enumerate(graph.inputs)}
+    upstream = {value: 1 << leaf for leaf, value in enumerate(graph.inputs)}
     waiting: dict[int, Node] = {}
     used: set[int] = set()
     steps = []
@@ -185,7 +189,7 @@ def _schedule(graph: Graph) -> tuple[list[Step], dict[int, int]]:
         return nodes
 
     def add_step(inputs: Sequence[int], *own: Node) -> None:
-        leaves = dict.fromkeys(weights[value] for value in inputs if value in weights)
+        leaves = dict.fromkeys(leaf for value in inputs for leaf in weights.get(value, ()))
         computed = tuple(value for value in inputs if upstream.get(value) and value not in weights)
         is_layer = not own or (own[0].name in PRODUCTS and bool(leaves))
         new = tuple(leaf for leaf in leaves if leaf not in used)
@@ -200,13 +204,13 @@ def _schedule(graph: Graph) -> tuple[list[Step], dict[int, int]]:
         for value in node.inputs:
             bits |= upstream.get(value, 0)
         upstream |= dict.fromkeys(node.outputs, bits)
-        leaves = {weights[value] for value in node.inputs if value in weights}
+        own = dict.fromkeys(weights[value] for value in node.inputs if value in weights)
         meets_data = any(
             value not in weights and (upstream.get(value) or np.prod(graph.types[value].shape) > 1)
             for value in node.inputs
         )
-        if len(leaves) == 1 and not meets_data:
-            weights |= dict.fromkeys(node.outputs, leaves.pop())
+        if own and not meets_data and (len(own) == 1 or node.name == "concatenate"):
+            weights |= dict.fromkeys(node.outputs, sum(own, ()))
             waiting |= dict.fromkeys(node.outputs, node)
         else:
             add_step(node.inputs, node)

@@ -133,7 +133,7 @@ def _extend(
     stacked = {**base.stacked, **_stacked(leaves, chosen, base, exact)}
     plain = Lookup(Layout(stacked, rename=base.rename))
     views = {index: view_of(index, leaves[index], plain) for index in chosen}
-    wanted, fused = _fused(views, chosen, hints, exact)
+    wanted, fused, interleaved = _fused(views, chosen, hints, exact)
     pairs = {
         current: target
         for index, view in views.items()
@@ -148,12 +148,17 @@ def _extend(
                 pairs |= {name: f"unpaired.{name}" for name in names if name in given}
     patterns = {}
     for index, placement in chosen.items():
-        pattern = axes.format_pattern(placement.merges, stated.get(index), in_full=index in in_full)
+        pattern = axes.format_pattern(
+            placement.merges,
+            stated.get(index),
+            in_full=index in in_full,
+            reorders=placement.reorders,
+        )
         is_default = placement.merges == views[index].merges and index not in stated
         for name in wanted[index]:
             hint = hints.axes(name)
             hint = None if hint == "conv" and index in in_full else hint
-            if not (
+            if axes.reorders_in(hint) != placement.reorders or not (
                 is_default
                 if hint is None
                 else merges_in(hint, len(views[index].tensor_axes)) == placement.merges
@@ -167,6 +172,8 @@ def _extend(
         rename=_appended(base.rename, rename),
         axes=patterns | {key: value for key, value in base.axes.items() if key not in patterns},
         fused=fused | {key: value for key, value in base.fused.items() if key not in fused},
+        interleaved={**base.interleaved, **interleaved},
+        split=base.split,
     )
 
 
@@ -199,13 +206,14 @@ def _stacked(
 
 def _fused(
     views: Mapping[int, View], chosen: Placements, hints: Lookup, exact: bool
-) -> tuple[dict[int, list[str]], dict[str, Sequence[str]]]:
-    """Each leaf's names before fusion, and the entries that join them."""
+) -> tuple[dict[int, list[str]], dict[str, Sequence[str]], dict[str, int]]:
+    """Each leaf's names before fusion, the entries that join them, and those that interleave."""
     names = {index: list(placement.targets) for index, placement in chosen.items()}
     groups: dict[tuple[str, ...], list[int]] = {}
     for _, index in sorted((x.part, index) for index, x in chosen.items() if x.part):
         groups.setdefault(chosen[index].targets, []).append(index)
     fused: dict[str, Sequence[str]] = {}
+    interleaved = {}
     for targets, members in groups.items():
         for layer, target in enumerate(targets):
             if hinted := _hinted_parts(views[members[0]].names[0], target, len(members), hints):
@@ -227,7 +235,9 @@ def _fused(
             unnumbered = itertools.takewhile(lambda x: not re.search(r"\d", x), reversed(parents))
             context = list(unnumbered)[: None if exact else 1][::-1]
             fused[".".join([*context, last])] = [".".join([*context, part]) for part in parts]
-    return names, fused
+            if (first := chosen[members[0]].part) and first.groups > 1:
+                interleaved[".".join([*context, last])] = first.groups
+    return names, fused, interleaved
 
 
 def _hinted_parts(current: str, target: str, count: int, hints: Lookup) -> list[str] | None:

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ from optx.parity.pairing.candidates import (
     declared_axes,
     placements_of,
 )
+from optx.parity.pairing.fused_leaves import with_splits
 from optx.parity.pairing.jax_run import (
     Difference,
     JaxRun,
@@ -121,10 +122,11 @@ def match(
         >>> match(model, shapes, forward=forward).axes
         {'^0\\\\.weight$': 'a b -> b a'}
     """
-    models = read_models(model, params, check_layout(layout))
     if forward is None:
+        models = read_models(model, params, check_layout(layout))
         return write_layout(models, *_choose(models, {}))[0]
     check_functions("forward", forward)
+    models = read_for_running(model, params, layout)
     traced = trace_model(forward[1], models.flax)
     with running_both():
         chosen, proved, doubts = _choose_by_use(model, forward[0], traced, models)
@@ -139,6 +141,13 @@ def check_functions(name: str, functions: object) -> None:
         raise checks.refuse(
             name, functions, "two functions: one of the torch model, and one of the Flax tree"
         )
+
+
+def read_for_running(model: torch.nn.Module, variables: Any, layout: Layout | None) -> Models:
+    """Both models, with the leaves split that seem to be fused. Only a run can bear that out."""
+    models = read_models(model, variables, check_layout(layout))
+    extended = with_splits(models)
+    return models if extended == models.layout else read_models(model, variables, extended)
 
 
 @contextlib.contextmanager
@@ -361,12 +370,13 @@ def _no_pairing(models: Models, chosen: Placements, difference: Difference) -> O
     if missing := unpaired(models, chosen, only_required=True) if is_short else []:
         advice = (
             f"These found no twin: {listing(missing)}. One side may have a bias that the other "
-            "lacks, or Flax may fuse what torch keeps apart, which no Layout can say."
+            "lacks, or Flax may fuse what torch keeps apart: say so with Layout(split=)."
         )
     else:
-        advice = _usual_causes(difference, models.torch.tensors)
+        advice = _usual_causes(difference)
+    has_hints = replace(models.layout, split={}) != Layout()
     return OptxError(
-        f"no pairing{' that keeps to your layout' if models.layout != Layout() else ''} was found "
+        f"no pairing{' that keeps to your layout' if has_hints else ''} was found "
         f"that gives the same outputs. {_describe('random weights', difference)} {advice} "
         "optx.parity.compare looks for the cause, and its report has the best layout."
     )
@@ -383,21 +393,11 @@ def _describe(weights: str, difference: Difference) -> str:
     return f"{text} The activations differ from {first} on, {before}."
 
 
-def _usual_causes(difference: Difference, tensors: Mapping[str, Tensor]) -> str:
+def _usual_causes(difference: Difference) -> str:
     """Those of a large difference at that place."""
-    _, agreeing, first = difference
-    if not agreeing:
+    if not difference.agreeing:
         return (
             "Check that both functions get the same example, and that the first layers are alike."
-        )
-    kernels = [
-        tensors[name] for name in (*agreeing, first) if name and tensors[name].role == "kernel"
-    ]
-    ranks = [len(kernel.shape) for kernel in kernels[-2:]]
-    if len(ranks) == 2 and kernels[-1].name == first and ranks[0] > ranks[1]:
-        return (
-            "If a feature map is flattened there, torch has its channels first and Flax has them "
-            "last. No Layout can say that: move them first in Flax before the reshape."
         )
     return (
         "Compare what the models compute there: the padding, an activation, a mask, an ε, or a "

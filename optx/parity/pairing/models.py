@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from torch import nn
@@ -16,7 +17,7 @@ from torch import nn
 from optx.parity.arrays import Array, to_numpy
 from optx.parity.private_torch import is_persistent
 from optx.spec.layout import Layout, axes
-from optx.spec.layout.blocks import Block, Leaf, View, resolve
+from optx.spec.layout.blocks import Block, Leaf, View, pieces, resolve
 from optx.spec.layout.lookup import Lookup
 from optx.spec.tensors import Tensor
 from optx.transforms import trees
@@ -167,17 +168,50 @@ class FlaxModel:
     """The leaves that are no parameters, and so may go without a twin."""
     streams: list[str] = field(default_factory=list)
     """The labels of random keys and their counters, which are not among the leaves."""
+    cuts: dict[int, slice] = field(default_factory=dict)
+    """For each leaf that the layout splits off a larger one, its part of that one's last axis."""
 
     @property
     def parameter_count(self) -> int:
         return sum(math.prod(x.shape) for i, x in enumerate(self.leaves) if i not in self.state)
 
+    def arrays_in(self, tree: Any) -> list[Any]:
+        """The leaves of another tree like this one."""
+        flat = jax.tree.leaves(tree)
+        whole = (flat[position] for position in self.positions)
+        return [_cut(x, self.cuts[i]) if i in self.cuts else x for i, x in enumerate(whole)]
+
     def with_arrays(self, arrays: Mapping[int, Any]) -> Any:
         """The tree, with these in place of the leaves of the same index."""
         flat, structure = jax.tree.flatten(self.tree)
-        for index, array in arrays.items():
-            flat[self.positions[index]] = array
+        for position, indices in itertools.groupby(sorted(arrays), self.positions.__getitem__):
+            parts = [arrays[index] for index in indices]
+            flat[position] = jnp.concatenate(parts, axis=-1) if parts[1:] else parts[0]
         return jax.tree.unflatten(structure, flat)
+
+    def split(self, layout: Layout) -> "FlaxModel":
+        """With the parts of each leaf that the layout splits in its place."""
+        leaves: list[Leaf] = []
+        origins: list[int] = []
+        cuts: dict[int, slice] = {}
+        for index, whole in enumerate(self.leaves):
+            parts = pieces(whole, layout)
+            cuts |= {len(leaves) + number: cut for number, (_, cut) in enumerate(parts)}
+            leaves += [leaf for leaf, _ in parts] or [whole]
+            origins += [index] * max(len(parts), 1)
+        labels = [self.labels[index] for index in origins]
+        for index, cut in cuts.items():
+            labels[index] += f"[{cut.start}:{cut.stop}]"
+        positions = [self.positions[index] for index in origins]
+        state = frozenset(i for i, index in enumerate(origins) if index in self.state)
+        twin = FlaxModel(self.tree, tuple(leaves), [], labels, positions, state, self.streams, cuts)
+        return replace(twin, arrays=twin.arrays_in(self.tree))
+
+
+def _cut(x: Any, part: slice) -> Any:
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct((*x.shape[:-1], part.stop - part.start), x.dtype)
+    return x[..., part]
 
 
 @dataclass(frozen=True)
@@ -293,7 +327,8 @@ def read_variables(variables: Any, model: TorchModel, layout: Layout) -> FlaxMod
                 leaves[index] = replace(leaf, path=(*leaf.path[:-1], STATISTICS[leaf.key]))
                 state.add(index)
     arrays = [flat[position] for position in positions]
-    return FlaxModel(variables, tuple(leaves), arrays, labels, positions, frozenset(state), streams)
+    twin = FlaxModel(variables, tuple(leaves), arrays, labels, positions, frozenset(state), streams)
+    return twin.split(layout)
 
 
 def _is_setting(leaf: Any) -> bool:

@@ -85,7 +85,7 @@ class Activation:
     def residual(self, other: Any) -> Array:
         """The differences in the elements that matter, over the norm of those elements."""
         where = ... if self.matters is None else self.matters
-        size = max(float(np.linalg.norm(self.values[where])), np.finfo(float).tiny)
+        size = np.linalg.norm(self.values[where]) or np.linalg.norm(np.asarray(other)[where]) or 1.0
         return np.ravel((np.asarray(other) - self.values)[where]) / size
 
     def gap(self, other: Any) -> float:

@@ -12,14 +12,18 @@ from optx.spec.errors import OptxError, listing
 from optx.spec.layout.axes import parse_pattern
 from optx.spec.selectors import literal
 
+PARTS = ("split", "stacked", "rename", "axes", "fused", "interleaved")
+"""The tables of a layout, in the order in which they apply."""
+
 
 @checks.checked_keywords
 @dataclass(frozen=True, repr=False, eq=False)
 class Layout:
     r"""What a Flax tree does not say about the tensors that torch would store.
 
-    The four parts apply in the order below. Without them, `kernel`, `embedding` and `scale` are
-    spelled `weight`, a 2-D `kernel` is transposed, and nothing else changes.
+    `split` applies first, and the other parts in the order below. Without them, `kernel`,
+    `embedding` and `scale` are spelled `weight`, a 2-D `kernel` is transposed, and nothing else
+    changes.
 
     Attributes:
         stacked: For a module (`"blocks"`, `"encoder.layers"`), the axis that counts its layers
@@ -30,8 +34,13 @@ class Layout:
         axes: For names that a regular expression finds, how the axes are permuted and merged:
             `"i h d -> (h d) i"`, or `"conv"` for `(*window, in, out) -> (out, in, *window)`.
             The first match wins. An axis called `o` is a kernel's outputs, by default its last.
+            `"(s c=4) o -> o (c s)"` splits an axis to reorder it, and `-h` reverses one.
         fused: A tensor that torch stores whole, and its Flax parts in order:
             `{"attn.qkv": ("attn.q", "attn.k", "attn.v")}`. They join along their outputs.
+        interleaved: For an entry of `fused`, the number of groups in torch's tensor, each of which
+            holds its share of every part: `{"attn.qkv": 8}` for 8 key-value heads.
+        split: A module or leaf that Flax fuses, and a name and a share of its last axis for each
+            part: `{"qkv": {"q": 4, "k": 1, "v": 1}}`. The optimizers of optx refuse it.
         unpaired: What `optx.parity.match` could not pair. It has no effect on the mapping.
         unproved: The leaves whose pairing `optx.parity.compare` could not prove, as where the
             models differ. It has no effect either.
@@ -50,10 +59,12 @@ class Layout:
     axes: Mapping[str, str] = field(default_factory=dict)
     fused: Mapping[str, Sequence[str]] = field(default_factory=dict)
     unpaired: Sequence[str] = ()
+    interleaved: Mapping[str, int] = field(default_factory=dict)
+    split: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     unproved: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        checks.settle(self, stacked=_table, rename=_table, axes=_table, fused=_table)
+        checks.settle(self, **dict.fromkeys(PARTS, _table))
         for module, axis in self.stacked.items():
             if not isinstance(axis, int) or isinstance(axis, bool):
                 raise checks.refuse(f"stacked[{module!r}]", axis, "the number of an axis")
@@ -71,13 +82,30 @@ class Layout:
             names = isinstance(parts, list | tuple) and all(isinstance(p, str) for p in parts)
             if not names or len(set(parts)) != len(parts) or len(parts) < 2:
                 raise checks.refuse(f"fused[{whole!r}]", parts, "two or more different names")
+        for whole, groups in self.interleaved.items():
+            checks.integer(f"interleaved[{whole!r}]", groups, least=1)
+            if whole not in self.fused:
+                raise OptxError(f"interleaved names {whole!r}, which is no entry of fused")
+        for whole, shares in self.split.items():
+            last = re.split(r"[./]", whole)[-1]
+            if len(_table(f"split[{whole!r}]", shares)) < 2 or last in shares:
+                raise checks.refuse(
+                    f"split[{whole!r}]", shares, "the shares of two or more new names"
+                )
+            for part, share in shares.items():
+                checks.integer(f"split[{whole!r}][{part!r}]", share, least=1)
+        object.__setattr__(self, "split", {k: dict(shares) for k, shares in self.split.items()})
         object.__setattr__(self, "fused", {k: tuple(parts) for k, parts in self.fused.items()})
         object.__setattr__(self, "unpaired", tuple(self.unpaired))
         object.__setattr__(self, "unproved", tuple(self.unproved))
 
-    def _entries(self) -> tuple[object, ...]:
-        # In order, since the order of renames and of axes patterns changes their meaning.
-        return tuple(tuple(table.items()) for table in self._tables().values())
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """An older pickle lacks the newer parts."""
+        vars(self).update({name: {} for name in PARTS} | state)
+
+    def _entries(self) -> str:
+        # In order, since the order of renames, patterns and shares changes their meaning.
+        return repr(self._tables())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self._entries() == other._entries()
@@ -86,7 +114,7 @@ class Layout:
         return hash(self._entries())
 
     def _tables(self) -> dict[str, Mapping[str, object]]:
-        return {name: getattr(self, name) for name in ("stacked", "rename", "axes", "fused")}
+        return {name: getattr(self, name) for name in PARTS}
 
     def __repr__(self) -> str:
         """Code to paste."""

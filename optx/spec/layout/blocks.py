@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from optx.spec import patterns
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, axes
@@ -63,6 +65,8 @@ class View:
     """Before fusion, one for each layer of the stack."""
     pattern: str | None = None
     """What the layout's `axes` says of it."""
+    reorders: axes.Reorders = ()
+    """They apply before the merges, and their axes are counted as those are."""
 
     @property
     def declared(self) -> bool:
@@ -111,14 +115,25 @@ class View:
         inner = self.tensor_axes
         return (*self.stack_axes, *(inner[axis] for group in self.merges for axis in group))
 
+    @property
+    def positions(self) -> dict[int, Any]:
+        """For each of the leaf's axes that is reordered, where its elements come from."""
+        own = {self.tensor_axes[reorder.axis]: reorder for reorder in self.reorders}
+        return {axis: reorder.positions(self.leaf.shape[axis]) for axis, reorder in own.items()}
+
     def to_logical(self, array: Any) -> Any:
         """The leaf as an array of `(layers, *shape)`."""
+        for axis, positions in self.positions.items():
+            array = array.take(positions, axis)
         return array.transpose(self._order).reshape(len(self.names), *self.shape)
 
     def from_logical(self, array: Any) -> Any:
         order = self._order
         moved = array.reshape([self.leaf.shape[axis] for axis in order])
-        return moved.transpose([order.index(axis) for axis in range(len(order))])
+        moved = moved.transpose([order.index(axis) for axis in range(len(order))])
+        for axis, positions in self.positions.items():
+            moved = moved.take(np.argsort(positions), axis)
+        return moved
 
 
 @dataclass(frozen=True)
@@ -127,22 +142,61 @@ class Block:
 
     views: tuple[View, ...]
     tensors: tuple[Tensor, ...]
+    groups: int = 1
+    """How many times the parts of a fused tensor take turns."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.tensors[0].shape
 
+    @property
+    def rows(self) -> Any:
+        """For each output of a fused tensor, its place when the parts are laid end to end."""
+        lengths = [view.shape[view.output_axis] for view in self.views]
+        if any(length % self.groups for length in lengths):
+            raise OptxError(f"the parts of {self.tensors[0].name} do not form {self.groups} groups")
+        parts = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+        return np.concatenate([part.reshape(self.groups, -1) for part in parts], axis=1).ravel()
+
+    def as_stored(self) -> "Block":
+        """With its rows and columns left in Flax's order, for work that does not depend on it."""
+        return Block(tuple(replace(view, reorders=()) for view in self.views), self.tensors)
+
     def to_logical(self, xp: Any, arrays: Sequence[Any]) -> Any:
         """One array for each view, as one of `(layers, *shape)`."""
         parts = [view.to_logical(array) for view, array in zip(self.views, arrays, strict=True)]
         axis = self.views[0].output_axis + 1
-        return parts[0] if len(parts) == 1 else xp.concatenate(parts, axis=axis)
+        joined = parts[0] if len(parts) == 1 else xp.concatenate(parts, axis=axis)
+        return joined.take(self.rows, axis) if self.groups > 1 else joined
 
     def from_logical(self, xp: Any, array: Any) -> list[Any]:
         axis = self.views[0].output_axis
+        if self.groups > 1:
+            array = array.take(np.argsort(self.rows), axis + 1)
         cuts = list(itertools.accumulate(view.shape[axis] for view in self.views[:-1]))
         parts = xp.split(array, cuts, axis=axis + 1) if cuts else [array]
         return [view.from_logical(part) for view, part in zip(self.views, parts, strict=True)]
+
+
+def pieces(leaf: Leaf, layout: Layout) -> list[tuple[Leaf, slice]]:
+    """The leaves that `split` makes of one, each with its part of the last axis; or none."""
+    for whole, shares in layout.split.items():
+        names = tuple(re.split(r"[./]", whole))
+        ends = (len(leaf.path), len(leaf.path) - 1)
+        if not (end := next((x for x in ends if leaf.path[:x][-len(names) :] == names), 0)):
+            continue
+        total = sum(shares.values())
+        if not leaf.shape or leaf.shape[-1] % total:
+            raise OptxError(f"split cannot make {total} shares of {leaf}, of shape {leaf.shape}")
+        found, start = [], 0
+        for name, share in shares.items():
+            length = share * leaf.shape[-1] // total
+            path = (*leaf.path[: end - 1], name, *leaf.path[end:])
+            piece = replace(leaf, path=path, shape=(*leaf.shape[:-1], length))
+            found.append((piece, slice(start, start + length)))
+            start += length
+        return found
+    return []
 
 
 def resolve(leaves: Sequence[Leaf], layout: Layout) -> list[Block]:
@@ -152,6 +206,12 @@ def resolve(leaves: Sequence[Leaf], layout: Layout) -> list[Block]:
     blocks = []
     lookup = Lookup(layout)
     for index, leaf in enumerate(leaves):
+        if pieces(leaf, layout):
+            raise OptxError(
+                f"the layout splits {leaf} into several tensors, which an optimizer's state cannot "
+                "be kept for. Only weights can cross under it. Leave out split to train that leaf "
+                "as one tensor, which is the same under an elementwise algorithm such as AdamW"
+            )
         view = view_of(index, leaf, lookup)
         fusions = [lookup.fusion(name) for name in view.names]
         if not any(fusions):
@@ -168,7 +228,8 @@ def resolve(leaves: Sequence[Leaf], layout: Layout) -> list[Block]:
         parts = layout.fused[wholes[names]]
         if missing := [part for position, part in enumerate(parts) if position not in views]:
             raise OptxError(f"fused {names[0]} lacks {listing(missing)} in this tree")
-        blocks.append(_block([views[position] for position in sorted(views)], names))
+        block = _block([views[position] for position in sorted(views)], names)
+        blocks.append(replace(block, groups=layout.interleaved.get(wholes[names], 1)))
     counts = Counter(tensor.name for block in blocks for tensor in block.tensors)
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise OptxError(
@@ -201,7 +262,7 @@ def view_of(index: int, leaf: Leaf, lookup: Lookup) -> View:
             f"axes pattern {given!r} does not fit {names[0]}: {leaf} has shape {leaf.shape}, "
             f"so {ndim} axes besides the stacked ones"
         )
-    return View(index, leaf, stack_axes, merges, tuple(names), given)
+    return View(index, leaf, stack_axes, merges, tuple(names), given, axes.reorders_in(given))
 
 
 def _stacks(leaf: Leaf, layout: Layout) -> dict[int, int]:

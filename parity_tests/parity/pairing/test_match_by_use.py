@@ -251,9 +251,7 @@ def convolutional(channels_first, bias=True, norm=False):
     return with_linen(model, compact(function), IMAGES, on_images)
 
 
-def test_a_feature_map_that_is_flattened_in_another_order_is_explained():
-    with pytest.raises(optx.OptxError, match=r"from 4\.weight on.* channels first"):
-        match(convolutional(channels_first=False))
+def test_a_feature_map_that_is_flattened_in_torchs_order():
     twins = convolutional(channels_first=True)
     assert_same_outputs(twins, match(twins))
 
