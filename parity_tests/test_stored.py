@@ -69,6 +69,28 @@ def test_what_each_version_stored_still_opens(version, written):
     SMALL.assert_close(SMALL.from_tree(params), expected, 6)
 
 
+OPTIONS = Recipe(
+    [optx.Group(optx.AdamW(), lr_scale=optx.FanIn(4), weight_decay=0.1, name="all")],
+    optx.schedules.constant(0.01),
+    stochastic_rounding=True,
+    skip_nonfinite=True,
+    ema=RISING,
+)
+
+
+def test_a_stored_average_still_opens(x64):
+    assert Recipe.load(STORED / "v3_options_recipe.yaml") == OPTIONS
+    straight, model = SMALL.model(), SMALL.model()
+    (unbroken, _), (loaded, _) = (optx_torch.build(OPTIONS, x) for x in (straight, model))
+    train(straight, unbroken, SMALL.gradients(3))
+    loaded.load_state_dict(torch.load(STORED / "v3_options_torch.pt", weights_only=True))
+    fresh = optx.build(OPTIONS, group_metrics=True).init(SMALL.tree())
+    state = flax.serialization.from_bytes(fresh, (STORED / "v3_options_jax.msgpack").read_bytes())
+    with unbroken.eval_weights(), loaded.eval_weights():
+        for got in weights(model), SMALL.from_tree(optx.eval_params(state, SMALL.tree(), OPTIONS)):
+            SMALL.assert_close(got, weights(straight), 3)
+
+
 def test_a_pickled_torch_optimizer_goes_on_and_can_unfreeze():
     model, *steppers = pickle.loads((STORED / "v1_torch_optimizer.pickle").read_bytes())
     ones = {name: np.ones(p.shape) for name, p in model.requires_grad_().named_parameters()}

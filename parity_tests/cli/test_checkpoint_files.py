@@ -1,5 +1,6 @@
 """`optx convert`."""
 
+import dataclasses
 import os
 import runpy
 import signal
@@ -129,6 +130,19 @@ def checkpoint():
     }
     torch.save(saved | {"epoch": 1}, "run.pt")
     return saved
+
+
+def test_an_average_goes_there_and_back():
+    recipe, model = dataclasses.replace(RECIPE, ema=0.5), Normed()
+    recipe.save("recipe.yaml")
+    optimizer, _ = optx_torch.build(recipe, model)
+    run_torch(model, optimizer, range(2))
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
+    convert("run.pt", "run", "with_variables")
+    convert("run", "back.pt", "with_variables")
+    back = torch.load("back.pt", weights_only=True)["optimizer"]["state"]
+    assert "weight_average" in back[0]
+    torch.testing.assert_close(back, optimizer.state_dict()["state"], rtol=0, atol=0)
 
 
 def test_convert_there_and_back(checkpoint):

@@ -131,6 +131,19 @@ def test_the_check_and_the_readers_take_it():
     assert parity.recipe_from_optax(params, optx.build(recipe)) == recipe
 
 
+@pytest.mark.parametrize("algorithm", [optx.AdamW(), optx.Lamb()])
+@pytest.mark.parametrize(("base", "verdict"), [(4, "same"), (5, "different")])
+def test_the_check_judges_it_on_a_large_model(algorithm, base, verdict):
+    model = torch.nn.Linear(1024, 2048, bias=False, device="meta")
+    params = {"kernel": jax.ShapeDtypeStruct((1024, 2048), "float32")}
+    other = Recipe([Group(algorithm, lr_scale=FanIn(base), weight_decay=0.1)], constant(0.01))
+
+    def make(model):
+        return optx_torch.build(mup(algorithm), model)
+
+    assert parity.check(model, make, params, optx.build(other), total_steps=20).verdict == verdict
+
+
 def test_a_recipe_takes_wd_mask_as_its_decay():
     recipe = dataclasses.replace(mup(), decay=optx.wd_mask)
     decays = SMALL.from_tree(

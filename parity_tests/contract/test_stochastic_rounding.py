@@ -110,6 +110,15 @@ def test_the_check_tells_it_from_rounding_to_the_nearest():
     }
 
 
+def test_a_run_crosses_with_its_bfloat16_state_and_its_average():
+    recipe, model = recipe_for(optx.AdamW(), ema=0.9, **PURE), SMALL.model("bfloat16")
+    (first, _), (second, _) = (optx_torch.build(recipe, model) for _ in range(2))
+    train(model, first, SMALL.gradients(5))
+    tx, params = optx.build(recipe), parity.weights_to_flax(model, SMALL.tree("bfloat16"))
+    parity.to_torch(params, parity.to_optax(model, first, params, tx), model, second, tx=tx)
+    torch.testing.assert_close(*(x.state_dict()["state"] for x in (first, second)), rtol=0, atol=0)
+
+
 def test_it_is_read_back_and_saved():
     recipe = recipe_for(optx.AdamW(), skip_nonfinite=True, **PURE)
     read = parity.recipe_from_torch(SMALL.model("bfloat16"), lambda m: optx_torch.build(recipe, m))

@@ -189,6 +189,8 @@ def _smallest_sound_shapes(inputs: Inputs, progress: Progress) -> Shapes:
             dry_run = _sound_dry_run(inputs, torch_side, progress)
             return Shapes(sides, lengths, Equivalence.SAME_OPERATIONS, dry_run)
 
+    # A chain that is traced on the proxies takes its fan-ins from them, and so torch must too.
+    real_groups = real_groups and not traces.follows_fan_in(inputs.model, inputs.make_optimizer)
     failed: list[Shapes] = []
     for shortest in _SHORTEST_LENGTHS:
         lengths = ordered_lengths(inputs.pairing, shortest)

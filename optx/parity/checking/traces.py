@@ -32,9 +32,10 @@ from optx.parity.private_jax import inner_jaxprs
 from optx.parity.private_torch import TorchDispatchMode, argument_names
 from optx.parity.tracing import Graph, Node, ValueType, flatten
 from optx.spec.algorithms import reach
+from optx.spec.fan_in import FanIn
 from optx.transforms import clipping, muon
 from optx_torch import RecipeOptimizer
-from optx_torch.groups import from_settings
+from optx_torch.groups import from_settings, settings_of
 
 ShapePairs = Collection[tuple[tuple[int, ...], tuple[int, ...]]]
 """Real shapes, each with its proxy's."""
@@ -306,8 +307,8 @@ class Recording:
     trace: Trace
     values: list[Any]
     """What the optimizer read from tensors, in order."""
-    groups: list[Any]
-    """Each group's parameter names and plain settings."""
+    groups: Any
+    """Which parameters get which settings, in a form that does not depend on their sizes."""
     stock: bool
     has_statistics: bool
     """Whether one of our own optimizers looks at whole tensors. They are not traced."""
@@ -384,10 +385,7 @@ def _record(
     recorder: _Recorder,
 ) -> Recording:
     names = {p: name for name, p in parameters.items()}
-    groups = [
-        [[names[p] for p in group["params"]], {k: x for k, x in group.items() if _is_plain(x)}]
-        for group in setup.groups
-    ]
+    groups = _described_groups(setup, names)
     stock = all(map(is_stock, setup.optimizers)) and not has_hooks(parameters.values())
     has_statistics = False
     for group in setup.groups:  # A fused kernel needs values, and shows nothing of its work.
@@ -415,6 +413,28 @@ def _record(
     return Recording(recorder.trace, recorder.values, groups, stock, has_statistics, constants)
 
 
+def _described_groups(setup: Setup, names: Mapping[torch.Tensor, str]) -> Any:
+    if not _has_fan_in(setup):
+        return [
+            [[names[p] for p in group["params"]], {k: x for k, x in group.items() if _is_plain(x)}]
+            for group in setup.groups
+        ]
+    # The groups differ with the sizes, but follow from the recipe and from any edits by hand.
+    (optimizer,) = setup.ours
+    described: dict[str, Any] = {}
+    for group in setup.groups:
+        written = optimizer._members.origin(group).settings
+        edits = {key: x for key, x in settings_of(group).items() if written.get(key) != x}
+        described |= {names[p]: (optimizer.recipe, edits) for p in group["params"]}
+    return described
+
+
+def _has_fan_in(setup: Setup) -> bool:
+    """Whether the set-up is one optimizer of ours, whose rates follow from the tensors' shapes."""
+    groups = (group for optimizer in setup.ours for group in optimizer.recipe.groups)
+    return len(setup.optimizers) == 1 and any(isinstance(x.lr_scale, FanIn) for x in groups)
+
+
 def _is_plain(setting: Any) -> bool:
     return all(isinstance(x, int | float | str) for x in as_list(setting))
 
@@ -436,6 +456,12 @@ def record_at_real_sizes(
     with _Recorder(iter(())):
         setup = set_up_for_the_cpu(side.make, twin)
     return _record(setup, parameters, side, steps, _Recorder(iter(values)))
+
+
+def follows_fan_in(model: torch.nn.Module, make: MakeOptimizer) -> bool:
+    """`_has_fan_in`, for a set-up that needs no values."""
+    with _Recorder(iter(())):
+        return _has_fan_in(set_up_for_the_cpu(make, _without_values(model)[0]))
 
 
 def makes_state_at_once(model: torch.nn.Module, make: MakeOptimizer) -> bool:

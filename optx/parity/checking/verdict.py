@@ -214,8 +214,8 @@ def _about_proxies(shapes: Shapes, trial: Trial) -> Iterator[str]:
     yield f"The run used small proxy tensors, on which both sides use {proof} as at the real sizes."
     if not shapes.sides[0].real_groups:
         yield (
-            "make_optimizer needs real tensors, so it was given the proxies. "
-            "It makes the same groups at the real sizes."
+            "make_optimizer needs real tensors or their fan-in, so it was given the proxies. "
+            "It sets its groups by the same rules at the real sizes."
         )
     if not trial.dry_run.stock and trial.size_reads():
         yield (
