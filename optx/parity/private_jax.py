@@ -24,7 +24,8 @@ PLACEMENTS = (
     "optimization_barrier",
 )
 """The primitives that say where a value lives or when it is made, and do not change it."""
-PRODUCTS = ("dot_general", "conv_general_dilated")
+CONVOLUTION = "conv_general_dilated"
+PRODUCTS = ("dot_general", CONVOLUTION)
 RANDOM_BITS = "random_bits"
 """The primitive that all random numbers come from."""
 REARRANGEMENTS = {

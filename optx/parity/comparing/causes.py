@@ -113,7 +113,11 @@ class Region:
             return 0.0
         ends_well = after <= min(before / _CLOSER, max(self.noise, _REMAINDER * before))
         # Some number will always bring a loss into line, so that is no evidence on its own.
-        is_shown = ends_well and (self.expected.values.size > 1 or any(map(now_agrees, changed)))
+        is_shown = ends_well and (
+            self.expected.values.size > 1
+            or run.look_up(cause.value).gap <= self.noise
+            or any(map(now_agrees, changed))
+        )
         return after if is_shown else math.inf
 
     def constants(self, nodes: Iterable[Node]) -> dict[int, float]:

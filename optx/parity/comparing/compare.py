@@ -1,5 +1,6 @@
 """The comparison of two models, from pairing them to the report."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from optx.parity.comparing.pair import Pair
 from optx.parity.comparing.runs import Runs
 from optx.parity.pairing import torch_run
 from optx.parity.pairing.jax_run import make_program
-from optx.parity.pairing.layouts import write_layout
+from optx.parity.pairing.layouts import unpaired, write_layout
 from optx.parity.pairing.matching import (
     Forward,
     best_pairing,
@@ -25,7 +26,7 @@ from optx.parity.pairing.models import Models
 from optx.parity.pairing.torch_run import Recording, Weights
 from optx.parity.report import ModelEvidence, Report
 from optx.spec import checks
-from optx.spec.errors import OptxError
+from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout
 
 _CAUSES = ("forward", "loss", "gradient", "statistics", "initialization")
@@ -70,7 +71,7 @@ def compare(
     models = read_for_running(model, variables, layout)
     traced = trace_loss(loss[1], models.flax)
     with running_both():
-        return Report([], [], _models=_compare(model, loss[0], models, traced))
+        return Report([], [], _models=_compare(model, torch.enable_grad()(loss[0]), models, traced))
 
 
 def _compare(
@@ -97,6 +98,11 @@ def _compare(
     weights = runs.paired(random)
     if not np.isfinite(recording.outputs[0]).all():
         runs.doubt = "Under random weights, torch's loss is not finite. Try another batch."
+    elif left := _left_alike(pair):
+        runs.doubt = (
+            f"No layout was found for {listing(left)}, though both sides have as many parameters "
+            "left. The models may well be the same: pass layout=, or store those as torch does."
+        )
     else:
         runs.run(weights, recording if weights is random else record(weights))
     if runs.doubt or any(x.cause in ("forward", "loss") for x in runs.findings):
@@ -115,3 +121,16 @@ def _compare(
         runs.gradient_gaps,
         runs.stopped,
     )
+
+
+def _left_alike(pair: Pair) -> list[str]:
+    """The parameters without a twin, if the same number of weights is left on each side."""
+    model, twin = pair.models.torch, pair.models.flax
+    ours = sum(
+        x.size for name, x in model.parameters.items() if x.trainable and name not in pair.leaves_of
+    )
+    theirs = [x for i, x in enumerate(twin.leaves) if i not in pair.chosen and i not in twin.state]
+    has_a_matrix = any(len(leaf.shape) > 1 for leaf in theirs)
+    if has_a_matrix and ours == sum(math.prod(leaf.shape) for leaf in theirs):
+        return unpaired(pair.models, pair.chosen, only_required=True)
+    return []

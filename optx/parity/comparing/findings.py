@@ -113,7 +113,11 @@ def notes(
 def of_unpaired(pair: Pair, gradients: Gradients) -> Iterator[Finding]:
     """The parameters that get a gradient, and that only one side has."""
     in_torch = [x for x in gradients.sums if x in pair.models.torch.tensors]
-    in_jax = [x for x in gradients.sums if x not in in_torch and not gradients.is_zero(x, "jax")]
+    twin, used = pair.models.flax, {leaf for step in pair.program.steps for leaf in step.leaves}
+    # A kernel without a twin is given zeros, which may well take its own gradient away.
+    kernels = {twin.labels[leaf] for leaf in used if twin.leaves[leaf].is_kernel}
+    in_jax = [x for x in gradients.sums if x not in in_torch]
+    in_jax = [x for x in in_jax if x in kernels or not gradients.is_zero(x, "jax")]
     in_torch = [
         x for x in in_torch if x not in pair.leaves_of and not gradients.is_zero(x, "torch")
     ]

@@ -200,6 +200,7 @@ class ForwardPass:
     ) -> tuple[Region, int]:
         """The operations on the way back from a value, and the first step there with a weight."""
         limit = max(self._noise, min(_ENTRY * gap, _GROWTH * self.pair.tolerance))
+        types = self.run.program.graph.types
         wanted, nodes, entries, first = {end}, [], {}, number
         if self.run.nearest.get(end, NONE_NEAR).gap <= _ENTRY * gap:
             wanted, entries = set(), {end: None}  # torch has this value too, and does more to it.
@@ -209,7 +210,9 @@ class ForwardPass:
                 if wanted.isdisjoint(node.outputs):
                     continue
                 nodes.append(node)
-                first = earlier if node is step.nodes[-1] and self._tensor(earlier) else first
+                # A penalty on the weights is no module.
+                is_module = node is step.nodes[-1] and types[node.outputs[0]].shape
+                first = earlier if is_module and self._tensor(earlier) else first
                 for x in node.inputs:
                     if x in self._agreeing or self.run.nearest.get(x, NONE_NEAR).gap <= limit:
                         entries[x] = None

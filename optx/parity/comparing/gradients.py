@@ -141,7 +141,11 @@ def loss_finding(gradients: Gradients, names: Collection[str]) -> tuple[Finding,
         return Finding(
             "loss", (), message, short(theirs), short(ours), "Compare the constant terms."
         ), 1.0
-    if math.isfinite(factor) and not all(gradients.differ(name, factor) for name in names):
+    if (
+        factor
+        and math.isfinite(factor)
+        and not all(gradients.differ(name, factor) for name in names)
+    ):
         message = f"{values} JAX's loss is {factor:.4g} times torch's, and so are its gradients."
         fix = f"Divide it by {factor:.4g}: see whether one side sums where the other takes a mean."
         return Finding("loss", (), message, 1.0, short(factor), fix), factor

@@ -15,7 +15,6 @@ from optx.parity.arrays import Array, has_values, to_numpy
 from optx.parity.comparing.pair import Pair
 from optx.parity.report import Finding
 from optx.spec.errors import listing
-from optx.spec.text import counted
 
 _CHANCE = 1e-3
 """How likely it is at most that two models with the same initializers get a finding."""
@@ -62,7 +61,7 @@ def findings(pair: Pair) -> Iterator[Finding]:
             ratios = [b.spread / a.spread for a, b in group.values()]
             message += f", which is {ratios[0]:.2g} times as wide"
         if others := list(group)[1:]:
-            message += f". {counted(len(others), 'more tensor')} differ alike: {listing(others, 2)}"
+            message += f". It is alike for {listing(others, 2)}"
         fix = "Give it torch's initializer, or start from optx.parity.weights_to_flax."
         yield Finding("initialization", tuple(group), f"{message}.", str(theirs), str(ours), fix)
 

@@ -1,6 +1,6 @@
 """Trace the user's JAX function: its loss, the state that it leaves, and its gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from optx.parity.pairing.jax_run import trace_model
 from optx.parity.pairing.models import FlaxModel
 from optx.parity.tracing import Graph
 from optx.spec.errors import OptxError
+from optx.spec.layout.blocks import Leaf
 from optx.transforms import trees
 
 
@@ -77,8 +78,13 @@ class _NoLoss(Exception):
 
 def _among(returned: Any, twin: FlaxModel, state: list[int]) -> dict[int, Any]:
     """The new values of the state, which may be returned with or without its collection's name."""
-    paths = [leaf.path for leaf in trees.walk(twin.tree)]
-    arrays = list(zip(trees.walk(returned), jax.tree.leaves(returned), strict=True))
+
+    def described(tree: Any) -> Iterator[Leaf]:
+        """Equinox has functions among its leaves."""
+        return trees.walk(jax.tree.map(lambda x: x if hasattr(x, "shape") else 0, tree))
+
+    paths = [leaf.path for leaf in described(twin.tree)]
+    arrays = list(zip(described(returned), jax.tree.leaves(returned), strict=True))
     found = {}
     for index in state:
         path = paths[twin.positions[index]]

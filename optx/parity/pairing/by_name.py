@@ -110,7 +110,7 @@ def beside_siblings(models: Models, table: Table) -> Iterator[Candidate]:
             )
             for cost, way in fits(leaf, sibling.stack_axes, targets, tensor, None, starts):
                 if cost == (PART if sibling.part else 0):
-                    yield Candidate(view.index, way.interleaved_as(sibling))
+                    yield Candidate(view.index, way.ordered_as(sibling))
 
 
 def _join(

@@ -39,6 +39,7 @@ from optx.parity.pairing.candidates import (
     ranked,
     rearranged,
     stackings,
+    with_outputs_reordered,
 )
 from optx.parity.pairing.jax_run import JaxRun, Program, Step, gap_in_order, outputs_gap
 from optx.parity.pairing.models import STATISTICS, Models, torch_key
@@ -284,7 +285,7 @@ class _Scorer:
             for rank, targets in enumerate(self._series(name, shape, scanned)):
                 for cost, x in fits(leaf, stack_axes, targets, target, declared, starts):
                     x = as_declared(x, view, self.models.block_of[view.index], self.models.hints)
-                    x = x.interleaved_as(kernel) if kernel else x
+                    x = x.ordered_as(kernel) if kernel else x
                     if _is_its_gate(view, x) is False:
                         continue
                     # In an unusual orientation, a kernel would fit inside too many tensors.
@@ -322,7 +323,25 @@ class _Scorer:
             runs = [names for s in strides if (names := run([position], [math.prod(shape)], s))]
             self.could_interleave = self.could_interleave or len(runs) > 1
             found += runs[::-1] if self.interleaved else runs
+        # One leaf may also stack modules that follow each other, such as q, k and v.
+        siblings = self._siblings[_without_its_module(first), tensors[first].shape]
+        following = tuple(siblings[siblings.index(first) :][: shape[0]])
+        if not scanned and shape == (len(following),) and following not in found:
+            found.append(following)
         return found
+
+    @functools.cached_property
+    def _siblings(self) -> dict[tuple[object, ...], list[str]]:
+        """The tensors of one shape whose names differ only in that of their own module."""
+        found: dict[tuple[object, ...], list[str]] = {}
+        for name, tensor in self.models.torch.tensors.items():
+            found.setdefault((_without_its_module(name), tensor.shape), []).append(name)
+        return found
+
+
+def _without_its_module(name: str) -> tuple[str, ...]:
+    parts = name.split(".")
+    return (*parts[:-2], parts[-1])
 
 
 def _kernel_of(view: View, table: Table) -> Placement | None:
@@ -497,6 +516,9 @@ class _Search:
                         heapq.heappush(queue, (total, next(order), choices, position, other))
 
         vary(0.0, 0)
+        leading = {leaf: age for leaf, age in ages.items() if upstream >> leaf & 1}
+        if to_beat > _SLIGHT and (reordered := self._reordered(number, original, leading)):
+            best, trials = reordered, 0
         for _ in range(trials):
             if not queue:
                 break
@@ -513,6 +535,34 @@ class _Search:
             if new.placement != old.placement:
                 place = self.scorer.place_in_layer(new.leaf)
                 self.scorer.learned[place] = _in_any_layer(new.placement)
+
+    def _reordered(
+        self, number: int, choices: list[_Choice], ages: dict[int, int]
+    ) -> list[_Choice]:
+        """The choices under which a step's input agrees, if one kernel's outputs are reordered.
+
+        That is the only kernel since the last layer's input. If it is a convolution's, it is the
+        one before, whose outputs were reshaped into a feature map. `ages` has the leaves that lead
+        to the step, each with the number of layers since it was used.
+        """
+        views = self.table.views
+        aged: dict[int, list[int]] = {0: [], 1: []}
+        for position, (_, (leaf, placement, *_), _) in enumerate(choices):
+            if placement and views[leaf].leaf.is_kernel and ages.get(leaf) in aged:
+                aged[ages[leaf]].append(position)
+        placed = [choices[position].taken.placement for position in aged[0]]
+        positions = aged[1] if any(x and len(x.merges) > 2 for x in placed) else aged[0]
+        if len(positions) != 1:
+            return []
+        choice = choices[positions[0]]
+        usual, view = choice.taken.placement, views[choice.taken.leaf]
+        ways = with_outputs_reordered(usual, view.leaf) if usual and not view.declared else ()
+        for placement in itertools.islice(ways, _MOST_RARE):
+            other = choice._replace(taken=choice.taken._replace(placement=placement))
+            self._follow([*choices[: positions[0]], other])
+            if self._gap_at(number) <= self._allowed:
+                return list(self._choices)
+        return []
 
     def _follow(self, planned: Sequence[_Choice]) -> None:
         """Go back to the first choice that the plan changes. After the plan, the cheapest win."""

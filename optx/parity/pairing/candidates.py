@@ -55,10 +55,16 @@ class Placement:
     def view(self, leaf: Leaf) -> View:
         return View(0, leaf, self.stack_axes, self.merges, self.targets, None, self.reorders)
 
-    def interleaved_as(self, kernel: "Placement") -> "Placement":
-        """A part of a bias is interleaved as its kernel's part is."""
+    def ordered_as(self, kernel: "Placement") -> "Placement":
+        """A bias has its elements in the order of its kernel's outputs."""
         if self.part and kernel.part and self.part[1:3] == kernel.part[1:3]:
             return replace(self, part=self.part._replace(groups=kernel.part.groups))
+        is_its_own = self.targets[0].removesuffix("bias") == kernel.targets[0].removesuffix(
+            "weight"
+        )
+        outputs = [x._replace(axis=0) for x in kernel.reorders if x.axis == 1 and not x.is_reversed]
+        if outputs and is_its_own and self.merges == axes.unchanged(1) and not self.part:
+            return replace(self, reorders=tuple(outputs))
         return self
 
     def part_of(self, tensor: Array) -> Array:
@@ -259,6 +265,18 @@ def rearranged(
     elif len(shape) == 2:  # Its input is a feature map, flattened with the channels last.
         for channels in _divisors(shape[0])[:-1]:
             yield replace(placement, reorders=(axes.Reorder(0, (-1, channels), (1, 0)),))
+
+
+def with_outputs_reordered(placement: Placement, leaf: Leaf) -> Iterator[Placement]:
+    """The same for a matrix's outputs: a feature map, or two or three parts that go by head."""
+    shape = layer_of(leaf, placement.stack_axes).shape
+    if len(shape) != 2 or placement.part or any(x.axis for x in placement.reorders):
+        return
+    ways = [axes.Reorder(1, (-1, channels), (1, 0)) for channels in _divisors(shape[1])[:-1]]
+    for parts in (x for x in (3, 2) if not shape[1] % x):
+        for heads in _divisors(shape[1] // parts)[:-1]:
+            ways += [axes.Reorder(1, (*x, -1), (1, 0, 2)) for x in ((parts, heads), (heads, parts))]
+    yield from (replace(placement, reorders=(*placement.reorders, x)) for x in dict.fromkeys(ways))
 
 
 def _divisors(number: int) -> list[int]:

@@ -25,7 +25,7 @@ from optx.parity.pairing.torch_run import (
     axis_orders,
     without_twin,
 )
-from optx.parity.private_jax import PRODUCTS, REARRANGEMENTS
+from optx.parity.private_jax import CONVOLUTION, PRODUCTS, REARRANGEMENTS
 from optx.parity.tracing import Graph, Node, Widener, flatten, float_bits
 from optx.spec.errors import OptxError, listing
 
@@ -310,7 +310,9 @@ class JaxRun:
         met = (x for name in names for x in self.recording.inputs.get(name, ()))
         options = [x for x in met if x.values.size == value.size]
         first = self.program.turn(number, step.weights[0], len(options))
-        return aligned(value, options[first:] + options[:first])
+        return aligned(
+            value, options[first:] + options[:first], is_image=step.nodes[-1].name == CONVOLUTION
+        )
 
     def overwrite(self, value: int, activation: Activation) -> None:
         """Go on with torch's activation in place of a value. Gradients pass through as before."""

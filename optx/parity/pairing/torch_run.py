@@ -369,7 +369,9 @@ def _sample_positions(size: int) -> Array:
     return np.random.default_rng(0).integers(size, size=_SAMPLE_SIZE)
 
 
-def aligned(value: Array, options: Sequence[Activation]) -> tuple[Activation, bool] | None:
+def aligned(
+    value: Array, options: Sequence[Activation], *, is_image: bool = False
+) -> tuple[Activation, bool] | None:
     """The activation that a JAX value should equal, with its axes in that value's order.
 
     It is the first option, in the usual order of axes, unless another choice correlates clearly
@@ -381,7 +383,8 @@ def aligned(value: Array, options: Sequence[Activation]) -> tuple[Activation, bo
     shape = squeezed(value.shape)
     orders, last = list(axis_orders(len(shape))), len(shape) - 1
     # torch has the channels of an image after the batch, or first in a batch of one.
-    moves = ((*range(place), last, *range(place, last)) for place in (last, min(last, 1), 0))
+    places = (min(last, 1), 0, last) if is_image else (last, min(last, 1), 0)
+    moves = ((*range(place), last, *range(place, last)) for place in places)
     fitting = (x for x in moves if tuple(shape[i] for i in x) == squeezed(options[0].values.shape))
     best = next((orders.index(x) for x in fitting if x in orders), 0), 0
     ours = value.take(_permuted_positions(shape))

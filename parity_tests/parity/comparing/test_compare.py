@@ -242,6 +242,38 @@ def test_a_bias_that_one_side_lacks():
     assert report.findings[0].parameters == ("0.bias",)
 
 
+def test_a_weight_that_only_torch_ties():
+    model = layers(nn.Tanh())
+    model[2].weight = model[0].weight
+    report = compare(model, lambda x: dense(jnp.tanh(dense(x))))
+    assert ("forward", "missing", "present") in summary(report)
+
+
+def test_weights_that_no_layout_pairs_leave_it_open():
+    model = nn.Sequential(nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 8, 2), nn.Flatten())
+    report = compare(model, dense)
+    assert report.verdict == "inconclusive"
+    assert "torch 1.weight (8, 2, 2, 2)" in report.reason
+
+
+def test_a_penalty_on_the_weights_is_a_difference_in_the_loss():
+    twin = linen.Dense(8)
+    in_torch, in_jax = losses(twin)
+    loss = (in_torch, lambda v: in_jax(v)[0] + 0.01 * (v["params"]["kernel"] ** 2).sum())
+    report = parity.compare(
+        nn.Linear(8, 8), jax.eval_shape(twin.init, jax.random.key(0), X), loss=loss
+    )
+    assert summary(report) == [("loss", None, None)]
+
+
+def test_an_equinox_module():
+    import equinox
+
+    twin = equinox.filter_eval_shape(equinox.nn.MLP, 8, 8, 8, 1, key=jax.random.key(0))
+    loss = (losses(None)[0], lambda twin: ((jax.vmap(twin)(X) - Y) ** 2).mean())
+    assert parity.compare(layers(nn.ReLU()), twin, loss=loss)
+
+
 def test_running_statistics_against_those_of_the_batch():
     model = layers(nn.BatchNorm1d(8))
 

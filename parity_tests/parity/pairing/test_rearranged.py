@@ -91,6 +91,40 @@ def fused_in_flax(scanned=False):
     return with_linen(nn.ModuleList(blocks), compact(in_jax), X, in_torch)
 
 
+def written_to_a_map():
+    def function(x):
+        return linen.Conv(2, (3, 3))(jnp.tanh(linen.Dense(12)(x)).reshape(5, 2, 2, 3))
+
+    model = nn.Sequential(
+        nn.Linear(8, 12), nn.Tanh(), nn.Unflatten(1, (3, 2, 2)), nn.Conv2d(3, 2, 3, 1, 1)
+    )
+    return with_linen(
+        model, compact(function), X[0], lambda m: m(torch.tensor(X[0])).permute(0, 2, 3, 1)
+    )
+
+
+def fused_in_two_orders():
+    """torch has q, k and v head by head, as GPT-NeoX does."""
+
+    def in_torch(model):
+        return model.o(attend(*model.qkv(torch.tensor(X)).view(3, 5, 4, 3, 2).unbind(3)))
+
+    twin = compact(lambda x: linen.Dense(8)(attend(*jnp.split(linen.Dense(24)(x), 3, -1))))
+    return with_linen(
+        nn.ModuleDict({"qkv": nn.Linear(8, 24), "o": nn.Linear(8, 8)}), twin, X, in_torch
+    )
+
+
+def stacked_in_flax():
+    def in_torch(model):
+        return model.o(attend(*(model[name](torch.tensor(X)) for name in "qkv")))
+
+    twin = compact(
+        lambda x: linen.Dense(8)(attend(*jnp.unstack(linen.DenseGeneral((3, 4, 2))(x), axis=2)))
+    )
+    return with_linen(nn.ModuleDict({name: nn.Linear(8, 8) for name in "qkvo"}), twin, X, in_torch)
+
+
 def recurrent(kind, cell, **keywords):
     def function(x):
         for _ in range(keywords.get("num_layers", 1)):
@@ -124,6 +158,9 @@ TWINS = {
     "interleaved": interleaved,
     "fused in Flax": fused_in_flax,
     "fused in a scanned stack": functools.partial(fused_in_flax, scanned=True),
+    "written to a map": written_to_a_map,
+    "fused in two orders": fused_in_two_orders,
+    "stacked in Flax": stacked_in_flax,
     "LSTM": functools.partial(recurrent, nn.LSTM, linen.OptimizedLSTMCell, num_layers=2),
     "GRU": functools.partial(recurrent, nn.GRU, linen.GRUCell, bidirectional=True),
     "RNN": functools.partial(recurrent, nn.RNN, linen.SimpleCell),
