@@ -28,6 +28,11 @@ def _peer(algorithm: str, shapes: Shapes) -> tuple[str, Any]:
         )
     if algorithm == "SGD":
         return "optax.sgd", optax.chain(optax.add_decayed_weights(DECAY), optax.sgd(RATE, MOMENTUM))
+    if algorithm == "RMSprop":
+        rule = optax.rmsprop(RATE, 0.99, eps_in_sqrt=False)
+        return "optax.rmsprop", optax.chain(optax.add_decayed_weights(DECAY), rule)
+    if name := {"AdEMAMix": "ademamix", "schedule-free": "schedule_free_adamw"}.get(algorithm):
+        return f"optax.contrib.{name}", getattr(optax.contrib, name)(RATE, weight_decay=DECAY)
     if algorithm == "Adafactor":
         return "optax.adafactor", optax.adafactor(RATE, weight_decay_rate=DECAY)
     name = algorithm.lower() if algorithm in ("NAdamW", "Lion", "Lamb") else "adamw"

@@ -40,6 +40,15 @@ ALGORITHMS = {
     "Lion, unclipped": optx.Lion(),
     "own rule, unclipped": Belief(),
 }
+NEWER = {
+    "RMSprop": optx.RMSprop(),
+    "AdEMAMix": optx.AdEMAMix(),
+    "schedule-free": optx.ScheduleFreeAdamW(),
+    "torch's Adafactor": optx.Adafactor(form="torch"),
+    "NorMuon": optx.NorMuon(),
+    "SOAP": optx.SOAP(),
+}
+"""Each is timed beside its original, in the frameworks that have one."""
 
 
 def clip_norm(algorithm: str) -> float | None:
@@ -47,10 +56,10 @@ def clip_norm(algorithm: str) -> float | None:
 
 
 def recipe(algorithm: str, state_dtype: str, *, in_torch: bool = False) -> optx.Recipe:
-    rule = ALGORITHMS[algorithm]
+    rule = (ALGORITHMS | NEWER)[algorithm]
     if in_torch and algorithm == "Adafactor":  # The form of its peer there.
         rule = optx.Adafactor(form="transformers")
-    where = optx.Ndim(min=2) & ~optx.Name("^embed") if algorithm == "Muon" else optx.Everything()
+    where = optx.Ndim(min=2) & ~optx.Name("^embed") if rule.min_ndim else optx.Everything()
     return optx.Recipe(
         [
             optx.Group(rule, where=where, weight_decay=DECAY),

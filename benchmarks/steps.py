@@ -1,15 +1,18 @@
 """Step time, memory and compile time of ours beside each peer. It prints Markdown tables."""
 
 import argparse
+import functools
 import gc
+import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import torch
 
+import optx
 from benchmarks import jax_steps, profiles, shapes, torch_steps
-from benchmarks.recipes import ALGORITHMS
+from benchmarks.recipes import ALGORITHMS, NEWER
 from benchmarks.shapes import Shapes
 from benchmarks.timing import Contender, race
 
@@ -169,6 +172,34 @@ def target_table(options: argparse.Namespace) -> None:
         gc.collect()
 
 
+def original_table(options: argparse.Namespace) -> None:
+    """The newer algorithms beside their originals. Of SOAP's steps, ten are timed together."""
+    header("step", "model", "ours, ms", "original", "its ms", "ratio")
+    own = {"6M": shapes.squares(352), "42M": TARGET_MODELS["42M"]}
+    for side, algorithm in itertools.product(SIDES, NEWER):
+        for model, sizes in ({"tiny": shapes.gpt2(1, 32, 100)} if options.quick else own).items():
+            has_original = side == "torch" or algorithm in ("RMSprop", "AdEMAMix", "schedule-free")
+            if not has_original or not is_chosen(options, side, algorithm, model, "float32"):
+                continue
+            if algorithm in ("NorMuon", "SOAP") and (model, torch_steps.DEVICE) == ("42M", "cpu"):
+                continue  # A step takes many seconds.
+            contenders = SIDES[side](algorithm, sizes, "float32")
+            for each in contenders if algorithm == "SOAP" else ():
+                each.step = functools.partial(_repeat, each.step, optx.SOAP.precondition_every)
+            ours, peer = measure(contenders, 0 if options.quick else options.seconds)
+            ratio = f"**{ours.median / peer.median:.2f}**"
+            row(f"{side} {algorithm}", model, timed(ours), peer.name, timed(peer), ratio)
+            if options.profile:
+                profile_rows(side, [ours, peer])
+            del contenders, ours, peer
+            gc.collect()
+
+
+def _repeat(step: Callable[[], object], times: int) -> None:
+    for _ in range(times):
+        step()
+
+
 def compile_table(options: argparse.Namespace) -> None:
     layers = 1 if options.quick else 48
     header(f"JAX, {layers} unrolled layers", "ours, s", "peer", "its s", "ratio")
@@ -210,6 +241,7 @@ def scaling_table(options: argparse.Namespace) -> None:
 TABLES = {
     "targets": target_table,
     "steps": step_table,
+    "originals": original_table,
     "compile": compile_table,
     "scaling": scaling_table,
 }
@@ -220,7 +252,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="tiny shapes: it shows that all runs")
     parser.add_argument("--table", action="append", choices=TABLES)
     parser.add_argument("--side", action="append", choices=SIDES)
-    parser.add_argument("--algorithm", action="append", choices=ALGORITHMS)
+    parser.add_argument("--algorithm", action="append", choices=ALGORITHMS | NEWER)
     parser.add_argument("--dtype", action="append", choices=("float32", "bfloat16"))
     parser.add_argument("--model", action="append", help="a part of the model's name")
     parser.add_argument("--tensors", type=int, help="how many the model of small tensors has")

@@ -6,6 +6,8 @@ from typing import Any
 from unittest import mock
 
 import optimi
+import pytorch_optimizer
+import schedulefree
 import torch
 import transformers
 
@@ -13,6 +15,7 @@ import optx_torch
 from benchmarks.recipes import DECAY, MOMENTUM, RATE, clip_norm, recipe
 from benchmarks.shapes import Shapes, is_matrix
 from benchmarks.timing import Contender, peak_resident_growth, race
+from optx.parity.adapters.torch_precision import AtLeast
 from optx_torch.step.orthogonal import has_bfloat16
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -66,6 +69,16 @@ class _Float32Muon(torch.optim.Muon):
             return super().step(closure)  # type: ignore[no-untyped-call]
 
 
+def _in_float32(step: Callable[[], Any]) -> Callable[[], Any]:
+    """The same for the Newton-Schulz iteration of `pytorch_optimizer`."""
+
+    def widened() -> Any:
+        with AtLeast(torch.float32):
+            return step()
+
+    return widened
+
+
 Peer = Callable[[list[torch.Tensor]], list[Any]]
 
 
@@ -95,6 +108,25 @@ def _peers(algorithm: str, shapes: Shapes, dtype: str) -> dict[str, Peer]:
             for mode in ("foreach", "triton" if DEVICE == "cuda" else "loop")
         }
 
+    def in_both_modes(name: str, make: Any, **options: Any) -> dict[str, Peer]:
+        modes = {"foreach": True, "loop": False}
+        return {f"{name} ({mode})": one(make, foreach=x, **options) for mode, x in modes.items()}
+
+    def schedule_free(params: list[torch.Tensor], **options: Any) -> Any:
+        optimizer = schedulefree.AdamWScheduleFree(params, **options)
+        optimizer.train()
+        return optimizer
+
+    def normuon(params: list[torch.Tensor], **options: Any) -> Any:
+        flags = [is_matrix(*item) for item in shapes.items()]
+        groups = [
+            {"params": [p for p, f in zip(params, flags, strict=True) if f == use], "use_muon": use}
+            for use in set(flags)
+        ]
+        optimizer: Any = pytorch_optimizer.NorMuon(groups, **options)
+        optimizer.step = optimizer.step if is_native else _in_float32(optimizer.step)
+        return optimizer
+
     # On a CPU, fused SGD leaves most of a 16-bit parameter as it was.
     sgd = "foreach" if (DEVICE, dtype) == ("cpu", "bfloat16") else "fused"
     nadam = {"decoupled_weight_decay": True, "foreach": DEVICE == "cuda"}
@@ -107,6 +139,14 @@ def _peers(algorithm: str, shapes: Shapes, dtype: str) -> dict[str, Peer]:
         "SGD": {f"{sgd} SGD": one(torch.optim.SGD, momentum=MOMENTUM, **{sgd: True})},
         "NAdamW": {"torch.optim.NAdam": one(torch.optim.NAdam, **nadam)},
         "Adafactor": {"transformers": one(transformers.Adafactor, relative_step=False)},
+        "RMSprop": in_both_modes("torch.optim.RMSprop", torch.optim.RMSprop),
+        "AdEMAMix": in_both_modes(
+            "pytorch_optimizer", pytorch_optimizer.AdEMAMix, weight_decouple=True
+        ),
+        "schedule-free": in_both_modes("schedulefree", schedule_free),
+        "torch's Adafactor": in_both_modes("torch.optim.Adafactor", torch.optim.Adafactor),
+        "NorMuon": in_both_modes("pytorch_optimizer", normuon),
+        "SOAP": {"pytorch_optimizer": one(pytorch_optimizer.SOAP)},
     }
     return peers.get(algorithm, {"fused AdamW": fused})
 
