@@ -71,7 +71,7 @@ def test_the_reach_of_ones_own_rule(expected, direction):
 @pytest.mark.parametrize(
     "state",
     [
-        lambda shape: {"total": optx.Slot(())},
+        lambda shape: {"total": optx.Slot((1,))},
         lambda shape: {"mu": optx.Slot()} if len(shape) > 1 else {},
         lambda shape: {"mu": optx.Slot()} if shape != () else {},
         lambda shape: {"mu": optx.Slot(start=1 / math.prod(shape))},
@@ -83,7 +83,8 @@ def test_state_that_depends_on_the_shape_needs_the_whole_tensor(state):
 
 def test_the_reach_of_our_own_algorithms():
     expected = dict.fromkeys(("Frozen", "AdamW", "AlgoPerfNAdamW", "SGD", "Lion"), "elements")
-    expected |= dict.fromkeys(("StableAdamW", "AdamWScale", "Lamb"), "means")
+    expected |= dict.fromkeys(("StableAdamW", "AdamWScale", "Lamb", "ScheduleFreeAdamW"), "means")
+    expected |= {"RMSprop": "elements", "AdEMAMix": "elements", "SOAP": "anything"}
     expected |= {"Muon": "matrix", "Adafactor": "anything"}
     assert {name: reach(ALGORITHMS[name]()) for name in expected} == expected
 
