@@ -1,20 +1,25 @@
 """`optx demo`."""
 
 import itertools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
+from numpy.typing import NDArray
 
 from optx.cli.output import show, show_table
 from optx.cli.writing import Force, guarding
-from optx.demo.setup import demo_recipe, read_tokens
+from optx.demo.setup import ENTRANTS, demo_recipe, race_recipe, read_tokens
 from optx.progress import progress_bar
 from optx.spec import checks, contract
 from optx.spec.errors import OptxError
 from optx.spec.extras import require
+from optx.spec.recipe import Recipe
 
 _SHORTEST_TEXT = 100
+_SWEEP = (0.25, 0.5, 1.0, 2.0, 4.0)
 
 
 def command(
@@ -36,18 +41,38 @@ def command(
             help="Also move the torch run to Flax at this step, with and without its state.",
         ),
     ] = None,
+    race: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="RECIPE",
+            help=f"Race recipes instead, and write race.png. Repeat it, with recipe files or with "
+            f"{', '.join(ENTRANTS)}.",
+        ),
+    ] = None,
+    sweep: Annotated[
+        bool, typer.Option("--sweep", help="Race each at the best of five multiples of its rates.")
+    ] = False,
     force: Force = False,
 ) -> None:
     """Train one small language model in Flax and in torch from one recipe, and compare."""
     recipe = demo_recipe(preset, checks.integer("--steps", steps, least=1))
     if switch_at is not None:
         checks.integer("--switch-at", switch_at, least=1, most=steps - 1)
+    if (race and switch_at) or (sweep and not race):
+        raise OptxError("--sweep goes with --race, and --switch-at does not")
+    entrants = {name: race_recipe(name, steps) for name in race or ()}
     tokens = read_tokens(text, _SHORTEST_TEXT)
     require("optx demo", "torch", "flax", extra="all")
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OptxError(f"cannot make the folder {out}: {error.strerror}") from None
+    if entrants:
+        with guarding([out / "race.png"], [text, *map(Path, entrants)], force) as check_outputs:
+            _race(
+                entrants, tokens, steps, _SWEEP if sweep else [1.0], out / "race.png", check_outputs
+            )
+        return
 
     picture = out / "demo.png"
     with guarding([picture], [text], force) as check_outputs, progress_bar() as progress:
@@ -82,3 +107,28 @@ def command(
         style="green" if result.ok else "red",
     )
     raise typer.Exit(0 if result.ok else 1)
+
+
+def _race(
+    entrants: Mapping[str, Recipe],
+    tokens: NDArray[np.int32],
+    steps: int,
+    factors: Sequence[float],
+    picture: Path,
+    check_outputs: Callable[[], None],
+) -> None:
+    from optx.demo.picture import draw_race
+    from optx.demo.race import Run, best_run, dtype_of
+
+    runs: dict[str, Run] = {}
+    rows = [["recipe", "weights", "peak rate", "held-out loss"]]
+    with progress_bar() as progress:
+        for name, recipe in entrants.items():
+            progress("racing", len(runs) / len(entrants))
+            run = runs[name] = best_run(recipe, tokens, steps, factors)
+            peak = run.factor * recipe.schedule.peak
+            rows.append([name, dtype_of(recipe), f"{peak:g}", f"{run.held_out:.4f}"])
+    check_outputs()
+    draw_race(runs, picture)
+    show_table(rows)
+    show(f"\nwrote {picture}")

@@ -1,10 +1,12 @@
-"""The demo's picture."""
+"""The demo's pictures."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from optx.demo.race import Run
 from optx.demo.training import CARRIED, DROPPED, Result
 from optx.spec import contract
 from optx.spec.io.files import save_figure
@@ -35,4 +37,22 @@ def draw(result: Result, title: str, path: Path) -> None:
     errors.set(title="update error, same gradients in float64", xlabel="step", ylim=(1e-17, None))
     for axes in (losses, rates, errors):
         axes.legend()
+    save_figure(figure, path)
+
+
+def draw_race(runs: Mapping[str, Run], path: Path) -> None:
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes, steps = figure.subplots(), len(next(iter(runs.values())).losses)
+    window = max(steps // 20, 1)
+    lines = [
+        axes.plot(
+            np.arange(window - 1, steps), np.convolve(run.losses, np.ones(window) / window, "valid")
+        )[0]
+        for run in runs.values()
+    ]
+    legend = axes.legend(lines, [f"{name}: {run.held_out:.3f}" for name, run in runs.items()])
+    legend.set_title("loss on held-out text")
+    for label in legend.get_texts():  # A file's name may have dollar signs.
+        label.set_parse_math(False)
+    axes.set(xlabel="step", ylabel=f"training loss, mean of {window} steps")
     save_figure(figure, path)

@@ -1,14 +1,17 @@
 """The demo's text and recipes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from optx import presets
+from optx import presets, schedules
 from optx.spec import checks
+from optx.spec.algorithms import SOAP, AdamW, Algorithm, Muon, NorMuon, ScheduleFreeAdamW
 from optx.spec.errors import OptxError
-from optx.spec.recipe import Recipe
+from optx.spec.recipe import Group, Recipe
+from optx.spec.selectors import Name, Ndim
 
 _MOST_BYTES = 32 << 20
 
@@ -67,3 +70,34 @@ def demo_recipe(preset: str, steps: int) -> Recipe:
         "blt": lambda: presets.blt(steps=steps, lr=0.01, warmup=warmup),
     }
     return recipes[checks.choice("preset", preset, recipes)]()
+
+
+_MATRICES = Ndim(min=2) & ~Name("embedding")
+ENTRANTS: dict[str, tuple[Algorithm, float]] = {
+    "adamw": (AdamW(b2=0.95), 0.01),
+    "adamw-bfloat16": (AdamW(b2=0.95), 0.01),
+    "muon": (Muon(adjust_lr="match_rms_adamw"), 0.02),
+    "normuon": (NorMuon(adjust_lr="match_rms_adamw"), 0.02),
+    "schedule-free": (ScheduleFreeAdamW(b2=0.95), 0.02),
+    "soap": (SOAP(), 0.02),
+}
+"""The recipes that can race by name, each with its algorithm and its peak rate."""
+
+
+def race_recipe(name: str, steps: int) -> Recipe:
+    """One of `ENTRANTS`, which differ in nothing else, or a recipe file."""
+    if name not in ENTRANTS:
+        if not Path(name).exists():
+            raise checks.refuse("--race", name, f"a recipe file or one of {', '.join(ENTRANTS)}")
+        return Recipe.load(name)
+    (algorithm, peak), warmup = ENTRANTS[name], steps // 10
+    groups = [Group(algorithm, weight_decay=0.1)]
+    if algorithm.min_ndim:
+        groups = [replace(groups[0], where=_MATRICES), Group(AdamW(b2=0.95))]
+    rate = schedules.warmup_cosine(peak, total_steps=steps, warmup_steps=warmup)
+    if name == "schedule-free":
+        rate = schedules.linear(peak / (warmup + 1), peak, total_steps=max(warmup, 1))
+    recipe = Recipe(groups, rate, decay=_MATRICES, clip_norm=1.0)
+    if name.endswith("bfloat16"):
+        return replace(recipe, stochastic_rounding=True, state_dtype="bfloat16")
+    return recipe

@@ -92,6 +92,14 @@ class _Replay:
         result.errors.append(worst)
 
 
+def draw_batches(
+    rng: np.random.Generator, tokens: NDArray[np.int32], context: int, count: int
+) -> NDArray[np.int32]:
+    """Random stretches of the text, each with one more token than the model reads."""
+    starts = rng.integers(len(tokens) - context, size=(count, BATCH, 1))
+    return np.asarray(tokens[starts + np.arange(context + 1)])
+
+
 def train(
     recipe: Recipe,
     tokens: NDArray[np.int32],
@@ -120,13 +128,11 @@ def train(
 
     runs = {"Flax": (params, tx.init(params))}
     replay, result = _Replay(recipe, model, params), Result()
-    for step in range(steps):
+    for step, batch in enumerate(draw_batches(rng, tokens, size.context, steps)):
         if step == switch_at:
             moved = parity.weights_to_flax(model, shapes, layout=LAYOUT)
             state = parity.to_optax(model, optimizer, moved, tx, scheduler=scheduler, layout=LAYOUT)
             runs |= {CARRIED: (moved, state), DROPPED: (moved, tx.init(moved))}
-        starts = rng.integers(len(tokens) - size.context, size=BATCH)
-        batch = tokens[starts[:, None] + np.arange(size.context + 1)]
 
         for name, run in runs.items():
             params, state, flax_loss, grads = flax_step(*run, batch)

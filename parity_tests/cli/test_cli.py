@@ -88,6 +88,8 @@ def test_export_and_lr_with_names_that_look_like_markup_and_formulas():
         (["check", "nothing.py"], "no such file"),
         (["demo", "--text", "nothing.txt"], "nothing.txt"),
         (["demo", "--steps", 5, "--switch-at", 5], "--switch-at"),
+        (["demo", "--race", "sope"], "a recipe file or one of adamw"),
+        (["demo", "--sweep"], "--race"),
     ],
 )
 def test_bad_input_gets_one_message(arguments, message):
@@ -196,6 +198,18 @@ def test_the_demo_trains_with_every_preset(name):
             if "then Flax" in line
         }
         assert gaps["state"] < 1e-3 < gaps["without"]
+
+
+@pytest.mark.slow
+def test_the_demo_races_named_recipes_and_files():
+    rate = optx.schedules.constant(1e-4)
+    optx.Recipe([optx.Group(optx.AdamW(), schedule=rate)], rate).save("slow $a$.yaml")
+    entrants = ["--race", "adamw-bfloat16", "--race", "slow $a$.yaml"]
+    text = optx_("demo", "--steps", 20, "--out", "out", *entrants, "--sweep")
+    fast, slow = (line.split()[-3:] for line in text.splitlines() if "float" in line)
+    assert (fast[0], slow[:2]) == ("bfloat16", ["float32", "0.0004"])
+    assert float(fast[2]) < float(slow[2])
+    assert Path("out/race.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_demo_fails_when_the_contract_is_broken(monkeypatch):
