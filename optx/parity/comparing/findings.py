@@ -9,6 +9,7 @@ from optx.parity.comparing.pair import Pair, module_of
 from optx.parity.pairing.torch_run import Recording
 from optx.parity.report import Finding
 from optx.spec.errors import listing
+from optx.spec.tensors import fold
 from optx.spec.text import counted
 
 _USUAL_FAULTS = {
@@ -32,7 +33,7 @@ def of_differences(
     """
     groups: dict[Hashable, list[Difference]] = {}
     for x in sorted(differences, key=lambda x: x.step):
-        groups.setdefault(_explanation(pair, x, moved)[0] or x.place.kind, []).append(x)
+        groups.setdefault(fold(_explanation(pair, x, moved)[0]) or x.place.kind, []).append(x)
     for first, *others in groups.values():
         why, theirs, ours, fix = _explanation(pair, first, moved)
         subject = "the activations" if first.place.at else "the losses"

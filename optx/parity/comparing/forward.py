@@ -7,7 +7,7 @@ with torch's input, so that one difference does not hide the next.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -168,17 +168,13 @@ class ForwardPass:
             return None
         found = self.run.counterpart(number, placement.targets)
         # A kernel whose rows are in another order takes its inputs in that order too.
-        if (
-            found
-            and len(placement.merges) == 2
-            and (rows := [x for x in placement.reorders if not x.axis])
-        ):
-            (values, matters), is_sure = astuple(found[0]), found[1]
-            order = np.argsort(rows[0].positions(values.shape[-1]))
-            return Activation(
-                values[..., order], None if matters is None else matters[..., order]
-            ), is_sure
-        return found
+        rows = [reorder for reorder in placement.reorders if not reorder.axis]
+        if not found or not rows or len(placement.merges) != 2:
+            return found
+        expected, is_sure = found
+        order = np.argsort(rows[0].positions(expected.values.shape[-1]))
+        matters = None if expected.matters is None else expected.matters[..., order]
+        return Activation(expected.values[..., order], matters), is_sure
 
     def _agrees_after(self, number: int) -> bool:
         """Whether the sides are back in step by the next layer, as where a factor only moved."""

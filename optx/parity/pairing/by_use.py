@@ -448,7 +448,8 @@ class _Search:
             names = placement.targets
         else:
             candidates = self.scorer.candidates(leaf, {self._stages[value]}, self.table)
-            names = tuple(x.placement.targets[0] for x in candidates if x.placement)
+            likely = (x for x in candidates if x.cost < candidates[0].cost + _TIE / 2)
+            names = tuple(x.placement.targets[0] for x in likely if x.placement)
         if found := self.run.counterpart(number, dict.fromkeys(names)):
             self.run.overwrite(value, found[0])
             self._stages[value] = self.run.recording.stage(self.run.nearest[value].upstream)
@@ -498,7 +499,7 @@ class _Search:
         original = best = list(self._choices)
         # To be kept without agreeing, a variation must be clearly closer than chance makes it.
         to_beat, order = min(self._gap_at(number) / 2, _UNRELATED), itertools.count()
-        paired = len(self.table.chosen)
+        most_cost = sum(x.taken.cost for x in original) + _TIE / 2
         if self.overwrites:  # The models differ, so even the right choices leave a wide gap.
             to_beat = min(_RELATED * self._gap_at(number), _RELATED)
         recent = earlier[-int(_MOST_COST / _PER_LAYER_SINCE) :]
@@ -525,7 +526,9 @@ class _Search:
             cost, _, choices, position, other = heapq.heappop(queue)
             self._follow([*choices[:position], other])
             gap = self._gap_at(number)
-            if gap <= self._allowed or (gap < to_beat and len(self.table.chosen) >= paired):
+            # An unlikely choice may make up for a part of a true difference.
+            is_likely = not self.overwrites or sum(x.taken.cost for x in self._choices) < most_cost
+            if gap <= self._allowed or (gap < to_beat and is_likely):
                 best, to_beat = list(self._choices), gap * (_RELATED if self.overwrites else 0.5)
             if gap <= self._allowed:
                 break
