@@ -182,6 +182,7 @@ def test_a_conversion_that_fails_leaves_nothing(checkpoint, monkeypatch):
     assert sorted(path.name for path in Path().iterdir()) == ["pickled.pt", "recipe.yaml", "run.pt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["with_variables", "with_nnx", "Normed"])
 def test_statistics_go_there_and_back(trained, model):
     assert not convert("run.pt", "run", model)

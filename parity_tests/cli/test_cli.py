@@ -237,6 +237,7 @@ def test_an_exception_in_a_thread_is_shown():
     assert "ZeroDivisionError" in python(code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "absent"),
     [

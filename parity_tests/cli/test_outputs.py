@@ -73,6 +73,7 @@ def test_an_existing_output_is_refused_before_any_work(arguments, output):
     assert f"{output} exists: pass --force" in refused(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "output", "start"),
     [

@@ -102,6 +102,7 @@ def test_tensors_large_enough_for_xlas_library_kernels(algorithm):
     np.testing.assert_allclose(norm, optax.tree.norm(grads), rtol=1e-5)
 
 
+@pytest.mark.slow
 @each(registered(2))
 def test_the_generic_path_equals_the_fast_one(algorithm, register):
     def state(self, shape):  # Reading the shape sends it down the generic path.
@@ -116,6 +117,7 @@ def test_the_generic_path_equals_the_fast_one(algorithm, register):
         MODEL.assert_close(run(generic, gradients), expected, STEPS)
 
 
+@pytest.mark.slow
 @each(registered(0))
 def test_scanned_and_fused_layouts_with_one_layer_that_starts_late(algorithm, x64):
     recipe, layout = (
@@ -131,6 +133,7 @@ def test_scanned_and_fused_layouts_with_one_layer_that_starts_late(algorithm, x6
     assert run.step._cache_size() == 1
 
 
+@pytest.mark.slow
 @each(registered(1))
 def test_bfloat16_with_kahan(algorithm):
     def rounded(values):

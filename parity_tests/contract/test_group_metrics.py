@@ -118,6 +118,7 @@ def test_a_stored_state_gains_them_by_migration():
     )
 
 
+@pytest.mark.slow
 def test_the_check_and_the_conversions_pass_over_them(x64):
     tx, model = optx.build(RECIPE, group_metrics=True), SMALL.model()
 

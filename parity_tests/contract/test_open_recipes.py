@@ -294,6 +294,7 @@ def test_a_late_start_equals_unfreezing_under_stock_adamw():
         SMALL.assert_close(run(recipe, gradients), weights(model), 7)
 
 
+@pytest.mark.slow
 def test_layer_wise_decay_is_one_call():
     recipe, model = recipe_for(optx.AdamW()).with_layer_decay(0.5), transformer.torch_model()
     recipe = Recipe.from_dict(recipe.to_dict())

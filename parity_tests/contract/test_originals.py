@@ -161,6 +161,7 @@ FLOAT32_SCALAR = 5e-7
 """What a few roundings of a scalar to float32 leave in an update."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_each_equals_its_original(name):
     original, recipe, function, twins, has_float32_scalar = CASES[name]

@@ -44,6 +44,7 @@ def test_compensation_can_be_turned_off():
     assert ends(adamw(kahan=False), filled([1] * 100), "bfloat16") == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", PRESETS)
 def test_every_preset_moves_bfloat16_weights_as_it_moves_float32_ones(case):
     recipe = dataclasses.replace(preset(case), schedule=constant(3e-4))

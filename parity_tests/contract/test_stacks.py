@@ -140,6 +140,7 @@ def torch_experts(kind):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["apart", "whole", "fused"])
 def test_experts_under_vmap_in_scanned_blocks_pair_with_torchs_and_cross(kind):
     model, params = torch_experts(kind), jax.eval_shape(scanned_experts)

@@ -101,6 +101,7 @@ def check(recipe, tx):
     return parity.check(model, lambda m: optx_torch.build(recipe, m), params, tx, total_steps=300)
 
 
+@pytest.mark.slow
 def test_the_check_tells_it_from_rounding_to_the_nearest():
     recipe = recipe_for(optx.AdamW(), steps=300, peak=3e-4, **PURE)
     assert check(recipe, optax.MultiSteps(optx.build(recipe), 2)).verdict == "same"

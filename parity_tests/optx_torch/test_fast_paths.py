@@ -67,6 +67,7 @@ def path(request, monkeypatch):
     take(request.param, monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cautious", [False, True])
 @pytest.mark.parametrize("algorithm", VARIANTS, ids=str)
 def test_every_path_equals_the_algorithms_own_function(algorithm, cautious):

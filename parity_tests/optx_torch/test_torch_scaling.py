@@ -97,6 +97,7 @@ def operations(algorithm, shapes, dtype, state_dtype):
     return second_step(recipe_of(algorithm, kahan=True, state_dtype=state_dtype), tensors).calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtypes", DTYPES, ids=str)
 @pytest.mark.parametrize("algorithm", LIMITS, ids=str)
 def test_a_step_on_gpt2_small_is_few_operations(algorithm, dtypes):
@@ -104,6 +105,7 @@ def test_a_step_on_gpt2_small_is_few_operations(algorithm, dtypes):
     assert calls.total() <= LIMITS[algorithm][DTYPES.index(dtypes)], calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtypes", DTYPES[::2], ids=str)
 @pytest.mark.parametrize("algorithm", [*LIMITS, NorMuon()], ids=str)
 def test_operations_do_not_grow_with_the_tensors_of_one_shape(algorithm, dtypes):
@@ -129,6 +131,7 @@ def on_rank(rank, mesh_shape, placements, shapes, recipe):
         return second_step(recipe, tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh_shape", "placements"),
     [

@@ -59,6 +59,7 @@ def compiled(case):
     return compile_step(only(optx.Muon()), parameters(case))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_device_does_its_share_of_the_work_in_bounded_memory(case):
     step, (_, count, grid, spec, _) = compiled(case), CASES[case]

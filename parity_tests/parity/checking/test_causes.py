@@ -30,6 +30,7 @@ def named(in_torch, in_jax, **options):
     return [(f.cause, f.torch_value, f.jax_value) for f in report.findings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("in_torch", "in_jax", "expected"),
     [
@@ -95,6 +96,7 @@ def torchs_adafactor(model):
     return torch.optim.Adafactor(model.parameters(), LR)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "settings", "causes"),
     [
@@ -214,6 +216,7 @@ def halved_later(step):
     return LR * jnp.where(step < 20, 1, 0.5)
 
 
+@pytest.mark.slow
 def test_a_rule_that_nothing_fits_still_gets_its_rate_and_its_decay():
     def make(model):
         return torch.optim.Adadelta(model.parameters(), LR)

@@ -507,6 +507,7 @@ CURVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CURVES)
 def test_a_rate_is_described_by_its_real_values_and_mended_by_the_printed_code(case):
     make, schedule, steps, says = CURVES[case]

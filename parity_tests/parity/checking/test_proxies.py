@@ -49,6 +49,7 @@ def in_lambdas(tx):
     return optax.GradientTransformation(lambda p: tx.init(p), lambda *args: tx.update(*args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shapes", [{"big": (512, 512), "small": (16, 512)}, HUGE], ids=["512", "huge"]
 )
@@ -98,6 +99,7 @@ def test_a_second_moment_that_is_factored_from_a_size_on(shape):
     assert never.verdict == ("inconclusive" if shape[0] == 4000 else "different")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamw", "stable", "scale", "muon"])
 def test_our_algorithms_at_any_size(name):
     recipe = recipe_for(ALGORITHMS[name])
@@ -116,6 +118,7 @@ def stable(model):
     return optimi.StableAdamW(ports.groups(model), LR)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:the recipe was read")
 @pytest.mark.parametrize("make", [muon_and_adamw, stable, ports.hf_cosine(5, 40)])
 def test_a_recipe_is_read_from_a_model_of_any_size(make):
@@ -125,6 +128,7 @@ def test_a_recipe_is_read_from_a_model_of_any_size(make):
     assert (recipe.clip_norm, recipe.schedule.peak) == (1.0, LR)
 
 
+@pytest.mark.slow
 def test_muon_from_stock_parts_at_any_size():
     assert run(HUGE, muon_and_adamw, ports.muon()).verdict == "same"
     late = ports.muon(rate=lambda step: jnp.where(step < 30, LR, LR / 2))

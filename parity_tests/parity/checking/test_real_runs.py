@@ -249,6 +249,7 @@ def test_the_rounding_of_bfloat16_state_is_taken_out_where_the_state_cannot_be_w
     assert run(pair(), stock, tx, total_steps=20).verdict == "same"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [optx.StableAdamW(), optx.Lamb()], ids=str)
 def test_our_own_means_are_proved_on_proxy_shapes(algorithm):
     recipe = optx.Recipe([optx.Group(algorithm)], optx.schedules.constant(1e-3), clip_norm=1.0)

@@ -96,6 +96,7 @@ def decaying_after(start):
     return optax.GradientTransformation(lambda _: Clock(jnp.zeros((), jnp.int32)), update)
 
 
+@pytest.mark.slow
 def test_a_counter_of_any_name():
     tx = optax.chain(ports.muon(), decaying_after(30))
     decays = with_settings(lambda t: {"lr": LR * np.clip(1 - (t - 30) / 500, 0.1, 1)}, torch_muon())
@@ -247,6 +248,7 @@ def as_a_dict(model):
     return dict(zip(("optimizer", "scheduler"), exponential(torch_adamw)(model), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -281,6 +283,7 @@ def test_a_model_that_holds_a_computed_tensor_and_another_default_device():
         torch.set_default_device(None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_mesh_that_is_in_force(axis):
     mesh = jax.make_mesh((2,), ("data",), (axis,), devices=jax.devices("cpu")[:2])

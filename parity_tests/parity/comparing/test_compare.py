@@ -94,6 +94,7 @@ def test_the_same_momentum_moves_flaxs_statistics_nine_times_as_far():
     assert finding.fix == "Pass momentum=0.9."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "fault", "module", "values"),
     [

@@ -243,6 +243,7 @@ def test_the_state_is_the_one_that_the_other_side_would_have_reached(name, x64):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"), list(zip(REGISTERED, itertools.cycle(["float32", "bfloat16"])))
 )

@@ -158,6 +158,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_is_read_as_it_was_written(name):
@@ -170,6 +171,7 @@ def test_a_chain_is_read_as_it_was_written(name):
     assert read(tx, twins, total_steps=30) == expected
 
 
+@pytest.mark.slow
 def test_an_algorithm_can_be_read_once_it_is_registered(register):
     assert read(optax.rmsprop(LR, 0.95), VECTOR) == one_group(optx.RMSprop(0.95, eps_in_sqrt=True))
     tx = optax.adagrad(LR, initial_accumulator_value=0.0, eps=1e-6)
@@ -304,6 +306,7 @@ def test_a_model_of_any_size_is_read_with_the_mask_of_its_real_sizes():
     assert [name for name, entry in plan.items() if entry.weight_decay] == ["train.weight"]
 
 
+@pytest.mark.slow
 def test_no_factor_is_read_that_fits_the_proxies_alone():
     params = shapes_of(mix=(4096, 4096))
     expected = with_adam(Group(optx.Muon(adjust_lr="match_rms_adamw"), where=Ndim(min=2)))

@@ -67,6 +67,7 @@ def assert_same_outputs(twins, layout):
     np.testing.assert_allclose(outputs, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet", "vit", "gpt2", "llama", "lora"])
 def test_well_known_twins_pair_from_their_shapes(name):
     twins, layout = well_known(name)
