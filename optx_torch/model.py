@@ -66,6 +66,7 @@ def in_module(tensor: Tensor, module: nn.Module, key: str, roles: Roles) -> Tens
         role=role_of(module, key, roles),
         fan_in_first=len(tensor.shape) == 2 and _is_conv1d(module),
         is_convolution=len(tensor.shape) > 2 and _is_convolution(module, roles),
+        is_transposed=len(tensor.shape) > 2 and getattr(module, "transposed", None) is True,
     )
 
 

@@ -38,4 +38,6 @@ class FanIn:
         if len(tensor.shape) < 2 or not tensor.size or tensor.role not in (None, "kernel"):
             return 1.0
         _, rows, columns = matrices(tensor.shape, tensor.form)
+        if tensor.is_transposed:
+            return self.base / (tensor.size // tensor.shape[1])
         return self.base / (rows if tensor.form == "inputs first" else columns)

@@ -48,6 +48,8 @@ class Tensor:
     aliases: tuple[str, ...] = ()
     """The other names of a tied weight."""
     is_convolution: bool = False
+    is_transposed: bool = False
+    """Whether it is a convolution's that keeps its inputs first, as `ConvTranspose2d` does."""
     has_embedding_name: bool = False
     """Whether it is a tied weight whose own name is that of an embedding."""
 

@@ -179,3 +179,15 @@ def test_a_recipe_takes_wd_mask_as_its_decay():
 def test_bad_input_is_named(make, message):
     with pytest.raises(optx.OptxError, match=message):
         make()
+
+
+def test_a_transposed_convolution_counts_its_inputs():
+    recipe = optx.Recipe(
+        [optx.Group(optx.AdamW(), lr_scale=optx.FanIn(32))], optx.schedules.constant(0.01)
+    )
+    model = torch.nn.ConvTranspose1d(64, 3, 2, bias=False)
+    layout = optx.Layout(axes={"weight": "w i o -> i o -w"})
+    in_jax = optx.explain(recipe, {"kernel": np.ones((2, 64, 3), "float32")}, layout=layout)
+    assert optx_torch.explain(recipe, model)["weight"].lr_scale == in_jax["weight"].lr_scale == 0.25
+    make = lambda model: optx_torch.build(recipe, model)  # noqa: E731
+    assert optx.parity.recipe_from_torch(model, make, total_steps=3) == recipe

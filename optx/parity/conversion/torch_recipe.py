@@ -224,7 +224,10 @@ def _abstract_twin(tensors: Sequence[Tensor], with_roles: bool) -> tuple[Mapping
     patterns = {}
     for tensor in (t for t in tensors if t.trainable or "float" in t.dtype):
         shape, name = tensor.shape, f"^{re.escape(tensor.name)}$"
-        if tensor.is_convolution:
+        if tensor.is_transposed:
+            window = " ".join(f"w{axis}" for axis in range(len(shape) - 2))
+            shape, patterns[name] = (*shape[2:], *shape[:2]), f"{window} i o -> i o {window}"
+        elif tensor.is_convolution:
             shape, patterns[name] = (*shape[2:], shape[1], shape[0]), "conv"
         elif tensor.fan_in_first:
             patterns[name] = "i o -> i o"

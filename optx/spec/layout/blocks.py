@@ -104,6 +104,14 @@ class View:
         return tuple(math.prod(sizes[axis] for axis in group) for group in self.merges)
 
     @property
+    def is_transposed(self) -> bool:
+        """Whether it is a convolution's kernel whose pattern puts the outputs second."""
+        if self.form != "convolution" or len(self.merges) < 3:
+            return False
+        named = axes.named_output(self.pattern)
+        return self.output_axis == 1 if named is None else named in self.merges[1]
+
+    @property
     def output_axis(self) -> int:
         """The logical axis that counts outputs. A Flax kernel keeps them last."""
         if not self.leaf.is_kernel or not self.merges:
@@ -303,6 +311,7 @@ def _block(views: Sequence[View], names: Sequence[str]) -> Block:
         trainable=leaf.is_parameter and leaf.dtype.startswith(("float", "bfloat", "complex")),
         fan_in_first=first.form == "inputs first",
         is_convolution=first.form == "convolution",
+        is_transposed=first.is_transposed,
         path=leaf.path,
     )
     return Block(tuple(views), tuple(replace(tensor, name=name) for name in names))
