@@ -17,7 +17,8 @@ _USUAL_FAULTS = {
     "between": "Compare what the models compute there: masks, positions, scales, activation "
     "functions, residual connections and the order of axes.",
     "example": "Check that both functions get the same example, and prepare it alike.",
-    "loss": "Compare the labels, the masks, the weights of the terms and what is averaged over.",
+    "loss": "Compare the models' last operations, such as a residual connection, and then the "
+    "labels, the masks, the weights of the terms and what is averaged over.",
 }
 
 
@@ -79,6 +80,12 @@ def notes(
 ) -> Iterator[str]:
     """What was turned off, what was not compared, and differences that are no faults."""
     tensors = pair.models.torch.tensors
+    twins = {module_of(x): pair.in_flax(x, module=True).replace("/", ".") for x in pair.leaves_of}
+    if crossed := [f"{x} is Flax's {twin}" for x, twin in twins.items() if x != twin in twins]:
+        yield (
+            f"The names are crossed: by its use, torch's {listing(crossed, 2)}. Weights that are "
+            "copied by name give another function, so copy them with report.layout."
+        )
     if recording.dropout or pair.program.dropout:
         theirs, ours = (
             ", ".join(dict.fromkeys(f"{x:.3g}" for x in sorted(rates))) or "none"

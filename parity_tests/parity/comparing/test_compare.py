@@ -466,3 +466,14 @@ def test_models_that_do_not_pair_keep_their_findings_in_the_check():
     report = parity.check(**arguments)
     assert summary(report) == [("forward", "missing", "present")]
     assert report.reason.startswith("The optimizers were not compared, since these could not be")
+
+
+@pytest.mark.parametrize("names", [("gate", "up"), ("up", "gate")])
+def test_layers_that_have_swapped_their_names_are_named(names):
+    model = nn.ModuleDict({"gate": nn.Linear(8, 8), "up": nn.Linear(8, 8)})
+    twin = compact(
+        lambda x: linen.silu(linen.Dense(8, name=names[0])(x)) * linen.Dense(8, name=names[1])(x)
+    )
+    loss = losses(twin, lambda model, x: functional.silu(model["gate"](x)) * model["up"](x))
+    report = parity.compare(model, jax.eval_shape(twin.init, jax.random.key(0), X), loss=loss)
+    assert ("gate is Flax's up" in " ".join(report.notes)) == (names[0] == "up")
