@@ -557,7 +557,7 @@ def rmsprop(
     momentum: ScalarOrSchedule = 0.0,
     centered: bool = False,
     eps_in_sqrt: bool = False,
-    initial_scale: float = 0.0,
+    initial_scale: float | None = None,
     correct_bias: bool = False,
     nesterov: bool = False,
     rate_inside: bool = False,
@@ -583,7 +583,7 @@ def rmsprop(
         momentum: The decay of a sum of the steps. With 0 there is none.
         centered: Whether the square of the gradients' average is taken from `v`.
         eps_in_sqrt: Whether the denominator is `√(v + ε)`.
-        initial_scale: The value that `v` starts from. It goes in `static_args`.
+        initial_scale: The value that `v` starts from, if not 0. It goes in `static_args`.
         correct_bias: Whether the averages are divided by `1 - αᵗ`.
         nesterov: Whether the momentum looks a step ahead.
         rate_inside: Whether the momentum sums steps that the rate has scaled already.
@@ -612,7 +612,7 @@ def rmsprop(
             momentum=momentum,
             centered=centered,
             eps_in_sqrt=eps_in_sqrt,
-            initial_scale=initial_scale,
+            initial_scale=0.0 if initial_scale is None else initial_scale,
             correct_bias=correct_bias,
             nesterov=nesterov,
             rate_inside=rate_inside,
@@ -1013,12 +1013,11 @@ def _optimizer(
 def _algorithm(cls: type[Algorithm], **settings: Any) -> Algorithm:
     """An algorithm whose numbers may be arrays or any Optax schedule."""
     ranges = running.hypers(cls)
-    for name, value in settings.items():
-        if name not in ranges and _is_array(value):
-            raise OptxError(
-                f"{name} must be a Python value, got an array: with optax.inject_hyperparams, "
-                f"pass static_args={(name,)!r}"
-            )
+    if fixed := [name for name, x in settings.items() if name not in ranges and _is_array(x)]:
+        raise OptxError(
+            f"{' and '.join(fixed)} must be a Python value, got an array: with "
+            f"optax.inject_hyperparams, pass static_args={tuple(fixed)!r}"
+        )
     given = [name for name in ranges if name in settings]
     numbers = {name: _setting(name, settings[name], ranges[name]) for name in given}
     # Settings are also checked against each other, as far as their values are known.

@@ -10,6 +10,7 @@ import optax
 
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
+from optx.spec.recipe import GROUP_METRICS
 from optx.transforms import saved_trees
 from optx.transforms.saved_trees import Path
 from optx.transforms.state import EXTENDED_VERSION
@@ -42,6 +43,8 @@ def migrate_state(opt_state: Any, tx: optax.GradientTransformation, params: Any)
     fresh = tx.init(params)
     wanted = {_without_slots(path): x for path, x in saved_trees.by_path(fresh).items()}
     stored = {_without_slots(path): x for path, x in saved_trees.by_path(opt_state).items()}
+    # The groups' metrics are measured anew at every update, and their names may have changed.
+    stored = {path: x for path, x in stored.items() if not _is_a_metric(path)}
     if jax.tree.leaves(fresh) and opt_state is None:
         raise checks.refuse("opt_state", opt_state, "a stored optimizer state")
     # `optax.chain(old, new_link)` puts all of the old state under its first place.
@@ -67,6 +70,10 @@ def migrate_state(opt_state: Any, tx: optax.GradientTransformation, params: Any)
     return jax.tree.unflatten(
         jax.tree.structure(fresh), [carried(*item) for item in wanted.items()]
     )
+
+
+def _is_a_metric(path: Path) -> bool:
+    return path[-3:-2] == ("groups",) and path[-1] in GROUP_METRICS
 
 
 def _without_slots(path: Path) -> Path:

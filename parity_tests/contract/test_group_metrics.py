@@ -127,3 +127,13 @@ def test_the_check_and_the_conversions_pass_over_them(x64):
 
     assert parity.check(model, make, SMALL.tree(), tx, total_steps=300).verdict == "same"
     there_and_back(model, make, SMALL.tree(), tx, SMALL.layout, leg=3)
+
+
+def test_a_state_goes_on_under_another_name_for_its_group():
+    params = SMALL.tree("float32")
+    old, new = (
+        optx.build(Recipe([Group(optx.AdamW(), name=name)], constant(0.01)), group_metrics=True)
+        for name in ("old", "new")
+    )
+    state = optx.migrate_state(old.update(params, old.init(params), params)[1], new, params)
+    assert (state[0].count, list(state[1].groups)) == (1, ["new"])

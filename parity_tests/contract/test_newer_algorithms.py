@@ -220,3 +220,9 @@ def test_experts_and_transposed_kernels_are_the_matrices_of_separate_layers(algo
     transposed = [{"weight": own["e0.weight"].T} for own in gradients]
     train(layer, optx_torch.build(recipe(algorithm), layer), transposed)
     np.testing.assert_allclose(layer.weight.detach().T, expected[0], rtol=1e-10)
+
+
+def test_rmsprop_takes_injected_settings():
+    gradients = SMALL.gradients(3)
+    txs = optax.inject_hyperparams(optx.rmsprop)(LR), optx.rmsprop(LR)
+    assert worst_error(SMALL, *(SMALL.run_jax(tx, gradients) for tx in txs)) < 1e-10
