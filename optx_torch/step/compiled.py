@@ -24,6 +24,8 @@ from optx_torch.step.reductions import Norms
 
 _TYPICAL_SIZE = 1 << 20
 """What a kernel is tuned for. It takes any size from 2."""
+_KEEPS_CASTS = torch.__version__ >= "2.13.0a0"
+"""The compiler of torch 2.11 drops the cast to 16 bits and back that Kahan summation needs."""
 
 _has_failed = False
 
@@ -109,6 +111,7 @@ def applies(batch: Bucket) -> bool:
     tensors = [x for xs in batch.arrays.values() for x in xs]
     return (
         batch.is_worth_compiling
+        and _KEEPS_CASTS
         and not (_has_failed or torch._dynamo.config.disable)
         and not torch.overrides.has_torch_function(tensors)
         and all(x.is_contiguous() and x.numel() > 1 for x in tensors)
