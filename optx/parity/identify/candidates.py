@@ -30,6 +30,7 @@ from optx.spec.algorithms import (
     Slot,
     StableAdamW,
     hyper,
+    running,
 )
 from optx.spec.algorithms.adamw import ADAM_SLOTS, look_ahead, moments
 from optx.spec.algorithms.base import Shape, State
@@ -302,7 +303,13 @@ def suits(algorithm: Algorithm, seen: Observed) -> bool:
         return False
     if isinstance(algorithm, MuonInParts) and algorithm.cuts != seen.cuts:
         return False
-    return not isinstance(algorithm, Frozen) and algorithm.min_ndim <= len(seen.shape)
+    if isinstance(algorithm, Frozen) or algorithm.min_ndim > len(seen.shape):
+        return False
+    try:
+        running.slots_of(algorithm, seen.shape, seen.form)
+    except Exception:  # A user's algorithm need not take every shape.
+        return False
+    return True
 
 
 def is_offered(algorithm: Algorithm) -> bool:

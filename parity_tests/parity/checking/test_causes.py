@@ -87,6 +87,19 @@ def test_a_users_own_algorithm_gets_causes_for_its_numbers_flags_and_schedules(r
     assert run(lambda m: optx_torch.build(usual, m), optx.build(usual), PAIR).ok
 
 
+def test_a_registered_algorithm_that_cannot_take_a_tensor_is_passed_over(register):
+    @register
+    class OnlyMatrices(optx.Algorithm):
+        def state(self, shape):
+            return {"rows": optx.Slot((shape[0], shape[1]))}
+
+        def update(self, ops, g, state, p, h):
+            return g, state
+
+    report = run(lambda m: torch.optim.Adagrad(m.parameters(), LR), optax.sgd(LR), PAIR)
+    assert [(f.torch_value, f.jax_value) for f in report.findings] == [("Adagrad", "SGD")]
+
+
 def transformers_adafactor(model):
     settings = {"relative_step": False, "scale_parameter": False}
     return transformers.optimization.Adafactor(model.parameters(), LR, **settings)
