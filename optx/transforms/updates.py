@@ -186,7 +186,7 @@ class _TwoPassOps(Ops):
     def mean(self, x: Array, axis: Axes = None) -> Array:
         self.operands.append(x)
         if self._answers is None:
-            return jnp.sum(x)  # Any scalar will do, since only the operands are kept.
+            return jnp.mean(x)  # It is not used, since the first pass keeps only the operands.
         return self._answers[len(self.operands) - 1]
 
     def sum(self, x: Array, axis: Axes = None) -> Array:
