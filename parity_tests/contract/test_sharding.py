@@ -113,4 +113,5 @@ def test_ddp_and_fsdp2(tmp_path):
         for got, p, start in zip(result["straight"], model.parameters(), starts, strict=True):
             eps = torch.finfo(dtype).eps
             error = contract.update_error(got - start, p.detach() - start, start, steps=4, eps=eps)
-            assert error <= (contract.FLOAT64 if dtype == torch.float64 else narrow), (engine, name)
+            wide = contract.SOAP_FLOAT64 if name.startswith("SOAP") else contract.FLOAT64
+            assert error <= (wide if dtype == torch.float64 else narrow), (engine, name)

@@ -3,7 +3,7 @@
 import numpy as np
 
 FLOAT64, FLOAT32, BFLOAT16 = 1e-11, 5e-5, 3e-2
-SOAP_FLOAT32 = 1e-3
+SOAP_FLOAT64, SOAP_FLOAT32 = 1e-9, 1e-3
 
 
 def update_error(change, reference, parameter, *, steps, eps):

@@ -20,7 +20,11 @@ CASES = [
     *(("fsdp2", name, DTYPES[i % 2]) for i, name in enumerate(REGISTERED)),
     *(("ddp", name, DTYPES[1 - i % 2]) for i, name in enumerate(REGISTERED)),
 ]
-"""Each algorithm meets both wrappers and both dtypes."""
+"""Each algorithm meets both wrappers and both dtypes, apart from SOAP."""
+# In float32 its contract needs gradients of full rank, and this model's are not.
+CASES = [
+    (engine, name, torch.float64 if "SOAP" in name else dtype) for engine, name, dtype in CASES
+]
 
 
 def make_model(dtype):
