@@ -296,3 +296,14 @@ def lora():
     model = peft.get_peft_model(torch_llama(key_heads=HEADS), config)
     graph, shapes = nnx.split(nnx.eval_shape(AdaptedLlama))
     return Twins(model, shapes, on_tokens, lambda state: nnx.merge(graph, state)(TOKENS))
+
+
+def compact(function):
+    """A linen module that calls this function, which may make layers."""
+
+    class Twin(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return function(x)
+
+    return Twin()

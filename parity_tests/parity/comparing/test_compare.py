@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import optx
 from optx import parity
 from parity_tests.support import drawn_twins
+from parity_tests.support.model_twins import compact
 
 X, Y = np.random.default_rng(1).normal(size=(2, 4, 8)).astype(np.float32)
 
@@ -27,15 +28,6 @@ X, Y = np.random.default_rng(1).normal(size=(2, 4, 8)).astype(np.float32)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def compact(function):
-    class Twin(linen.Module):
-        @linen.compact
-        def __call__(self, x):
-            return function(x)
-
-    return Twin()
 
 
 def losses(twin, in_torch=None, reduce=jnp.mean, x=X):

@@ -18,7 +18,7 @@ from optx import Layout, parity
 from optx.spec.layout.blocks import resolve
 from optx.transforms import trees
 from parity_tests.support import model_twins
-from parity_tests.support.model_twins import IMAGES, Twins, on_images, with_linen
+from parity_tests.support.model_twins import IMAGES, Twins, compact, on_images, with_linen
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = np.random.default_rng(1).normal(size=(3, 5, 8)).astype(np.float32)
@@ -27,15 +27,6 @@ X = np.random.default_rng(1).normal(size=(3, 5, 8)).astype(np.float32)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def compact(function):
-    class Twin(linen.Module):
-        @linen.compact
-        def __call__(self, x):
-            return function(x)
-
-    return Twin()
 
 
 def match(twins, **keywords):
