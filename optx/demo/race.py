@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from numpy.typing import NDArray
 
 import optx
 from optx.demo.models import LAYOUT, FlaxModel, Size
-from optx.demo.training import draw_batches
+from optx.demo.training import draw_batches, flax_loss_of
 from optx.spec.recipe import Recipe
 from optx.spec.schedule import External, Schedule
 
@@ -60,23 +59,21 @@ def best_run(
     start = jax.jit(model.init)(jax.random.key(0), training[0, :, :-1])
     start = optax.tree.cast(start, dtype_of(recipe))
 
-    def loss_of(params: Any, batch: jax.Array) -> Any:
-        logits = jnp.asarray(model.apply(params, batch[:, :-1]), jnp.float32)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
-
     @jax.jit
     def train(factor: jax.Array, params: Any, batches: jax.Array) -> tuple[jax.Array, jax.Array]:
         tx = optx.build(_scaled(recipe, factor), layout=LAYOUT)
 
         def step(carry: tuple[Any, Any], batch: jax.Array) -> tuple[tuple[Any, Any], jax.Array]:
             params, state = carry
-            loss, grads = jax.value_and_grad(loss_of)(params, batch)
+            loss, grads = jax.value_and_grad(flax_loss_of)(params, model, batch)
             updates, state = tx.update(grads, state, params)
             return (optax.apply_updates(params, updates), state), loss
 
         (params, state), losses = jax.lax.scan(step, (params, tx.init(params)), batches)
         params = optx.eval_params(state, params, recipe, layout=LAYOUT)
-        return losses, jax.lax.map(lambda batch: loss_of(params, batch), held_out).mean()
+        return losses, jax.lax.map(
+            lambda batch: flax_loss_of(params, model, batch), held_out
+        ).mean()
 
     results = ((factor, *train(factor, start, training)) for factor in factors)
     runs = [Run(factor, np.asarray(losses), float(last)) for factor, losses, last in results]

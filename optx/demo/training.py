@@ -100,6 +100,12 @@ def draw_batches(
     return np.asarray(tokens[starts + np.arange(context + 1)])
 
 
+def flax_loss_of(params: Any, model: FlaxModel, batch: jax.Array) -> Any:
+    """The cross-entropy of each next token, in float32 whatever the weights' dtype."""
+    logits = jax.numpy.asarray(model.apply(params, batch[:, :-1]), "float32")
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+
+
 def train(
     recipe: Recipe,
     tokens: NDArray[np.int32],
@@ -118,11 +124,7 @@ def train(
 
     @jax.jit
     def flax_step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array, Any]:
-        def loss_of(params: Any) -> Any:
-            logits = twin.apply(params, batch[:, :-1])
-            return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
-
-        loss, grads = jax.value_and_grad(loss_of)(params)
+        loss, grads = jax.value_and_grad(flax_loss_of)(params, twin, batch)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss, grads
 
