@@ -309,3 +309,8 @@ class Report:
         if path is not None:
             save_figure(figure, path)
         return figure
+
+
+def rounded(x: float) -> float:
+    """A measured value for a finding: four digits, which is as well as ε is recovered."""
+    return float(f"{x:.4g}")

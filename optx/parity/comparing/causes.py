@@ -20,6 +20,7 @@ from optx.parity import private_jax
 from optx.parity.comparing.pair import module_of
 from optx.parity.pairing.jax_run import Correction, JaxRun
 from optx.parity.pairing.torch_run import NONE_NEAR, Activation
+from optx.parity.report import rounded
 from optx.parity.tracing import Node
 
 _CLOSER = 20
@@ -212,9 +213,9 @@ def factors(region: Region) -> Iterator[Cause]:
         if value in wording:
             message = f"JAX lacks a factor of {factor:.4g} on {wording[value]}."
             fix = f"Multiply it by {factor:.4g}."
-            yield Cause(value, times(factor), short(factor), 1.0, message, fix)
+            yield Cause(value, times(factor), rounded(factor), 1.0, message, fix)
         else:
-            theirs, ours = short(factor * constants[value]), short(constants[value])
+            theirs, ours = rounded(factor * constants[value]), rounded(constants[value])
             message = f"JAX has the constant {ours:g} there, and {theirs:g} gives torch's result."
             yield Cause(value, times(factor), theirs, ours, message, f"Change it to {theirs:g}.")
 
@@ -244,8 +245,3 @@ def _constant(number: float) -> Correction:
 
 def times(factor: float) -> Correction:
     return lambda x, _: x * np.float64(factor)
-
-
-def short(number: float) -> float:
-    """With the four digits that a measurement supports."""
-    return float(f"{number:.4g}")

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optx.parity.comparing.causes import short
 from optx.parity.comparing.pair import Pair
 from optx.parity.pairing.jax_run import JaxRun, Program, make_program
 from optx.parity.pairing.torch_run import Recording, Weights
-from optx.parity.report import Finding
+from optx.parity.report import Finding, rounded
 from optx.parity.tracing import flatten
 from optx.spec.errors import listing
 
@@ -139,7 +138,7 @@ def loss_finding(gradients: Gradients, names: Collection[str]) -> tuple[Finding,
     if names and not any(map(gradients.differ, names)):
         message = f"{values} The gradients agree, so a term that has none differs."
         return Finding(
-            "loss", (), message, short(theirs), short(ours), "Compare the constant terms."
+            "loss", (), message, rounded(theirs), rounded(ours), "Compare the constant terms."
         ), 1.0
     if (
         factor
@@ -148,9 +147,9 @@ def loss_finding(gradients: Gradients, names: Collection[str]) -> tuple[Finding,
     ):
         message = f"{values} JAX's loss is {factor:.4g} times torch's, and so are its gradients."
         fix = f"Divide it by {factor:.4g}: see whether one side sums where the other takes a mean."
-        return Finding("loss", (), message, 1.0, short(factor), fix), factor
+        return Finding("loss", (), message, 1.0, rounded(factor), fix), factor
     fix = "Compare the terms of the loss."
-    return Finding("loss", (), values, short(theirs), short(ours), fix), math.nan
+    return Finding("loss", (), values, rounded(theirs), rounded(ours), fix), math.nan
 
 
 def findings(
@@ -191,5 +190,10 @@ def _how(gradients: Gradients, name: str, factor: float) -> tuple[object, object
             "Look for a where or a sqrt.",
         )
     if not gradients.differ(name, own := sums.product / sums.torch):
-        return 1.0, short(own / factor), f"JAX's gradient is {own / factor:.4g} times torch's", fix
+        return (
+            1.0,
+            rounded(own / factor),
+            f"JAX's gradient is {own / factor:.4g} times torch's",
+            fix,
+        )
     return None, None, "the gradients differ", fix

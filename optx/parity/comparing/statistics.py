@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from optx.parity.arrays import Array
-from optx.parity.comparing.causes import short
 from optx.parity.comparing.forward import ForwardPass
 from optx.parity.comparing.pair import module_of
 from optx.parity.pairing.models import STATISTICS, torch_key
-from optx.parity.report import Finding
+from optx.parity.report import Finding, rounded
 from optx.spec.errors import listing
 from optx_torch.model import modules
 
@@ -88,7 +87,7 @@ def _ratio(ours: Array, options: list[Array], tolerance: float, before: Array) -
     for theirs in reversed(options):
         ratio = np.vdot(ours, theirs) / np.vdot(theirs, theirs) if theirs.any() else math.inf
         if not theirs.any() or np.linalg.norm(ours - ratio * theirs) <= allowed:
-            return short(ratio)
+            return rounded(ratio)
     return None
 
 

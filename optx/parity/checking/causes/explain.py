@@ -15,7 +15,6 @@ from optx.parity.checking.causes.findings import (
     SAME_SETTING,
     Difference,
     findings,
-    rounded,
 )
 from optx.parity.checking.causes.rates import OTHER_CURVE
 from optx.parity.checking.causes.tensors import explain_tensors, multiples
@@ -23,7 +22,7 @@ from optx.parity.checking.probes import Clipping, Side, written_limit
 from optx.parity.checking.space import Representatives
 from optx.parity.checking.tolerances import CLIPPING_EPSILON
 from optx.parity.checking.trial import Trial
-from optx.parity.report import Causes
+from optx.parity.report import Causes, rounded
 from optx.spec.errors import listing
 from optx.spec.text import counted
 
@@ -55,10 +54,9 @@ def find_causes(trial: Trial) -> Causes:
     elif moving:
         # Under a sign, a late change may happen to show on a tensor in the run that clips alone.
         since = max(min(moving.values()), trial.short_run_steps)
-        late = {n: step for n, step in differing.items() if n in trial.both_move and step >= since}
-        explanations = explain_tensors(
-            trial, {n: late[n] for n in late if n not in unclipped} | moving
-        )
+        only_clipped = (n for n in differing if n in trial.both_move and n not in unclipped)
+        late = {n: differing[n] for n in only_clipped if differing[n] >= since}
+        explanations = explain_tensors(trial, late | moving)
         found += [(name, x) for name, own in explanations.items() for x in own.differences]
         rates = {name: own.rates for name, own in explanations.items() if own.rates}
     found += _clamps(trial, differing.keys() - explained - {name for name, _ in found})
@@ -166,10 +164,10 @@ def _clamps(trial: Trial, names: Collection[str]) -> Found:
     if not names:
         return []
     zeros = np.zeros((1, trial.space.size))
+    places = {name: trial.space.slices[name] for name in names}
 
     def bounds(side: Side, far: float) -> dict[str, float]:
         a, b = (x + side.respond(zeros, zeros[0] + x)[0] for x in (far, 2 * far))
-        places = {name: trial.space.slices[name] for name in names}
         return {
             name: rounded(a[at][0]) if np.allclose(b[at], a[at][0]) else far * np.inf
             for name, at in places.items()

@@ -48,11 +48,6 @@ class Difference:
     """Where it begins, if that is known apart from where the tensor's updates first differ."""
 
 
-def rounded(x: float) -> float:
-    """Four digits, which is as well as ε is recovered."""
-    return float(f"{x:.4g}")
-
-
 def findings(
     found: Sequence[tuple[str, Difference]],
     tensors: Mapping[str, Tensor],

@@ -13,12 +13,12 @@ from optx.parity.checking.causes.findings import (
     apart,
     close,
     ratio,
-    rounded,
     setting_difference,
 )
 from optx.parity.identify.replay import Observed
 from optx.parity.identify.schedules import named_schedule, schedule_source, source
 from optx.parity.identify.solving import short
+from optx.parity.report import rounded
 from optx.spec.algorithms import Muon
 from optx.spec.algorithms.muon import ADJUSTMENTS
 from optx.spec.algorithms.newton_schulz import matrices

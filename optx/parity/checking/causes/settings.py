@@ -17,7 +17,6 @@ from optx.parity.checking.causes.findings import (
     apart,
     close,
     ratio,
-    rounded,
     setting_difference,
 )
 from optx.parity.identify.candidates import (
@@ -28,6 +27,7 @@ from optx.parity.identify.candidates import (
     title,
 )
 from optx.parity.identify.replay import DECAY, GAIN, Fit, Observed, Replay, Shown
+from optx.parity.report import rounded
 from optx.spec.algorithms import AlgoPerfNAdamW, Algorithm, Muon, RMSprop, running
 from optx.spec.errors import OptxError
 
@@ -40,8 +40,10 @@ _FUNCTIONS = {
     "Adam": "adamw",
     "AdamWScale": "adamw_scale",
     "StableAdamW": "stable_adamw",
-    **{name: name.lower() for name in ("SGD", "Lion", "Lamb", "Adafactor")},
-    **{name: name.lower() for name in ("RMSprop", "AdEMAMix", "SOAP")},
+    **{
+        name: name.lower()
+        for name in ("SGD", "Lion", "Lamb", "Adafactor", "RMSprop", "AdEMAMix", "SOAP")
+    },
     "ScheduleFreeAdamW": "schedule_free_adamw",
 }
 _NAMED_ELSEWHERE = (
