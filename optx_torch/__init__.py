@@ -1,6 +1,6 @@
 """Carry out an optx recipe in PyTorch. Importing this loads no JAX."""
 
-from optx.spec.extras import require
+from optx.spec.errors import require
 
 require("optx_torch", "torch", extra="torch")
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from optx.cli.output import AsJson, show, show_json
+from optx.cli.outputs import Force, guarding
+from optx.cli.terminal import AsJson, show, show_json
 from optx.cli.user_code import arguments_in, blaming
-from optx.cli.writing import Force, guarding
 from optx.progress import progress_bar
 from optx.spec.io.files import plot_format
 

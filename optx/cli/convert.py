@@ -10,13 +10,12 @@ from typing import Annotated
 
 import typer
 
-from optx.cli.output import show
+from optx.cli.outputs import Force, guarding
 from optx.cli.recipes import Configs, Preset, RecipeFile, Settings, read_recipe
+from optx.cli.terminal import show
 from optx.cli.user_code import LayoutOption, file_of, named, read_layout, read_transformation
-from optx.cli.writing import Force, guarding
 from optx.progress import progress_bar
-from optx.spec.errors import OptxError, listing
-from optx.spec.extras import require
+from optx.spec.errors import OptxError, listing, require
 from optx.spec.io.files import replacing
 
 _MODEL_HELP = (

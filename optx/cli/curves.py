@@ -9,7 +9,7 @@ import numpy as np
 from rich.bar import Bar
 from rich.console import RenderableType
 
-from optx.cli.output import show_table
+from optx.cli.terminal import show_table
 from optx.spec.io.files import replacing, save_figure
 from optx.spec.schedule import Floats
 

@@ -9,13 +9,12 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from optx.cli.output import show, show_table
-from optx.cli.writing import Force, guarding
-from optx.demo.setup import ENTRANTS, demo_recipe, race_recipe, read_tokens
+from optx.cli.outputs import Force, guarding
+from optx.cli.terminal import show, show_table
+from optx.demo.setup import RACE_ALGORITHMS, demo_recipe, race_recipe, read_tokens
 from optx.progress import progress_bar
 from optx.spec import checks, contract
-from optx.spec.errors import OptxError
-from optx.spec.extras import require
+from optx.spec.errors import OptxError, require
 from optx.spec.recipe import Recipe
 
 _SHORTEST_TEXT = 100
@@ -46,7 +45,7 @@ def command(
         typer.Option(
             metavar="RECIPE",
             help=f"Race recipes instead, and write race.png. Repeat it, with recipe files or with "
-            f"{', '.join(ENTRANTS)}.",
+            f"{', '.join(RACE_ALGORITHMS)}.",
         ),
     ] = None,
     sweep: Annotated[
@@ -60,17 +59,17 @@ def command(
         checks.integer("--switch-at", switch_at, least=1, most=steps - 1)
     if (race and switch_at) or (sweep and not race):
         raise OptxError("--sweep goes with --race, and --switch-at does not")
-    entrants = {name: race_recipe(name, steps) for name in race or ()}
+    recipes = {name: race_recipe(name, steps) for name in race or ()}
     tokens = read_tokens(text, _SHORTEST_TEXT)
     require("optx demo", "torch", "flax", extra="all")
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OptxError(f"cannot make the folder {out}: {error.strerror}") from None
-    if entrants:
-        with guarding([out / "race.png"], [text, *map(Path, entrants)], force) as check_outputs:
+    if recipes:
+        with guarding([out / "race.png"], [text, *map(Path, recipes)], force) as check_outputs:
             _race(
-                entrants, tokens, steps, _SWEEP if sweep else [1.0], out / "race.png", check_outputs
+                recipes, tokens, steps, _SWEEP if sweep else [1.0], out / "race.png", check_outputs
             )
         return
 
@@ -110,7 +109,7 @@ def command(
 
 
 def _race(
-    entrants: Mapping[str, Recipe],
+    recipes: Mapping[str, Recipe],
     tokens: NDArray[np.int32],
     steps: int,
     factors: Sequence[float],
@@ -123,8 +122,8 @@ def _race(
     runs: dict[str, Run] = {}
     rows = [["recipe", "weights", "peak rate", "held-out loss"]]
     with progress_bar() as progress:
-        for name, recipe in entrants.items():
-            progress("racing", len(runs) / len(entrants))
+        for name, recipe in recipes.items():
+            progress("racing", len(runs) / len(recipes))
             run = runs[name] = best_run(recipe, tokens, steps, factors)
             peak = run.factor * recipe.schedule.peak
             rows.append([name, dtype_of(recipe), f"{peak:g}", f"{run.held_out:.4f}"])

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from optx.cli import shapes
-from optx.cli.output import AsJson, show, show_json, show_table
 from optx.cli.recipes import Configs, Preset, RecipeFile, Settings, read_recipe
+from optx.cli.terminal import AsJson, show, show_json, show_table
 from optx.cli.user_code import LayoutOption, blaming, named, read_layout
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout

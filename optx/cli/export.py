@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from optx.cli.output import show, show_json
+from optx.cli.outputs import Force, guarding
 from optx.cli.recipes import Configs, Preset, Settings, read_recipe
+from optx.cli.terminal import show, show_json
 from optx.cli.user_code import arguments_in, blaming, run_file
-from optx.cli.writing import Force, guarding
 from optx.spec import checks
 from optx.spec.errors import OptxError
 from optx.spec.recipe import Recipe

@@ -6,9 +6,9 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from optx.cli.curves import show_bars, write_csv, write_plot
-from optx.cli.output import AsJson, show, show_json, show_table
+from optx.cli.outputs import Force, guarding
 from optx.cli.recipes import Configs, Preset, Settings, read_recipes
-from optx.cli.writing import Force, guarding
+from optx.cli.terminal import AsJson, show, show_json, show_table
 from optx.spec import checks
 from optx.spec.algorithms import Frozen
 from optx.spec.recipe import Recipe, scheduled_settings, shared_scale

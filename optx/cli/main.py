@@ -13,9 +13,8 @@ from typer.core import TyperCommand
 
 import optx
 from optx.cli import check, convert, demo, explain, export, lr, presets
-from optx.cli.output import show
-from optx.spec.errors import OptxError
-from optx.spec.extras import MissingExtra
+from optx.cli.terminal import show
+from optx.spec.errors import MissingExtra, OptxError
 
 app = typer.Typer(
     add_completion=False,

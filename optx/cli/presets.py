@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from optx.cli.output import AsJson, show, show_json
-from optx.presets._sources import SOURCES
+from optx.cli.terminal import AsJson, show, show_json
+from optx.presets._projects import PROJECTS
 from optx.spec import checks
 
 
@@ -14,24 +14,24 @@ def command(
     name: Annotated[str | None, typer.Argument(metavar="NAME", help="Only this preset.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List each source, its keywords and their defaults."""
+    """List each project, its keywords and their defaults."""
     about = {}
-    for preset in SOURCES if name is None else [checks.choice("preset", name, SOURCES)]:
-        source = SOURCES[preset]
+    for preset in PROJECTS if name is None else [checks.choice("preset", name, PROJECTS)]:
+        project = PROJECTS[preset]
         about[preset] = {
-            "source": source.origin,
-            "summary": (source.preset.__doc__ or "").partition("\n")[0].removeprefix("Return "),
-            "section": source.section,
-            "required": [key for key, p in source.keywords.items() if p.default is p.empty],
+            "source": project.origin,
+            "summary": (project.preset.__doc__ or "").partition("\n")[0].removeprefix("Return "),
+            "section": project.section,
+            "required": [key for key, p in project.keywords.items() if p.default is p.empty],
             "defaults": {
-                key: p.default for key, p in source.keywords.items() if p.default is not p.empty
+                key: p.default for key, p in project.keywords.items() if p.default is not p.empty
             },
         }
         if not as_json:
-            show(f"{preset}  ({source.origin})", style="bold")
+            show(f"{preset}  ({project.origin})", style="bold")
             keywords = [
                 f"{key} (required)" if p.default is p.empty else f"{key}={p.default!r}"
-                for key, p in source.keywords.items()
+                for key, p in project.keywords.items()
             ]
             for text in (about[preset]["summary"], ", ".join(keywords)):
                 show(textwrap.fill(str(text), 88, initial_indent="  ", subsequent_indent="  "))

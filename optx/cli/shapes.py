@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from optx.cli.user_code import blaming
-from optx.spec.errors import OptxError
-from optx.spec.extras import require
+from optx.spec.errors import OptxError, require
 from optx.spec.io import documents
 from optx.spec.tensors import ROLES, Tensor
 

@@ -13,8 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from optx.spec import checks
-from optx.spec.errors import OptxError, first_line
-from optx.spec.extras import MissingExtra
+from optx.spec.errors import MissingExtra, OptxError, first_line
 from optx.spec.io import documents
 from optx.spec.layout import PARTS, Layout, check_layout
 from optx.spec.recipe import Recipe

@@ -73,7 +73,7 @@ def demo_recipe(preset: str, steps: int) -> Recipe:
 
 
 _MATRICES = Ndim(min=2) & ~Name("embedding")
-ENTRANTS: dict[str, tuple[Algorithm, float]] = {
+RACE_ALGORITHMS: dict[str, tuple[Algorithm, float]] = {
     "adamw": (AdamW(b2=0.95), 0.01),
     "adamw-bfloat16": (AdamW(b2=0.95), 0.01),
     "muon": (Muon(adjust_lr="match_rms_adamw"), 0.02),
@@ -85,12 +85,14 @@ ENTRANTS: dict[str, tuple[Algorithm, float]] = {
 
 
 def race_recipe(name: str, steps: int) -> Recipe:
-    """One of `ENTRANTS`, which differ in nothing else, or a recipe file."""
-    if name not in ENTRANTS:
+    """One of `RACE_ALGORITHMS`, which differ in nothing else, or a recipe file."""
+    if name not in RACE_ALGORITHMS:
         if not Path(name).exists():
-            raise checks.refuse("--race", name, f"a recipe file or one of {', '.join(ENTRANTS)}")
+            raise checks.refuse(
+                "--race", name, f"a recipe file or one of {', '.join(RACE_ALGORITHMS)}"
+            )
         return Recipe.load(name)
-    (algorithm, peak), warmup = ENTRANTS[name], steps // 10
+    (algorithm, peak), warmup = RACE_ALGORITHMS[name], steps // 10
     groups = [Group(algorithm, weight_decay=0.1)]
     if algorithm.min_ndim:
         groups = [replace(groups[0], where=_MATRICES), Group(AdamW(b2=0.95))]

@@ -3,7 +3,7 @@
 Neither side needs to be built with optx.
 """
 
-from optx.spec.extras import require
+from optx.spec.errors import require
 
 require("optx.parity", "torch", extra="torch")
 

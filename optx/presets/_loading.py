@@ -1,13 +1,13 @@
-"""From a source's own config files to a recipe."""
+"""From a project's own config files to a recipe."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from optx.presets import _layers
+from optx.presets import _configs
+from optx.presets._configs import Config, ConfigArgument, merge
 from optx.presets._interpolation import MISSING, Place, find, follow, is_interpolation, resolve
-from optx.presets._layers import Config, Layer, merge
-from optx.presets._sources import SOURCES, Source
+from optx.presets._projects import PROJECTS, Project
 from optx.presets._spelling import refuse_misspelt
 from optx.spec import checks, hydra
 from optx.spec.errors import OptxError
@@ -18,11 +18,11 @@ from optx.spec.recipe import Recipe
 
 def load(
     name: str,
-    *config_files: Config,
-    config: Config | Sequence[Config] | None = None,
+    *config_files: ConfigArgument,
+    config: ConfigArgument | Sequence[ConfigArgument] | None = None,
     **overrides: Any,
 ) -> Recipe:
-    """Return the recipe that a source's own configs describe.
+    """Return the recipe that a project's own configs describe.
 
     `${...}` references resolve, and follow the overrides. What does not concern the optimizer is
     passed over, and nothing in a file is ever executed. A key that is nearly one which the preset
@@ -39,60 +39,62 @@ def load(
         >>> load("blt", {"steps": 10_000, "optim": {"lr": 1e-3}}, warmup=100).schedule(100)
         0.001
     """
-    name = checks.choice("preset", name, SOURCES)
-    source = SOURCES[name]
-    checks.keywords(name, [key.split(".")[0] for key in overrides], source.keywords)
+    name = checks.choice("preset", name, PROJECTS)
+    project = PROJECTS[name]
+    checks.keywords(name, [key.split(".")[0] for key in overrides], project.keywords)
     overrides = {key: hydra.plain(key, value) for key, value in overrides.items()}
     several = isinstance(config, Sequence) and not isinstance(config, str)
     more: Any = () if config is None else config if several else (config,)
     overridden = {part for key in overrides for part in key.split(".")}
-    layers = [_layers.read(given, overridden) for given in (*config_files, *more)]
+    configs = [_configs.read(given, overridden) for given in (*config_files, *more)]
     try:
-        merged = configs = _merged(source, layers)
-        if configs.get("format") == FORMAT:
+        merged = unchanged = _merged(project, configs)
+        if unchanged.get("format") == FORMAT:
             raise OptxError(
                 "this is a recipe file, not a trainer's config: read it with Recipe.load"
             )
         changes: dict[Any, Any] = {}
         for key, value in overrides.items():
             keyword, *inner = key.split(".")
-            for part in reversed((*source.place(keyword), *inner)):
+            for part in reversed((*project.place(keyword), *inner)):
                 value = {part: value}
             merged, changes = _override(merged, value), merge(changes, value)
-        _check_spelling(source, [layer.settings for layer in layers], changes, merged)
-        if layers:
-            _refuse_foreign(name, configs)
-        settings = _settings(source, merged)
-        recipe = source.preset(**settings)
+        _check_spelling(project, [each.settings for each in configs], changes, merged)
+        if configs:
+            _refuse_foreign(name, unchanged)
+        settings = _settings(project, merged)
+        recipe = project.preset(**settings)
     except OptxError as error:
-        if not layers:
+        if not configs:
             raise
-        raise type(error)(f"{', '.join(layer.label for layer in layers)}: {error}") from None
-    assumed = [note for key, note in source.assumptions.items() if layers and key not in settings]
-    notes = [*assumed, *_conflicts(source, layers, overrides), *_remarks(source, merged)]
+        raise type(error)(f"{', '.join(each.label for each in configs)}: {error}") from None
+    assumed = [
+        note for key, note in project.notes_if_absent.items() if configs and key not in settings
+    ]
+    notes = [*assumed, *_conflicts(project, configs, overrides), *_notes_on_keys(project, merged)]
     return dataclasses.replace(recipe, notes=[*recipe.notes, *notes])
 
 
-def _merged(source: Source, layers: Sequence[Layer]) -> dict[Any, Any]:
+def _merged(project: Project, configs: Sequence[Config]) -> dict[Any, Any]:
     merged: dict[Any, Any] = {}
-    for _, settings in layers:
-        if source.skips_nulls:
+    for _, settings in configs:
+        if project.skips_nulls:
             settings = {k: x for k, x in settings.items() if x is not None or k not in merged}
         merged = merge(merged, settings)
     return merged
 
 
 def _conflicts(
-    source: Source, layers: Sequence[Layer], overrides: Collection[str]
+    project: Project, configs: Sequence[Config], overrides: Collection[str]
 ) -> Iterator[str]:
-    """Where the order of the files decides a setting, and the source has an order of its own."""
-    for keyword in source.keywords if source.order else ():
-        found = [(label, find(settings, source.place(keyword))[1]) for label, settings in layers]
+    """Where the order of the files decides a setting, and the project has an order of its own."""
+    for keyword in project.keywords if project.file_order else ():
+        found = [(label, find(settings, project.place(keyword))[1]) for label, settings in configs]
         given = [(label, x) for label, x in found if x not in (MISSING, None, "???")]
         distinct = any(_unquoted(x) != _unquoted(given[-1][1]) for _, x in given)
         if distinct and keyword not in overrides:
             values = " and ".join(f"{x!r} in {label}" for label, x in given)
-            yield f"{keyword} is {values}, and the last was taken; {source.order}"
+            yield f"{keyword} is {values}, and the last was taken; {project.file_order}"
 
 
 def _override(config: dict[Any, Any], change: dict[Any, Any]) -> dict[Any, Any]:
@@ -104,14 +106,14 @@ def _override(config: dict[Any, Any], change: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _check_spelling(
-    source: Source,
+    project: Project,
     configs: Sequence[dict[Any, Any]],
     changes: dict[Any, Any],
     merged: dict[Any, Any],
 ) -> None:
     """Each config is judged alone, since a misspelt key also fails to replace an earlier value."""
     wanted: dict[Place, dict[str, bool]] = {}
-    for place in map(source.place_read, source.keywords):
+    for place in map(project.place_read, project.keywords):
         change = find(changes, place)[1]
         is_open = change is MISSING or isinstance(change, dict)
         for depth, key in enumerate(place):
@@ -127,36 +129,36 @@ def _check_spelling(
                 refuse_misspelt("".join(f"{key}." for key in place), [*given, *overridden], names)
 
 
-def _present(source: Source, config: dict[Any, Any]) -> list[str]:
-    return [key for key in source.keywords if find(config, source.place(key))[1] is not MISSING]
+def _present(project: Project, config: dict[Any, Any]) -> list[str]:
+    return [key for key in project.keywords if find(config, project.place(key))[1] is not MISSING]
 
 
 def _refuse_foreign(name: str, config: dict[Any, Any]) -> None:
     """A file of the wrong kind must not pass for one that leaves everything at its default."""
-    source = SOURCES[name]
-    present = set(_present(source, config)) - set(source.top_level)
-    scores = {other: len(_present(SOURCES[other], config)) for other in SOURCES}
+    project = PROJECTS[name]
+    present = set(_present(project, config)) - set(project.top_level)
+    scores = {other: len(_present(PROJECTS[other], config)) for other in PROJECTS}
     likeliest = max(scores, key=scores.__getitem__)
-    foreign = scores[likeliest] > max(scores[name], 1) and not source.section and len(present) < 2
+    foreign = scores[likeliest] > max(scores[name], 1) and not project.section and len(present) < 2
     if present and not foreign:
         return
-    where = f"under '{source.section}:'" if source.section else "at the top level"
-    if not present and source.owns_section and isinstance(config.get(source.section), dict):
-        checks.keywords(str(source.section), config[source.section], source.keywords)
+    where = f"under '{project.section}:'" if project.section else "at the top level"
+    if not present and project.owns_section and isinstance(config.get(project.section), dict):
+        checks.keywords(str(project.section), config[project.section], project.keywords)
     hint = f"it looks like a {likeliest} config" if scores[likeliest] > 1 else "is it cut off?"
     raise OptxError(f"{name}'s settings are not there, {where}; {hint}")
 
 
-def _settings(source: Source, config: dict[Any, Any]) -> dict[str, Any]:
-    if source.owns_section and source.section in config:
-        known = [key for key in source.keywords if key not in source.top_level]
-        section = resolve(config, (str(source.section),))
-        checks.keywords(str(source.section), section if isinstance(section, dict) else (), known)
+def _settings(project: Project, config: dict[Any, Any]) -> dict[str, Any]:
+    if project.owns_section and project.section in config:
+        known = [key for key in project.keywords if key not in project.top_level]
+        section = resolve(config, (str(project.section),))
+        checks.keywords(str(project.section), section if isinstance(section, dict) else (), known)
     settings = {}
-    for keyword in source.keywords:
-        value = resolve(config, source.place_read(keyword))
+    for keyword in project.keywords:
+        value = resolve(config, project.place_read(keyword))
         if value is not MISSING:
-            inner = source.only.get(keyword)
+            inner = project.inner_keys.get(keyword)
             settings[keyword] = _unquoted({inner: value} if inner else value)
     return settings
 
@@ -169,8 +171,8 @@ def _unquoted(value: Any) -> Any:
     return documents.unquote(value)
 
 
-def _remarks(source: Source, config: dict[Any, Any]) -> Iterator[str]:
-    for place, remark in source.remarks.items():
+def _notes_on_keys(project: Project, config: dict[Any, Any]) -> Iterator[str]:
+    for place, note in project.notes_if_present.items():
         reached, value = find(config, place)
         if reached == place and value is not MISSING and value is not None:
-            yield f"{'.'.join(place)} {remark}"
+            yield f"{'.'.join(place)} {note}"

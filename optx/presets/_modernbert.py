@@ -4,8 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from optx.presets._composer_schedulers import SCHEDULERS
-from optx.presets._composer_time import Clock
+from optx.presets._composer import SCHEDULERS, Clock
 from optx.presets._spelling import refuse_misspelt
 from optx.spec import checks
 from optx.spec.algorithms import Adam, AdamW, StableAdamW

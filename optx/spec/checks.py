@@ -124,7 +124,7 @@ def checked_keywords(target: _Callable) -> _Callable:
     return cast(_Callable, checked)
 
 
-def settle(instance: object, **rules: Callable[[str, Any], object]) -> None:
+def fields(instance: object, **rules: Callable[[str, Any], object]) -> None:
     """Validate fields of a frozen dataclass, and store them in their canonical types."""
     for name, rule in rules.items():
         object.__setattr__(instance, name, rule(name, getattr(instance, name)))

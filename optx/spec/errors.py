@@ -1,5 +1,6 @@
-"""The errors that bad input raises."""
+"""The errors that optx raises, and the parts of their messages."""
 
+import importlib.util
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -10,6 +11,20 @@ class OptxError(ValueError):
 
 class KeywordError(OptxError, TypeError):
     """An unknown or missing keyword; a `TypeError` too, as Python's own would be."""
+
+
+class MissingExtra(ModuleNotFoundError):
+    """An optional dependency is not installed."""
+
+
+def require(feature: str, *modules: str, extra: str) -> None:
+    """Say which `extra` to install, if one of the `modules` that `feature` needs is missing."""
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise MissingExtra(
+            f"{feature} needs {' and '.join(missing)}: install optx-parity with its '{extra}' "
+            f"extra (in a clone, pip install '.[{extra}]')",
+            name=missing[0],
+        )
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:

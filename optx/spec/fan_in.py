@@ -31,7 +31,7 @@ class FanIn:
     base: float
 
     def __post_init__(self) -> None:
-        checks.settle(self, base=checks.positive)
+        checks.fields(self, base=checks.positive)
 
     def scale(self, tensor: Tensor) -> float:
         """What multiplies the rate of this tensor."""

@@ -24,7 +24,7 @@ class LayerDecay:
     embeddings: Selector = EMBEDDINGS
 
     def __post_init__(self) -> None:
-        checks.settle(self, factor=checks.positive, embeddings=selector)
+        checks.fields(self, factor=checks.positive, embeddings=selector)
         if patterns.check("layer", self.layer) != 1:
             raise checks.refuse("layer", self.layer, "a regular expression with one group")
 

@@ -66,7 +66,7 @@ class Group:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        checks.settle(
+        checks.fields(
             self,
             algorithm=check_registered,
             where=selector,
@@ -214,7 +214,7 @@ class Recipe:
             raise checks.refuse("layer_decay", self.layer_decay, "set by Recipe.with_layer_decay")
         if not _is_list_of(self.notes, str):
             raise checks.refuse("notes", self.notes, "a list of strings")
-        checks.settle(
+        checks.fields(
             self,
             groups=lambda _, groups: tuple(groups),
             notes=lambda _, notes: tuple(notes),

@@ -54,12 +54,12 @@ class Phase:
     period: float = 1.0
 
     def __post_init__(self) -> None:
-        checks.settle(
+        checks.fields(
             self, shape=checks.one_of(*_SHAPES), until=checks.integer, origin=checks.finite
         )
         level = checks.positive if self.shape == "reciprocal" else checks.non_negative
-        checks.settle(self, start=level, end=level, power=checks.non_negative)
-        checks.settle(self, length=checks.non_negative, period=checks.positive)
+        checks.fields(self, start=level, end=level, power=checks.non_negative)
+        checks.fields(self, length=checks.non_negative, period=checks.positive)
 
     def at(self, steps: Floats) -> Floats:
         x = (steps - self.origin) / self.length
@@ -214,7 +214,7 @@ class Phased(Schedule):
     phases: tuple[Phase, ...] = ()
 
     def __post_init__(self) -> None:
-        checks.settle(self, peak=checks.non_negative)
+        checks.fields(self, peak=checks.non_negative)
         kept: list[Phase] = []
         for phase in self.phases:
             if not isinstance(phase, Phase):

@@ -124,7 +124,7 @@ class Ndim(Selector):
     max: int | None = None
 
     def __post_init__(self) -> None:
-        checks.settle(self, min=checks.integer, max=checks.optional(checks.integer))
+        checks.fields(self, min=checks.integer, max=checks.optional(checks.integer))
         if self.max is not None and self.max < self.min:
             raise OptxError(f"Ndim has max={self.max} below min={self.min}")
 

@@ -1,4 +1,4 @@
-"""A misspelt key in a source's config is refused, and its neighbours are not."""
+"""A misspelt key in a project's config is refused, and its neighbours are not."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 import optx
 from optx import presets
-from optx.presets._sources import SOURCES
+from optx.presets._projects import PROJECTS
 from parity_tests.support.configs import CONFIGS, EXPECTED, clean
 
 CLIPPING = {"clipping_type": "norm", "clipping_threshold": 1}
@@ -36,10 +36,10 @@ def misspellings(key):
     } - {key}
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("name", PROJECTS)
 def test_every_key_and_section_that_is_read_is_suggested(name):
-    source = SOURCES[name]
-    places = [source.place_read(keyword) for keyword in source.keywords]
+    project = PROJECTS[name]
+    places = [project.place_read(keyword) for keyword in project.keywords]
     for *section, key in {place[: i + 1] for place in places for i in range(len(place))}:
         for wrong in misspellings(key):
             with pytest.raises(optx.OptxError, match=rf"{wrong}' .* did you mean '{key}'"):
@@ -100,8 +100,10 @@ global_eval_batch_size device_train_batch_size gradient_checkpointing grad_acc_s
 @pytest.mark.parametrize("name", EXPECTED)
 def test_other_settings_are_passed_over(name):
     others = dict.fromkeys([*NEIGHBOURS.split(), 7, None, "", "x" * 100_000], 1)
-    source = SOURCES[name]
-    section = "algorithms" if source.only else None if source.owns_section else source.section
+    project = PROJECTS[name]
+    section = (
+        "algorithms" if project.inner_keys else None if project.owns_section else project.section
+    )
     config = others | ({section: others} if section else {})
     assert presets.load(name, config, yaml.safe_load(clean(name))) == EXPECTED[name]
 
@@ -114,7 +116,7 @@ def test_one_of_two_similar_keywords_may_be_given_alone(given):
 def test_no_argument_of_the_hugging_face_trainer_is_taken_for_a_misspelling():
     arguments = pytest.importorskip("transformers").Seq2SeqTrainingArguments
     others = {field.name for field in dataclasses.fields(arguments)}
-    config = {"training_args": dict.fromkeys(others - set(SOURCES["flasht5"].keywords))}
+    config = {"training_args": dict.fromkeys(others - set(PROJECTS["flasht5"].keywords))}
     assert presets.load("flasht5", config, CONFIGS / "flasht5.yaml") == EXPECTED["flasht5"]
 
 

@@ -64,8 +64,8 @@ class Adafactor(Algorithm):
     def __post_init__(self) -> None:
         super().__post_init__()
         flags = ("multiply_by_parameter_scale", "factored", "relative_step", "warmup_init")
-        checks.settle(self, **dict.fromkeys(flags, checks.flag))
-        checks.settle(
+        checks.fields(self, **dict.fromkeys(flags, checks.flag))
+        checks.fields(
             self,
             min_dim_size_to_factor=checks.integer,
             form=checks.one_of("optax", "transformers", "torch"),

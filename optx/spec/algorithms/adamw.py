@@ -100,6 +100,6 @@ class AdamW(Adam):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.settle(
+        checks.fields(
             self, decay_by=checks.one_of("lr", "schedule", "gradient"), nesterov=checks.flag
         )

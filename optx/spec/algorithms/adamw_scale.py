@@ -36,7 +36,7 @@ class AdamWScale(Adam):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.settle(self, correct_bias=checks.flag)
+        checks.fields(self, correct_bias=checks.flag)
 
     def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
         direction, new = self.update(ops, g, state, p, h)

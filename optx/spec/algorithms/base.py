@@ -94,7 +94,7 @@ class Slot:
     torch_key: str | None = None
 
     def __post_init__(self) -> None:
-        checks.settle(self, dtype=checks.optional(checks.one_of("float32", "bfloat16")))
+        checks.fields(self, dtype=checks.optional(checks.one_of("float32", "bfloat16")))
         if not callable(self.start) and np.ndim(array := self.start):
             object.__setattr__(self, "start", lambda ops, shape: array)
             object.__setattr__(self, "shape", np.shape(array) if self.shape is None else self.shape)
@@ -105,7 +105,7 @@ class Slot:
             if self.shape is None:
                 raise OptxError("a slot that starts from a function needs a shape")
         elif self.start != "parameter":
-            checks.settle(self, start=checks.finite)
+            checks.fields(self, start=checks.finite)
         elif self.shape is not None:
             raise OptxError("a slot that starts from the parameter has its shape: leave shape out")
 

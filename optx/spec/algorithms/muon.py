@@ -69,7 +69,7 @@ class Muon(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.settle(
+        checks.fields(
             self,
             nesterov=checks.flag,
             as_stored=checks.flag,
@@ -78,7 +78,7 @@ class Muon(Algorithm):
             ns_coefficients=check_coefficients,
         )
         if not isinstance(self.ns_steps, External):
-            checks.settle(self, ns_steps=functools.partial(checks.integer, most=MOST_STEPS))
+            checks.fields(self, ns_steps=functools.partial(checks.integer, most=MOST_STEPS))
         if self.ns_steps == Muon.ns_steps and isinstance(self.ns_coefficients[0], tuple):
             object.__setattr__(self, "ns_steps", len(self.ns_coefficients))
         self._iteration()

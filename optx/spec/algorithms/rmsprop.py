@@ -53,8 +53,8 @@ class RMSprop(Algorithm):
     def __post_init__(self) -> None:
         super().__post_init__()
         flags = ("centered", "eps_in_sqrt", "correct_bias", "nesterov", "rate_inside")
-        checks.settle(self, **dict.fromkeys(flags, checks.flag))
-        checks.settle(
+        checks.fields(self, **dict.fromkeys(flags, checks.flag))
+        checks.fields(
             self,
             initial_scale=checks.non_negative,
             decay_by=checks.one_of("gradient", "lr", "schedule"),

@@ -38,7 +38,7 @@ class SGD(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.settle(
+        checks.fields(
             self, nesterov=checks.flag, decay_by=checks.one_of("gradient", "lr", "schedule")
         )
         if self.nesterov and self.dampening and not isinstance(self.dampening, External):

@@ -60,7 +60,7 @@ class SOAP(Algorithm):
     def __post_init__(self) -> None:
         super().__post_init__()
         at_least_one = functools.partial(checks.integer, least=1)
-        checks.settle(self, precondition_every=at_least_one, max_dim=checks.integer)
+        checks.fields(self, precondition_every=at_least_one, max_dim=checks.integer)
 
     def _sides(self, shape: Shape) -> list[str]:
         """Those that are rotated."""

@@ -35,7 +35,7 @@ class StableAdamW(Adam):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.settle(self, decay_by=checks.one_of("lr", "schedule"))
+        checks.fields(self, decay_by=checks.one_of("lr", "schedule"))
 
     def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
         if type(self).update is not Adam.update:  # A subclass has a direction of its own.

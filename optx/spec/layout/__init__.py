@@ -64,7 +64,7 @@ class Layout:
     unproved: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        checks.settle(self, **dict.fromkeys(PARTS, _table))
+        checks.fields(self, **dict.fromkeys(PARTS, _table))
         for module, axis in self.stacked.items():
             if not isinstance(axis, int) or isinstance(axis, bool):
                 raise checks.refuse(f"stacked[{module!r}]", axis, "the number of an axis")

@@ -10,21 +10,21 @@ from optx.spec import checks, hydra
 from optx.spec.errors import first_line
 from optx.spec.io import documents
 
-Config = str | os.PathLike[str] | Mapping[Any, Any]
+ConfigArgument = str | os.PathLike[str] | Mapping[Any, Any]
 
 
-class Layer(NamedTuple):
+class Config(NamedTuple):
     label: str
     settings: dict[Any, Any]
 
 
-def read(config: Config, overridden: Collection[str]) -> Layer:
+def read(config: ConfigArgument, overridden: Collection[str]) -> Config:
     """Read a file, or copy a mapping. `overridden` are the keys that keywords will replace."""
     if isinstance(config, str | os.PathLike):
-        return Layer(str(config), documents.read(config))
+        return Config(str(config), documents.read(config))
     if not isinstance(config, Mapping):
         raise checks.refuse("a config", config, "a file's path, a dict or a DictConfig")
-    return Layer(f"the {type(config).__name__}", _copied(config, overridden))
+    return Config(f"the {type(config).__name__}", _copied(config, overridden))
 
 
 def merge(old: Any, new: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Where each source keeps its settings in a config file."""
+"""Where each project keeps its settings in a config file."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from optx.spec.recipe import Recipe
 
 
 @dataclass(frozen=True)
-class Source:
+class Project:
     preset: Callable[..., Recipe]
     origin: str
     section: str | None = None
@@ -22,14 +22,14 @@ class Source:
     owns_section: bool = False
     """Whether nothing but the optimizer's settings belongs there."""
     top_level: tuple[str, ...] = ()
-    only: Mapping[str, str] = field(default_factory=dict)
+    inner_keys: Mapping[str, str] = field(default_factory=dict)
     """Settings of which only one key concerns the optimizer."""
-    remarks: Mapping[tuple[str, ...], str] = field(default_factory=dict)
+    notes_if_present: Mapping[tuple[str, ...], str] = field(default_factory=dict)
     """Notes that a key's presence in a file calls for."""
-    assumptions: Mapping[str, str] = field(default_factory=dict)
-    """Notes that a keyword's absence calls for, where the source's files never hold it."""
-    order: str | None = None
-    """The order in which the source reads its files, for a note where they conflict."""
+    notes_if_absent: Mapping[str, str] = field(default_factory=dict)
+    """Notes that a keyword's absence calls for, where the project's files never hold it."""
+    file_order: str | None = None
+    """The order in which the project reads its files, for a note where they conflict."""
     skips_nulls: bool = False
     """Whether a null in a later file leaves the earlier value in force."""
 
@@ -43,41 +43,43 @@ class Source:
 
     def place_read(self, keyword: str) -> tuple[str, ...]:
         """Its place, down to the one key that is read if the others are passed over."""
-        return self.place(keyword) + ((self.only[keyword],) if keyword in self.only else ())
+        return self.place(keyword) + (
+            (self.inner_keys[keyword],) if keyword in self.inner_keys else ()
+        )
 
 
-SOURCES = {
-    "tinyworlds": Source(
+PROJECTS = {
+    "tinyworlds": Project(
         tinyworlds,
         "AlmondGod/tinyworlds",
-        order="tinyworlds reads the stage's file first and then the shared training file, "
+        file_order="tinyworlds reads the stage's file first and then the shared training file, "
         "whose values win, so give them in that order",
         skips_nulls=True,
     ),
-    "irodori": Source(irodori, "Aratako/Irodori-TTS", "train"),
-    "echo": Source(echo, "the Flax trainer whose wd_mask irodori approximates"),
-    "flasht5": Source(
+    "irodori": Project(irodori, "Aratako/Irodori-TTS", "train"),
+    "echo": Project(echo, "the Flax trainer whose wd_mask irodori approximates"),
+    "flasht5": Project(
         flasht5,
         "catie-aq/flashT5",
         "training_args",
-        remarks={
+        notes_if_present={
             ("training_args", key): "has no effect in flashT5, which builds its own " + what
             for key, what in (("lr_scheduler_type", "scheduler"), ("optim", "optimizer"))
         },
-        assumptions={
+        notes_if_absent={
             "scheduler": "scheduler='cosine' was assumed: flashT5's training script picks the "
             "scheduler, and no config says which. Its fat5-fr example runs 'cosine' and minipile "
             "runs 'wsd'; pass scheduler= to say which is yours"
         },
     ),
-    "modernbert": Source(
+    "modernbert": Project(
         modernbert,
         "AnswerDotAI/ModernBERT",
-        only={"algorithms": "gradient_clipping"},
-        remarks={
+        inner_keys={"algorithms": "gradient_clipping"},
+        notes_if_present={
             ("train_loader", "batch_size_warmup_tokens"): "grows the batch, so a fixed size per "
-            "batch only approximates the source's clock"
+            "batch only approximates the project's clock"
         },
     ),
-    "blt": Source(blt, "facebookresearch/blt", "optim", owns_section=True, top_level=("steps",)),
+    "blt": Project(blt, "facebookresearch/blt", "optim", owns_section=True, top_level=("steps",)),
 }
