@@ -5,7 +5,17 @@ from typing import Any
 import torch
 
 from optx.parity.adapters.torch_optimizers import Group, GroupAdapter, State
-from optx.spec.algorithms import SOAP, AdamW, AdEMAMix, Algorithm, NorMuon, ScheduleFreeAdamW, Slot
+from optx.spec.algorithms import (
+    SOAP,
+    AdamW,
+    AdEMAMix,
+    Algorithm,
+    NorMuon,
+    Ops,
+    ScheduleFreeAdamW,
+    Slot,
+    soap,
+)
 from optx.spec.algorithms.base import Shape
 from optx.spec.errors import OptxError
 
@@ -120,13 +130,21 @@ class StockSOAP(_CountingGroup):
         for key, slot in _LISTS.items():
             matrices = zip(_SIDES, state.get(key, ()), strict=False)
             found |= {f"{slot}_{side}": x for side, x in matrices if len(x)}
+        if "exp_avg" in found:  # Theirs is kept in the parameter's axes, and ours in the bases.
+            found["exp_avg"] = soap.rotate(Ops(torch), found["exp_avg"], _bases(found))
         return found
 
     def scattered(self, state: State) -> tuple[dict[str, Any], Group]:
         if not state:
             return {}, {}
-        own = {key: state[key] for key in ("exp_avg", "exp_avg_sq")}
+        average = soap.rotate(Ops(torch), state["exp_avg"], soap.inverses(_bases(state)))
+        own = {"exp_avg": average, "exp_avg_sq": state["exp_avg_sq"]}
         sides = _SIDES[: state["exp_avg"].ndim]
         own |= {key: [state.get(f"{slot}_{x}", []) for x in sides] for key, slot in _LISTS.items()}
         own["precondition_frequency"] = self.group["precondition_frequency"]
         return own | {"shampoo_beta": self.group["betas"][1]}, {}
+
+
+def _bases(state: State) -> soap.Bases:
+    found = {side: state.get(f"basis_{side}") for side in _SIDES}
+    return {side: x.to(state["exp_avg"].dtype) for side, x in found.items() if x is not None}

@@ -35,7 +35,7 @@ from optx.parity.arrays import Array, device_of, from_leaves, to_numpy, to_tenso
 from optx.parity.conversion.placement import PlacedBlock, Placement, read_moments, write_moments
 from optx.parity.identify.replay import traits
 from optx.spec import contract
-from optx.spec.algorithms import Algorithm, Slot, reach, running
+from optx.spec.algorithms import Algorithm, Slot, reach, running, soap
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout.blocks import Block
 from optx_torch import RecipeOptimizer
@@ -210,9 +210,13 @@ def _sampled(x: Any) -> Array:
 
 
 def _is_compared(key: str, own: TrainedParameter) -> bool:
-    """Only the update shows a scalar, which Optax may share, and a basis, whose order is open."""
+    """Only the update shows a scalar, which Optax may share, and what has a basis's open signs."""
     slot = own.slots.get(key, Slot())
-    return key != running.RESIDUE and slot.shape != () and not callable(slot.start)
+    return (
+        key not in (running.RESIDUE, soap.ROTATED_MU)
+        and slot.shape != ()
+        and not callable(slot.start)
+    )
 
 
 def _torch_step(

@@ -26,6 +26,14 @@ def look_ahead(average: Array, g: Array, beta: Array, correction: Array) -> Arra
     return (beta / following) * average + ((1 - beta) / correction) * g
 
 
+def descent_then_decay(h: Settings, rate: Array, p: Array, direction: Array) -> Array:
+    """What to add to a parameter that takes its step first, and then decays."""
+    if h.cautious:
+        return -rate * (direction + h.decay(p - rate * direction, direction))
+    # The direction is read once, or XLA would store it.
+    return (-rate * (1 - rate * h.weight_decay)) * direction - (rate * h.weight_decay) * p
+
+
 class Factors(NamedTuple):
     """A tensor's scalars in `p ← p(1 - decay·ηλ) - step·η·m̂/(√v̂ + eps)`."""
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from optx.spec import checks
-from optx.spec.algorithms.adamw import Adam, Factors
+from optx.spec.algorithms.adamw import Adam, Factors, descent_then_decay
 from optx.spec.algorithms.base import Hyper, Settings, State, hyper
 from optx.spec.algorithms.ops import Array, Ops
 from optx.spec.algorithms.registry import register
@@ -40,10 +40,7 @@ class AdamWScale(Adam):
 
     def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
         direction, new = self.update(ops, g, state, p, h)
-        if h.cautious:
-            return -h.lr * (direction + h.decay(p - h.lr * direction, direction)), new
-        # The direction is read once, or XLA would store it.
-        return -h.lr * ((1 - h.lr * h.weight_decay) * direction + h.weight_decay * p), new
+        return descent_then_decay(h, h.lr, p, direction), new
 
     def _statistic(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> Array:
         return p * p

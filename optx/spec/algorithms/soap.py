@@ -5,10 +5,16 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
 from optx.spec import checks
-from optx.spec.algorithms.adamw import ADAM_SLOTS
+from optx.spec.algorithms.adamw import ADAM_SLOTS, descent_then_decay
 from optx.spec.algorithms.base import Algorithm, Hyper, Settings, Shape, Slot, State, hyper
 from optx.spec.algorithms.ops import Array, Ops
 from optx.spec.algorithms.registry import register
+
+Bases = dict[str, Array]
+"""An orthogonal matrix for the `"rows"`, for the `"columns"`, or for both."""
+
+ROTATED_MU = "rotated_mu"
+"""The slot of the gradients' average, which is kept in the bases."""
 
 _AXES = {"rows": -2, "columns": -1}
 _MATRIX = (-2, -1)
@@ -68,7 +74,7 @@ class SOAP(Algorithm):
         return [side for side, axis in _AXES.items() if is_matrix and shape[axis] <= self.max_dim]
 
     def state(self, shape: Shape) -> Mapping[str, Slot]:
-        slots = dict(ADAM_SLOTS)
+        slots = {ROTATED_MU: ADAM_SLOTS["mu"], "nu": ADAM_SLOTS["nu"]}
         for side in self._sides(shape):
             square = (*shape[:-2], *[shape[_AXES[side]]] * 2)
             slots[f"gram_{side}"] = Slot(square, dtype="float32")
@@ -80,28 +86,33 @@ class SOAP(Algorithm):
     ) -> tuple[Array, State]:
         sides, has_begun = self._sides(tuple(g.shape)), h.t > 1
         bases = {side: state[f"basis_{side}"] for side in sides}
-        mu = h.b1 * state["mu"] + ops.where(has_begun, 1 - h.b1, 0.0) * g
-        squares = _rotated(ops, g, bases) ** 2
-        nu = h.b2 * state["nu"] + ops.where(has_begun, 1 - h.b2, 0.0) * squares
+        # Both moments are kept in the bases, so that only the gradient is rotated at each step.
+        rotated = _rotated(ops, g, bases)
+        mu = h.b1 * state[ROTATED_MU] + ops.where(has_begun, 1 - h.b1, 0.0) * rotated
+        nu = h.b2 * state["nu"] + ops.where(has_begun, 1 - h.b2, 0.0) * (rotated * rotated)
         first, second = (_correction_before(ops, h, name) for name in ("b1", "b2"))
-        u = _rotated(ops, mu, bases) / (ops.sqrt(nu) + h.eps)
-        u = _in_bases(ops, u, {side: basis.mT for side, basis in bases.items()})
+        u = rotate(ops, mu / (ops.sqrt(nu) + h.eps), inverses(bases))
 
-        new = {"mu": mu, "nu": nu}
+        grams = {}
         for side in sides:
             product = ops.matmul(g, g.mT) if side == "rows" else ops.matmul(g.mT, g)
-            gram = new[f"gram_{side}"] = h.b2 * state[f"gram_{side}"] + (1 - h.b2) * product
-            basis = ops.when(h.t == 1, functools.partial(_first_basis, ops, gram), bases[side])
-            refresh = functools.partial(_refreshed, ops, gram, basis, new["nu"], side)
+            grams[side] = h.b2 * state[f"gram_{side}"] + (1 - h.b2) * product
+            begin = functools.partial(_first_basis, ops, grams[side])
+            bases[side] = ops.when(h.t == 1, begin, bases[side])
+        if sides:
             is_due = has_begun & ((h.t - 1) % self.precondition_every == 0)
-            new[f"basis_{side}"], new["nu"] = ops.when(is_due, refresh, (basis, new["nu"]))
+            refresh = functools.partial(_refreshed, ops, grams, bases, mu, nu)
+            bases, mu, nu = ops.when(is_due, refresh, (bases, mu, nu))
+        new = {ROTATED_MU: mu, "nu": nu}
+        for side in sides:
+            new |= {f"gram_{side}": grams[side], f"basis_{side}": bases[side]}
         return (ops.sqrt(second) / first) * u, new
 
     def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
         """It decays the weights after the update, and not at the first step."""
         direction, new = self.update(ops, g, state, p, h)
         rate = ops.where(h.t > 1, h.lr, 0.0)
-        return -rate * (direction + h.decay(p - rate * direction, direction)), new
+        return descent_then_decay(h, rate, p, direction), new
 
 
 def _identity(ops: Ops, shape: Shape) -> Array:
@@ -115,16 +126,22 @@ def _correction_before(ops: Ops, h: Settings, name: str) -> Array:
     return ops.where((h.t > 1) & (beta > 0), earlier, 1.0)
 
 
-def _in_bases(ops: Ops, x: Array, bases: Mapping[str, Array]) -> Array:
+def inverses(bases: Bases) -> Bases:
+    """The bases that undo a rotation by these."""
+    return {side: basis.mT for side, basis in bases.items()}
+
+
+def rotate(ops: Ops, x: Array, bases: Bases) -> Array:
+    """The matrix `x` in these bases."""
     x = ops.matmul(bases["rows"].mT, x) if "rows" in bases else x
     return ops.matmul(x, bases["columns"]) if "columns" in bases else x
 
 
-def _rotated(ops: Ops, x: Array, bases: Mapping[str, Array]) -> Array:
+def _rotated(ops: Ops, x: Array, bases: Bases) -> Array:
     """`x` in the bases, without the rounding that Adam would scale up to a step."""
-    if not bases:
+    x = rotate(ops, x, bases)
+    if not bases or ops.epsilon() > _NOISE:  # float32's rounding cannot be told from a gradient.
         return x
-    x = _in_bases(ops, x, bases)
     return ops.where(ops.abs(x) <= _NOISE * ops.norm(x, _MATRIX), 0.0, x)
 
 
@@ -146,9 +163,17 @@ def _first_basis(ops: Ops, gram: Array) -> Array:
     return ops.where(is_null, completion, vectors)
 
 
-def _refreshed(ops: Ops, gram: Array, basis: Array, nu: Array, side: str) -> tuple[Array, Array]:
-    """One step of power iteration, and the second moment in the order of the new basis."""
-    product = ops.matmul(_normalized(ops, gram), basis) + _SHIFT * basis
-    order = ops.argsort(-ops.sum(basis * product, -2), -1)
-    basis, _ = ops.qr(ops.take_along_axis(product, order, -1))
-    return basis, ops.take_along_axis(nu, order.mT if side == "rows" else order, _AXES[side])
+def _refreshed(
+    ops: Ops, grams: Mapping[str, Array], bases: Bases, mu: Array, nu: Array
+) -> tuple[Bases, Array, Array]:
+    """The bases after one step of power iteration, and the moments in them.
+
+    The first moment is rotated into the new bases. The second only takes their order.
+    """
+    new = {}
+    for side, basis in bases.items():
+        product = ops.matmul(_normalized(ops, grams[side]), basis) + _SHIFT * basis
+        order = ops.argsort(-ops.sum(basis * product, -2), -1)
+        new[side], _ = ops.qr(ops.take_along_axis(product, order, -1))
+        nu = ops.take_along_axis(nu, order.mT if side == "rows" else order, _AXES[side])
+    return new, _rotated(ops, rotate(ops, mu, inverses(bases)), new), nu
