@@ -55,7 +55,8 @@ class ScheduleFreeAdamW(Algorithm):
         share = weight / ops.where(weight_sum > 0, weight_sum, 1.0)
         z_step = h.descent(p, g / (ops.sqrt(nu / h.bias_correction["b2"]) + h.eps))
         new = {"z": state["z"] + z_step, "nu": nu, "lr_max": lr_max, "weight_sum": weight_sum}
-        return share * (state["z"] - p) + (1 - h.b1 * (1 - share)) * z_step, new
+        # It reads the new `z` and not the old one, which can therefore be overwritten first.
+        return share * (new["z"] - p) + ((1 - h.b1) * (1 - share)) * z_step, new
 
     def _weight(self, ops: Ops, lr_max: Array, h: Settings) -> Array:
         """How much this update's `z` counts in `x`."""
