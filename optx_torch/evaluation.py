@@ -52,13 +52,10 @@ def local_weights(
     if AVERAGE in slots:
         return shards.local(state[AVERAGE], p)
     dtype = working_dtype(p)
-    arrays = {
-        name: shards.local(state[stored.key], p).to(dtype)
-        for name, stored in slots.items()
-        if name != RESIDUE
-    }
+    arrays = {name: shards.local(state[x.key], p).to(dtype) for name, x in slots.items()}
+    own = shards.local(p, p).to(dtype) + arrays.pop(RESIDUE, 0)
     ops = TorchOps(dtype=dtype, device=p.device)
-    weights: torch.Tensor = algorithm.eval_weights(ops, arrays, shards.local(p, p).to(dtype), h)
+    weights: torch.Tensor = algorithm.eval_weights(ops, arrays, own, h)
     return weights
 
 

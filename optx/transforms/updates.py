@@ -104,8 +104,10 @@ def eval_weights(task: Task, inputs: LeafInputs) -> Array:
 
 
 def _widened(rule: _Rule, inputs: LeafInputs) -> LeafInputs:
-    """In the dtype to compute in, with the gradient clipped."""
+    """In the dtype to compute in, with the gradient clipped and the parameter compensated."""
     wide: LeafInputs = jax.tree.map(lambda x: jnp.asarray(x, rule.dtype), inputs)
+    if RESIDUE in wide.state and wide.p is not None:
+        wide = wide._replace(p=wide.p + wide.state[RESIDUE])
     return wide if wide.clip is None else wide._replace(g=wide.g * wide.clip, clip=None)
 
 
@@ -177,9 +179,9 @@ def _narrowed(
 
 class _TwoPassOps(Ops):
     def __init__(
-        self, inputs: LeafInputs, answers: Sequence[jax.Array] | None, size: int = 1
+        self, dtype: str, inputs: LeafInputs, answers: Sequence[jax.Array] | None, size: int = 1
     ) -> None:
-        super().__init__(jnp)
+        super().__init__(jnp, dtype=dtype)
         self._inputs, self._answers, self._size = inputs, answers, size
         self.operands: list[jax.Array] = []
 
@@ -244,7 +246,7 @@ def _means(task: Task, operands: list[list[jax.Array]]) -> list[list[jax.Array]]
 # These two are jitted so that leaves of one shape share a trace.
 @functools.partial(jax.jit, static_argnums=0)
 def _operands(rule: _Rule, inputs: LeafInputs) -> list[jax.Array]:
-    ops = _TwoPassOps(inputs, None)
+    ops = _TwoPassOps(rule.dtype, inputs, None)
     _call(rule, ops, _widened(rule, inputs))
     if RESIDUE in inputs.state and reach(rule.algorithm) == "means":
         # The second pass shares nothing with these, so nothing else ends their kernels.
@@ -255,7 +257,7 @@ def _operands(rule: _Rule, inputs: LeafInputs) -> list[jax.Array]:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _second_pass(rule: _Rule, size: int, inputs: LeafInputs, answers: list[jax.Array]) -> Result:
     def result(inputs: LeafInputs, update: jax.Array | None = None) -> Result:
-        wide = _call(rule, _TwoPassOps(inputs, answers, size), _widened(rule, inputs))
+        wide = _call(rule, _TwoPassOps(rule.dtype, inputs, answers, size), _widened(rule, inputs))
         return _narrowed(rule, inputs, wide, update)
 
     if RESIDUE not in inputs.state:

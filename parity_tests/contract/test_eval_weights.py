@@ -115,6 +115,17 @@ def test_schedule_free_gives_its_own_average(x64):
         dataclasses.replace(recipe, ema=0.9)
 
 
+def test_schedule_free_in_bfloat16_is_its_float32_run_rounded_once():
+    recipe = Recipe([Group(optx.ScheduleFreeAdamW(), weight_decay=0.1)], constant(0.01))
+    start = Twins(SMALL.kinds, weights(SMALL.model("bfloat16")))
+    gradients = [{name: np.sign(g) for name, g in own.items()} for own in GRADIENTS]
+    wide, _ = both(recipe, gradients, "float32", start)
+    for got in both(recipe, gradients, "bfloat16", start):
+        for name, x in wide.items():
+            rounded = torch.tensor(x).bfloat16().double().numpy()
+            assert np.mean(got[name] != rounded) < 0.01  # Only a near tie may round the other way.
+
+
 def test_without_an_average_they_are_the_parameters(x64):
     recipe = recipe_for(optx.AdamW())
     for got in both(recipe):
