@@ -41,10 +41,9 @@ def migrate_state(opt_state: Any, tx: optax.GradientTransformation, params: Any)
     """
     checks.transformation("tx", tx)
     fresh = tx.init(params)
-    wanted = {_without_slots(path): x for path, x in saved_trees.by_path(fresh).items()}
-    stored = {_without_slots(path): x for path, x in saved_trees.by_path(opt_state).items()}
+    wanted = _by_plain_path(fresh)
     # The groups' metrics are measured anew at every update, and their names may have changed.
-    stored = {path: x for path, x in stored.items() if not _is_a_metric(path)}
+    stored = {path: x for path, x in _by_plain_path(opt_state).items() if not _metrics_root(path)}
     if jax.tree.leaves(fresh) and opt_state is None:
         raise checks.refuse("opt_state", opt_state, "a stored optimizer state")
     # `optax.chain(old, new_link)` puts all of the old state under its first place.
@@ -72,8 +71,23 @@ def migrate_state(opt_state: Any, tx: optax.GradientTransformation, params: Any)
     )
 
 
-def _is_a_metric(path: Path) -> bool:
-    return path[-3:-2] == ("groups",) and path[-1] in GROUP_METRICS
+def _by_plain_path(state: Any) -> dict[Path, Any]:
+    """A state's arrays, under paths that are the same in each of the forms that our state takes."""
+    arrays = saved_trees.by_path(state)
+    # With group metrics, our state is the first of a pair.
+    firsts = {(*root[:-1], "0") for path in arrays if (root := _metrics_root(path))}
+
+    def unpaired(path: Path) -> Path:
+        first = next((first for first in firsts if path[: len(first)] == first), None)
+        return path if first is None else first[:-1] + path[len(first) :]
+
+    return {_without_slots(unpaired(path)): x for path, x in arrays.items()}
+
+
+def _metrics_root(path: Path) -> Path:
+    """Where the `GroupMetricsState` lies that has this array. It is empty for any other array."""
+    path = path[:-1] if path[-1:] == ("value",) else path  # Flax's boxes leave it in a checkpoint.
+    return path[:-3] if path[-3:-2] == ("groups",) and path[-1] in GROUP_METRICS else ()
 
 
 def _without_slots(path: Path) -> Path:

@@ -118,6 +118,18 @@ def test_a_stored_state_gains_them_by_migration():
     )
 
 
+@pytest.mark.parametrize("wanted", [False, True])
+def test_they_are_turned_on_and_off_inside_a_chain(wanted):
+    old, new = (
+        optax.chain(optax.clip(1.0), optx.build(RECIPE, group_metrics=flag))
+        for flag in (not wanted, wanted)
+    )
+    params = SMALL.tree("float32")
+    _, state = old.update(params, old.init(params), params)
+    updates, _ = new.update(params, optx.migrate_state(state, new, params), params)
+    jax.tree.map(np.testing.assert_array_equal, updates, old.update(params, state, params)[0])
+
+
 @pytest.mark.slow
 def test_the_check_and_the_conversions_pass_over_them(x64):
     tx, model = optx.build(RECIPE, group_metrics=True), SMALL.model()
