@@ -16,7 +16,9 @@ from optx_torch.parallel import shards
 
 # These count elements. On a CPU, a batch's temporaries should stay in cache. Elsewhere they only
 # need a bound, and each batch costs a round of kernel launches.
-_CPU_BATCH, _COMPILED_BATCH, _ACCELERATOR_BATCH = 1 << 19, 1 << 21, 1 << 26
+_CPU_BATCH, _ACCELERATOR_BATCH = 1 << 19, 1 << 26
+_COMPILED_BATCH = {"means": 1 << 21, "elements": 1 << 25}
+"""Kernels make no temporaries, but an update should find in cache what its means have just read."""
 _TINY = 1 << 13
 """On a CPU, tensors up to this size cost calls rather than memory traffic, and so are stacked."""
 _FEWEST_STACKED = 4
@@ -183,12 +185,11 @@ def batches(bucket: Bucket) -> Iterator[Bucket]:
 
     large = [shape for shape, size in sizes.items() if size >= _LARGE]
     if large and has_much_to_compile(bucket):
-        for run in runs(large, _COMPILED_BATCH):
+        for run in runs(large, _COMPILED_BATCH[reach(bucket.algorithm)]):
             yield bucket.take(run, is_worth_compiling=True)
-    for shape in list(by_shape):
-        if is_tiny(bucket, sizes[shape], len(by_shape[shape])):
-            for run in runs([shape], limit):
-                yield bucket.take(run, is_stacked=True)
+    tiny = [shape for shape, own in by_shape.items() if is_tiny(bucket, sizes[shape], len(own))]
+    for run in runs(tiny, limit):
+        yield bucket.take(run, is_stacked=True)
     for run in runs(list(by_shape), limit):
         yield bucket.take(run, is_stacked=bucket.is_whole and not bucket.on_host)
 

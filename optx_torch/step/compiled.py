@@ -26,6 +26,12 @@ _TYPICAL_SIZE = 1 << 20
 """What a kernel is tuned for. It takes any size from 2."""
 _KEEPS_CASTS = torch.__version__ >= "2.13.0a0"
 """The compiler of torch 2.11 drops the cast to 16 bits and back that Kahan summation needs."""
+_OPTIONS = {
+    # Without this a cast to 16 bits and back is dropped, and Kahan summation with it.
+    "emulate_precision_casts": True,
+    # A product and a sum become one instruction, as they are in torch's own kernels.
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
 
 _has_failed = False
 
@@ -102,8 +108,7 @@ def _compile(kernel: _Kernel, threads: int) -> Callable[..., Tensors]:
     flats = [torch.empty(_TYPICAL_SIZE, dtype=dtype) for _, dtype in kernel.arrays]
     graph = make_fx(lambda *inputs: kernel.run(*inputs), tracing_mode="symbolic")(vector, *flats)
     inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-    # Without this option a cast to 16 bits and back is dropped, and Kahan summation with it.
-    compiled: Any = torch._inductor.compile(graph, inputs, {"emulate_precision_casts": True})
+    compiled: Any = torch._inductor.compile(graph, inputs, _OPTIONS)
     return compiled  # type: ignore[no-any-return]
 
 

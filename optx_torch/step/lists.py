@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from optx.spec.algorithms.newton_schulz import NewtonSchulz
 from optx.spec.algorithms.recording import GRADIENT
-from optx_torch.step import precision, reductions
+from optx.spec.tensors import Form
+from optx_torch.step import orthogonal, precision, reductions
 from optx_torch.step.buckets import Arrays, Bucket, Clip, Tensors
 from optx_torch.step.program import SUMS, Program, apply
 
@@ -64,7 +66,7 @@ def _evaluate(
     if clip is not None and GRADIENT in program.inputs:
         values[program.inputs[GRADIENT]] = list(torch._foreach_mul(arrays[GRADIENT], clip))
     for place, spent in program.steps.items():
-        name, sources, axes, is_array, _ = program.operations[place]
+        name, sources, detail, is_array, _ = program.operations[place]
         operands = [values[source] for source in sources]
         for source in spent:
             del values[source]
@@ -72,8 +74,10 @@ def _evaluate(
             values[place] = yield operands.pop()
         elif name in SUMS:
             values[place] = batch.over_shards(_sums(batch, name, operands[0]), name)
-        elif axes:
-            values[place] = _over_axes(batch, name, operands[0], axes)
+        elif name == "orthogonalize":
+            values[place] = _orthogonalized(batch, _floats(batch, operands[0]), *detail)
+        elif detail:
+            values[place] = _over_axes(batch, name, operands[0], detail)
         elif is_array:
             in_place = sources[0] in spent and operands[0] is not arrays.get(GRADIENT)
             values[place] = _elementwise(batch, name, operands, in_place)
@@ -111,6 +115,12 @@ def _over_axes(batch: Bucket, name: str, xs: Tensors, axes: Sequence[int]) -> Te
     if name.startswith("mean"):
         torch._foreach_div_(results, [math.prod(x.shape[dim] for dim in dims) for x in xs])
     return results
+
+
+def _orthogonalized(batch: Bucket, xs: Tensors, iteration: NewtonSchulz, form: Form) -> Tensors:
+    stacks = xs if batch.is_stacked else batch.stacks(xs)
+    done = [orthogonal.orthogonalize(stack, iteration, form) for stack in stacks]
+    return done if batch.is_stacked else [x for stack in done for x in stack.unbind()]
 
 
 def _floats(batch: Bucket, xs: Tensors) -> Tensors:

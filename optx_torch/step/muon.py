@@ -75,12 +75,7 @@ def _update_batch(matrices: Sequence[Matrix], clip: Clip, owners: Owners | None,
     clip = first.placed(clip)
 
     def orthogonalize(stack: torch.Tensor) -> torch.Tensor:
-        # Shards are padded, so the sizes are the stack's own.
-        count, *sides = newton_schulz.matrices(stack.shape[1:], _form(first))
-        u = stack.reshape(len(stack) * count, *sides).to(products)
-        x = orthogonal.iterate(u.mT if rows > cols else u, iteration, may_write=True)
-        x = (x.mT if rows > cols else x).to(stack.dtype, memory_format=torch.contiguous_format)
-        return x.reshape(stack.shape).contiguous()
+        return orthogonal.orthogonalize(stack, iteration, _form(first), products)
 
     is_one_bucket = matrices[-1][0] is first
     is_stacked = owners is None and is_one_bucket and is_tiny(first, like.numel(), len(matrices))
@@ -90,7 +85,7 @@ def _update_batch(matrices: Sequence[Matrix], clip: Clip, owners: Owners | None,
             (bucket, *_), indices = zip(*run, strict=True)
             part = bucket.take(indices, is_stacked=is_stacked)
             arrays, program = write_back.enter_context(precision.opened(part)), program_of(part)
-            numbers = program.numbers(part.h, _muon(part)._factor_for(like.shape, part.form))
+            numbers = program.numbers(part, _muon(part)._factor_for(like.shape, part.form))
             paused.append((lists.run(part, program, numbers, arrays, clip), len(indices)))
             us += next(paused[-1][0])
         if owners is not None:

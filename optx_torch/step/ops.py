@@ -42,5 +42,4 @@ class TorchOps(Ops):
         return (a.to(dtype) @ b.to(dtype)).to(a.dtype)
 
     def _iterate_on_wide(self, batch: Array, iteration: NewtonSchulz) -> Array:
-        dtype = orthogonal.product_dtype(batch.dtype, batch.device, iteration, batch.shape[1])
-        return orthogonal.iterate(batch.to(dtype), iteration).to(batch.dtype)
+        return orthogonal.iterate(batch, iteration)

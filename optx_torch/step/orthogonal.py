@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from optx.spec.algorithms.newton_schulz import NewtonSchulz
+from optx.spec.algorithms.newton_schulz import NewtonSchulz, matrices
+from optx.spec.tensors import Form
 from optx_torch.step.buckets import working_dtype
 
 _SHORTEST_HALVED_SIDE, _SHORTEST_HALVED_BFLOAT16_SIDE = 256, 640
@@ -54,18 +55,20 @@ class _HalvedProducts(_Products):
     ) -> torch.Tensor:
         if not (x is a is b):
             return super().addmm(x, a, b, beta=beta, alpha=alpha)
-        return _symmetric(x.clone(), a, b, beta, alpha)
+        return _symmetric(x, a, b, beta, alpha)
 
 
 def _symmetric(
     x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: float, alpha: float
 ) -> torch.Tensor:
+    """`beta·x + alpha·ab`, where both terms are symmetric."""
     half = x.shape[1] // 2
-    for total, left, right in zip(x, a, b, strict=True):
-        total[:half].addmm_(left[:half], right, beta=beta, alpha=alpha)
-        total[half:, half:].addmm_(left[half:], right[:, half:], beta=beta, alpha=alpha)
-        total[half:, :half] = total[:half, half:].T
-    return x
+    top = torch.baddbmm(x[:, :half], a[:, :half], b, beta=beta, alpha=alpha)
+    corner = torch.baddbmm(x[:, half:, half:], a[:, half:], b[:, :, half:], beta=beta, alpha=alpha)
+    whole = torch.empty_like(x)
+    whole[:, :half], whole[:, half:, half:] = top, corner
+    whole[:, half:, :half] = top[:, :, half:].mT
+    return whole
 
 
 @functools.cache
@@ -97,16 +100,35 @@ def product_dtype(
     return full_dtype(dtype, device)
 
 
-def iterate(
-    batch: torch.Tensor, iteration: NewtonSchulz, *, may_write: bool = False
-) -> torch.Tensor:
-    """Orthogonalise matrices that have no more rows than columns, in their own dtype.
-
-    `may_write` allows products that work in place, which `vmap` cannot batch.
-    """
+def _products(batch: torch.Tensor) -> _Products:
     is_narrow = batch.dtype == torch.bfloat16
     shortest = _SHORTEST_HALVED_BFLOAT16_SIDE if is_narrow else _SHORTEST_HALVED_SIDE
-    halves = may_write and batch.is_cpu and batch.shape[1] >= shortest
-    products = (_HalvedProducts if halves else _Products)(batch.dtype)
-    x: torch.Tensor = iteration.run(products, batch, gram=batch.dtype == torch.float32)
-    return x
+    halves = batch.is_cpu and batch.shape[1] >= shortest
+    return (_HalvedProducts if halves else _Products)(batch.dtype)
+
+
+def iterate(batch: torch.Tensor, iteration: NewtonSchulz) -> torch.Tensor:
+    """Orthogonalise matrices that have no more rows than columns. It works under `vmap`."""
+    dtype = product_dtype(batch.dtype, batch.device, iteration, batch.shape[1])
+    x: torch.Tensor = iteration.run(_Products(dtype), batch.to(dtype), gram=dtype == torch.float32)
+    return x.to(batch.dtype)
+
+
+def orthogonalize(
+    stack: torch.Tensor, iteration: NewtonSchulz, form: Form, products: torch.dtype | None = None
+) -> torch.Tensor:
+    """Orthogonalise the matrices in a stack of tensors.
+
+    Args:
+        stack: The tensors, along a first axis.
+        iteration: The iteration to run.
+        form: How each tensor is made of matrices.
+        products: The dtype to iterate in, where the stack's own dtype and sizes do not tell it.
+    """
+    count, rows, cols = matrices(stack.shape[1:], form)
+    dtype = products or product_dtype(stack.dtype, stack.device, iteration, min(rows, cols))
+    u = stack.reshape(len(stack) * count, rows, cols).to(dtype)
+    u = u.mT if rows > cols else u
+    x: torch.Tensor = iteration.run(_products(u), u, gram=dtype == torch.float32)
+    x = (x.mT if rows > cols else x).to(stack.dtype, memory_format=torch.contiguous_format)
+    return x.reshape(stack.shape).contiguous()

@@ -108,6 +108,6 @@ def round_floats(x: torch.Tensor, offset: torch.Tensor) -> None:
     """
     single = x.float()
     large = single * 2.0**16
-    gap = large - large * (1 - 2.0**-24)
+    gap = (large + single * (1.01 * 2.0**-8)) - large  # It adds between 1/2 and 3/2 of a gap.
     rounded = (single + gap * (offset * 2.0**-16 - 0.5) + large) - large
     x.copy_(torch.where(rounded == rounded, rounded, single))

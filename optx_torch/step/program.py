@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optx.spec.algorithms import Settings, recording
+from optx.spec.algorithms import recording
 from optx.spec.algorithms.base import Shape
 from optx.spec.algorithms.recording import GRADIENT, PARAMETER, Operation, Record
 from optx.spec.errors import OptxError
@@ -69,14 +69,16 @@ class Program(NamedTuple):
             self.operations, self.inputs, sums, {*sums.values(), *self.inputs.values()}, {}
         )
 
-    def numbers(self, h: Settings, factor: float = 1.0) -> dict[int, Any]:
+    def numbers(self, bucket: Bucket, factor: float = 1.0) -> dict[int, Any]:
         """What follows from the settings and Muon's factor, as Python numbers by place."""
-        values: dict[int, Any] = {}
+        h, values = bucket.h, dict[int, Any]()
         for place, operation in enumerate(self.operations):
             if operation.name == "constant":
                 values[place] = operation.detail
             elif operation.name == "factor":
                 values[place] = factor
+            elif operation.name == "epsilon":
+                values[place] = torch.finfo(bucket.dtype).eps
             elif operation.name == "setting":
                 values[place] = getattr(h, operation.detail, None)  # The shape is unused.
             elif operation.name == "bias_correction":
@@ -100,7 +102,12 @@ def program_of(bucket: Bucket) -> Program:
 def record_of(bucket: Bucket, shape: Shape | None = None) -> Record | None:
     h = bucket.h
     return recording.record(
-        bucket.algorithm, h.cautious, decays=bool(h.weight_decay), shape=shape, slots=bucket.slots
+        bucket.algorithm,
+        h.cautious,
+        decays=bool(h.weight_decay),
+        shape=shape,
+        form=bucket.form,
+        slots=bucket.slots,
     )
 
 
@@ -143,8 +150,10 @@ def rearranged(record: Record) -> Program:
         operands = [places[place] for place in old.operands]
         if old.name in (*recording.REDUCTIONS, "sum_over", "mean_over"):
             places.append(writer.reduce(old, *operands))
+        elif old.detail is None and operands:
+            places.append(writer.write(old.name, *operands))
         else:
-            places.append(writer.write(old.name, *operands) if operands else writer.note(old))
+            places.append(writer.note(old._replace(operands=tuple(operands))))
     inputs = {x.detail: place for place, x in enumerate(writer.operations) if x.name == "array"}
     outputs = {name: places[place] for name, place in record.state}
     outputs[PARAMETER] = writer.write("add", inputs[PARAMETER], places[record.result])

@@ -54,7 +54,7 @@ def _update_on_shards(bucket: Bucket, clip: Clip, norms: Norms | None) -> None:
         fused.update(bucket, bucket.arrays, clip)
         return
     program = program_of(bucket)
-    numbers = program.numbers(bucket.h)
+    numbers = program.numbers(bucket)
     for batch in batches(bucket):
         if is_fused and has_means:
             # A mean of an array as it is takes one pass, with or without a compiler.
@@ -64,6 +64,8 @@ def _update_on_shards(bucket: Bucket, clip: Clip, norms: Norms | None) -> None:
             fused.update(batch, batch.arrays, clip, means)
         elif compiled.applies(batch):
             compiled.update(batch, program, numbers, clip, norms)
+        elif is_fused and is_wide:
+            fused.update(batch, batch.arrays, clip)
         else:
             for piece in pieces(batch):
                 if is_fused:

@@ -53,7 +53,7 @@ def _update(bucket: Bucket, record: Record | None, clip: Clip) -> None:
             _call_function(batch, bucket.placed(clip))
         return
     program = rearranged(record)
-    numbers = program.numbers(bucket.h)
+    numbers = program.numbers(bucket)
     for batch in batches(bucket):
         lists.update(batch, program, numbers, bucket.placed(clip))
 

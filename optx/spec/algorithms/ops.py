@@ -31,7 +31,7 @@ class Ops:
         self._placing: dict[str, Any] = {"dtype": float} | placing
         """The dtype of a new array, and in torch its device."""
 
-    def epsilon(self) -> float:
+    def epsilon(self) -> Array:
         """The machine ε of the dtype that the step computes in."""
         return float(self._xp.finfo(self._placing["dtype"]).eps)
 

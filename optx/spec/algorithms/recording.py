@@ -2,7 +2,8 @@
 
 These values have operators and nothing else: no shape, no methods and no truth value. So a function
 that runs on them does the same for every tensor at every step, and the record is all that it does.
-A record can also be made for one shape. Its values then tell their shape, and have sums over axes.
+A record can also be made for one shape. Its values then tell their shape, and have sums over axes
+and orthogonalisation.
 """
 
 import functools
@@ -14,7 +15,9 @@ import numpy as np
 from optx.spec.algorithms import running
 from optx.spec.algorithms.base import Algorithm, Frozen, Settings, Shape, Slot
 from optx.spec.algorithms.muon import Muon
+from optx.spec.algorithms.newton_schulz import NewtonSchulz
 from optx.spec.algorithms.ops import Array, Axes, Ops
+from optx.spec.tensors import Form
 
 Reach = Literal["elements", "means", "matrix", "anything"]
 """What an element's update depends on besides that element.
@@ -39,9 +42,10 @@ class Operation(NamedTuple):
     Attributes:
         name: A method of `Ops`, a function of the module `operator`, or `"muon"`. The inputs are
             called `"array"`, `"scalar"` for a slot that holds one number, `"setting"`,
-            `"bias_correction"` and `"constant"`.
+            `"bias_correction"`, `"epsilon"` and `"constant"`.
         operands: The places of earlier values in the record.
-        detail: An input's name, a constant's value, or the axes of a `"sum_over"` or `"mean_over"`.
+        detail: An input's name, a constant's value, the axes of a `"sum_over"` or `"mean_over"`, or
+            the iteration and the form of an `"orthogonalize"`.
         is_array: Whether it has the parameter's axes. If not, it is a scalar.
         depth: How many whole-tensor operations, one after another, it depends on.
     """
@@ -86,6 +90,7 @@ def record(
     decays: bool = True,
     direction_only: bool = False,
     shape: Shape | None = None,
+    form: Form = "outputs first",
     slots: tuple[tuple[str, Slot], ...] | None = None,
 ) -> Record | None:
     """What `running.run` does, or `None` if that takes more than operators and whole reductions.
@@ -96,9 +101,10 @@ def record(
         decays: Whether the weight decay is a setting. If not, it is the constant 0.
         direction_only: Whether to record `update` in place of `step`.
         shape: The parameter's, for a record that holds for this shape alone.
+        form: How a parameter of that shape is made of matrices.
         slots: The state that it has, by name, if that may not be what the algorithm declares.
     """
-    ops = _RecordingOps(algorithm, shape)
+    ops = _RecordingOps(algorithm, shape, form)
     try:
         # Without a shape a value stands for it, of which no use is allowed.
         given = ops.input("setting", "shape") if shape is None else shape
@@ -151,9 +157,9 @@ def _reduction(name: str) -> Callable[..., Array]:
 
 
 class _RecordingOps(Ops):
-    def __init__(self, algorithm: Algorithm, shape: Shape | None) -> None:
+    def __init__(self, algorithm: Algorithm, shape: Shape | None, form: Form) -> None:
         # The rest of `Ops` uses the values' methods, which they refuse.
-        self._algorithm, self.shape = algorithm, shape
+        self._algorithm, self.shape, self._form = algorithm, shape, form
         self.operations: list[Operation] = []
         self.shapes: list[Shape] = []
         """That of each operation's result. Without the parameter's, they are all `()`."""
@@ -215,6 +221,17 @@ class _RecordingOps(Ops):
     sqrt, exp, log, sign = map(_recorded, ("sqrt", "exp", "log", "sign"))
     maximum, minimum, where = map(_recorded, ("maximum", "minimum", "where"))
     sum, mean, max = map(_reduction, REDUCTIONS)
+
+    def epsilon(self) -> Array:
+        return self.input("epsilon", "")
+
+    def _orthogonalize(self, x: Array, iteration: NewtonSchulz, form: Form) -> Array:
+        if len(x.shape) < 2:
+            self.refuse()
+        place = self.place(x)
+        depth = self.operations[place].depth
+        operation = Operation("orthogonalize", (place,), (iteration, form), True, depth)
+        return _Value(self, self._note(operation, x.shape))
 
     def _gradient_again(self, g: Array) -> Array:
         if self.operations[self.place(g)].detail != GRADIENT:  # A subclass has changed it.
