@@ -7,6 +7,8 @@ nav:
   - Train in Flax: flax.md
   - Compose in optax.chain: optax-chain.md
   - Train in PyTorch: torch.md
+  - Trainer, accelerate and Lightning: trainers.md
+  - Train in 16 bits: precision.md
   - Fine-tune: fine-tuning.md
   - Scale out in JAX: jax-parallelism.md
   - Scale out in PyTorch: torch-parallelism.md

@@ -21,7 +21,14 @@ def blocks(page, language):
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] if page == "docs/trainers.md" else [])
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+)
 def test_the_examples_run(page, tmp_path, monkeypatch, register):
     monkeypatch.chdir(tmp_path)
     namespace = {}
