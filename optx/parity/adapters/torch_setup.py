@@ -86,6 +86,11 @@ class Setup:
     def _step_functions(self) -> list[Callable[[int], object]]:
         return torch_schedulers.step_functions(self.schedulers)
 
+    def group_of(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, int]:
+        """For each of these parameters that is in one of `groups`, the index of that group."""
+        indices = {p: index for index, group in enumerate(self.groups) for p in group["params"]}
+        return {name: indices[p] for name, p in parameters.items() if p in indices}
+
     def has(self, name: str) -> bool:
         """Whether one of its optimizers has this `class_name`, with or without the package."""
         names = (class_name(type(optimizer)) for optimizer in real_optimizers(self.optimizers))

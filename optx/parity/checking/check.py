@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 import torch
 
@@ -15,7 +14,6 @@ from optx.parity.adapters.torch_setup import MakeOptimizer
 from optx.parity.adapters.user_code import UserCodeError, in_float64_on_the_cpu
 from optx.parity.arrays import spans_processes, without_values
 from optx.parity.checking.proxies import MOST_ELEMENTS, Inputs, uniform_lengths
-from optx.parity.checking.space import Representatives
 from optx.parity.checking.verdict import reach_verdict
 from optx.parity.comparing.compare import compare
 from optx.parity.pairing.matching import Forward, Pairing, pair
@@ -75,7 +73,7 @@ def check(
             names the side and the step.
 
     Examples:
-        >>> import optax
+        >>> import numpy as np, optax
         >>> model, params = torch.nn.Linear(2, 3, bias=False), {"kernel": np.ones((2, 3))}
         >>> def make_optimizer(model):
         ...     return torch.optim.AdamW(model.parameters(), 1e-3)
@@ -171,14 +169,11 @@ def _without_gradients(tx: Any, pairing: Pairing, names: Collection[str]) -> Any
 
 def _known_length(inputs: Inputs) -> int | None:
     """The run's length, if torch's set-up or a recipe in the chain states it."""
-    space = inputs.space()
+    space = inputs.real_space
     if space.size > MOST_ELEMENTS:
         space = inputs.proxy_space(uniform_lengths(inputs.pairing))
     with suppress(UserCodeError):  # The runs report it, if it is not due to the shapes.
-        setup = inputs.torch_side(space).set_up(
-            Representatives.everyone(space), np.ones(space.size)
-        )
-        if length := setup.known_length():
+        if length := inputs.torch_side(space).set_up().known_length():
             return length
     engines = [own for own in _enclosed(inputs.tx, set()) if isinstance(own, Engine)]
     return max((engine.recipe.schedule.total_steps or 0 for engine in engines), default=0) or None

@@ -1,11 +1,12 @@
 """Run both sides on the same gradients, and keep account of where their updates differ.
 
-torch runs freely, and JAX is handed torch's parameters at every step. While the two agree that is
-JAX's own run, and once they differ the fault cannot echo through the parameters.
+torch runs freely, and JAX restarts from torch's parameters at every step, so errors do not
+accumulate. While the two agree, that is JAX's own run.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,12 +17,16 @@ from optx.parity.checking.jax_side import Columns, JaxSide
 from optx.parity.checking.space import Representatives, norms
 from optx.parity.checking.torch_side import TorchSide, Widening
 
-Sides = tuple[TorchSide, JaxSide]
-
 _PLOTTED_STEPS = 64
 
 
+class Sides(NamedTuple):
+    torch: TorchSide
+    jax: JaxSide
+
+
 def update_tolerance(precision: int) -> float:
+    """How far two updates may be apart, if floats of so many bits have rounded them."""
     return tolerances.UPDATE if precision == 64 else tolerances.IN_FLOAT32
 
 
@@ -49,7 +54,7 @@ class Comparison:
         early_sizes: For each of the first steps, the norm of the larger update.
         not_finite: The first step at which both sides gave NaN or infinity, if they did.
         jax_skips: For each step, whether JAX moved nothing while torch did.
-        off_beat: As in `JaxRun`.
+        early_update: As in `JaxRun`.
         declared_rates: As in `TorchRun`.
         end: torch's parameters after the last step.
         torch_calls: What torch's side asked for.
@@ -64,7 +69,7 @@ class Comparison:
         self.worst: dict[int, Snapshot] = {}
         self.not_finite: int | None = None
         self.jax_skips = np.zeros(steps, bool)
-        self.off_beat: int | None = None
+        self.early_update: int | None = None
         self.declared_rates: dict[str, Array] = {}
         self.torch_calls, self.end = Widening(), np.zeros(0)
         self.early_sizes = np.zeros((min(steps, SHORT_RUN_STEPS), count))
@@ -148,24 +153,32 @@ def compare(
     runs: Sequence[tuple[Array, Iterable[Array]]],
     steps: int,
     scales: Scales,
-    *,
-    stock: bool = False,
     progress: Callable[[float], None] = lambda share: None,
 ) -> list[Comparison]:
-    """Make runs side by side, each from its starting values and on its chunks of gradients."""
-    torch_run = sides[0].start(tensors, np.stack([values for values, _ in runs]), stock=stock)
-    jax_runs = [sides[1].start(tensors, values) for values, _ in runs]
+    """Make runs on both sides, and compare each.
+
+    Args:
+        sides: The two black boxes.
+        tensors: Those that get gradients of their own.
+        runs: For each, its starting values and its gradients, some steps at a time. Several runs
+            need `DryRun.independent`.
+        steps: Their length.
+        scales: What the probes found.
+        progress: Is told the share that is done.
+    """
+    torch_run = sides.torch.start(tensors, np.stack([values for values, _ in runs]))
+    jax_runs = [sides.jax.start(tensors, values) for values, _ in runs]
     comparisons, done = [Comparison(tensors, run.columns, steps, scales) for run in jax_runs], 0
     for grads in zip(*(chunks for _, chunks in runs), strict=True):
         values, in_torch = torch_run.advance(np.stack(grads))
         for i, jax_run in enumerate(jax_runs):
             in_jax = jax_run.advance(grads[i], values[i])
-            tolerance = update_tolerance(sides[1].precision)
+            tolerance = update_tolerance(sides.jax.precision)
             comparisons[i].add(grads[i], values[i], in_torch[i], in_jax, tolerance)
         done += len(grads[0])
         progress(done / steps)
     for comparison, jax_run, end in zip(comparisons, jax_runs, torch_run.values, strict=True):
-        comparison.off_beat, comparison.end = jax_run.off_beat, end
+        comparison.early_update, comparison.end = jax_run.early_update, end
         comparison.declared_rates = torch_run.declared_rates()
         comparison.torch_calls = torch_run.widening
     return comparisons

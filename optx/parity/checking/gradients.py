@@ -9,7 +9,7 @@ from optx.parity.arrays import Array
 from optx.parity.checking.space import Representatives
 
 SHORT_RUN_STEPS = 16
-"""The length of the short runs, in which every tensor has gradients of its own."""
+"""The length of the short runs, and of a run whose length is unknown."""
 SHORT_RUN_KINDS = ("zero", "ordinary", "tiny", "spiky", "large")
 WHOLE_RUN_KINDS = ("unclipped", "clipped")
 
@@ -42,7 +42,18 @@ class Scales:
 
 
 def starting_values(rng: np.random.Generator, size: int) -> Array:
+    """Made-up parameters, none of which is near 0."""
     return np.asarray(rng.uniform(0.25, 1.0, size) * rng.choice([-1, 1], size))
+
+
+def with_norm(tensors: Representatives, grads: Array, norms: Array | float) -> Array:
+    """Scale each step's gradients to a global norm."""
+    return np.asarray(grads * (norms / tensors.global_norm(grads))[:, None])
+
+
+def random(tensors: Representatives, steps: int, norm: float, seed: int) -> Array:
+    """For each step, normally distributed gradients of this global norm."""
+    return with_norm(tensors, np.random.default_rng(seed).normal(size=(steps, tensors.size)), norm)
 
 
 def short_run(
@@ -62,7 +73,7 @@ def short_run(
         "spiky": np.where(spikes, usual, usual / _SPREAD),
         "large": np.where(spikes, scales.clipped * (1 + step), usual),
     }[kind]
-    return values, grads * (norms / tensors.global_norm(grads))[:, None]
+    return values, with_norm(tensors, grads, norms)
 
 
 def whole_run(
@@ -71,7 +82,8 @@ def whole_run(
     """Starting values, and new gradients for every step, `chunk` steps at a time.
 
     A step is either clipped or not, and each hides what the other shows. So there are two runs,
-    in each of which a setting shows at the very step at which it changes.
+    in each of which a setting shows at the very step at which it changes. Each `repeat`
+    has other gradients.
     """
     rng = np.random.default_rng([6, WHOLE_RUN_KINDS.index(kind), repeat])
     values, element_scales = starting_values(rng, tensors.size), np.ones(tensors.size)
@@ -88,7 +100,6 @@ def whole_run(
         for first in range(0, steps, chunk):
             grads = rng.standard_normal((min(chunk, steps - first), tensors.size))
             grads *= element_scales
-            norms = smallest * _SPREAD ** rng.random(len(grads))
-            yield grads * (norms / tensors.global_norm(grads))[:, None]
+            yield with_norm(tensors, grads, smallest * _SPREAD ** rng.random(len(grads)))
 
     return values, chunks()

@@ -4,10 +4,12 @@ The chain is traced once and rewritten to run in float64, which must be switched
 be traced is called step by step.
 """
 
+import contextlib
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +18,22 @@ import optax
 
 from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import Array
-from optx.parity.checking.space import Representatives, Space, consecutive, run_dtype
+from optx.parity.checking.space import (
+    HeldRun,
+    Representatives,
+    Side,
+    Space,
+    consecutive,
+    run_dtype,
+    steps_at_once,
+)
 from optx.parity.tracing import ROUNDINGS, Graph, Widener, flatten, float_bits, trace, wide_dtype
 
 
 @dataclass(frozen=True)
 class TracedChain:
+    """A chain's two functions, as graphs."""
+
     init: Graph
     """From the parameters' leaves to the state's."""
     update: Graph
@@ -34,17 +46,17 @@ class TracedChain:
     """The narrowest whose rounding could not be taken out."""
 
 
-def state_dtype(x: Any, *, wide_counters: bool) -> Any:
+def _state_dtype(x: Any, *, wide_counters: bool) -> Any:
     """An int32 counter makes a schedule compute in float32, and an int64 one in float64."""
     is_counter = not x.shape and jnp.issubdtype(x.dtype, jnp.signedinteger)
     return jnp.dtype("int64") if is_counter and wide_counters else wide_dtype(x.dtype)
 
 
-def widened_state(state: Any, *, wide_counters: bool) -> Any:
+def _widened_state(state: Any, *, wide_counters: bool) -> Any:
     def widened(x: Any) -> Any:
         if not hasattr(x, "dtype"):
             return x
-        dtype = state_dtype(x, wide_counters=wide_counters)
+        dtype = _state_dtype(x, wide_counters=wide_counters)
         return x if x.dtype == dtype else x.astype(dtype)
 
     return jax.tree.map(widened, state)
@@ -57,14 +69,15 @@ def trace_chain(
 
     That is so if it branches on values, if its state changes form, and if it raises: running it
     then shows the error, with its step.
+
+    Args:
+        tx: The Optax transformation.
+        params: The parameters' shapes, in float64.
+        torch_constants: Gives the numbers that torch's side uses, as in `Widener`.
     """
 
     def attempt(**options: bool) -> TracedChain | None:
-        try:
-            jaxprs = _jaxprs(tx, params, **options)
-        except Exception:
-            return None
-        if jaxprs is None:
+        if (jaxprs := _jaxprs(tx, params, **options)) is None:
             return None
         widener = Widener(torch_constants)
         init, update = (widener.widen(flatten(jaxpr, whole_calls=ROUNDINGS)) for jaxpr in jaxprs)
@@ -99,11 +112,7 @@ def with_its_own_parameters(tx: Any) -> optax.GradientTransformation:
 
 def trace_unchanged(tx: Any, params: Any) -> TracedChain | None:
     """As `trace_chain`, but every dtype stays as it is."""
-    try:
-        jaxprs = _jaxprs(tx, params, wide_state=False, wide_counters=False)
-    except Exception:
-        return None
-    if jaxprs is None:
+    if (jaxprs := _jaxprs(tx, params, wide_state=False, wide_counters=False)) is None:
         return None
     init, update = map(flatten, jaxprs)
     bits = min(map(float_bits, {own.dtype for own in update.types}))
@@ -113,12 +122,13 @@ def trace_unchanged(tx: Any, params: Any) -> TracedChain | None:
 def _jaxprs(
     tx: Any, params: Any, *, wide_state: bool, wide_counters: bool
 ) -> tuple[Any, Any] | None:
+    """Those of `init` and `update`, unless the chain must be run step by step."""
     structure: Any = jax.tree.structure(params)
 
     def init(params: Any) -> Any:
         state = tx.init(params)
         # Before the update is traced, since beside a 16-bit moment β itself would be rounded.
-        return widened_state(state, wide_counters=wide_counters) if wide_state else state
+        return _widened_state(state, wide_counters=wide_counters) if wide_state else state
 
     def update(grads: Any, state: Any, params: Any) -> tuple[list[Any], Any]:
         updates, state = tx.update(grads, state, params)
@@ -126,21 +136,23 @@ def _jaxprs(
 
     def form(tree: Any) -> tuple[Any, list[Any]]:
         leaves, structure = jax.tree.flatten(tree)
-        return structure, [(x.shape, state_dtype(x, wide_counters=True)) for x in leaves]
+        return structure, [(x.shape, _state_dtype(x, wide_counters=True)) for x in leaves]
 
-    init_jaxpr, before = trace(init, params)
-    update_jaxpr, (updates, after) = trace(update, params, before, params)
-    shapes = [x.shape for x in jax.tree.leaves(params)]
-    if form(before) != form(after) or [u.shape for u in updates] != shapes:
-        return None
-    dtypes = [[x.dtype for x in jax.tree.leaves(state)] for state in (before, after)]
-    if not wide_state and dtypes[0] != dtypes[1]:  # The first update promotes some of the state.
+    with contextlib.suppress(Exception):
+        init_jaxpr, before = trace(init, params)
+        update_jaxpr, (updates, after) = trace(update, params, before, params)
+        shapes = [x.shape for x in jax.tree.leaves(params)]
+        if form(before) != form(after) or [u.shape for u in updates] != shapes:
+            return None
+        dtypes = [[x.dtype for x in jax.tree.leaves(state)] for state in (before, after)]
+        if wide_state or dtypes[0] == dtypes[1]:
+            return init_jaxpr, update_jaxpr
 
-        def promoted(params: Any) -> Any:
+        def promoted(params: Any) -> Any:  # The first update promotes some of the state.
             return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), init(params), after)
 
         return trace(promoted, params)[0], trace(update, params, after, params)[0]
-    return init_jaxpr, update_jaxpr
+    return None
 
 
 class Numbering(NamedTuple):
@@ -152,13 +164,13 @@ class Numbering(NamedTuple):
     """For each leaf of the state, from 0 up in the order in which they first occur."""
 
 
-def number_chain(init: Graph, update: Graph, leaves: Sequence[Hashable]) -> Numbering:
+def _number_chain(init: Graph, update: Graph, leaves: Sequence[Hashable]) -> Numbering:
     """Leaves with the same entry in `leaves` get the same gradients and values.
 
     `update` takes gradients, state and parameters, and gives updates and state.
     """
     in_init = number_values(init, leaves)
-    state = dense([in_init[output] for output in init.outputs])
+    state = _dense([in_init[output] for output in init.outputs])
     while True:  # State that starts out equal is assumed to stay so, until a step tells it apart.
         inputs = [
             (kind, key)
@@ -167,13 +179,13 @@ def number_chain(init: Graph, update: Graph, leaves: Sequence[Hashable]) -> Numb
         ]
         in_update = number_values(update, inputs)
         after = [in_update[output] for output in update.outputs[len(leaves) :]]
-        refined = dense(list(zip(state, after, strict=True)))
+        refined = _dense(list(zip(state, after, strict=True)))
         if refined == state:
             return Numbering(in_init, in_update, state)
         state = refined
 
 
-def dense(keys: Sequence[Hashable]) -> list[int]:
+def _dense(keys: Sequence[Hashable]) -> list[int]:
     """Number the distinct keys from 0, in the order in which they first occur."""
     numbers: dict[Hashable, int] = {}
     return [numbers.setdefault(key, len(numbers)) for key in keys]
@@ -202,10 +214,6 @@ def number_values(graph: Graph, inputs: Sequence[Hashable]) -> list[int]:
 
 def _key(param: tuple[str, Any]) -> Hashable:
     return param if isinstance(param[1], Hashable) else (param[0], id(param[1]))
-
-
-_CHUNK_ELEMENTS = 1 << 18
-_LONGEST_CHUNK = 256
 
 
 @dataclass(frozen=True)
@@ -256,38 +264,43 @@ def _columns(tensors: Representatives, updates: Sequence[Hashable]) -> Columns:
     return Columns(columns, slices, np.concatenate(sources), leaves, np.concatenate(order))
 
 
-class Stepper(Protocol):
+class Stepper(ABC):
+    """Calls a chain on the vectors of some representatives."""
+
     columns: Columns
     chunk: int
     """The most calls that `calls` takes at once."""
     precision: int
+    """The narrowest float whose rounding has shown in the updates so far, in bits."""
 
+    @abstractmethod
     def start(self, values: Array) -> Any:
         """The state that the chain starts with on these parameters."""
 
+    @abstractmethod
     def calls(self, state: Any, grads: Array, values: Array) -> tuple[Any, Array]:
         """Make an update for each row of gradients and parameters; return state and updates."""
 
 
-class CompiledStepper:
+class CompiledStepper(Stepper):
     """Runs every tensor, but computes once what is proven equal."""
 
     def __init__(self, chain: TracedChain, tensors: Representatives) -> None:
         self._chain, self.precision = chain, chain.precision
         positions = tensors.leaf_positions()
         dtypes = [chain.init.types[value].dtype for value in chain.init.inputs]
-        self._copies = dense(
+        self._copies = _dense(
             [(x.shape, x.tobytes(), d) for x, d in zip(positions, dtypes, strict=True)]
         )
         """For each leaf, which of the distinct inputs it gets."""
         firsts = [self._copies.index(copy) for copy in range(max(self._copies) + 1)]
         self._inputs = [(positions[leaf], dtypes[leaf]) for leaf in firsts]
-        self._numbering = number_chain(chain.init, chain.update, self._copies)
+        self._numbering = _number_chain(chain.init, chain.update, self._copies)
         updates = chain.update.outputs[: len(positions)]
         self.columns = _columns(tensors, [self._numbering.update[value] for value in updates])
         self._output_sizes = [positions[leaf].size for leaf in self.columns.leaves]
         width = max(sum(where.size for where, _ in self._inputs), len(self.columns.order))
-        self.chunk = int(np.clip(_CHUNK_ELEMENTS // width, 1, _LONGEST_CHUNK))
+        self.chunk = steps_at_once(width)
         self._started: tuple[Array, Any] | None = None
 
     def _distinct(self, state: Sequence[Any]) -> list[Any]:
@@ -338,7 +351,7 @@ class CompiledStepper:
         return state, flat[:, self.columns.order]
 
 
-class EagerStepper:
+class EagerStepper(Stepper):
     """Calls the chain as it is. Its state is widened between the calls, but its casts stay.
 
     With `own_dtypes`, nothing is widened.
@@ -365,7 +378,7 @@ class EagerStepper:
 
     def calls(self, state: Any, grads: Array, values: Array) -> tuple[Any, Array]:
         def update() -> Any:
-            wide = widened_state(state, wide_counters=self._wide_counters)
+            wide = _widened_state(state, wide_counters=self._wide_counters)
             given = state if self._own_dtypes else wide
             return self._tx.update(self._tree(grads[0]), given, self._tree(values[0]))
 
@@ -388,8 +401,14 @@ _MICRO_BATCH_SPREAD = 0.9
 """How far an element of a micro-batch may be from their mean, as a share of it."""
 
 
-class JaxSide:
-    """`chain` is `tx` as it was traced, or `None` if it is to be run step by step.
+class JaxSide(Side):
+    """The Optax chain.
+
+    Args:
+        tx: The chain as the user gave it.
+        space: The shapes to run it in.
+        chain: `tx` as it was traced, or `None` if it is to be run step by step.
+        own_dtypes: Whether it runs in the leaves' dtypes, and not in float64.
 
     Attributes:
         micro_steps: How many calls of the chain make one update.
@@ -422,34 +441,28 @@ class JaxSide:
     def start(
         self, tensors: Representatives, values: Array, *, equal_micro_batches: bool = False
     ) -> "JaxRun":
+        """Start a run. By default, the micro-batches of an update differ from each other."""
         spread = 0.0 if equal_micro_batches else _MICRO_BATCH_SPREAD
         return JaxRun(self.stepper(tensors), values, self.micro_steps, spread)
 
-    def respond(self, grads: Array, values: Array, tensors: Representatives | None = None) -> Array:
-        """Every tensor's update at each step, with the parameters held at `values`.
-
-        With `tensors`, only their part of the arrays is read.
-        """
-        tensors = tensors or Representatives.everyone(self.space)
-        grads, values = grads[:, tensors.places], values[tensors.places]
+    def hold(self, tensors: Representatives, values: Array) -> HeldRun:
         run = self.start(tensors, values, equal_micro_batches=True)
-        updates = run.advance(grads, np.broadcast_to(values, grads.shape))
         columns = zip(run.columns.names, run.columns.slices, strict=True)
         places = {name: where for names, where in columns for name in names}
-        return np.concatenate([updates[:, places[name]] for name in self.space.slices], axis=1)
+        return HeldRun(places, lambda g: run.advance(g, np.broadcast_to(values, g.shape)))
 
 
 class JaxRun:
     """One run from a fresh state.
 
     Attributes:
-        off_beat: The first step that made an update before its last micro-batch, if one did.
+        early_update: The first step that moved before its last micro-batch, if one did.
     """
 
     def __init__(self, stepper: Stepper, values: Array, micro_steps: int, spread: float) -> None:
         self._stepper, self.columns, self._micro_steps = stepper, stepper.columns, micro_steps
         self._calls = 0
-        self.off_beat: int | None = None
+        self.early_update: int | None = None
         rng = np.random.default_rng(7)
         # Their product has a mean of 0 over the micro-batches, so torch can be given the mean.
         self._by_batch = spread * np.linspace(-1, 1, micro_steps)
@@ -473,8 +486,8 @@ class JaxRun:
             made = self._call(grads[steps] * shares, values[steps])
             np.add.at(updates, steps, made)
             early = (np.abs(made) > 0).any(axis=1) & (batches < self._micro_steps - 1)
-            if early.any() and self.off_beat is None:
-                self.off_beat = first_step + int(steps[np.argmax(early)])
+            if early.any() and self.early_update is None:
+                self.early_update = first_step + int(steps[np.argmax(early)])
         return updates
 
     def _call(self, grads: Array, values: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +14,7 @@ from optx.parity.arrays import Array
 from optx.parity.checking.comparison import guard_allowance
 from optx.parity.checking.gradients import starting_values
 from optx.parity.checking.jax_side import JaxSide
-from optx.parity.checking.probes import Side
-from optx.parity.checking.space import Representatives, Space
+from optx.parity.checking.space import Representatives, Side, Space, steps_at_once
 from optx.parity.checking.torch_side import TorchSide, Widening
 from optx.parity.identify.replay import Observed, Shown, shown_numbers
 
@@ -35,8 +34,8 @@ _PERIOD, _MOST_GRADIENTS = 211, 10_000_000
 
 def shown_by_torch(side: TorchSide, steps: int) -> dict[str, Shown]:
     """What each tensor's parameter group holds at each step, as the schedulers alone set it."""
-    setup = side.set_up(Representatives.everyone(side.space), np.ones(side.space.size))
-    group_of = {p: index for index, group in enumerate(setup.groups) for p in group["params"]}
+    setup = side.set_up()
+    group_of = setup.group_of(side.parameters)  # A scheduler may regroup them later.
     groups: list[dict[str, list[float]]] = [{} for _ in setup.groups]
     with contextlib.suppress(UserCodeError), Widening():  # A scheduler may need real updates.
         for step in range(steps):
@@ -45,7 +44,7 @@ def shown_by_torch(side: TorchSide, steps: int) -> dict[str, Shown]:
                 for name, x in shown_numbers(group).items():
                     own.setdefault(name, []).append(float(x))
     shown = [{k: np.pad(x, (0, steps - len(x)), "edge") for k, x in g.items()} for g in groups]
-    return {name: shown[group_of[p]] for name, p in side.parameters.items() if p in group_of}
+    return {name: shown[index] for name, index in group_of.items()}
 
 
 def shown_by_jax(side: JaxSide, steps: int) -> list[Shown]:
@@ -199,46 +198,47 @@ class WholeRun:
             own *= norm / len(tensors.of) ** 0.5 / np.linalg.norm(own, axis=1).max()
 
     def updates(
-        self, side: TorchSide | JaxSide, chunk: int, *, stock: bool = False
-    ) -> tuple[dict[str, slice], Callable[[int], Array]]:
-        """Start the run. Returns each tensor's place in an update, and a function that takes
-        the `chunk` steps from a given one and returns theirs.
+        self, side: Side, progress: Callable[[float], None]
+    ) -> tuple[Mapping[str, slice], Iterator[tuple[int, Array]]]:
+        """Start the run on a side. `progress` is told the share that is done.
+
+        Returns:
+            Each tensor's place in an update; and, some steps at a time, the first of those steps
+            and their updates.
         """
+        run = side.hold(self.tensors, self.values)
+        chunk = steps_at_once(max(where.stop for where in run.places.values()))
 
-        def grads(first: int) -> Array:
-            return self.grads[np.arange(first, min(first + chunk, self.steps)) % len(self.grads)]
+        def chunks() -> Iterator[tuple[int, Array]]:
+            for first in range(0, self.steps, chunk):
+                progress(first / self.steps)
+                steps = np.arange(first, min(first + chunk, self.steps))
+                yield first, run.advance(self.grads[steps % len(self.grads)])
 
-        if isinstance(side, TorchSide):
-            torch = side.start(self.tensors, self.values[None], stock=stock)
-            places = {name: self.tensors.slices[own] for name, own in self.tensors.of.items()}
-            return places, lambda first: torch.advance(grads(first)[None], hold=True)[1][0]
-        run = side.start(self.tensors, self.values, equal_micro_batches=True)
-        columns = zip(run.columns.names, run.columns.slices, strict=True)
-        places = {name: where for names, where in columns for name in names}
-        return places, lambda first: run.advance(
-            own := grads(first), np.broadcast_to(self.values, own.shape)
-        )
+        return run.places, chunks()
 
     def observe(
         self,
-        side: TorchSide | JaxSide,
+        side: Side,
         names: Sequence[str],
         tolerance: Callable[[str], float],
-        chunk: int,
         progress: Callable[[float], None],
-        *,
-        stock: bool = False,
     ) -> dict[str, Observed]:
-        space = self.tensors.space
-        places, advance = self.updates(side, chunk, stock=stock)
+        """Make the run on a side, and keep some elements of the named tensors' updates.
+
+        Args:
+            side: The black box.
+            names: The tensors to observe.
+            tolerance: Gives the tolerance of a tensor's updates, from its name.
+            progress: Is told the share that is done.
+        """
+        space, (places, chunks) = self.tensors.space, self.updates(side, progress)
         most = int(np.clip(_MOST_KEPT // self.steps, _FEWEST_WATCHED, _WATCHED))
         watched = {name: places[name].start + _watched(space.count(name), most) for name in names}
         kept = {name: np.empty((self.steps, 1, len(own))) for name, own in watched.items()}
-        for first in range(0, self.steps, chunk):
-            progress(first / self.steps)
-            updates = advance(first)
+        for first, updates in chunks:
             for name, own in watched.items():
-                kept[name][first : first + chunk, 0] = updates[:, own]
+                kept[name][first : first + len(updates), 0] = updates[:, own]
         found = {}
         for name in names:
             where = self.tensors.slices[self.tensors.of[name]]

@@ -2,8 +2,9 @@
 
 import contextlib
 import enum
+import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,12 +17,12 @@ from optx.parity.checking import traces
 from optx.parity.checking.comparison import Sides
 from optx.parity.checking.gradients import SHORT_RUN_STEPS
 from optx.parity.checking.jax_side import JaxSide, TracedChain, trace_chain
-from optx.parity.checking.space import Space, make_space
-from optx.parity.checking.torch_side import DryRun, TorchSide, make_dry_run
+from optx.parity.checking.space import Space
+from optx.parity.checking.torch_side import TorchSide
 from optx.parity.checking.traces import Lengths, record_on_values
 from optx.parity.pairing.matching import Pairing
 from optx.progress import Progress
-from optx.spec.layout.blocks import Leaf, View
+from optx.spec.layout.blocks import View, resolve
 
 _UNIFORM_LENGTH = 8
 _SHORTEST_LENGTHS = (6, 128)
@@ -51,16 +52,28 @@ class Inputs:
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     """These two are the user's settings, from before the check changes them."""
 
-    def space(self, leaves: Sequence[Leaf] | None = None) -> Space:
-        return make_space(self.pairing, self.params, leaves)
+    @functools.cached_property
+    def real_space(self) -> Space:
+        pairing = self.pairing
+        return Space(pairing, jax.tree.structure(self.params), pairing.leaves, pairing.blocks)
 
     def proxy_space(self, lengths: Lengths, *, real: Collection[str] = ()) -> Space:
-        return self.space(proxy_leaves(self.pairing, lengths, real=real))
+        """The tensors with these lengths and all their layers. Those in `real` keep their size."""
+        leaves = list(self.pairing.leaves)
+        for block in self.pairing.blocks:
+            for view in block.views if all(t.name not in real for t in block.tensors) else ():
+                shape = [
+                    n if axis in view.stack_axes else lengths.get(n, n)
+                    for axis, n in enumerate(view.leaf.shape)
+                ]
+                leaves[view.index] = replace(view.leaf, shape=tuple(shape))
+        # The sizes by which a layout reorders rows and columns suit only the real leaves.
+        blocks = [block.as_stored() for block in resolve(leaves, self.pairing.layout)]
+        return replace(self.real_space, leaves=tuple(leaves), all_blocks=blocks)
 
-    def torch_side(self, space: Space, *, real_groups: bool = False) -> TorchSide:
-        return TorchSide(
-            self.model, self.make_optimizer, space, self.clip_norm, real_groups=real_groups
-        )
+    def torch_side(self, space: Space, **options: bool) -> TorchSide:
+        """`options` are those of `TorchSide`."""
+        return TorchSide(self.model, self.make_optimizer, space, self.clip_norm, **options)
 
     def chain(self, space: Space, torch_side: TorchSide) -> TracedChain | None:
         """The chain as traced in `space`. `torch_side` may tell the digits that 16 bits lost."""
@@ -72,14 +85,17 @@ class Inputs:
 
     @property
     def steps(self) -> int:
+        """How many are compared."""
         return self.total_steps or SHORT_RUN_STEPS
 
     def sides(self, space: Space, *, real_groups: bool = False) -> Sides:
         torch_side = self.torch_side(space, real_groups=real_groups)
-        return torch_side, JaxSide(self.tx, space, self.chain(space, torch_side))
+        return Sides(torch_side, JaxSide(self.tx, space, self.chain(space, torch_side)))
 
 
 class Equivalence(enum.Enum):
+    """What is known of how the shapes that are run relate to the real ones."""
+
     REAL = enum.auto()
     SAME_OPERATIONS = enum.auto()
     """Both sides do to the proxies exactly what they do at the real sizes."""
@@ -95,7 +111,6 @@ class Shapes:
     sides: Sides
     lengths: Lengths
     equivalence: Equivalence
-    dry_run: DryRun | None = None
     doubt: str = ""
     """Why they are unproven."""
 
@@ -131,41 +146,31 @@ def ordered_lengths(pairing: Pairing, shortest: int) -> Lengths:
     return _lengths(pairing, lambda _, small: max([shortest, *(n + 1 for n in small.values())]))
 
 
-def proxy_leaves(
-    pairing: Pairing, lengths: Lengths, *, real: Collection[str] = ()
-) -> tuple[Leaf, ...]:
-    """The leaves with these lengths and all their layers. The tensors in `real` keep their size."""
-    leaves = list(pairing.leaves)
-    for block in pairing.blocks:
-        if not any(tensor.name in real for tensor in block.tensors):
-            for view in block.views:
-                shape = [
-                    n if axis in view.stack_axes else lengths.get(n, n)
-                    for axis, n in enumerate(view.leaf.shape)
-                ]
-                leaves[view.index] = replace(view.leaf, shape=tuple(shape))
-    return tuple(leaves)
-
-
 def choose_shapes(inputs: Inputs, progress: Progress) -> Shapes:
     """The real shapes where they are quick or nothing smaller is sound, and else proxy shapes."""
-    real = inputs.space()
+    real = inputs.real_space
     work = real.size * inputs.steps
     if real.size > _TINY_MODEL and (real.size > _SMALL_MODEL or work > _QUICK_WORK):
         progress("tracing both sides at the real sizes", 0.0)
-        small = _smallest_sound_shapes(inputs, progress)
-        if small.equivalence is not Equivalence.UNPROVEN or not is_affordable(inputs):
-            return small
+        small = _smallest_sound_shapes(inputs)
+        return give_up_proxies(inputs, small, small.doubt) if small.doubt else small
     return real_shapes(inputs)
 
 
+def give_up_proxies(inputs: Inputs, shapes: Shapes, doubt: str) -> Shapes:
+    """The real shapes if they are affordable, and else `shapes` as unproven, for this reason."""
+    if is_affordable(inputs):
+        return real_shapes(inputs)
+    return replace(shapes, equivalence=Equivalence.UNPROVEN, doubt=doubt)
+
+
 def real_shapes(inputs: Inputs) -> Shapes:
-    return Shapes(inputs.sides(inputs.space()), {}, Equivalence.REAL)
+    return Shapes(inputs.sides(inputs.real_space), {}, Equivalence.REAL)
 
 
 def is_affordable(inputs: Inputs) -> bool:
     """Whether a model can run at its real size, where proxies prove nothing."""
-    size = inputs.space().size
+    size = inputs.real_space.size
     return size <= _SMALL_MODEL or (size <= MOST_ELEMENTS and size * inputs.steps <= MOST_WORK)
 
 
@@ -173,24 +178,24 @@ class _Doubt(Exception):
     """These proxies cannot be shown to get the real tensors' treatment."""
 
 
-def _smallest_sound_shapes(inputs: Inputs, progress: Progress) -> Shapes:
+def _smallest_sound_shapes(inputs: Inputs) -> Shapes:
     """If none are sound, the first that were tried, with the reason."""
     try:
-        real_groups = not traces.makes_state_at_once(inputs.model, inputs.make_optimizer)
+        setup, _, has_state = traces.set_up_at_real_sizes(inputs.model, inputs.make_optimizer)
+        real_groups = not has_state
     except UserCodeError:  # It needs values.
         real_groups = False
-    lengths, real = uniform_lengths(inputs.pairing), inputs.space()
+    lengths, real = uniform_lengths(inputs.pairing), inputs.real_space
     torch_side = inputs.torch_side(inputs.proxy_space(lengths), real_groups=real_groups)
     chain = inputs.chain(real, torch_side)
     with contextlib.suppress(_Doubt):
         resized = chain and traces.resized(chain, lengths)
         if resized and not _depends_on_sizes(inputs, torch_side):
-            sides = torch_side, JaxSide(inputs.tx, torch_side.space, resized)
-            dry_run = _sound_dry_run(inputs, torch_side, progress)
-            return Shapes(sides, lengths, Equivalence.SAME_OPERATIONS, dry_run)
+            sides = Sides(torch_side, JaxSide(inputs.tx, torch_side.space, resized))
+            return Shapes(sides, lengths, Equivalence.SAME_OPERATIONS)
 
     # A chain that is traced on the proxies takes its fan-ins from them, and so torch must too.
-    real_groups = real_groups and not traces.follows_fan_in(inputs.model, inputs.make_optimizer)
+    real_groups = real_groups and not traces.has_fan_in(setup)
     failed: list[Shapes] = []
     for shortest in _SHORTEST_LENGTHS:
         lengths = ordered_lengths(inputs.pairing, shortest)
@@ -199,15 +204,14 @@ def _smallest_sound_shapes(inputs: Inputs, progress: Progress) -> Shapes:
             break
         sides = inputs.sides(space, real_groups=real_groups)
         try:
-            if not chain or not sides[1].chain:
+            if not chain or not sides.jax.chain:
                 raise _Doubt("the Optax chain cannot be traced")
             for large, small in zip(
-                *map(traces.chain_traces, (chain, sides[1].chain)), strict=True
+                *map(traces.chain_traces, (chain, sides.jax.chain)), strict=True
             ):
                 _compare_traces("the Optax chain", large, small, real, space)
-            _depends_on_sizes(inputs, sides[0])
-            dry_run = _sound_dry_run(inputs, sides[0], progress)
-            return Shapes(sides, lengths, Equivalence.SAME_FORMULAS, dry_run)
+            _depends_on_sizes(inputs, sides.torch)  # It may, but only through its formulas.
+            return Shapes(sides, lengths, Equivalence.SAME_FORMULAS)
         except _Doubt as doubt:
             failed.append(Shapes(sides, lengths, Equivalence.UNPROVEN, doubt=str(doubt)))
     return failed[0]
@@ -223,7 +227,7 @@ def _depends_on_sizes(inputs: Inputs, side: TorchSide) -> bool:
     if real.groups != small.groups:
         raise _Doubt("make_optimizer makes other groups at the real sizes")
     sized = _compare_traces(
-        "torch's optimizer", real.trace, small.trace, inputs.space(), side.space, real.stock
+        "torch's optimizer", real.trace, small.trace, inputs.real_space, side.space, real.stock
     )
     return sized or real.has_statistics or traces.sums_updates(real.trace)
 
@@ -245,10 +249,3 @@ def _compare_traces(
     if not stock and traces.has_threshold_on_a_sum(real, sized):
         raise _Doubt(f"{who} has a threshold on a norm that grows with the tensors")
     return any(sized)
-
-
-def _sound_dry_run(inputs: Inputs, side: TorchSide, progress: Progress) -> DryRun:
-    dry_run = make_dry_run(side, inputs.steps, progress)
-    if dry_run.reads_sizes:
-        raise _Doubt("torch's scheduler looks at the parameters' sizes")
-    return dry_run

@@ -19,9 +19,8 @@ from optx.parity.arrays import Array, from_leaves, has_values, to_numpy
 from optx.parity.checking import gradients, tolerances, traces
 from optx.parity.checking.comparison import Sides
 from optx.parity.checking.jax_side import JaxSide, trace_unchanged, with_its_own_parameters
-from optx.parity.checking.proxies import Equivalence, Inputs, Shapes
+from optx.parity.checking.proxies import Equivalence, Inputs
 from optx.parity.checking.space import NARROW_FLOATS, Representatives
-from optx.parity.checking.torch_side import TorchSide
 from optx.parity.checking.trial import Trial
 from optx.parity.report import Finding
 from optx.spec.errors import listing
@@ -65,9 +64,9 @@ def length(trial: Trial) -> int:
     return min(trial.steps, _MOST_STEPS, affordable)
 
 
-def find_differences(inputs: Inputs, shapes: Shapes, trial: Trial) -> list[Finding]:
+def find_differences(trial: Trial) -> list[Finding]:
     """What differs between two sides that agree in the trial's runs."""
-    dtypes = {}
+    inputs, dtypes = trial.inputs, {}
     for name, block in trial.space.blocks.items():
         in_jax = block.views[0].leaf.dtype
         in_jax = in_jax if inputs.has_x64 else in_jax.replace("float64", "float32")
@@ -88,7 +87,7 @@ def find_differences(inputs: Inputs, shapes: Shapes, trial: Trial) -> list[Findi
         for dtype in dtypes[name]:
             values[where] = values[where].astype(_float_type(dtype))
     with default_dtype(inputs.default_dtype):
-        sides = _in_their_own_dtypes(inputs, shapes, trial)
+        sides = _in_their_own_dtypes(trial)
         for push in (_UP, _FAINT):
             trial.progress("comparing in the model's dtypes", (push is _FAINT) / 2)
             if gaps := _gaps(sides, trial, tensors, values, [push], dtypes):
@@ -132,26 +131,22 @@ def _starting_values(inputs: Inputs, tensors: Representatives) -> Array:
     return values
 
 
-def _in_their_own_dtypes(inputs: Inputs, shapes: Shapes, trial: Trial) -> Sides:
+def _in_their_own_dtypes(trial: Trial) -> Sides:
+    inputs, shapes = trial.inputs, trial.shapes
     space, tx = trial.space, with_its_own_parameters(inputs.tx)
     # Masks by size hold only where the chain is traced at the real sizes, as it was in float64.
     is_resized = shapes.equivalence is Equivalence.SAME_OPERATIONS
     with jax.enable_x64(inputs.has_x64):
-        params = (inputs.space() if is_resized else space).abstract_tree(own_dtypes=True)
+        params = (inputs.real_space if is_resized else space).abstract_tree(own_dtypes=True)
         chain = trace_unchanged(tx, params)
     if chain and is_resized:
         chain = traces.on_other_lengths(chain, shapes.lengths)
     jax_side = JaxSide(tx, space, chain, own_dtypes=True)
-    jax_side.micro_steps = trial.sides[1].micro_steps
-    torch_side = TorchSide(
-        inputs.model,
-        inputs.make_optimizer,
-        space,
-        inputs.clip_norm,
-        real_groups=trial.sides[0].real_groups,
-        own_dtypes=True,
-    )
-    return torch_side, jax_side
+    jax_side.micro_steps = trial.sides.jax.micro_steps
+    real_groups = trial.sides.torch.real_groups
+    torch_side = inputs.torch_side(space, real_groups=real_groups, own_dtypes=True)
+    torch_side.is_stock = trial.dry_run.stock
+    return Sides(torch_side, jax_side)
 
 
 def _gaps(
@@ -167,14 +162,14 @@ def _gaps(
     noise, sizes = rng.standard_normal((steps, tensors.size)), 10 ** -rng.random((steps, 1))
     grads = np.stack([sizes * (push.mean + push.noise * noise) for push in pushes])
     starts = np.stack([values] * len(pushes))
-    torch_run = sides[0].start(tensors, starts, stock=trial.dry_run.stock)
+    torch_run = sides.torch.start(tensors, starts)
     found: dict[str, Gap] = {}
     for own, before, torch_moves in zip(grads, *torch_run.advance(grads), strict=True):
         # Stochastic rounding reads the gradient's bits, which a mean of unequal ones would change.
         is_exact = dtypes is not None and torch_run.rounds_stochastically
-        jax_run = sides[1].start(tensors, values, equal_micro_batches=is_exact)
+        jax_run = sides.jax.start(tensors, values, equal_micro_batches=is_exact)
         jax_moves, columns = jax_run.advance(own, before), jax_run.columns
-        bits = min(sides[1].precision, torch_run.widening.narrowest if dtypes else 64)
+        bits = min(sides.jax.precision, torch_run.widening.narrowest if dtypes else 64)
         share = tolerances.OWN_DTYPES if dtypes or bits < 64 else tolerances.FROM_REAL_WEIGHTS
         share = tolerances.OWN_16_BIT_STATE if bits <= 16 else share
         for names, where in zip(columns.names, columns.slices, strict=True):

@@ -1,23 +1,30 @@
-"""The parameters that the check runs on: one float64 vector, in real shapes or small ones."""
+"""The parameters that the check runs on, as one float64 vector, and the sides that step them."""
 
 import functools
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from optx.parity.arrays import Array
 from optx.parity.pairing.matching import Pairing
-from optx.spec.layout.blocks import Block, Leaf, resolve
+from optx.spec.layout.blocks import Block, Leaf
 from optx.spec.tensors import Form
 
 NARROW_FLOATS = ("bfloat16", "float16", "float32")
 """Those below float64 that parameters are trained in."""
+_CHUNK_ELEMENTS, _LONGEST_CHUNK = 1 << 18, 256
+
+
+def steps_at_once(size: int) -> int:
+    """How many steps' vectors of this size to hold at a time."""
+    return min(max(_CHUNK_ELEMENTS // size, 1), _LONGEST_CHUNK)
 
 
 def consecutive(sizes: Sequence[int]) -> list[slice]:
@@ -32,10 +39,11 @@ def norms(vectors: Array, slices: Sequence[slice]) -> Array:
 
 @dataclass(frozen=True)
 class Space:
-    """The logical tensors that have any elements, laid end to end."""
+    """The logical tensors that have any elements, laid end to end, in real or in proxy shapes."""
 
     pairing: Pairing
     structure: Any
+    """That of the Flax tree."""
     leaves: tuple[Leaf, ...]
     """The Flax leaves, in the shapes that are run."""
     all_blocks: list[Block]
@@ -46,12 +54,17 @@ class Space:
         return {t.name: block for block in self.all_blocks for t in block.tensors if t.size}
 
     @functools.cached_property
-    def slices(self) -> dict[str, slice]:
-        return dict(zip(self.blocks, consecutive(list(map(self.count, self.blocks))), strict=True))
+    def everyone(self) -> "Representatives":
+        """Each tensor as its own representative."""
+        return Representatives(self, {name: name for name in self.blocks})
 
-    @functools.cached_property
+    @property
+    def slices(self) -> dict[str, slice]:
+        return self.everyone.slices
+
+    @property
     def size(self) -> int:
-        return sum(map(self.count, self.blocks))
+        return self.everyone.size
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.blocks[name].shape
@@ -65,10 +78,6 @@ class Space:
         """The number of a tensor's elements."""
         return math.prod(self.shape(name))
 
-    def norms(self, vectors: Array) -> Array:
-        """The norm of each tensor, along a new last axis."""
-        return norms(vectors, list(self.slices.values()))
-
     def abstract_tree(self, *, own_dtypes: bool = False) -> Any:
         """The Flax parameters without values. Every float is float64, unless `own_dtypes`."""
         shapes = [
@@ -78,17 +87,9 @@ class Space:
 
 
 def run_dtype(leaf: Leaf, own_dtypes: bool = False) -> str:
+    """The dtype in which a leaf is run."""
     kept = ("int", "uint", "bool", *(NARROW_FLOATS if own_dtypes else ()))
     return leaf.dtype if leaf.dtype.startswith(kept) else "float64"
-
-
-def make_space(pairing: Pairing, params: Any, leaves: Sequence[Leaf] | None = None) -> Space:
-    """The space of the real leaves, or of `leaves` in their place."""
-    if leaves is None:
-        return Space(pairing, jax.tree.structure(params), pairing.leaves, pairing.blocks)
-    # The sizes by which a layout reorders rows and columns suit only the real leaves.
-    blocks = [block.as_stored() for block in resolve(leaves, pairing.layout)]
-    return Space(pairing, jax.tree.structure(params), tuple(leaves), blocks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,31 +110,12 @@ class Representatives:
         of = {n: first.setdefault((key(n), space.shape(n), space.form(n)), n) for n in space.slices}
         return Representatives(space, of)
 
-    @staticmethod
-    def everyone(space: Space) -> "Representatives":
-        return Representatives(space, {name: name for name in space.slices})
-
     def split(self, into: int) -> "Representatives":
         """Up to `into` more for each, among which the tensors that it stood for take turns."""
         turns = {
             first: itertools.chain([into], itertools.cycle(range(into))) for first in self.counts
         }
         return Representatives.by(self.space, lambda n: (self.of[n], next(turns[self.of[n]])))
-
-    @property
-    def is_everyone(self) -> bool:
-        return len(self.counts) == len(self.of)
-
-    @functools.cached_property
-    def places(self) -> Array:
-        """Where a run's vectors are in one of the whole space."""
-        slices = map(self.space.slices.__getitem__, self.counts)
-        return np.concatenate([np.arange(where.start, where.stop) for where in slices])
-
-    @functools.cached_property
-    def sources(self) -> Array:
-        """For each element of the whole space, the one in a run's vectors that it copies."""
-        return np.concatenate(list(map(self.positions, self.space.slices)))
 
     @functools.cached_property
     def counts(self) -> dict[str, int]:
@@ -171,3 +153,39 @@ class Representatives:
                 for view, part in zip(block.views, block.from_logical(np, stack), strict=True):
                     found[view.index] = part
         return found
+
+
+class HeldRun(NamedTuple):
+    """A run in which the parameters are held still.
+
+    Attributes:
+        places: Where each tensor is in an update.
+        advance: Takes the representatives' gradients for the next steps, and returns an update for
+            each step.
+    """
+
+    places: Mapping[str, slice]
+    advance: Callable[[Array], Array]
+
+
+class Side(ABC):
+    """The torch set-up or the Optax chain, as a black box."""
+
+    label: str
+    space: Space
+
+    @abstractmethod
+    def hold(self, tensors: Representatives, values: Array) -> HeldRun:
+        """Start a run from a fresh state, in which the representatives stay at `values`."""
+
+    def respond(self, grads: Array, values: Array, tensors: Representatives | None = None) -> Array:
+        """The updates of the whole space in the first steps, with the parameters held still.
+
+        Args:
+            grads: A row for each step.
+            values: The parameters.
+            tensors: Those that `grads` and `values` hold. By default they hold all.
+        """
+        run = self.hold(tensors or self.space.everyone, values)
+        updates = run.advance(grads)
+        return np.concatenate([updates[:, run.places[name]] for name in self.space.slices], axis=1)

@@ -26,16 +26,16 @@ from optx.parity.adapters.torch_setup import (
 )
 from optx.parity.adapters.user_code import UserCodeError, as_list
 from optx.parity.arrays import Array, to_numpy
-from optx.parity.checking import tolerances
-from optx.parity.checking.space import Representatives, Space
+from optx.parity.checking.space import HeldRun, Representatives, Side, Space
+from optx.parity.checking.tolerances import CLIPPING_EPSILON
 from optx.progress import Progress
 from optx.spec.algorithms import reach, running
 from optx.spec.algorithms.ops import Ops
-from optx_torch import RecipeOptimizer, RecipeScheduler
+from optx_torch import RecipeScheduler
 from optx_torch.groups import from_settings, settings_in_force
 from optx_torch.model import describe
 
-SIZE_READS = {
+_SIZE_READS = {
     torch.Tensor.shape.__get__,  # type: ignore[attr-defined]
     torch.Tensor.nbytes.__get__,  # type: ignore[attr-defined]
     torch.Tensor.size,
@@ -43,7 +43,7 @@ SIZE_READS = {
     torch.Tensor.__len__,
     torch.numel,
 }
-_WATCHED = SIZE_READS | REQUESTS
+_WATCHED = _SIZE_READS | REQUESTS
 TRACED_STEPS = 2
 """How many of an optimizer's steps are compared between real sizes and proxies."""
 
@@ -70,7 +70,7 @@ class Widening(AtLeast):
     ) -> Any:
         if not kwargs and func not in _WATCHED:  # Nearly all of a long run's millions of calls.
             return func(*args)
-        if func in SIZE_READS:
+        if func in _SIZE_READS:
             caller = sys._getframe(1)
             self.size_reads.setdefault((caller.f_code, caller.f_lasti), self.step)
         return super().__torch_function__(func, types, args, kwargs)
@@ -86,33 +86,33 @@ class TorchRun:
 
     Attributes:
         values: The parameters as they are now.
+        widening: It has noted the dtypes and the sizes that the set-up asked for.
     """
 
     def __init__(
-        self, side: "TorchSide", setup: Setup, tensors: Representatives, values: Array, stock: bool
+        self, side: "TorchSide", setup: Setup, tensors: Representatives, values: Array
     ) -> None:
-        parameters, self._clip_norm = side.parameters, side.clip_norm
-        self._setup, self._tensors, self._stock = setup, tensors, stock
+        self._side, self._setup, self._tensors = side, setup, tensors
         self.values, self._step = values, 0
         self.widening, self._needs_widening = Widening(side.narrowest), True
-        group_of = {p: index for index, group in enumerate(setup.groups) for p in group["params"]}
-        self._group_of = {name: group_of[p] for name, p in parameters.items() if p in group_of}
+        self._group_of = setup.group_of(side.parameters)
         self._rates: list[Array] = []
         # A buffer that is a leaf in Flax is no parameter here, and stays as it is.
-        self._runs = [{name: parameters[name] for name in tensors.slices if name in parameters}]
-        self._norm_carriers = _norm_carriers(setup, parameters, tensors)
+        own = {name: side.parameters[name] for name in tensors.slices if name in side.parameters}
+        self._runs = [own, *(self._copies(own, others) for others in values[1:])]
+        self._trained = [name for name, p in own.items() if p.requires_grad]
+        self._norm_carriers = _norm_carriers(setup, side.parameters, tensors)
         self._members: list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = []
         """Groups, with the members that their schedulers see and those that are stepped."""
-        if stock:
-            self._runs += [self._copies(own) for own in values[1:]]
+        if side.is_stock:
             self._keep_to_the_runs(may_fuse=not side.own_dtypes)
 
-    def _copies(self, values: Array) -> dict[str, torch.Tensor]:
+    def _copies(self, parameters: Parameters, values: Array) -> dict[str, torch.Tensor]:
         return {
             name: torch.tensor(values[self._tensors.slices[name]])
             .reshape(p.shape)
             .requires_grad_(p.requires_grad)
-            for name, p in self._runs[0].items()
+            for name, p in parameters.items()
         }
 
     def _keep_to_the_runs(self, *, may_fuse: bool) -> None:
@@ -155,7 +155,9 @@ class TorchRun:
         """
         steps, width = grads.shape[1], len(self._setup.groups)
         after, rates = np.repeat(self.values[:, None], steps, axis=1), []
-        updates = self._updates(grads.copy(), after, hold)  # Clipping overwrites the gradients.
+        if self._side.is_stock and (limit := self._side.clip_norm):
+            grads = self._clipped(grads, dict.fromkeys(self._trained, 1), limit, CLIPPING_EPSILON)
+        updates = self._updates(grads.copy(), after, hold)  # An optimizer may overwrite them.
         for _ in range(steps):
             if self._setup.schedulers:
                 with self.widening:
@@ -171,18 +173,27 @@ class TorchRun:
             before, self.values = np.concatenate([before[:, :1], after[:, :-1]], 1), after[:, -1]
         return before, after - before
 
+    def _clipped(self, grads: Array, counted: Mapping[str, Any], limit: float, eps: float) -> Array:
+        """Clip all steps at once, by a norm that counts the tensors which get no gradient too.
+
+        `counted` says whether each representative is in the norm: at all steps, or at each.
+        """
+        squares = self._tensors.norms(grads) ** 2
+        total = np.zeros(grads.shape[:-1])
+        for index, (name, count) in enumerate(self._tensors.counts.items()):
+            total += squares[..., index] * count * counted.get(name, 0)
+        return np.asarray(grads * np.minimum(1, limit / (np.sqrt(total) + eps))[..., None])
+
     def _updates(self, grads: Array, after: Array, hold: bool) -> Iterator[None]:
         """Make one update for each item that is asked for, and write its result into `after`."""
         slices, steps = self._tensors.slices, grads.shape[1]
-        squares = self._tensors.norms(grads) ** 2 * list(self._tensors.counts.values())
         views = [
             {n: own[:, slices[n]].reshape(steps, *p.shape).unbind() for n, p in run.items()}
             for own, run in zip(torch.from_numpy(grads), self._runs, strict=True)
         ]
         for row in range(steps):
             for index, run in enumerate(self._runs):
-                own = {name: views[index][name][row] for name in run}
-                self._set_gradients(run, own, dict(zip(slices, squares[index, row], strict=True)))
+                self._set_gradients(run, {name: views[index][name][row] for name in run})
             self._update()
             for index, run in enumerate(self._runs):
                 for name, p in run.items():
@@ -192,26 +203,17 @@ class TorchRun:
                         values[...] = self.values[index, slices[name]].reshape(p.shape)
             yield
 
-    def _set_gradients(
-        self, run: Parameters, grads: Parameters, squares: Mapping[str, float]
-    ) -> None:
+    def _set_gradients(self, run: Parameters, grads: Parameters) -> None:
         """Do as the user's loop does: a backward pass with its hooks, then `clip_grad_norm_`."""
         for name, p in run.items():
             p.grad = grads[name].to(p.dtype) if p.requires_grad else None
         for name, (p, factor) in self._norm_carriers.items():
             p.grad = (grads[name] * factor).to(p.dtype) if p.requires_grad else None
-        if not self._stock and has_hooks(run.values()):
+        if not self._side.is_stock:  # That has no hooks, and its gradients are clipped already.
             with self.widening:
                 call_hooks(run.values(), self._step)
-            squares = {
-                n: float(p.grad.square().sum()) for n, p in run.items() if p.grad is not None
-            }
-        if self._clip_norm is not None:
-            norm = math.sqrt(sum(squares[name] for name, p in run.items() if p.grad is not None))
-            if (factor := self._clip_norm / (norm + tolerances.CLIPPING_EPSILON)) < 1:
-                for p in (*run.values(), *(p for p, _ in self._norm_carriers.values())):
-                    if p.grad is not None:
-                        p.grad.mul_(factor)
+            if self._side.clip_norm:
+                torch.nn.utils.clip_grad_norm_(run.values(), self._side.clip_norm)
 
     def _update(self) -> None:
         changes = self.widening.changes
@@ -221,7 +223,7 @@ class TorchRun:
             self._setup.update(self._step)
         for group, own, _ in self._members:
             group.update(own)
-        if self._stock and self._step == 1:  # Its later steps cast no more than this one.
+        if self._side.is_stock and self._step == 1:  # Its later steps cast no more than this one.
             self._needs_widening = self.widening.changes > changes
 
 
@@ -235,21 +237,15 @@ class _LongRecipeRun(TorchRun):
     def __init__(
         self, side: "TorchSide", setup: Setup, tensors: Representatives, values: Array
     ) -> None:
-        super().__init__(side, setup, tensors, values, stock=False)
+        super().__init__(side, setup, tensors, values)
         (self._optimizer,) = setup.ours
-        vars(self._optimizer._members)["is_behind"] = lambda: False
         self._optimizer._clock.has_begun = True
-        self._counts = np.zeros(tensors.size)
-        """For each element, how often it counts in the norm of the loop's own clipping."""
         self._parts: list[list[tuple[Any, Ops, dict[str, Array]]]] = []
         """For each group: each call's place in the runs' vectors, its `Ops` and its state."""
-        trained = [name for name, p in self._runs[0].items() if p.requires_grad]
-        for name in trained:
-            self._counts[tensors.slices[name]] = tensors.counts[name]
+        flat = np.arange(values.size).reshape(values.shape)
         for index, group in enumerate(setup.groups):
-            names = [name for name in trained if self._group_of.get(name) == index]
+            names = [name for name in self._trained if self._group_of.get(name) == index]
             algorithm = self._optimizer._members.origin(group).algorithm
-            flat = np.arange(values.size).reshape(values.shape)
             places = [
                 (run[tensors.slices[name]].reshape(side.space.shape(name)), side.space.form(name))
                 for name in names
@@ -266,17 +262,14 @@ class _LongRecipeRun(TorchRun):
 
     def _updates(self, grads: Array, after: Array, hold: bool) -> Iterator[None]:
         optimizer, values = self._optimizer, self.values.copy()
-        if self._clip_norm is not None:
-            grads = _clipped(grads, self._counts, self._clip_norm, tolerances.CLIPPING_EPSILON)
         groups = list(zip(self._setup.groups, self._parts, strict=True))
         if (limit := optimizer.recipe.clip_norm) is not None:
-            starts = np.full(values.size, np.inf)  # A tensor counts in the norm once it is trained.
-            for group, parts in groups:
-                for where, *_ in parts:
-                    starts[where] = group.get("start_step", 0)
-            steps = self._step + np.arange(grads.shape[1])[:, None]
-            counts = self._counts * (steps >= starts[: values.shape[1]])
-            grads = _clipped(grads, counts, limit, optimizer.recipe.clip_eps)
+            steps = self._step + np.arange(grads.shape[1])
+            counted = {  # A tensor counts in the norm once it is trained.
+                name: steps >= self._setup.groups[self._group_of[name]].get("start_step", 0)
+                for name in self._group_of.keys() & self._trained
+            }
+            grads = self._clipped(grads, counted, limit, optimizer.recipe.clip_eps)
         for row in range(grads.shape[1]):
             g = grads[:, row]
             for group, parts in groups:
@@ -294,16 +287,14 @@ class _LongRecipeRun(TorchRun):
             yield
 
 
-def _clipped(grads: Array, counts: Array, limit: float, eps: float) -> Array:
-    norms = np.sqrt((grads**2 * counts).sum(axis=-1, keepdims=True))
-    return np.asarray(grads * np.minimum(1, limit / (norms + eps)))
-
-
 def _norm_carriers(
     setup: Setup, parameters: Parameters, tensors: Representatives
 ) -> dict[str, tuple[torch.Tensor, float]]:
-    """Our optimizer clips by itself, so a second tensor of each kind brings the idle ones' norm."""
-    if not any(isinstance(o, RecipeOptimizer) and o.recipe.clip_norm for o in setup.optimizers):
+    """For each representative, one tensor that it stands for and a factor for its gradient.
+
+    Our optimizer clips by itself, so that tensor brings it the norm of all those that are idle.
+    """
+    if not any(optimizer.recipe.clip_norm for optimizer in setup.ours):
         return {}
     return {
         first: (parameters[name], math.sqrt(tensors.counts[first] - 1))
@@ -315,6 +306,7 @@ def _norm_carriers(
 def set_up_for_the_cpu(
     make: MakeOptimizer, model: torch.nn.Module, narrowest: torch.dtype = torch.float64
 ) -> Setup:
+    """Call `make` on a copy of the model, with no float below `narrowest` and no accelerator."""
     with Widening(narrowest):
         setup = set_up(make, model)
     for optimizer in setup.ours:
@@ -327,11 +319,20 @@ def set_up_for_the_cpu(
     return setup
 
 
-class TorchSide:
+class TorchSide(Side):
     """A copy of the model in the space's shapes, and the user's way to set up its optimizer.
 
-    With `real_groups`, that set-up sees the real shapes, and the proxies take their place after.
-    With `own_dtypes`, nothing is widened to float64.
+    Args:
+        model: The user's model, which stays as it is.
+        make: Their `make_optimizer`.
+        space: The shapes to run it in.
+        clip_norm: The limit, if their loop clips.
+        real_groups: Whether `make` sees the real shapes, and the proxies take their place after.
+        own_dtypes: Whether it runs in the model's dtypes, and not in float64.
+
+    Attributes:
+        is_stock: As `DryRun.stock`, once that is known. Runs are then quicker, and need not give
+            every tensor a gradient.
     """
 
     label = "torch"
@@ -348,6 +349,7 @@ class TorchSide:
     ) -> None:
         self.make, self.space, self.clip_norm = make, space, clip_norm
         self.real_groups, self.own_dtypes = real_groups, own_dtypes
+        self.is_stock = False
         self.narrowest = torch.float8_e5m2 if own_dtypes else torch.float64
 
         def without_memory(_: str, p: torch.Tensor) -> torch.Tensor:
@@ -360,12 +362,12 @@ class TorchSide:
         originals = zip(self.parameters.values(), describe(model), strict=True)
         self._as_built = [(p, p.data, p.requires_grad, original) for p, original in originals]
 
-    def set_up(self, tensors: Representatives, values: Array) -> Setup:
-        """A fresh optimizer, on parameters that hold `values`."""
+    def set_up(self, values: Callable[[str], Array | float] = lambda name: 1.0) -> Setup:
+        """A fresh optimizer. `values` gives each parameter's elements, from its name."""
 
         def fill() -> None:
             for name in self.space.slices.keys() & self.parameters.keys():
-                own = values[tensors.slices[tensors.of[name]]].reshape(self.space.shape(name))
+                own = np.full(self.space.count(name), values(name)).reshape(self.space.shape(name))
                 p = self.parameters[name]
                 p.data = torch.tensor(own, dtype=p.dtype if p.is_floating_point() else None)
 
@@ -379,39 +381,31 @@ class TorchSide:
             fill()
         return setup
 
-    def start(self, tensors: Representatives, values: Array, *, stock: bool = False) -> TorchRun:
+    def start(self, tensors: Representatives, values: Array) -> TorchRun:
         """Start a run from each row of `values`. That ends earlier ones, which share the model.
 
-        `stock` is as in `DryRun`, and makes a long run quicker. Several runs at once need
-        `DryRun.independent`.
+        Several runs at once need `DryRun.independent`.
         """
-        setup = self.set_up(tensors, values[0])
-        if setup.ours and len(values) > 1:
-            return _LongRecipeRun(self, setup, tensors, values)
-        return TorchRun(self, setup, tensors, values, stock)
+        setup = self.set_up(lambda name: values[0, tensors.slices[tensors.of[name]]])
+        kind = _LongRecipeRun if setup.ours and len(values) > 1 else TorchRun
+        return kind(self, setup, tensors, values)
 
-    def respond(self, grads: Array, values: Array, tensors: Representatives | None = None) -> Array:
-        """Every tensor's update at each step, with the parameters held at `values`.
-
-        With `tensors`, which needs a stock optimizer, only their part of the arrays is read.
-        """
-        if tensors and not tensors.is_everyone:
-            run = self.start(tensors, values[None, tensors.places], stock=True)
-            _, (updates,) = run.advance(grads[:, tensors.places][None], hold=True)
-            return np.asarray(updates[:, tensors.sources])
-        run = self.start(Representatives.everyone(self.space), values[None])
-        return np.asarray(run.advance(grads[None], hold=True)[1][0])
+    def hold(self, tensors: Representatives, values: Array) -> HeldRun:
+        run = self.start(tensors, values[None])
+        places = {name: tensors.slices[own] for name, own in tensors.of.items()}
+        return HeldRun(places, lambda grads: run.advance(grads[None], hold=True)[1][0])
 
 
 _LONG_RUN = 200
 """Steps, above which our own optimizer runs on NumPy."""
-_LOOK_AHEAD = 10_000
-"""Steps; few warm-ups are longer."""
 
 
 @dataclass(frozen=True)
 class DryRun:
+    """What one update and a whole run of the schedulers show of a set-up."""
+
     representatives: Representatives
+    """One for each group and shape if the set-up is stock, and else every tensor."""
     stock: bool
     """Whether the optimizers are stock, and the schedulers keep to the groups' settings."""
     independent: bool
@@ -424,6 +418,8 @@ class DryRun:
 
 
 class _Watch(TorchFunctionMode):
+    """Notes whether anything uses the tensors whose ids are in `watched`, or reads their size."""
+
     def __init__(self) -> None:
         super().__init__()
         self.watched: set[int] = set()
@@ -438,7 +434,7 @@ class _Watch(TorchFunctionMode):
     ) -> Any:
         if not self.watched.isdisjoint(map(id, as_list([args, list((kwargs or {}).values())]))):
             self.touches = True
-            self.reads_sizes = self.reads_sizes or func in SIZE_READS
+            self.reads_sizes = self.reads_sizes or func in _SIZE_READS
         return func(*args, **(kwargs or {}))
 
 
@@ -454,9 +450,8 @@ def _state(setup: Setup) -> list[Any]:
 
 
 def make_dry_run(side: TorchSide, steps: int, progress: Progress) -> DryRun:
-    space, watch = side.space, _Watch()
-    everyone = Representatives.everyone(space)
-    setup = side.set_up(everyone, np.ones(space.size))
+    """Step the optimizers once, and watch what the schedulers do in `steps` steps."""
+    space, watch, setup = side.space, _Watch(), side.set_up()
     members = _members(setup)
     groups: dict[int, list[int]] = {}
     for index, group in enumerate(members):
@@ -491,19 +486,7 @@ def make_dry_run(side: TorchSide, steps: int, progress: Progress) -> DryRun:
             raise
     same_state = list(map(id, state)) == list(map(id, _state(setup)))
     stock = stock and same_state and not watch.touches and all(map(is_stock, setup.optimizers))
-    tensors = Representatives.by(space, kinds.get) if stock else everyone
+    tensors = Representatives.by(space, kinds.get) if stock else space.everyone
     independent = stock and (not setup.ours or (len(setup.optimizers) == 1 and steps > _LONG_RUN))
     limit = next((optimizer.recipe.clip_norm for optimizer in setup.ours), None)
     return DryRun(tensors, stock, independent, watch.reads_sizes, setup.schedulers, limit)
-
-
-def warm_up_ahead(side: TorchSide, steps: int) -> float:
-    """How many times larger torch's learning rate gets than it is in its first `steps` steps."""
-    setup = side.set_up(Representatives.everyone(side.space), np.ones(side.space.size))
-    rates = [0.0]
-    with contextlib.suppress(UserCodeError), Widening():  # The schedule may end sooner.
-        for step in range(_LOOK_AHEAD if setup.schedulers else 0):
-            setup.schedule_without_updates(step)
-            rates.append(max(np.nan_to_num(setup.rates()), default=0.0))
-    early = max(rates[: steps + 1])
-    return max(rates) / early if early else 1.0

@@ -26,7 +26,6 @@ from optx.parity.adapters.torch_setup import (
 )
 from optx.parity.adapters.user_code import as_list
 from optx.parity.checking.jax_side import TracedChain, number_values
-from optx.parity.checking.space import Representatives
 from optx.parity.checking.torch_side import TRACED_STEPS, TorchSide, Widening, set_up_for_the_cpu
 from optx.parity.private_jax import inner_jaxprs
 from optx.parity.private_torch import TorchDispatchMode, argument_names
@@ -54,7 +53,7 @@ _GROW_WITH_THEIR_OPERANDS = _SUMS | {
 }
 _COMPARISONS = {"lt", "le", "gt", "ge"}
 _BOUNDS = {"min", "max", "minimum", "maximum", "clamp", "clamp_min", "clamp_max"}
-READ_VALUE = "_local_scalar_dense"
+_READ_VALUE = "_local_scalar_dense"
 _GUARD = 1e-5
 """A smaller threshold only keeps a division from zero."""
 _POWERS = (-1, -0.5, 0, 0.5, 1)
@@ -156,7 +155,7 @@ def has_threshold_on_a_sum(trace: Trace, sized: Sequence[bool]) -> bool:
         grown = [value for value in inputs if value in growing]
         others = [literals.get(value, math.inf) for value in inputs if value not in growing]
         largest = max(map(abs, (*others, *constants)), default=0.0)
-        if grown and (name == READ_VALUE or (name in _COMPARISONS | _BOUNDS and largest > _GUARD)):
+        if grown and (name == _READ_VALUE or (name in _COMPARISONS | _BOUNDS and largest > _GUARD)):
             return True
         has_size = has_size or not sizes.isdisjoint(inputs)
         cancels = name in ("mul", "div") and (has_size or (name == "div" and len(grown) == 2))
@@ -174,7 +173,7 @@ def has_threshold_on_a_sum(trace: Trace, sized: Sequence[bool]) -> bool:
 Lengths = Mapping[int, int]
 """For each length of a real axis, that of the proxy's."""
 
-OUR_CALLS = (_GLOBAL_NORM, private_jax.source_of(muon.orthogonalize))
+_OUR_CALLS = (_GLOBAL_NORM, private_jax.source_of(muon.orthogonalize))
 """These functions of `optx.transforms` arrange their work by size, but not their mathematics."""
 
 _SHAPE_AGNOSTIC = ("transpose", "squeeze", "stack", "concatenate")
@@ -182,7 +181,7 @@ _SCALING = ("mul", "div", "sqrt", "rsqrt", "convert_element_type")
 _MOST_LISTED = 64
 
 
-def chain_traces(chain: TracedChain, whole_calls: Collection[str] = OUR_CALLS) -> list[Trace]:
+def chain_traces(chain: TracedChain, whole_calls: Collection[str] = _OUR_CALLS) -> list[Trace]:
     """The operations of the chain's `init`, and those of its `update`."""
     init, update = (flatten(jaxpr, whole_calls=whole_calls) for jaxpr in chain.jaxprs)
     leaves, traces = len(init.inputs), [Trace(), Trace()]
@@ -357,7 +356,7 @@ class _Recorder(TorchDispatchMode):
         if self.replay and "device" in kwargs and math.prod(given.get("size", ())) >= _LARGE:
             kwargs = kwargs | {"device": "meta"}
         result: Any
-        if name == READ_VALUE:
+        if name == _READ_VALUE:
             replayed = next(self.replay, 0) if self.replay else None
             result = replayed if args[0].is_meta else func(*args)
             self.values.append(result)
@@ -414,7 +413,7 @@ def _record(
 
 
 def _described_groups(setup: Setup, names: Mapping[torch.Tensor, str]) -> Any:
-    if not _has_fan_in(setup):
+    if not has_fan_in(setup):
         return [
             [[names[p] for p in group["params"]], {k: x for k, x in group.items() if _is_plain(x)}]
             for group in setup.groups
@@ -429,7 +428,7 @@ def _described_groups(setup: Setup, names: Mapping[torch.Tensor, str]) -> Any:
     return described
 
 
-def _has_fan_in(setup: Setup) -> bool:
+def has_fan_in(setup: Setup) -> bool:
     """Whether the set-up is one optimizer of ours, whose rates follow from the tensors' shapes."""
     groups = (group for optimizer in setup.ours for group in optimizer.recipe.groups)
     return len(setup.optimizers) == 1 and any(isinstance(x.lr_scale, FanIn) for x in groups)
@@ -440,33 +439,32 @@ def _is_plain(setting: Any) -> bool:
 
 
 def record_on_values(side: TorchSide, steps: int) -> Recording:
-    setup = side.set_up(Representatives.everyone(side.space), np.ones(side.space.size))
-    return _record(setup, side.parameters, side, steps, _Recorder(None))
+    """Record the first steps in the side's own shapes. `steps` is the run's length."""
+    return _record(side.set_up(), side.parameters, side, steps, _Recorder(None))
 
 
-def _without_values(model: torch.nn.Module) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
-    return skeleton(model, lambda _, p: torch.empty(p.shape, device="meta"))
+class RealSizedSetup(NamedTuple):
+    """A set-up on the `meta` device.
+
+    Attributes:
+        has_state: Whether `make_optimizer` has already made tensors like the parameters.
+    """
+
+    setup: Setup
+    parameters: Mapping[str, torch.Tensor]
+    has_state: bool
+
+
+def set_up_at_real_sizes(model: torch.nn.Module, make: MakeOptimizer) -> RealSizedSetup:
+    twin, parameters = skeleton(model, lambda _, p: torch.empty(p.shape, device="meta"))
+    with _Recorder(iter(())) as recorder:
+        setup = set_up_for_the_cpu(make, twin)
+    return RealSizedSetup(setup, parameters, bool(recorder.met_meta))
 
 
 def record_at_real_sizes(
     model: torch.nn.Module, side: TorchSide, steps: int, values: list[Any]
 ) -> Recording:
-    """Record on the `meta` device. Where it reads a value, it gets what the proxies gave."""
-    twin, parameters = _without_values(model)
-    with _Recorder(iter(())):
-        setup = set_up_for_the_cpu(side.make, twin)
+    """Record on the `meta` device. Where it reads from a tensor, it gets the next of `values`."""
+    setup, parameters, _ = set_up_at_real_sizes(model, side.make)
     return _record(setup, parameters, side, steps, _Recorder(iter(values)))
-
-
-def follows_fan_in(model: torch.nn.Module, make: MakeOptimizer) -> bool:
-    """`_has_fan_in`, for a set-up that needs no values."""
-    with _Recorder(iter(())):
-        return _has_fan_in(set_up_for_the_cpu(make, _without_values(model)[0]))
-
-
-def makes_state_at_once(model: torch.nn.Module, make: MakeOptimizer) -> bool:
-    """Whether setting up the optimizer already makes tensors like the parameters."""
-    twin, _ = _without_values(model)
-    with _Recorder(iter(())) as recorder:
-        set_up_for_the_cpu(make, twin)
-    return bool(recorder.met_meta)

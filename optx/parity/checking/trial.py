@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from optx.parity.arrays import Array
-from optx.parity.checking import gradients, probes, tolerances
+from optx.parity.checking import gradients, tolerances
 from optx.parity.checking.comparison import Comparison, Sides, Snapshot, compare
 from optx.parity.checking.gradients import SHORT_RUN_KINDS, SHORT_RUN_STEPS, WHOLE_RUN_KINDS, Scales
+from optx.parity.checking.probes import Probes, calls_per_update, probe
+from optx.parity.checking.proxies import Inputs, Shapes
 from optx.parity.checking.space import Representatives, Space
-from optx.parity.checking.torch_side import DryRun, make_dry_run, warm_up_ahead
+from optx.parity.checking.torch_side import TRACED_STEPS, DryRun, make_dry_run
 from optx.parity.private_jax import inner_jaxprs
 from optx.parity.report import RateCurves
 from optx.parity.tracing import Graph, flatten
@@ -22,7 +24,10 @@ _MOST_CALLS = 3 * 4096
 """How long to wait for a chain that accumulates to make its first updates."""
 _NOTICEABLE = 1e-3
 """The share of a run's largest update from which an update counts as the first real one."""
+_LONGEST_WARM_UP = 10_000
+"""Steps; few warm-ups are longer."""
 _ACCUMULATION_WINDOW = 64
+"""Steps in which a chain must rest at least half of the time, to count as accumulating."""
 _SHORTEST_CHUNK = 4
 _SAMPLED = 7
 """Of tensors that are alike, so many and the first have their own gradients in the first steps."""
@@ -40,6 +45,7 @@ class Outcome:
     first_step: int | None
     """The first step at which it differs, if it does."""
     errors: Array
+    """Its largest relative error in each stretch of steps."""
     worst: Snapshot | None
     """Its largest gap, if it has any, be it a negligible one."""
 
@@ -48,18 +54,13 @@ class Outcome:
 class Trial:
     """Two sides, and what the runs in float64 showed of them. `run_trial` makes it."""
 
-    sides: Sides
-    total_steps: int | None
+    inputs: Inputs
+    shapes: Shapes
     progress: Progress
     dry_run: DryRun
     sample: Representatives
     """Those of the first steps. Unless there are many alike, every tensor is its own."""
-    moving: list[set[str]]
-    """For each side, the tensors that move in the first steps."""
-    clipping: list[probes.Clipping]
-    orthogonalized: list[set[str]]
-    """For each side, the matrices that it orthogonalises."""
-    scales: Scales
+    probes: Probes
     comparisons: dict[str, Comparison] = field(default_factory=dict)
     """For each kind of gradient."""
     outcomes: dict[str, dict[str, Outcome]] = field(default_factory=dict)
@@ -68,8 +69,16 @@ class Trial:
     """The tensors that would need more repeats than they got."""
 
     @property
+    def sides(self) -> Sides:
+        return self.shapes.sides
+
+    @property
+    def scales(self) -> Scales:
+        return self.probes.scales
+
+    @property
     def space(self) -> Space:
-        return self.sides[0].space
+        return self.sides.torch.space
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -77,12 +86,12 @@ class Trial:
 
     @functools.cached_property
     def both_move(self) -> list[str]:
-        return [name for name in self.names if all(name in own for own in self.moving)]
+        return [name for name in self.names if all(name in own for own in self.probes.moving)]
 
     @property
     def steps(self) -> int:
         """How many are compared."""
-        return self.total_steps or SHORT_RUN_STEPS
+        return self.inputs.steps
 
     @property
     def short_run_steps(self) -> int:
@@ -98,11 +107,6 @@ class Trial:
             return self.sample
         return self.dry_run.representatives
 
-    @property
-    def chunk(self) -> int:
-        """How many steps of a whole run each side takes in its turn."""
-        return max(self.sides[1].stepper(self.representatives).chunk, _SHORTEST_CHUNK)
-
     @functools.cached_property
     def declared_rates(self) -> dict[str, Array]:
         """The rate that each tensor's group states in torch, at every step."""
@@ -117,7 +121,9 @@ class Trial:
     def _ordinary_steps(self) -> dict[str, tuple[float, float]]:
         """Each tensor's ordinary step, and how many times that is its step at the start."""
         run = self.comparisons["unclipped"]
-        ahead = 1.0 if self.total_steps else warm_up_ahead(self.sides[0], self.steps)
+        # A run of unknown length whose rate still rises may have taken only its smallest steps.
+        warms_up = any(rates[-1] > rates[-2:][0] for rates in self.declared_rates.values())
+        ahead = _LONGEST_WARM_UP / self.steps if warms_up and not self.inputs.total_steps else 1.0
         usual, early = run.typical_size * ahead, np.sqrt((run.early_sizes**2).mean(axis=0))
         growth = np.maximum(1, usual / np.where(early > 0, early, np.inf))
         return {
@@ -136,7 +142,7 @@ class Trial:
         sizes = run.typical_size
         for column, names in enumerate(run.columns.names):
             usual, growth = self._ordinary_steps[names[0]]
-            if kind in WHOLE_RUN_KINDS and self.total_steps:
+            if kind in WHOLE_RUN_KINDS and self.inputs.total_steps:
                 growth = 1.0
             step = run.first_step(
                 column, tolerances.NEGLIGIBLE * max(usual, sizes[column] * growth)
@@ -175,10 +181,18 @@ class Trial:
         runs = (self.comparisons[kind] for kind in WHOLE_RUN_KINDS)
         return [step for run in runs for step in run.torch_calls.size_reads.values()]
 
+    def unproven_use_of_sizes(self) -> str | None:
+        """How torch uses the tensors' sizes beyond what was traced at the real ones, if it does."""
+        if self.dry_run.reads_sizes:
+            return "torch's scheduler looks at the parameters' sizes"
+        if late := [step for step in self.size_reads() if step >= TRACED_STEPS]:
+            return f"from step {min(late):,} on, torch makes a new use of the sizes"
+        return None
+
     def is_reproducible(self) -> bool:
         """Whether torch still takes the same first steps. Its variables may have changed."""
         values, grads = gradients.short_run("spiky", self.sample, self.short_run_steps, self.scales)
-        run = self.sides[0].start(self.sample, values[None], stock=not self.sample.is_everyone)
+        run = self.sides.torch.start(self.sample, values[None])
         run.advance(grads[None])
         return np.allclose(run.values[0], self.comparisons["spiky"].end, 1e-12, 0, equal_nan=True)
 
@@ -200,7 +214,7 @@ class Trial:
     def accumulation_changes_at(self) -> int | None:
         """The step from which JAX takes another number of micro-batches, if it seems to."""
         run = self.comparisons["unclipped"]
-        found = [] if run.off_beat is None else [run.off_beat]
+        found = [] if run.early_update is None else [run.early_update]
         first = min(self.first_steps("unclipped").values(), default=None)
         if first is not None and run.jax_skips[first]:
             skips = run.jax_skips[first : first + _ACCUMULATION_WINDOW]
@@ -210,19 +224,16 @@ class Trial:
         return min(found, default=None)
 
 
-def run_trial(
-    sides: Sides, total_steps: int | None, progress: Progress, dry_run: DryRun | None = None
-) -> Trial:
+def run_trial(inputs: Inputs, shapes: Shapes, progress: Progress) -> Trial:
     """Probe both sides, and compare them on the first steps and on the whole run."""
-    steps = total_steps or SHORT_RUN_STEPS
-    dry_run = dry_run or make_dry_run(sides[0], steps, progress)
+    sides, steps = shapes.sides, inputs.steps
+    dry_run = make_dry_run(sides.torch, steps, progress)
+    sides.torch.is_stock, sample = dry_run.stock, dry_run.representatives.split(_SAMPLED)
     progress("probing", 0.0)
-    sample = dry_run.representatives.split(_SAMPLED)
-    find_micro_steps(sides, steps, sample)
-    sampled = [probes.Sampled(side.label, side.space, sample, side.respond) for side in sides]
-    probed = probes.probe(sampled, min(steps, SHORT_RUN_STEPS), sides[0].clip_norm or dry_run.limit)
-    trial = Trial(sides, total_steps, progress, dry_run, sample, **vars(probed))
-    trial.comparisons = _first_steps(trial) | _whole_runs(trial)
+    find_micro_steps(sides, sample, steps)
+    probes = probe(sides, sample, min(steps, SHORT_RUN_STEPS), inputs.clip_norm or dry_run.limit)
+    trial = Trial(inputs, shapes, progress, dry_run, sample, probes)
+    trial.comparisons = _short_runs(trial) | _whole_runs(trial)
     trial.outcomes = {kind: trial.judge(run, kind) for kind, run in trial.comparisons.items()}
     repeats, trial.too_small = _plan_repeats(trial)
     if 0 in trial.first_steps().values():  # Nothing could show sooner.
@@ -237,34 +248,24 @@ def run_trial(
     return trial
 
 
-def _first_steps(trial: Trial) -> dict[str, Comparison]:
+def _short_runs(trial: Trial) -> dict[str, Comparison]:
     found, sample, scales = {}, trial.sample, trial.scales
     for index, kind in enumerate(SHORT_RUN_KINDS):
         trial.progress("comparing the first steps", index / len(SHORT_RUN_KINDS))
         values, grads = gradients.short_run(kind, sample, trial.short_run_steps, scales)
-        (found[kind],) = compare(
-            trial.sides,
-            sample,
-            [(values, [grads])],
-            len(grads),
-            scales,
-            stock=not sample.is_everyone,
-        )
+        (found[kind],) = compare(trial.sides, sample, [(values, [grads])], len(grads), scales)
     return found
 
 
 def _whole_runs(trial: Trial, repeat: int = 0, remark: str = "") -> dict[str, Comparison]:
     found: dict[str, Comparison] = {}
     tensors, steps, scales = trial.representatives, trial.steps, trial.scales
+    chunk = max(trial.sides.jax.stepper(tensors).chunk, _SHORTEST_CHUNK)
     apart = [(kind,) for kind in WHOLE_RUN_KINDS]
     for kinds in [WHOLE_RUN_KINDS] if trial.dry_run.independent else apart:
-        runs = [
-            gradients.whole_run(kind, tensors, steps, trial.chunk, scales, repeat) for kind in kinds
-        ]
+        runs = [gradients.whole_run(kind, tensors, steps, chunk, scales, repeat) for kind in kinds]
         stage = trial.stage(f"comparing {steps:,} steps, {' and '.join(kinds)}{remark}")
-        made = compare(
-            trial.sides, tensors, runs, steps, scales, stock=trial.dry_run.stock, progress=stage
-        )
+        made = compare(trial.sides, tensors, runs, steps, scales, stage)
         found |= dict(zip(kinds, made, strict=True))
     return found
 
@@ -276,7 +277,7 @@ def _plan_repeats(trial: Trial) -> tuple[int, list[str]]:
     sign, which is in about one element of fifteen. A small tensor may well have none. Only JAX is
     looked at, since a threshold that torch alone has is a plain difference.
     """
-    jax, tensors, runs = trial.sides[1], trial.representatives, len(WHOLE_RUN_KINDS)
+    jax, tensors, runs = trial.sides.jax, trial.representatives, len(WHOLE_RUN_KINDS)
     # Rounding to fewer bits would flip a sign now and then.
     if not jax.chain or jax.precision < 64 or not _has_thresholds(jax.chain.update):
         return 0, []
@@ -296,24 +297,10 @@ def _has_thresholds(graph: Graph) -> bool:
     )
 
 
-def find_micro_steps(sides: Sides, steps: int, tensors: Representatives | None = None) -> None:
-    """Set how many calls of the chain go with one step of torch."""
-    torch, jax = sides
-    tensors = tensors or Representatives.everyone(torch.space)
-    rng, values = np.random.default_rng(8), np.ones(tensors.size)
-
-    def faint(calls: int) -> Array:
-        return rng.normal(size=(calls, len(values))) * probes.FAINT / math.sqrt(torch.space.size)
-
-    def jax_calls(calls: int) -> Array:
-        return jax_run.advance(faint(calls), np.ones((calls, len(values))))
-
-    jax.micro_steps = 1
-    jax_run, longest = jax.start(tensors, values), jax.stepper(tensors).chunk
-    calls = probes.calls_per_update(jax_calls, _MOST_CALLS, longest)
+def find_micro_steps(sides: Sides, tensors: Representatives, steps: int) -> None:
+    """Set how many calls of the chain go with one step of torch, in a run of so many steps."""
+    sides.jax.micro_steps = 1
+    calls = calls_per_update(sides.jax, tensors, _MOST_CALLS)
     if calls > 1:  # A wrapper in torch may accumulate as well.
-        run = torch.start(tensors, values[None])
-        own = probes.calls_per_update(
-            lambda n: run.advance(faint(n)[None])[1][0], min(steps, 4 * calls), 1
-        )
-        jax.micro_steps = 1 if calls % own else calls // own
+        own = calls_per_update(sides.torch, tensors, min(steps, 4 * calls))
+        sides.jax.micro_steps = 1 if calls % own else calls // own

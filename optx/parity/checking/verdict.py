@@ -12,7 +12,6 @@ from optx.parity.checking import gradients, proxies, real_weights, tolerances
 from optx.parity.checking.causes.explain import find_causes
 from optx.parity.checking.comparison import compare
 from optx.parity.checking.proxies import MOST_ELEMENTS, MOST_WORK, Equivalence, Inputs, Shapes
-from optx.parity.checking.space import Representatives
 from optx.parity.checking.torch_side import TRACED_STEPS
 from optx.parity.checking.trial import Trial, run_trial
 from optx.parity.report import Causes, Evidence, Finding, Report
@@ -30,35 +29,30 @@ _SMALLER_MODEL = (
 
 
 def reach_verdict(inputs: Inputs, progress: Progress) -> Report:
+    """Make all runs. It must be called inside `in_float64_on_the_cpu`."""
     return _verdict_on(inputs, proxies.choose_shapes(inputs, progress), progress)
 
 
 def _verdict_on(inputs: Inputs, shapes: Shapes, progress: Progress) -> Report:
     if shapes.equivalence is Equivalence.UNPROVEN:
         return _without_proof(inputs, shapes, progress)
-    trial = run_trial(shapes.sides, inputs.total_steps, progress, shapes.dry_run)
+    trial = run_trial(inputs, shapes, progress)
+    if shapes.equivalence is not Equivalence.REAL and (doubt := trial.unproven_use_of_sizes()):
+        return _verdict_on(inputs, proxies.give_up_proxies(inputs, shapes, doubt), progress)
     differing = trial.first_steps()
-    if shapes.equivalence is Equivalence.REAL:
-        return _conclude(inputs, shapes, trial, differing)
-    if late := [step for step in trial.size_reads() if step >= TRACED_STEPS]:
-        doubt = f"from step {min(late):,} on, torch makes a new use of the sizes"
-        if not proxies.is_affordable(inputs):
-            return _without_proof(inputs, replace(shapes, doubt=doubt), progress)
-        return _verdict_on(inputs, proxies.real_shapes(inputs), progress)
     # A constant that fits the real shapes alone would show in a tensor's very first update.
     if shapes.equivalence is Equivalence.SAME_FORMULAS and (
         doubtful := trial.differ_from_the_start()
     ):
-        progress("confirming at the real sizes", 0.0)
-        sample = _differences_at_real_sizes(inputs, shapes, trial, doubtful)
+        sample = _differences_at_real_sizes(trial, doubtful)
         if proxies.is_affordable(inputs) and (not sample or None in sample.values()):
             return _verdict_on(inputs, proxies.real_shapes(inputs), progress)
         unconfirmed = {name for name in doubtful if sample.get(name) is None}
         differing = {name: step for name, step in differing.items() if name not in unconfirmed}
-    return _conclude(inputs, shapes, trial, differing)
+    return _conclude(trial, differing)
 
 
-def _conclude(inputs: Inputs, shapes: Shapes, trial: Trial, differing: dict[str, int]) -> Report:
+def _conclude(trial: Trial, differing: dict[str, int]) -> Report:
     """`differing` has the first step of each tensor whose difference holds at its real size."""
     runs = trial.comparisons.values()
     if not any(run.typical_size.any() or run.worst or run.not_finite is not None for run in runs):
@@ -71,7 +65,7 @@ def _conclude(inputs: Inputs, shapes: Shapes, trial: Trial, differing: dict[str,
         for kind, outcomes in trial.outcomes.items()
     }
     evidence = Evidence(trial.names, trial.steps, errors)
-    notes = [*_about_proxies(shapes, trial), *_precision(trial), *_harmless_differences(trial)]
+    notes = [*_about_proxies(trial), *_precision(trial), *_harmless_differences(trial)]
     notes += _coverage(trial)
     if doubt := _doubt(trial):
         return Report([], notes, replace(evidence, doubt=doubt))
@@ -83,9 +77,9 @@ def _conclude(inputs: Inputs, shapes: Shapes, trial: Trial, differing: dict[str,
         evidence = replace(evidence, doubt=f"{doubt} {_SMALLER_MODEL}")
         return Report([], notes, evidence, lambda: _causes(trial, ()))
 
-    if findings := real_weights.find_differences(inputs, shapes, trial):
+    if findings := real_weights.find_differences(trial):
         evidence = replace(evidence, first_step=min(finding.step or 0 for finding in findings))
-    elif inputs.total_steps is None:
+    elif trial.inputs.total_steps is None:
         doubt = (
             f"The first {trial.steps} steps agree, but a schedule may part at any later one, and "
             "neither side states the run's length: pass total_steps."
@@ -132,15 +126,16 @@ def _doubt(trial: Trial) -> str:
     if (step := trial.accumulation_changes_at()) is not None and (first is None or first >= step):
         return (
             f"From step {step:,} on, the Optax chain does not make its update after every "
-            f"{counted(trial.sides[1].micro_steps, 'call')}, as it did at first. If it accumulates "
-            "a changing number of micro-batches, check the optimizer inside that wrapper."
+            f"{counted(trial.sides.jax.micro_steps, 'call')}, as it did at first. If it "
+            "accumulates a changing number of micro-batches, check the optimizer inside that "
+            "wrapper."
         )
     if first is None and (step := trial.comparisons["unclipped"].not_finite) is not None:
         return (
             f"Both sides give NaN or infinity from step {step:,} on, so nothing after it could be "
             "compared. Look for a division by zero, or a rate at which the run diverges."
         )
-    rounds = first is not None and trial.sides[1].precision <= 16
+    rounds = first is not None and trial.sides.jax.precision <= 16
     if rounds and trial.largest_error() <= tolerances.IN_16_BITS:
         return (
             f"The updates differ by up to {trial.largest_error():.1%}, but the Optax chain rounds "
@@ -150,14 +145,13 @@ def _doubt(trial: Trial) -> str:
     return ""
 
 
-def _differences_at_real_sizes(
-    inputs: Inputs, shapes: Shapes, trial: Trial, names: Sequence[str]
-) -> dict[str, int | None]:
+def _differences_at_real_sizes(trial: Trial, names: Sequence[str]) -> dict[str, int | None]:
     """Step as many of these tensors as is affordable at their real size, beside proxies.
 
     Returns the first step at which each of them differs, or `None` where it agrees.
     """
-    real, budget = inputs.space(), _SAMPLE_ELEMENTS
+    trial.progress("comparing at the real sizes", 0.0)
+    real, budget = trial.inputs.real_space, _SAMPLE_ELEMENTS
     blocks = sorted({real.blocks[name]: None for name in names}, key=lambda b: b.tensors[0].size)
     one_of_each_shape = {block.shape: block for block in reversed(blocks)}
     chosen: set[str] = set()
@@ -167,14 +161,13 @@ def _differences_at_real_sizes(
             budget -= size
     if not chosen:
         return {}
-    space = inputs.proxy_space(shapes.lengths, real=chosen)
-    sides = inputs.sides(space, real_groups=shapes.sides[0].real_groups)
-    sides[1].micro_steps = trial.sides[1].micro_steps
+    space = trial.inputs.proxy_space(trial.shapes.lengths, real=chosen)
+    sides = trial.inputs.sides(space, real_groups=trial.sides.torch.real_groups)
+    sides.jax.micro_steps = trial.sides.jax.micro_steps
     steps = min(_SAMPLE_STEPS, trial.steps)
-    everyone = Representatives.everyone(space)
-    values, grads = gradients.short_run("ordinary", everyone, steps, trial.scales)
-    (run,) = compare(sides, everyone, [(values, grads[:, None])], steps, trial.scales)
-    if sides[1].precision <= 16:
+    values, grads = gradients.short_run("ordinary", space.everyone, steps, trial.scales)
+    (run,) = compare(sides, space.everyone, [(values, grads[:, None])], steps, trial.scales)
+    if sides.jax.precision <= 16:
         return {}
     outcomes = trial.judge(run, "ordinary")
     return {name: outcomes[name].first_step for name in names if name in chosen}
@@ -184,9 +177,8 @@ def _without_proof(inputs: Inputs, shapes: Shapes, progress: Progress) -> Report
     """Proxies prove nothing here, but a few steps at real sizes may still show a difference."""
     steps = inputs.steps if inputs.steps < gradients.SHORT_RUN_STEPS else None
     try:
-        trial = run_trial(shapes.sides, steps, progress)
-        progress("comparing at the real sizes", 0.0)
-        sample = _differences_at_real_sizes(inputs, shapes, trial, trial.names)
+        trial = run_trial(replace(inputs, total_steps=steps), shapes, progress)
+        sample = _differences_at_real_sizes(trial, trial.names)
     except UserCodeError as error:
         message = f"{error}. That was on small proxy tensors for the parameters. {_SMALLER_MODEL}"
         raise UserCodeError(message) from error.__cause__
@@ -206,13 +198,13 @@ def _without_proof(inputs: Inputs, shapes: Shapes, progress: Progress) -> Report
     return Report([], [agreeing] if sample else [], evidence)
 
 
-def _about_proxies(shapes: Shapes, trial: Trial) -> Iterator[str]:
-    if shapes.equivalence is Equivalence.REAL:
+def _about_proxies(trial: Trial) -> Iterator[str]:
+    if trial.shapes.equivalence is Equivalence.REAL:
         return
-    is_exact = shapes.equivalence is Equivalence.SAME_OPERATIONS
+    is_exact = trial.shapes.equivalence is Equivalence.SAME_OPERATIONS
     proof = "the same operations" if is_exact else "the same formulas of the shapes"
     yield f"The run used small proxy tensors, on which both sides use {proof} as at the real sizes."
-    if not shapes.sides[0].real_groups:
+    if not trial.sides.torch.real_groups:
         yield (
             "make_optimizer needs real tensors or their fan-in, so it was given the proxies. "
             "It sets its groups by the same rules at the real sizes."
@@ -225,7 +217,7 @@ def _about_proxies(shapes: Shapes, trial: Trial) -> Iterator[str]:
 
 
 def _precision(trial: Trial) -> Iterator[str]:
-    jax = trial.sides[1]
+    jax = trial.sides.jax
     narrowest = jax.chain.narrowest if jax.chain else 64
     if any(run.torch_calls.narrowest <= 16 for run in trial.comparisons.values()):
         yield "torch's optimizer uses 16 bits, so single updates were compared in float64."
@@ -241,7 +233,7 @@ def _precision(trial: Trial) -> Iterator[str]:
 
 
 def _harmless_differences(trial: Trial) -> Iterator[str]:
-    a, b = (clipping.limit for clipping in trial.clipping)
+    a, b = (clipping.limit for clipping in trial.probes.clipping)
     if a and b and 0.4 < abs(a - b) / tolerances.CLIPPING_EPSILON <= 2:
         yield "One side's clipping adds 1e-6 to the norm, as torch's does, which is harmless."
     if trial.scales.guarded and not trial.first_steps():
@@ -261,7 +253,7 @@ def _harmless_differences(trial: Trial) -> Iterator[str]:
 
 
 def _coverage(trial: Trial) -> Iterator[str]:
-    if (count := trial.sides[1].micro_steps) > 1:
+    if (count := trial.sides.jax.micro_steps) > 1:
         yield f"Each torch step got the mean of the {count} micro-batches that JAX accumulates."
     if any(map(counts_epochs, trial.dry_run.schedulers)):
         yield (
@@ -278,7 +270,7 @@ def _coverage(trial: Trial) -> Iterator[str]:
         )
     if (step := trial.comparisons["clipped"].not_finite) is not None:
         yield f"On very large gradients both sides give NaN or infinity from step {step:,} on."
-    if trial.total_steps is None and trial.first_steps():
+    if trial.inputs.total_steps is None and trial.first_steps():
         yield f"Nothing after step {trial.steps - 1} was compared: pass total_steps."
 
 

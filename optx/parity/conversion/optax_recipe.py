@@ -28,7 +28,7 @@ from optx.parity.checking.gradients import SHORT_RUN_STEPS
 from optx.parity.checking.jax_side import JaxSide
 from optx.parity.checking.observing import ShortRuns, WholeRun, fitting_order
 from optx.parity.checking.proxies import Equivalence, Inputs, Shapes
-from optx.parity.checking.space import Representatives, Space
+from optx.parity.checking.space import HeldRun, Representatives, Side, Space
 from optx.parity.checking.trial import find_micro_steps
 from optx.parity.conversion.recipe_writing import (
     History,
@@ -322,10 +322,10 @@ def _at_any_size(
 
 
 def _measure(sides: Sides, steps: int, progress: Progress) -> _Measurement:
-    find_micro_steps(sides, steps)
-    side, short = sides[1], min(steps, SHORT_RUN_STEPS)
+    find_micro_steps(sides, sides.jax.space.everyone, steps)
+    side, short = sides.jax, min(steps, SHORT_RUN_STEPS)
     progress("probing", 0.0)
-    probed = probes.probe([side], short)
+    probed = probes.probe([side], side.space.everyone, short)
     (moving,), (clipping,), (matrices,) = probed.moving, probed.clipping, probed.orthogonalized
     if not moving:
         raise OptxError(f"the chain moves no parameter in {short} steps: is the rate 0?")
@@ -345,20 +345,17 @@ def _measure(sides: Sides, steps: int, progress: Progress) -> _Measurement:
     return _Measurement(side, clipping, by_factor)
 
 
-class _Delayed:
+class _Delayed(Side):
     """The side from a later step on. Until then every gradient is 0."""
 
     def __init__(self, side: JaxSide, start: int) -> None:
         self.label, self.space, self._side, self._start = side.label, side.space, side, start
 
-    def respond(self, grads: Array, values: Array) -> Array:
-        everyone = Representatives.everyone(self.space)
-        run = self._side.start(everyone, values, equal_micro_batches=True)
-        chunk = self._side.stepper(everyone).chunk
+    def hold(self, tensors: Representatives, values: Array) -> HeldRun:
+        run, chunk = self._side.hold(tensors, values), self._side.stepper(tensors).chunk
         for first in range(0, self._start, chunk):
-            zeros = np.zeros((min(chunk, self._start - first), len(values)))
-            run.advance(zeros, zeros + values)
-        return run.advance(grads, np.broadcast_to(values, grads.shape))
+            run.advance(np.zeros((min(chunk, self._start - first), len(values))))
+        return run
 
 
 def _histories(
@@ -377,12 +374,14 @@ def _histories(
     @functools.cache
     def steps_from(start: int) -> ShortRuns:
         delayed, count = _Delayed(side, start), min(SHORT_RUN_STEPS, steps - start)
-        own = probes.orthogonalized(delayed, norm, count) if start else matrices
+        own = (
+            probes.orthogonalized(delayed, side.space.everyone, norm, count) if start else matrices
+        )
         return ShortRuns(delayed, count, norm, update_tolerance(side.precision), own)
 
     space, tensors = side.space, Representatives.by(side.space, lambda _: None)
-    run, chunk = WholeRun(tensors, steps, norm, matrices), side.stepper(tensors).chunk
-    first_moves, sums = _first_moves_and_sums(side, run, chunk, progress)
+    run = WholeRun(tensors, steps, norm, matrices)
+    first_moves, sums = _first_moves_and_sums(side, run, progress)
     fitter, earlier = Fitter(), list[Fit]()
     found: dict[str, History] = {}
     problems: dict[str, list[str]] = {}
@@ -393,7 +392,7 @@ def _histories(
         if not (members := _alike(pending, tensors.of, sums, any_multiple)):
             break
         stage = functools.partial(progress, f"running {steps:,} steps")
-        seen = run.observe(side, list(members), steps_from(0).tolerance, chunk, stage)
+        seen = run.observe(side, list(members), steps_from(0).tolerance, stage)
         for done, (leader, multiples) in enumerate(members.items()):
             progress("fitting", done / len(members))
             starts = _possible_starts(leader, first_moves[leader], steps_from)
@@ -413,15 +412,13 @@ def _histories(
 
 
 def _first_moves_and_sums(
-    side: JaxSide, run: WholeRun, chunk: int, progress: Progress
+    side: JaxSide, run: WholeRun, progress: Progress
 ) -> tuple[dict[str, int], dict[str, Array]]:
     """The step at which each tensor first moves, and a random sum of all its updates."""
-    places, advance = run.updates(side, chunk)
+    places, chunks = run.updates(side, functools.partial(progress, "finding the groups"))
     rng, width = np.random.default_rng(12), max(where.stop for where in places.values())
     starts, sums = np.full(width, run.steps), np.zeros(width)
-    for first in range(0, run.steps, chunk):
-        progress("finding the groups", first / run.steps)
-        updates = advance(first)
+    for first, updates in chunks:
         if not (finite := np.isfinite(updates).all(axis=1)).all():
             step = first + int(np.argmin(finite))
             raise OptxError(f"the chain gives NaN or infinity at step {step:,}")

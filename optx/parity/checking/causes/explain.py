@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from optx.parity.arrays import Array
+from optx.parity.checking import gradients
 from optx.parity.checking.causes.findings import (
     SAME_CURVE,
     SAME_SETTING,
@@ -18,8 +19,8 @@ from optx.parity.checking.causes.findings import (
 )
 from optx.parity.checking.causes.rates import OTHER_CURVE
 from optx.parity.checking.causes.tensors import explain_tensors, multiples
-from optx.parity.checking.probes import Clipping, Side, written_limit
-from optx.parity.checking.space import Representatives
+from optx.parity.checking.probes import Clipping, written_limit
+from optx.parity.checking.space import Side
 from optx.parity.checking.tolerances import CLIPPING_EPSILON
 from optx.parity.checking.trial import Trial
 from optx.parity.report import Causes, rounded
@@ -48,7 +49,7 @@ def find_causes(trial: Trial) -> Causes:
     rates: dict[str, tuple[Array, Array]] = {}
     if early and (accumulation := _accumulation(trial)):
         found += [(name, accumulation) for name in moving]
-    elif early and trial.clipping[0].on_updates != trial.clipping[1].on_updates:
+    elif early and trial.probes.clipping[0].on_updates != trial.probes.clipping[1].on_updates:
         # That scales all tensors by one number which changes with each step, and hides the rate.
         explained |= moving.keys() - _beyond_a_factor(trial, early)
     elif moving:
@@ -82,11 +83,11 @@ def find_causes(trial: Trial) -> Causes:
 def _frozen(trial: Trial, name: str, step: int) -> Difference | None:
     """Whether a tensor that differs from `step` on stands still on one side, then or later."""
     declared, steps = trial.declared_rates.get(name), trial.short_run_steps
-    in_torch, in_jax = (name in own for own in trial.moving)
+    in_torch, in_jax = (name in own for own in trial.probes.moving)
     worst, values = trial.outcomes["unclipped"][name].worst, ("frozen", "trained")
     if step < steps and in_torch != in_jax:
         no_rate = declared is not None and not declared[:steps].any()
-        if no_rate or not trial.moving[1]:
+        if no_rate or not trial.probes.moving[1]:
             a, b = ("torch", "JAX") if no_rate else ("JAX", "torch")
             sentence = (
                 f"The learning rate of <tensors> is 0 in the first {steps} steps in {a}, "
@@ -110,8 +111,7 @@ def _frozen(trial: Trial, name: str, step: int) -> Difference | None:
 
 def _gradients(trial: Trial, norm: float) -> Array:
     """For each of the first steps, random gradients of this global norm."""
-    grads = np.random.default_rng(13).normal(size=(trial.short_run_steps, trial.space.size))
-    return np.asarray(grads * norm / np.linalg.norm(grads, axis=1, keepdims=True))
+    return gradients.random(trial.space.everyone, trial.short_run_steps, norm, seed=13)
 
 
 def _differ(a: Array, b: Array) -> bool:
@@ -120,13 +120,13 @@ def _differ(a: Array, b: Array) -> bool:
 
 def _sees_micro_batches(trial: Trial, norm: float) -> bool:
     """Whether JAX's update depends on more than the mean of micro-batches of about this norm."""
-    jax, grads = trial.sides[1], _gradients(trial, norm)
+    jax, grads = trial.sides.jax, _gradients(trial, norm)
     if jax.micro_steps == 1:
         return False
     # With sizes that vary from step to step, so that Adam does not hide a change of scale.
     grads[::2] = _gradients(trial, trial.scales.unclipped / 2)[::2]
     zeros = np.zeros_like(grads)
-    unequal = jax.start(Representatives.everyone(trial.space), zeros[0]).advance(grads, zeros)
+    unequal = jax.start(trial.space.everyone, zeros[0]).advance(grads, zeros)
     return _differ(jax.respond(grads, zeros[0]), unequal)
 
 
@@ -190,8 +190,7 @@ def _clamps(trial: Trial, names: Collection[str]) -> Found:
 def _published_soap(trial: Trial, names: Collection[str]) -> Found:
     """No rule reproduces it on matrices, since rounding decides a part of its bases."""
     matrices = sorted(name for name in names if len(trial.space.shape(name)) > 1)
-    everyone, ones = Representatives.everyone(trial.space), np.ones(trial.space.size)
-    if not matrices or not trial.sides[0].set_up(everyone, ones).has("SOAP"):
+    if not matrices or not trial.sides.torch.set_up().has("SOAP"):
         return []
     sentence = (
         "<tensors> get<s> SOAP as it was published in torch. Rounding decides the directions of "
@@ -216,7 +215,7 @@ def _clipping(
     """`only_when_large` are the tensors that agree under gradients which nobody clips."""
     torch, jax = (
         replace(own, limit=written_limit(own.limit)[0]) if own.limit else own
-        for own in trial.clipping
+        for own in trial.probes.clipping
     )
     if difference := _clipping_difference(torch, jax, trial.both_move):
         return [(name, difference) for name in trial.first_steps() if name in trial.both_move]

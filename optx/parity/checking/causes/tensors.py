@@ -31,7 +31,6 @@ from optx.parity.checking.causes.settings import (
     without_corrections,
 )
 from optx.parity.checking.comparison import update_tolerance
-from optx.parity.checking.jax_side import JaxSide
 from optx.parity.checking.observing import (
     ShortRuns,
     WholeRun,
@@ -39,9 +38,6 @@ from optx.parity.checking.observing import (
     shown_by_jax,
     shown_by_torch,
 )
-from optx.parity.checking.probes import Side
-from optx.parity.checking.space import Representatives
-from optx.parity.checking.torch_side import TorchSide
 from optx.parity.checking.trial import Trial
 from optx.parity.identify.candidates import MuonInParts, family, title
 from optx.parity.identify.replay import DECAY, Fit, Observed, Shown, traits
@@ -96,7 +92,7 @@ class _Context:
 
     def tolerance(self, noise: float) -> float:
         """The relative error of a rate whose fit left this error."""
-        return max(update_tolerance(self.trial.sides[1].precision), min(_NOISE * noise, _MUON))
+        return max(update_tolerance(self.trial.sides.jax.precision), min(_NOISE * noise, _MUON))
 
 
 def explain_tensors(trial: Trial, first_steps: Mapping[str, int]) -> dict[str, Explanation]:
@@ -106,15 +102,14 @@ def explain_tensors(trial: Trial, first_steps: Mapping[str, int]) -> dict[str, E
     """
     # Muon's come last, since its factor is told from the rate by the others.
     names = sorted(
-        fitting_order(trial.space, first_steps), key=trial.orthogonalized[0].__contains__
+        fitting_order(trial.space, first_steps), key=trial.probes.orthogonalized[0].__contains__
     )
-    tolerance = update_tolerance(trial.sides[1].precision)
-    sides: list[Side] = [*trial.sides]
+    tolerance = update_tolerance(trial.sides.jax.precision)
     short_runs = [
         ShortRuns(side, trial.short_run_steps, trial.scales.unclipped, tolerance, matrices, shown)
         for side, matrices, shown in zip(
-            sides,
-            trial.orthogonalized,
+            trial.sides,
+            trial.probes.orthogonalized,
             _shown(trial, trial.short_run_steps),
             strict=True,
         )
@@ -132,7 +127,7 @@ def explain_tensors(trial: Trial, first_steps: Mapping[str, int]) -> dict[str, E
             or _compare_updates(seen, context, context.shares)
         ):
             found[name] = own
-            if own.rates and name not in trial.orthogonalized[0]:
+            if own.rates and name not in trial.probes.orthogonalized[0]:
                 ratios.add(round(ratio(*own.rates[::-1], FITTED * tolerance) or 0.0, 5))
     if trial.steps > trial.short_run_steps:
         later = [n for n in names if n not in early or (n in found and found[n].rates)]
@@ -145,7 +140,10 @@ def explain_tensors(trial: Trial, first_steps: Mapping[str, int]) -> dict[str, E
 
 def _shown(trial: Trial, steps: int) -> list[Callable[[str], Sequence[Shown]]]:
     """For each side, the sets of settings that may be a tensor's."""
-    groups, injected = shown_by_torch(trial.sides[0], steps), shown_by_jax(trial.sides[1], steps)
+    groups, injected = (
+        shown_by_torch(trial.sides.torch, steps),
+        shown_by_jax(trial.sides.jax, steps),
+    )
 
     def in_torch(name: str) -> Sequence[Shown]:
         return [groups[name]] if name in groups else []
@@ -162,7 +160,7 @@ def _fit_first_steps(
     trial: Trial, short_runs: Sequence[ShortRuns], names: Sequence[str]
 ) -> dict[str, Fits]:
     """The fits of the tensors that have one on both sides."""
-    setup = trial.sides[0].set_up(Representatives.everyone(trial.space), np.ones(trial.space.size))
+    setup = trial.sides.torch.set_up()
     hints = [group.algorithm for ours in setup.ours for group in ours.recipe.groups]
     # In float64 its floors seldom act, so another form with an ε of 0 would fit too.
     hints += [Adafactor(form="torch")] if setup.has("torch.Adafactor") else []
@@ -220,7 +218,7 @@ def _compare_fits(fits: Fits, seen: Sequence[Observed], context: _Context) -> Ex
     if kin == "Adam":
         rates, correction = without_corrections(fits, rates, trial.short_run_steps, tolerance)
     found += [correction] if correction else []
-    whole_run = torch.steps == trial.total_steps
+    whole_run = torch.steps == trial.inputs.total_steps
     found += setting_differences(torch, jax, seen[0].usable() or seen[0], whole_run, not correction)
     shares = [fit.rates * fit.settings[DECAY] * (not fit.has_l2) + fit.shrinks for fit in fits]
     if order := decay_order(rates, shares, tolerance):
@@ -290,7 +288,7 @@ def _with_rate_and_decay(
     tolerance: float,
     context: _Context,
 ) -> Explanation:
-    (torch, jax), whole_run = rates, len(rates[0]) == context.trial.total_steps
+    (torch, jax), whole_run = rates, len(rates[0]) == context.trial.inputs.total_steps
     rate = rate_difference(torch, jax, tolerance, whole_run=whole_run, group=context.group)
     decay = None
     if decays:
@@ -329,7 +327,7 @@ def _observe_whole_run(
     trial: Trial, names: Sequence[str], short_runs: Sequence[ShortRuns], fits: Mapping[str, Fits]
 ) -> dict[str, list[Observed]]:
     """Each tensor's updates on each side."""
-    matrices = trial.orthogonalized[0] | trial.orthogonalized[1]
+    matrices = trial.probes.orthogonalized[0] | trial.probes.orthogonalized[1]
     runs_needed, first_steps = (
         _FEWEST_ELEMENTS / min(map(trial.space.count, names)),
         trial.first_steps(),
@@ -341,13 +339,12 @@ def _observe_whole_run(
         )
     seeds = range(math.ceil(runs_needed))
     found: dict[str, list[Observed]] = {name: [] for name in names}
-    sides: list[TorchSide | JaxSide] = [*trial.sides]
-    for side, short in zip(sides, short_runs, strict=True):
+    for side, short in zip(trial.sides, short_runs, strict=True):
         stage = trial.stage(f"following the settings in {side.label}")
         runs = [
             WholeRun(
                 trial.representatives, trial.steps, trial.scales.unclipped, matrices, seed
-            ).observe(side, names, short.tolerance, trial.chunk, stage, stock=trial.dry_run.stock)
+            ).observe(side, names, short.tolerance, stage)
             for seed in seeds
         ]
         for name in names:
