@@ -206,10 +206,10 @@ def skeleton(
         return copy.deepcopy(model, memo), parameters
 
 
-def copy_hooks(source: torch.Tensor, p: torch.Tensor) -> None:
+def copy_hooks(original: torch.Tensor, p: torch.Tensor) -> None:
     """Give a parameter the gradient hooks of another, in place of its own."""
     registers = p.register_hook, p.register_post_accumulate_grad_hook
-    for own, hooks, register in zip(*map(gradient_hooks, (p, source)), registers, strict=True):
+    for own, hooks, register in zip(*map(gradient_hooks, (p, original)), registers, strict=True):
         own.clear()
         for hook in hooks.values() if p.requires_grad else ():
             register(hook)

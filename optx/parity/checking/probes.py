@@ -11,7 +11,7 @@ from optx.parity.checking import gradients
 from optx.parity.checking.gradients import Scales
 from optx.parity.checking.space import Representatives, Side, steps_at_once
 from optx.parity.checking.tolerances import CLIPPING_EPSILON, UPDATE
-from optx.parity.identify.solving import short
+from optx.parity.identify.solving import shortest_decimal
 from optx.spec.algorithms.newton_schulz import NORM_GUARD
 
 _PROBE_STEPS = 3
@@ -33,7 +33,7 @@ class Clipping:
 
     limit: float | None = None
     """The global norm from which gradients are scaled down."""
-    reach: frozenset[str] = frozenset()
+    affected: frozenset[str] = frozenset()
     """The tensors that one tensor's large gradient affects."""
     on_updates: bool = False
     """Whether it couples tensors at any size of gradient, as clipping after Adam does."""
@@ -179,9 +179,9 @@ def _clipping(
     noticed = (respond(spiked, _HIGHEST_LIMIT) != baseline).any(axis=0)
     if not noticed.any():
         return Clipping()
-    reach = frozenset(name for name, where in space.slices.items() if noticed[where].any())
+    affected = frozenset(name for name, where in space.slices.items() if noticed[where].any())
     if not np.array_equal(respond(spiked, _LOWEST_LIMIT), baseline):
-        return Clipping(reach=reach, on_updates=len(space.slices) > 1)
+        return Clipping(affected=affected, on_updates=len(space.slices) > 1)
     spike = _least(
         lambda spike: not np.array_equal(respond(spiked, spike), baseline),
         (_LOWEST_LIMIT, _HIGHEST_LIMIT),
@@ -197,7 +197,7 @@ def _clipping(
     counts_frozen = frozen is not None and not np.array_equal(
         respond(frozen, _HIGHEST_LIMIT), respond(frozen, 0)
     )
-    return Clipping(spike / shrinking, reach, counts_frozen=counts_frozen)
+    return Clipping(spike / shrinking, affected, counts_frozen=counts_frozen)
 
 
 def _least(shows: Callable[[float], bool], bounds: Sequence[float], guesses: list[float]) -> float:
@@ -213,9 +213,13 @@ def _least(shows: Callable[[float], bool], bounds: Sequence[float], guesses: lis
 def written_limit(measured: float) -> tuple[float, float]:
     """A measured clipping limit as somebody wrote it, and what is added to the norm."""
     for added in (0.0, CLIPPING_EPSILON):
-        if (limit := short(measured + added, 2 * _LIMIT_PRECISION)) == float(f"{limit:.4g}"):
+        if (limit := shortest_decimal(measured + added, 2 * _LIMIT_PRECISION)) == float(
+            f"{limit:.4g}"
+        ):
             return limit, added
     # torch's addition counts for less where the limit was measured through signs.
-    if (limit := short(measured, 2 * _LIMIT_PRECISION, CLIPPING_EPSILON)) == float(f"{limit:.4g}"):
+    if (limit := shortest_decimal(measured, 2 * _LIMIT_PRECISION, CLIPPING_EPSILON)) == float(
+        f"{limit:.4g}"
+    ):
         return limit, CLIPPING_EPSILON
-    return short(measured, _LIMIT_PRECISION), 0.0
+    return shortest_decimal(measured, _LIMIT_PRECISION), 0.0

@@ -36,15 +36,15 @@ _FLOAT32_STEP = 2 * float(np.finfo(np.float32).eps)
 """The share of a parameter that one step in float32 may round away."""
 
 
-class Push(NamedTuple):
+class Bias(NamedTuple):
     """Gradients with a lasting sign. Their size changes tenfold from step to step."""
 
     mean: float
     noise: float
 
 
-_UP, _DOWN = Push(-3.0, 1.5), Push(3.0, 1.5)
-_FAINT = Push(2.5e-5, 1e-4)
+_UP, _DOWN = Bias(-3.0, 1.5), Bias(3.0, 1.5)
+_FAINT = Bias(2.5e-5, 1e-4)
 """As in real training: near the dtypes' ε, and so noisy that Adam's step is 1/4 of its rate."""
 
 
@@ -77,9 +77,9 @@ def find_differences(trial: Trial) -> list[Finding]:
         trial.space, lambda name: (alike[name], dtypes[name], trial.space.count(name) > 1 or name)
     )
     values = _starting_values(inputs, tensors)
-    for pushes in [(_UP, _DOWN)] if trial.dry_run.independent else [(_UP,), (_DOWN,)]:
-        trial.progress("comparing from the model's weights", (pushes[0] is _DOWN) / 2)
-        if gaps := _gaps(trial.sides, trial, tensors, values, pushes, None):
+    for biases in [(_UP, _DOWN)] if trial.dry_run.independent else [(_UP,), (_DOWN,)]:
+        trial.progress("comparing from the model's weights", (biases[0] is _DOWN) / 2)
+        if gaps := _gaps(trial.sides, trial, tensors, values, biases, None):
             fix = "Look for a bound on the weights, or another rule that depends on their values."
             return [_finding("unexplained", "From the model's weights", gaps, fix)]
 
@@ -88,10 +88,10 @@ def find_differences(trial: Trial) -> list[Finding]:
             values[where] = values[where].astype(_float_type(dtype))
     with default_dtype(inputs.default_dtype):
         sides = _in_their_own_dtypes(trial)
-        for push in (_UP, _FAINT):
-            trial.progress("comparing in the model's dtypes", (push is _FAINT) / 2)
-            if gaps := _gaps(sides, trial, tensors, values, [push], dtypes):
-                return list(_precision_findings(gaps, dtypes, push))
+        for bias in (_UP, _FAINT):
+            trial.progress("comparing in the model's dtypes", (bias is _FAINT) / 2)
+            if gaps := _gaps(sides, trial, tensors, values, [bias], dtypes):
+                return list(_precision_findings(gaps, dtypes, bias))
     return []
 
 
@@ -154,14 +154,14 @@ def _gaps(
     trial: Trial,
     tensors: Representatives,
     values: Array,
-    pushes: Sequence[Push],
+    biases: Sequence[Bias],
     dtypes: dict[str, tuple[str, str]] | None,
 ) -> dict[str, Gap]:
     """The tensors that get too far apart in these runs. Without `dtypes` they are in float64."""
     rng, steps = np.random.default_rng(14), length(trial)
     noise, sizes = rng.standard_normal((steps, tensors.size)), 10 ** -rng.random((steps, 1))
-    grads = np.stack([sizes * (push.mean + push.noise * noise) for push in pushes])
-    starts = np.stack([values] * len(pushes))
+    grads = np.stack([sizes * (bias.mean + bias.noise * noise) for bias in biases])
+    starts = np.stack([values] * len(biases))
     torch_run = sides.torch.start(tensors, starts)
     found: dict[str, Gap] = {}
     for own, before, torch_moves in zip(grads, *torch_run.advance(grads), strict=True):
@@ -230,7 +230,7 @@ def _finding(cause: str, setting: str, gaps: dict[str, Gap], fix: str) -> Findin
 
 
 def _precision_findings(
-    gaps: dict[str, Gap], dtypes: dict[str, tuple[str, str]], push: Push
+    gaps: dict[str, Gap], dtypes: dict[str, tuple[str, str]], bias: Bias
 ) -> Iterator[Finding]:
     for pair, names in itertools.groupby(sorted(gaps, key=dtypes.__getitem__), dtypes.get):
         in_torch, in_jax = pair or ("", "")
@@ -249,7 +249,7 @@ def _precision_findings(
             fix = "Look for 16-bit state, or for a setting such as ε that follows the dtype."
         setting = (
             f"The sides agree in float64, but with {in_torch} in torch and {in_jax} in JAX, on "
-            f"gradients of about {push.noise:g}"
+            f"gradients of about {bias.noise:g}"
         )
         finding = _finding("precision", setting, own, fix)
         yield dataclasses.replace(finding, torch_value=in_torch, jax_value=in_jax)

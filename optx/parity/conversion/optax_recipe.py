@@ -335,7 +335,7 @@ def _measure(sides: Sides, steps: int, progress: Progress) -> _Measurement:
             "of the others, as clipping or normalising the updates does"
         )
     # The tensor that the probe gave its large gradient is always out of reach.
-    if clipping.limit and len(apart := sorted(moving - clipping.reach)) > 1:
+    if clipping.limit and len(apart := sorted(moving - clipping.affected)) > 1:
         raise OptxError(
             "a recipe clips once, by the norm of all gradients, but this chain's clipping does not "
             f"take {listing(apart, 3)} together"

@@ -16,7 +16,7 @@ import numpy as np
 from optx.parity.arrays import Array
 from optx.parity.identify.replay import DECAY
 from optx.parity.identify.schedules import PRECISION, named_schedule
-from optx.parity.identify.solving import short
+from optx.parity.identify.solving import shortest_decimal
 from optx.parity.report import Report
 from optx.schedules import from_values
 from optx.spec.algorithms import Algorithm
@@ -91,7 +91,7 @@ def groups_of(
         groups[history] = Group(
             replace(history.algorithm, **written),
             weight_decay=decay,
-            lr_scale=short(scale, history.precision),
+            lr_scale=shortest_decimal(scale, history.precision),
             schedule=None if schedule == curves[0] else schedule,
             start_step=history.start,
             cautious_decay=history.cautious_decay and bool(decay),
@@ -114,7 +114,7 @@ def _setting(values: Array, history: History, shown: Sequence[Schedule]) -> floa
     spread = np.abs(values - best) * np.maximum(rates / (rates.max() or 1), 1 / _CONSTANT)
     is_noise = spread.max() <= _CONSTANT * min(precision, PRECISION) * abs(best)
     if is_noise or np.ptp(values) <= precision * abs(best):
-        return short(best, precision)
+        return shortest_decimal(best, precision)
     for schedule in shown:
         if np.allclose(schedule.curve(len(values)), values, rtol=precision, atol=0):
             return schedule

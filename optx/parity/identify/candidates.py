@@ -320,7 +320,7 @@ def family(algorithm: Algorithm) -> str:
     """Two algorithms of a family have settings that can be compared."""
     if isinstance(algorithm, OtherRule):
         return algorithm.family
-    kin: dict[type, str] = {
+    families: dict[type, str] = {
         AdamW: "Adam",
         AlgoPerfNAdamW: "Adam",
         StableAdamW: "Adam",
@@ -328,7 +328,7 @@ def family(algorithm: Algorithm) -> str:
         NorMuon: "Muon",
         OptaxScheduleFree: ScheduleFreeAdamW.__name__,
     }
-    return kin.get(type(algorithm)) or name_of(algorithm)
+    return families.get(type(algorithm)) or name_of(algorithm)
 
 
 def title(algorithm: Algorithm) -> str:

@@ -290,7 +290,7 @@ def with_shown(rows: Iterable[Values], shown: Shown, steps: int) -> Iterator[Val
         yield {name: float(shown[name][step]) if name in shown else x for name, x in row.items()}
 
 
-def size(residuals: Array) -> float:
+def rms(residuals: Array) -> float:
     """The root mean square, with NaN as infinity."""
     square = float(residuals @ residuals) / len(residuals)
     return math.sqrt(square) if square < math.inf else math.inf

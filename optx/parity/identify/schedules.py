@@ -11,7 +11,7 @@ import numpy as np
 
 from optx import schedules
 from optx.parity.arrays import Array
-from optx.parity.identify.solving import short
+from optx.parity.identify.solving import shortest_decimal
 from optx.spec.errors import OptxError
 from optx.spec.schedule import Schedule
 
@@ -33,14 +33,14 @@ _FACTOR_PLACES, _MOST_JUMPS = 4, 8
 _MOST_PIECES = 4
 
 
-def source(value: object) -> str:
+def as_code(value: object) -> str:
     """Python for a schedule that `named_schedule` gave, or for one of its arguments."""
     if isinstance(value, list):
-        return f"[{', '.join(map(source, value))}]"
+        return f"[{', '.join(map(as_code, value))}]"
     if not isinstance(value, Schedule) or value._call is None:
         return repr(value)
     name, arguments = value._call
-    shown = (f"{key}={source(x)}" for key, x in arguments.items())
+    shown = (f"{key}={as_code(x)}" for key, x in arguments.items())
     return f"optx.schedules.{name}({', '.join(shown)})"
 
 
@@ -60,10 +60,10 @@ def _guesses(values: Array, precision: float) -> Iterator[Callable[[], Schedule]
         return
 
     def level(x: float) -> float:
-        return short(float(x), 0, precision * top)
+        return shortest_decimal(float(x), 0, precision * top)
 
     def ratio(x: float) -> float:
-        return short(float(x), 0, precision)
+        return shortest_decimal(float(x), 0, precision)
 
     peak, call = level(top), functools.partial
     yield call(schedules.constant, peak)
@@ -93,7 +93,7 @@ def _guesses(values: Array, precision: float) -> Iterator[Callable[[], Schedule]
                 yield call(schedules.wsd, peak, decay_steps=total - held, decay=shape, **common)
     if held == warm < steps - 2:
         timescale = (steps - 1 - warm) / ((top / (values[-1] or top / 2)) ** 2 - 1)
-        scale = short(timescale, 100 * precision)
+        scale = shortest_decimal(timescale, 100 * precision)
         yield call(
             schedules.warmup_inverse_sqrt, peak, total_steps=steps, timescale=scale, **warmup
         )
@@ -128,14 +128,14 @@ def _ends(ratios: Array, start: int, settled: int, shape: str) -> Iterator[tuple
     yield last, final
 
 
-def schedule_source(values: Array, precision: float = PRECISION) -> str | None:
+def schedule_code(values: Array, precision: float = PRECISION) -> str | None:
     """Python for a schedule that was evaluated at every step, and gave these values.
 
     It is a function of `optx.schedules` where one fits, and else a few lines, exponentials and
     cosines one after another. If those do not fit either, there is none.
     """
     if schedule := named_schedule(values, precision):
-        return source(schedule)
+        return as_code(schedule)
     allowed, first, text = 10 * precision * np.abs(values).max(), 0, ""
     for _ in range(_MOST_PIECES):
         if last := _formula(values, allowed, first, len(values)):
@@ -169,7 +169,7 @@ def _expressions(steps: Array, values: Array, precision: float) -> Iterator[str]
     top, length = np.abs(values).max(), steps[-1] + 1
 
     def rounded(x: float, scale: float = top) -> float:
-        return short(float(x), 0, precision * scale) if math.isfinite(x) else 0.0
+        return shortest_decimal(float(x), 0, precision * scale) if math.isfinite(x) else 0.0
 
     def coefficients(y: Array, *columns: Array) -> Array:
         return np.asarray(np.linalg.lstsq(np.stack([np.ones_like(y), *columns], axis=1), y)[0])

@@ -24,7 +24,7 @@ from optx.parity.identify.replay import (
     Replay,
     Shown,
     Values,
-    size,
+    rms,
     starting_values,
     with_shown,
 )
@@ -35,9 +35,9 @@ _FITTED_STEPS = 6
 """Settings are fitted to this many steps, and must then hold for the rest."""
 _PLAUSIBLE = 1e-3
 """An algorithm that misses the very first update by more is not tried further."""
-NEARLY_EXACT = 1e-9
+_NEARLY_EXACT = 1e-9
 """A fit that leaves more is within the tolerance only, and a better one is looked for."""
-MUCH_BETTER = 10
+_MUCH_BETTER = 10
 """Two errors count as about the same unless one is this many times the other."""
 _NEAR_FORMS = 2
 _MOST_CHANGING = 5
@@ -53,7 +53,7 @@ class _Plan:
     error: float
 
 
-def cautions(algorithm: Algorithm) -> tuple[bool, ...]:
+def _cautious_choices(algorithm: Algorithm) -> tuple[bool, ...]:
     return (False,) if running.decays_by_gradient(algorithm) else (False, True)
 
 
@@ -132,7 +132,7 @@ class Search:
 
         Only a `thorough` attempt tries cautious decay, and settings that `p = 0` does not show.
         """
-        for cautious in cautions(plan.algorithm) if thorough else (False,):
+        for cautious in _cautious_choices(plan.algorithm) if thorough else (False,):
             later = [{k: x for k, x in row.items() if k != DECAY} for row in plan.rows[1:]]
             early = Replay(plan.algorithm, self._early_with_decay, cautious=cautious)
             first = self._with_decay(early, plan, later, thorough)
@@ -186,7 +186,7 @@ class Search:
             if fit := next(fits, None):
                 # Muon's forms differ in little more than the guard on the norm; one may be exact.
                 near = itertools.chain([fit], itertools.islice(fits, _NEAR_FORMS))
-                exact = next((x for x in near if x.noise <= NEARLY_EXACT), None)
+                exact = next((x for x in near if x.noise <= _NEARLY_EXACT), None)
                 return exact or self._slow_ramp(fit.algorithm) or fit
         return None
 
@@ -196,7 +196,7 @@ class Search:
         replay = Replay(algorithm, self._early)
         for name in (name for name in plan.rows[0] if replay.domains[name] == "beta"):
             rows, error = self._vary(replay, plan.rows[0], name, (0, replay.seen.steps - 1))
-            if MUCH_BETTER * error < plan.error:
+            if _MUCH_BETTER * error < plan.error:
                 return self._complete(_Plan(algorithm, rows, error), steady=False, thorough=True)
         return None
 
@@ -208,7 +208,7 @@ class Search:
         usual = {fit.algorithm for fit in known}
         # Among those that come about as near, the plainer forms stay first.
         near = max(
-            MUCH_BETTER * min((t.error for t in self._tuned), default=0), self.seen.tolerance
+            _MUCH_BETTER * min((t.error for t in self._tuned), default=0), self.seen.tolerance
         )
         ranked = sorted(
             alike.values(),
@@ -255,18 +255,18 @@ class Search:
             # A setting that jumps after it has shown is simply followed from there.
             first_steps = replay.seen.first_move + _FITTED_STEPS // 2
             for values in starts:
-                if size(replay.residuals([values] * first_steps)) <= NEARLY_EXACT:
+                if rms(replay.residuals([values] * first_steps)) <= _NEARLY_EXACT:
                     yield [values], 0.0
             every = range(self._early.steps)
             for knots, values, name in itertools.product(((0, every[-1]), every), starts, names):
                 rows, error = self._vary(replay, values, name, knots)
-                if error <= NEARLY_EXACT:
+                if error <= _NEARLY_EXACT:
                     yield rows, error
                 elif error <= self.seen.tolerance:
                     near.append((rows, error))
             # They are listed from the plainest on.
             least = min((error for _, error in near), default=0.0)
-            yield from [found for found in near if found[1] <= MUCH_BETTER * least][:2]
+            yield from [found for found in near if found[1] <= _MUCH_BETTER * least][:2]
             for values in starts[:-2]:
                 yield [values], 0.0
 
@@ -334,7 +334,7 @@ class Fitter:
             replay = Replay(known.algorithm, seen, cautious=known.cautious)
             rows = with_shown(known.rows(), shown, min(known.steps, seen.steps))
             if (fit := follow(replay, rows, known.noise, steady=True)).steps == seen.steps:
-                if fit.noise <= max(NEARLY_EXACT, MUCH_BETTER * known.noise):
+                if fit.noise <= max(_NEARLY_EXACT, _MUCH_BETTER * known.noise):
                     return fit
                 near = near or fit
         searches = [*(Search(seen, self._hints, shown) for shown in seen.shown), search]
@@ -391,7 +391,7 @@ def _forms_alike(first: Fit, seen: Observed) -> Iterator[tuple[Algorithm, bool]]
         start = starting_values(algorithm)
         if family(algorithm) != family(first.algorithm) or start.keys() != first.settings.keys():
             continue
-        for cautious in cautions(algorithm):
+        for cautious in _cautious_choices(algorithm):
             replay = Replay(algorithm, seen, cautious=cautious)
             rows = list(first.rows())
             if (algorithm, cautious) not in found and all(

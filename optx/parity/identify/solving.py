@@ -11,14 +11,14 @@ import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 
 from optx.parity.arrays import Array
-from optx.parity.identify.replay import DECAY, GAIN, Fit, Replay, States, Values, size
+from optx.parity.identify.replay import DECAY, GAIN, Fit, Replay, States, Values, rms
 from optx.spec.algorithms import running
 
 Key = TypeVar("Key", bound=Hashable)
 
 EXACT = 1e-11
 """A relative error that float64's rounding accounts for."""
-USUAL = {
+_USUAL = {
     "beta": (0.9, 0.99, 0.95, 0.999, 0.98, 0.97, 0.93, 0.85, 0.8, 0.7, 0.6, 0.5, 0.3, 0.0),
     "fraction": (0.0, 0.1, 0.5, 0.9, 1.0),
     "non_negative": (0.0, 1e-24, 1e-20, *(10.0**n for n in range(-16, 1, 2)), 0.1, 10.0),
@@ -49,7 +49,7 @@ def _moved(value: float, step: float, domain: str) -> float:
     return min(max(moved, 0.0), 1.0) if domain == "fraction" else moved
 
 
-def short(value: float, tolerance: float, floor: float = 0.0) -> float:
+def shortest_decimal(value: float, tolerance: float, floor: float = 0.0) -> float:
     """The shortest decimal within a relative tolerance, or an absolute one of `floor`."""
     roundings = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 18)))
     return next(x for x in roundings if abs(x - value) <= tolerance * abs(value) + floor)
@@ -63,7 +63,7 @@ class Problem(Generic[Key]):
     domains: Mapping[Key, str]
 
     def error(self, values: Mapping[Key, float]) -> float:
-        return size(self.residuals(values))
+        return rms(self.residuals(values))
 
     def _step(
         self, values: Mapping[Key, float], steps: Sequence[float] | Array
@@ -78,7 +78,7 @@ class Problem(Generic[Key]):
         it is. SciPy's solvers scale such a setting's noise up, and follow it.
         """
         values, residuals = dict(start), self.residuals(start)
-        error, slow = size(residuals), 0
+        error, slow = rms(residuals), 0
         curved = np.array([x == "beta" or x in _LOGARITHMIC for x in self.domains.values()])
         for _ in range(_MOST_ITERATIONS if self.domains else 0):
             if not EXACT / 1000 < error < math.inf:
@@ -92,7 +92,7 @@ class Problem(Generic[Key]):
             step /= max(1.0, np.abs(step * curved).max() / _LONGEST_STEP)
             for share in (1.0, 0.3, 0.05) if step.any() else ():
                 tried = self._step(values, share * step)
-                if (new := size(found := self.residuals(tried))) < error:
+                if (new := rms(found := self.residuals(tried))) < error:
                     break
             else:
                 break
@@ -106,7 +106,7 @@ class Problem(Generic[Key]):
         """The best of the usual values, for one of these settings after the other."""
         best = dict(start)
         for key in keys:
-            tried = [best, *(best | {key: x} for x in USUAL[self.domains[key]])]
+            tried = [best, *(best | {key: x} for x in _USUAL[self.domains[key]])]
             errors = list(map(self.error, tried))
             if min(errors) < _SLOW * errors[0]:
                 best = tried[int(np.argmin(errors))]
@@ -124,7 +124,7 @@ class Problem(Generic[Key]):
         betas = [key for key, domain in self.domains.items() if domain == "beta"][:2]
         best, least = dict(start), self.error(start)
         # The βs trade off along a narrow valley, so the first is fitted anew for each second.
-        for usual in itertools.product(USUAL["beta"], repeat=len(betas[1:])) if betas else ():
+        for usual in itertools.product(_USUAL["beta"], repeat=len(betas[1:])) if betas else ():
             if least <= EXACT:
                 break
             tried = self._best_beta(best | dict(zip(betas[1:], usual, strict=True)), betas[0])
@@ -230,7 +230,7 @@ class _Follower:
     def _take(self, values: Values, limit: float) -> bool:
         """Make the next step with these settings, if its error is within the limit."""
         residuals, states, rate = self.replay.advance(self.past[-1], len(self.rows), values)
-        if size(residuals) > limit:
+        if rms(residuals) > limit:
             return False
         self._keep(values, states, rate)
         return True
@@ -329,7 +329,7 @@ class _Follower:
         updates = self.seen.updates[step].ravel()
         share = -float(updates @ p) / (float(p @ p) or 1.0)
         left = (updates + share * p) * self.seen.weights[step]
-        if not share or size(left) > self.threshold or not self.replay.traits.proportional[True]:
+        if not share or rms(left) > self.threshold or not self.replay.traits.proportional[True]:
             return False
         self.shrinks[step] = share
         self._keep(values, self.replay.predict(self.past[-1], step, values, 0.0)[1], 0.0)
@@ -374,7 +374,7 @@ class _Follower:
             for change, length in itertools.product(self._changes(start), (len(own), 1)):
                 rows: list[Values] = [{**row, **change} for row in own[:length]]
                 rows += own[length:]
-                reached = self._reach(rows, step - back, self.past[-1 - back])
+                reached = self._first_miss(rows, step - back, self.past[-1 - back])
                 if reached > (best[0] if best else step):
                     best = reached, rows[: reached - step + back], back
                 if reached == stop:
@@ -390,11 +390,11 @@ class _Follower:
         for names in subsets:
             now, domain = start[names[0]], domains[names[0]]
             near = [round(now + k / 100, 6) for k in (-1, 1, -2, 2)] if domain == "beta" else []
-            for value in dict.fromkeys([*USUAL[domain], *(x for x in near if 0 <= x < 1)]):
+            for value in dict.fromkeys([*_USUAL[domain], *(x for x in near if 0 <= x < 1)]):
                 if value != now:
                     yield dict.fromkeys(names, value)
 
-    def _reach(self, rows: Sequence[Values], first: int, states: States) -> int:
+    def _first_miss(self, rows: Sequence[Values], first: int, states: States) -> int:
         """The first step that these settings do not reproduce."""
-        errors = enumerate(map(size, self.replay.errors(rows, first, states)), first)
+        errors = enumerate(map(rms, self.replay.errors(rows, first, states)), first)
         return next((step for step, x in errors if x > self.seen.tolerance), first + len(rows))

@@ -263,8 +263,8 @@ def _clipping_difference(
     sentence = f"torch {_how(torch)}, and JAX {_how(jax)}."
     slack = 2 * CLIPPING_EPSILON + SAME_SETTING * (torch.limit or 0)
     if torch.limit and jax.limit and abs(torch.limit - jax.limit) <= slack:
-        if (torch.reach ^ jax.reach) & set(both):
-            a, b = (counted(len(side.reach) + 1, "tensor") for side in (torch, jax))
+        if (torch.affected ^ jax.affected) & set(both):
+            a, b = (counted(len(side.affected) + 1, "tensor") for side in (torch, jax))
             sentence = f"The norm that is clipped covers {a} in torch and {b} in JAX."
         elif torch.counts_frozen != jax.counts_frozen:
             a, b = ("torch", "JAX") if torch.counts_frozen else ("JAX", "torch")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from optx.parity.arrays import Array
-from optx.parity.identify.schedules import PRECISION, schedule_source
+from optx.parity.identify.schedules import PRECISION, schedule_code
 from optx.parity.report import Finding
 from optx.spec.tensors import Tensor
 from optx.spec.text import counted
@@ -109,7 +109,7 @@ def ratio(a: Array, b: Array, tolerance: float, floor: float = 0.0) -> float | N
     return factor if factor and close(a, factor * b, tolerance, floor) else None
 
 
-def apart(torch: Array, jax: Array, tolerance: float) -> Array:
+def differing_steps(torch: Array, jax: Array, tolerance: float) -> Array:
     """The steps at which a setting differs."""
     return np.flatnonzero(np.abs(torch - jax) > tolerance * np.maximum(np.abs(torch), np.abs(jax)))
 
@@ -155,7 +155,7 @@ def setting_difference(
     if not np.ptp(torch):
         fix = f"Pass {label}={a:g}, at every step."
     else:
-        code = schedule_source(torch, max(PRECISION, noise)) if whole_run else None
+        code = schedule_code(torch, max(PRECISION, noise)) if whole_run else None
         wanted = f"{label}={code}" if code else f"torch's schedule of {label}"
         fix = f"Pass {wanted}; Optax's own functions take it through optax.inject_hyperparams."
     return Difference(cause, f"changing {label}", sentence, a, b, fix, first)

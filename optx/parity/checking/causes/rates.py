@@ -10,14 +10,14 @@ from optx.parity.checking.causes.findings import (
     FITTED,
     SAME_CURVE,
     Difference,
-    apart,
     close,
+    differing_steps,
     ratio,
     setting_difference,
 )
 from optx.parity.identify.replay import Observed
-from optx.parity.identify.schedules import named_schedule, schedule_source, source
-from optx.parity.identify.solving import short
+from optx.parity.identify.schedules import as_code, named_schedule, schedule_code
+from optx.parity.identify.solving import shortest_decimal
 from optx.parity.report import rounded
 from optx.spec.algorithms import Muon
 from optx.spec.algorithms.muon import ADJUSTMENTS
@@ -65,7 +65,7 @@ def rate_difference(
     first, worst = int(np.argmax(gaps > floor)), int(np.argmax(gaps >= gaps.max() - floor))
 
     def shown(rate: float) -> float:
-        return short(float(rate), max(_SHOWN, tolerance / 30), floor / 1000)
+        return shortest_decimal(float(rate), max(_SHOWN, tolerance / 30), floor / 1000)
 
     def both(ours: float, theirs: float) -> str:
         return f"{shown(ours):.8g} in torch and {shown(theirs):.8g} in JAX"
@@ -83,7 +83,7 @@ def rate_difference(
     if worst != first:
         sentence += f", and most at step {worst:,}: {both(torch[worst], jax[worst])}"
     # A factor or a shift mends all groups at once, and a schedule only those that have it.
-    if whole_run and not (group and fix) and (code := schedule_source(torch)):
+    if whole_run and not (group and fix) and (code := schedule_code(torch)):
         fix = f"{'For that tensor, pass' if group else 'Pass'} learning_rate={code}."
     values = shown(torch[worst]), shown(jax[worst])
     return Difference("learning_rate", kind, f"{sentence}.", *values, fix or OTHER_CURVE, first)
@@ -93,7 +93,7 @@ def _relation(torch: Array, jax: Array, tolerance: float, floor: float) -> tuple
     """How JAX's curve comes from torch's, at every step: the kind, in words, and how to undo it."""
     factor = float(jax @ torch / (torch @ torch)) if torch.any() else 0.0
     if factor and abs(factor - 1) > tolerance and np.all(np.abs(jax - factor * torch) <= floor):
-        factor = short(factor, max(_SHOWN, tolerance / 30))
+        factor = shortest_decimal(factor, max(_SHOWN, tolerance / 30))
         what = f"has another peak, {factor:.8g} times torch's"
         return "peak", what, f"Multiply it by {1 / factor:.8g}."
     for shift in _SHIFTS:
@@ -109,7 +109,7 @@ def _relation(torch: Array, jax: Array, tolerance: float, floor: float) -> tuple
     what = "has another shape"
     if a == b and len(changed) == 1:
         what = _ARGUMENTS.get(changed[0], what)
-    return "shape", f"{what}: it equals {source(schedules[1])}" if b else what, ""
+    return "shape", f"{what}: it equals {as_code(schedules[1])}" if b else what, ""
 
 
 def factor_difference(
@@ -225,7 +225,7 @@ def decay_difference(
     if not any(is_l2) and close(torch.shares, jax.shares, tolerance, _NO_DECAY):
         return None
     curves = torch.per_rate(moving), jax.per_rate(moving)
-    steps = apart(*curves, FITTED * tolerance)
+    steps = differing_steps(*curves, FITTED * tolerance)
     if is_l2[0] == is_l2[1] and not steps.size:
         return None  # The same λ: only the rate differs.
     a, b = (rounded(float(curve[np.argmax(np.abs(curve))])) for curve in curves)
@@ -239,7 +239,7 @@ def decay_difference(
         return setting_difference(label, label, ours, theirs, steps, 0.0, whole_run)
     if not a or not b:
         return _mask_difference(a, b, bool(is_l2[0]), decays)
-    fix = f"Pass weight_decay={short(float(curves[0][0]), tolerance / 10):.7g}."
+    fix = f"Pass weight_decay={shortest_decimal(float(curves[0][0]), tolerance / 10):.7g}."
     if max(a / b, b / a) >= _BY_THE_SCHEDULE and (a, b) != _DEFAULTS:
         side = "torch" if a > b else "JAX"
         fix += f" {side} seems to decay by the schedule, (η/η₀)λ, which is decay_by='schedule'."

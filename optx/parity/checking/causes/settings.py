@@ -14,8 +14,8 @@ from optx.parity.checking.causes.findings import (
     SAME_CURVE,
     SAME_SETTING,
     Difference,
-    apart,
     close,
+    differing_steps,
     ratio,
     setting_difference,
 )
@@ -210,7 +210,7 @@ def setting_differences(
                 yield _flag_difference(_cause(t, name, domain), name, *values)
             continue
         noise = max(torch.noise, jax.noise)
-        steps = apart(a, b, max(_SAME_VALUE, _NOISE * noise))
+        steps = differing_steps(a, b, max(_SAME_VALUE, _NOISE * noise))
         if (
             not steps.size
             or (epsilon and name in _EPSILONS)
@@ -300,19 +300,19 @@ def _nesterov(fit: Fit) -> str:
 
 
 def _momentum_differences(torch: Fit, jax: Fit) -> Iterator[Difference]:
-    kin, (a, b) = family(torch.algorithm), map(_nesterov, (torch, jax))
+    rule, (a, b) = family(torch.algorithm), map(_nesterov, (torch, jax))
     if a != b:
         fix = f"Pass nesterov={a != 'no'}."
-        if kin == "Muon" and "no" not in (a, b):
+        if rule == "Muon" and "no" not in (a, b):
             fix = f"Use optx.muon(form={'torch' if a == 'plain' else 'optax'!r})."
-        elif kin == "Adam" and a == "plain":
+        elif rule == "Adam" and a == "plain":
             fix = "Use optx.scale_by(optx.AlgoPerfNAdamW()) in place of optax.scale_by_adam."
         elif a == "scheduled":
             fix = "Optax has no such form. In torch, build optx.AdamW(nesterov=True) in its place."
-        elif kin == "Adam" and b in ("plain", "scheduled"):
+        elif rule == "Adam" and b in ("plain", "scheduled"):
             fix = f"Use optax.adamw with nesterov={a != 'no'}."
         sentence = f"<tensors> get<s> {a} Nesterov momentum in torch and {b} in JAX."
-        yield Difference("nesterov", kin, sentence, a, b, fix)
+        yield Difference("nesterov", rule, sentence, a, b, fix)
     inside = [getattr(fit.algorithm, "rate_inside", False) for fit in (torch, jax)]
     if inside[0] != inside[1]:
         a, b = ("inside" if x else "outside" for x in inside)
@@ -351,9 +351,9 @@ def _denominator(fit: Fit) -> _Denominator:
 
 def _epsilon_difference(torch: Fit, jax: Fit, corrects_alike: bool) -> Difference | None:
     """For an ε that stays as it is; one that changes is a setting like any other."""
-    kin = family(torch.algorithm)
+    rule = family(torch.algorithm)
     curves = (fit.settings.get(name, 0.0) for fit in (torch, jax) for name in _EPSILONS)
-    if kin not in _WITH_A_DENOMINATOR or any(map(np.ptp, curves)):
+    if rule not in _WITH_A_DENOMINATOR or any(map(np.ptp, curves)):
         return None
     a, b = _denominator(torch), _denominator(jax)
     same_place = a.corrected == b.corrected or not corrects_alike or not (a.outside or a.inside)
@@ -369,15 +369,15 @@ def _epsilon_difference(torch: Fit, jax: Fit, corrects_alike: bool) -> Differenc
 
 
 def _epsilon_fix(fit: Fit, torch: _Denominator, jax: _Denominator, same_place: bool) -> str:
-    kin, outside, inside = family(fit.algorithm), f"{torch.outside:.7g}", f"{torch.inside:.7g}"
-    if kin == "RMSprop" and (torch.inside or jax.inside):
+    rule, outside, inside = family(fit.algorithm), f"{torch.outside:.7g}", f"{torch.inside:.7g}"
+    if rule == "RMSprop" and (torch.inside or jax.inside):
         return f"Pass eps={inside if torch.inside else outside}, eps_in_sqrt={bool(torch.inside)}."
-    if kin == "Adagrad" and torch.outside:
+    if rule == "Adagrad" and torch.outside:
         return (
             "Optax has no ε outside the root. In torch, pass "
             f"initial_accumulator_value={jax.inside:.9g}, eps=0."
         )
-    if kin == "Adagrad":
+    if rule == "Adagrad":
         return f"Pass initial_accumulator_value={inside}, eps=0."
     if not same_place and not torch.corrected and not torch.inside:
         curve = f"lambda count: {outside} / (1 - {fit.at(0)['b2']:.7g} ** (count + 1)) ** 0.5"

@@ -200,10 +200,10 @@ def _contexts(trial: Trial, names: Sequence[str]) -> dict[str, _Context]:
 def _compare_fits(fits: Fits, seen: Sequence[Observed], context: _Context) -> Explanation | None:
     """The differences between two fits, each named once. `seen` is what they were made from."""
     (torch, jax), trial, found = fits, context.trial, []
-    kin, tolerance = family(torch.algorithm), context.tolerance(max(torch.noise, jax.noise))
+    rule, tolerance = family(torch.algorithm), context.tolerance(max(torch.noise, jax.noise))
     if title(torch.algorithm) != title(jax.algorithm):
         found.append(other_algorithm(torch, jax))
-        if kin != family(jax.algorithm) or kin in ("Muon", "ScheduleFreeAdamW"):
+        if rule != family(jax.algorithm) or rule in ("Muon", "ScheduleFreeAdamW"):
             return Explanation(found)
     declared = None if context.declared is None else context.declared[: torch.steps]
     stated = dict(*seen[0].shown[:1]) | ({} if declared is None else {"lr": declared})
@@ -215,7 +215,7 @@ def _compare_fits(fits: Fits, seen: Sequence[Observed], context: _Context) -> Ex
         return None if alike else Explanation([*found, undetermined])
 
     rates, correction = [fit.rates * _muons_factor(fit, seen[0]) for fit in fits], None
-    if kin == "Adam":
+    if rule == "Adam":
         rates, correction = without_corrections(fits, rates, trial.short_run_steps, tolerance)
     found += [correction] if correction else []
     whole_run = torch.steps == trial.inputs.total_steps
@@ -228,7 +228,7 @@ def _compare_fits(fits: Fits, seen: Sequence[Observed], context: _Context) -> Ex
     unit = None if declared is None else ratio(rates[0], declared, FITTED * tolerance)
     rates = [own / (unit or 1.0) for own in rates]
     first = [[x[: trial.short_run_steps] for x in curves] for curves in (shares, rates)]
-    if kin == "Muon" and (
+    if rule == "Muon" and (
         factor := factor_difference(
             seen[0], first[0], first[1], unit or 1.0, context.common, tolerance
         )
