@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from optx.cli.outputs import Force, guarding
+from optx.cli.outputs import Force, check_outputs
 from optx.cli.terminal import AsJson, show, show_json
 from optx.cli.user_code import arguments_in, blaming
 from optx.progress import progress_bar
@@ -21,31 +21,34 @@ def command(
         Path,
         typer.Argument(
             metavar="FILE.py",
-            help=f"Defines {', '.join(_REQUIRED)}; and may define {', '.join(_OPTIONAL)}.",
+            help="A Python file that defines model (the torch model), make_optimizer (a function "
+            "from the model to its optimizer, or to that and its scheduler), params (the JAX "
+            f"parameters) and tx (the Optax transformation). It may define {', '.join(_OPTIONAL)}.",
         ),
     ],
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a .png or .svg picture.")
+        Path | None, typer.Option(metavar="FILE", help="Draw the report in a .png or .svg file.")
     ] = None,
     as_json: AsJson = False,
     force: Force = False,
 ) -> None:
-    """Compare a torch optimizer with an Optax chain, and name the cause of a difference.
+    """Compare a torch optimizer with its Optax port.
 
-    If the file defines loss, the models and their gradients are compared too.
+    Both are run on the same gradients, and the report names the cause of each difference. If the
+    file defines loss as a pair of functions, the two models and their gradients are compared too.
 
-    It exits with 0 if they are the same, 1 if they differ, and 3 if that could not be settled.
+    The exit status is 0 if they are the same, 1 if they differ, and 3 if that is inconclusive.
     """
     if plot:
         plot_format(plot)
-    with guarding([plot], [file], force) as check_outputs, progress_bar() as progress:
+    check_outputs([plot], [file], force)
+    with progress_bar() as progress:
         from optx import parity
 
         arguments = arguments_in(file, _REQUIRED, _OPTIONAL)
         # A script may well have a value or a function of its own under these names.
         if not isinstance(arguments.get("loss"), tuple | list):
             arguments = {key: x for key, x in arguments.items() if key not in ("loss", "variables")}
-        check_outputs()
         with blaming(str(file)):
             report = parity.check(**arguments, progress=progress)
             text = str(report)  # This looks for the causes, which runs the file's code again.
@@ -54,6 +57,6 @@ def command(
     else:
         show(text)
     if plot:
-        check_outputs()
+        check_outputs([plot], [file], force)
         report.plot(plot)
     raise typer.Exit(_EXIT_STATUS[report.verdict])

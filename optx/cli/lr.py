@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from optx.cli.curves import show_bars, write_csv, write_plot
-from optx.cli.outputs import Force, guarding
+from optx.cli.outputs import Force, check_outputs
 from optx.cli.recipes import Configs, Preset, Settings, read_recipes
 from optx.cli.terminal import AsJson, show, show_json, show_table
 from optx.spec import checks
@@ -30,17 +30,22 @@ def command(
         int | None, typer.Option(metavar="N", help="How many steps to show, if not the whole run.")
     ] = None,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a .png or .svg picture.")
+        Path | None, typer.Option(metavar="FILE", help="Draw the curves in a .png or .svg file.")
     ] = None,
     table: Annotated[
-        Path | None, typer.Option("--csv", metavar="FILE", help="Write every step's rate.")
+        Path | None, typer.Option("--csv", metavar="FILE", help="Write every step's values as CSV.")
     ] = None,
     as_json: AsJson = False,
     force: Force = False,
 ) -> None:
-    """Show the learning-rate curve, each group's own curves, and their phases."""
-    with guarding([plot, table], [*(files or ()), *(configs or ())], force) as check_outputs:
-        recipes = read_recipes(files or (), preset, configs, settings)
+    """Show a recipe's learning rate over the run.
+
+    The rate is drawn as bars, with a column for each group that has a rate of its own. A table then
+    lists the phases of each schedule, including those of scheduled settings such as the momentum.
+    """
+    outputs, inputs = [plot, table], [*(files or ()), *(configs or ())]
+    check_outputs(outputs, inputs, force)
+    recipes = read_recipes(files or (), preset, configs, settings)
     shown = [(label, recipe, _group_curves(recipe)) for label, recipe in recipes]
     schedules = [r.schedule for _, r in recipes] + [c.schedule for *_, own in shown for c in own]
     longest = max(schedule.total_steps or 0 for schedule in schedules) or _STEPS_OF_A_CONSTANT
@@ -52,7 +57,7 @@ def command(
         for curve in own:
             column = f"{label}: {curve.title}", curve.values(total)
             (rates if curve.setting == "learning_rate" else others).append(column)
-    check_outputs()
+    check_outputs(outputs, inputs, force)
     if plot:
         write_plot(rates, others, plot)
     if table:
@@ -75,7 +80,10 @@ def command(
 
 
 class _GroupCurve(NamedTuple):
+    """A group's own learning rate, or another of its settings that follows a schedule."""
+
     group: int
+    name: str | None
     setting: str
     schedule: Schedule
     scale: float = 1.0
@@ -83,7 +91,7 @@ class _GroupCurve(NamedTuple):
 
     @property
     def title(self) -> str:
-        return f"group {self.group} {self.setting}"
+        return f"group {self.name or self.group} {self.setting}"
 
     def values(self, total: int) -> Floats:
         values = self.schedule.curve(total) * self.scale
@@ -100,8 +108,10 @@ def _group_curves(recipe: Recipe) -> list[_GroupCurve]:
         scale = shared_scale(group)
         if group.schedule or scale != 1 or group.start_step:
             rate = group.schedule or recipe.schedule
-            curves.append(_GroupCurve(index, "learning_rate", rate, scale, group.start_step))
-        curves += [_GroupCurve(index, *item) for item in scheduled_settings(group).items()]
+            curves.append(
+                _GroupCurve(index, group.name, "learning_rate", rate, scale, group.start_step)
+            )
+        curves += [_GroupCurve(index, group.name, *x) for x in scheduled_settings(group).items()]
     return curves
 
 

@@ -1,10 +1,10 @@
-"""The `optx` command. Its exit status is 0 for fine, 1 for a difference found, 2 for bad input,
-3 for an inconclusive check and 130 after Ctrl-C.
-"""
+"""The `optx` command: its subcommands, and how their errors become an exit status."""
 
 import functools
 import logging
 import os
+import signal
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -36,7 +36,14 @@ def _root(
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """One optimizer recipe, the same training run in JAX and in PyTorch, and proof of it."""
+    """Inspect optimizer recipes, and compare or convert training runs between JAX and PyTorch.
+
+    A recipe holds a run's algorithms, weight decay, schedule and clipping. Commands read it from a
+    recipe file, or from a preset, which reproduces the optimizer of a public project.
+
+    The exit status is 0 on success, 1 if a difference was found, 2 for bad input, 3 if a check was
+    inconclusive, and 130 after Ctrl-C.
+    """
 
 
 class _Command(TyperCommand):
@@ -50,7 +57,7 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def _reporting(command: Callable[..., None]) -> Callable[..., None]:
+def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         try:
@@ -66,7 +73,8 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
 
 
 for _module in (demo, presets, lr, explain, export, check, convert):
-    app.command(_module.__name__.rpartition(".")[2], cls=_Command)(_reporting(_module.command))
+    _name = _module.__name__.rpartition(".")[2]
+    app.command(_name, cls=_Command)(_reporting_errors(_module.command))
 
 
 def main() -> None:
@@ -76,4 +84,6 @@ def main() -> None:
     os.environ["JAX_PLATFORMS"] = ",".join(dict.fromkeys(platforms))
     # Orbax logs a failed write with its traceback, and then raises it, which gets our message.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    # SIGTERM then unwinds as Ctrl-C does, so that a half-written output is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     app(prog_name="optx")

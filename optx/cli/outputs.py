@@ -1,12 +1,10 @@
 """Which files a command may write: an existing one only on request, and never an input."""
 
-import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -17,46 +15,36 @@ Force = Annotated[
     bool, typer.Option("--force", help="Replace an output that exists, unless it is an input.")
 ]
 
-_records: list[set[str]] = []
-"""The files that Python has opened for reading, for each `guarding` block that is running."""
 
-
-@contextmanager
-def guarding(
+def check_outputs(
     outputs: Iterable[Path | None],
     inputs: Iterable[Path | None],
     force: bool,
     *,
     folders: bool = False,
-) -> Iterator[Callable[[], None]]:
-    """Refuse the outputs that may not be written, and give a function that checks them again.
+) -> None:
+    """Refuse the outputs that may not be written.
 
-    Call it after the user's code has run, and after slow work. What that code has read or imported
-    then counts as an input too, and a file that has appeared meanwhile is kept.
+    A command calls this before its work, so that a refusal comes at once, and again before it
+    writes: by then the user's modules are imported, and a file may have appeared.
+
+    Args:
+        outputs: What the command will write. `None` stands for an option that was not given.
+        inputs: What the command line names to be read. Imported modules count as inputs too.
+        force: Whether an output that exists may be replaced.
+        folders: Whether an output may be a folder.
     """
-    written, named = list(filter(None, outputs)), list(filter(None, inputs))
-    opened: set[str] = set()
-
-    def check() -> None:
-        for index, output in enumerate(written):
-            _refuse_inputs(output, named)
-            target = destination(output, folders=folders)
-            for other in written[:index]:
-                if _real(other) == target or _same(_real(other), target):
-                    raise OptxError(f"{other} and {output} are one file: give each output its own")
-            if target.exists():
-                _refuse_inputs(output, [Path(name) for name in (*opened.copy(), *_imported())])
-            if (target.exists() or output.is_symlink()) and not force:
-                raise OptxError(f"{output} exists: pass --force to replace it")
-
-    check()
-    if force:
-        _listen()
-    _records.append(opened)
-    try:
-        yield check
-    finally:
-        _records.pop()
+    written, read = list(filter(None, outputs)), list(filter(None, inputs))
+    for index, output in enumerate(written):
+        _refuse_inputs(output, read)
+        target = destination(output, folders=folders)
+        for other in written[:index]:
+            if _real(other) == target or _same(_real(other), target):
+                raise OptxError(f"{other} and {output} are one file: give each output its own")
+        if target.exists():
+            _refuse_inputs(output, _imported())
+        if (target.exists() or output.is_symlink()) and not force:
+            raise OptxError(f"{output} exists: pass --force to replace it")
 
 
 def _refuse_inputs(output: Path, inputs: Sequence[Path]) -> None:
@@ -66,7 +54,9 @@ def _refuse_inputs(output: Path, inputs: Sequence[Path]) -> None:
             name = "an input" if path == output else f"the input {path}"
             raise OptxError(f"{output} is {name}, so not even --force replaces it")
         if _contains(target, path) or _contains(path, target):
-            raise OptxError(f"{output} and {path} must lie apart, so that the input stays whole")
+            raise OptxError(
+                f"{output} and the input {path} lie one inside the other: write to another place"
+            )
 
 
 def _real(path: Path) -> Path:
@@ -84,19 +74,6 @@ def _contains(folder: Path, path: Path) -> bool:
     return os.path.isdir(folder) and any(_same(folder, parent) for parent in _real(path).parents)
 
 
-def _imported() -> list[str]:
+def _imported() -> list[Path]:
     files = (getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values()))
-    return [file for file in files if isinstance(file, str) and os.path.isabs(file)]
-
-
-@functools.cache
-def _listen() -> None:
-    """An audit hook cannot be removed, so there is one for the whole process."""
-
-    def record(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and _records:
-            path, mode, _ = arguments
-            if mode and "r" in mode and not isinstance(path, int):
-                _records[-1].add(os.path.abspath(os.fsdecode(path)))
-
-    sys.addaudithook(record)
+    return [Path(file) for file in files if isinstance(file, str) and os.path.isabs(file)]

@@ -1,12 +1,14 @@
 """How every command takes a recipe: a recipe file, or a preset with its configs and settings."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from optx import presets
+from optx.presets._projects import PROJECTS
+from optx.spec import checks
 from optx.spec.errors import OptxError
 from optx.spec.io import documents, recipe_format
 from optx.spec.recipe import Recipe
@@ -14,11 +16,16 @@ from optx.spec.recipe import Recipe
 RecipeFile = Annotated[
     Path | None, typer.Argument(metavar="RECIPE", help="A recipe file, unless --preset is given.")
 ]
-Preset = Annotated[str | None, typer.Option(metavar="NAME", help="A source; see `optx presets`.")]
+Preset = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Take the recipe of a public project; see `optx presets`."),
+]
 Configs = Annotated[
     list[Path] | None,
     typer.Option(
-        "--config", metavar="FILE", help="The source's config file. Repeat it; later ones win."
+        "--config",
+        metavar="FILE",
+        help="A config file of the preset's project. If there are several, later ones win.",
     ),
 ]
 Settings = Annotated[
@@ -26,8 +33,8 @@ Settings = Annotated[
     typer.Option(
         "--set",
         metavar="KEY=VALUE",
-        help="A keyword of the preset, such as optimizer.lr=3e-4; without one, a setting of the "
-        "file, such as schedule.total_steps=60000.",
+        help="Change a setting of the recipe file, such as groups.0.weight_decay=0. With --preset, "
+        "give one of the preset's keywords, such as steps=10000. It may be repeated.",
     ),
 ]
 
@@ -38,7 +45,7 @@ def read_recipes(
     configs: Sequence[Path] | None,
     settings: Sequence[str] | None,
 ) -> list[tuple[str, Recipe]]:
-    """Each recipe with a label for it."""
+    """The recipes that the command line names, each with its file's or its preset's name."""
     if preset is None and configs:
         raise OptxError("--config needs --preset")
     if preset is None and not files:
@@ -47,6 +54,8 @@ def read_recipes(
     changes = overrides if preset is None else {}
     recipes = [(str(path), recipe_format.load(path, changes)) for path in files]
     if preset is not None:
+        if not configs:
+            _require_keywords(preset, overrides)
         recipes.append((preset, presets.load(preset, *(configs or ()), **overrides)))
     return recipes
 
@@ -60,6 +69,18 @@ def read_recipe(
     if file is not None and preset is not None:
         raise OptxError("give a recipe file or --preset, not both")
     return read_recipes([file] if file else [], preset, configs, settings)[0][1]
+
+
+def _require_keywords(preset: str, overrides: Collection[str]) -> None:
+    project = PROJECTS[checks.choice("preset", preset, PROJECTS)]
+    given = {key.partition(".")[0] for key in overrides}
+    checks.keywords(preset, given, project.keywords)
+    if missing := [key for key in project.keywords if key not in {*project.defaults, *given}]:
+        options = " ".join(f"--set {key}=VALUE" for key in missing)
+        raise OptxError(
+            f"{preset} needs {', '.join(missing)}: pass {options}, or the project's config file "
+            "with --config"
+        )
 
 
 def _setting(text: str) -> tuple[str, Any]:

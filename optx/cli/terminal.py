@@ -2,7 +2,9 @@
 
 import json
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -34,3 +36,13 @@ def show_json(data: Any) -> None:
 def show_table(rows: Sequence[Sequence[RenderableType]]) -> None:
     """The first row is the header."""
     _console().print(rich_table(rows))
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Show each of the block's warnings once, after it has succeeded, and without source code."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        show(f"warning: {message}", error=True)

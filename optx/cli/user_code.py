@@ -23,26 +23,33 @@ LayoutOption = Annotated[
     typer.Option(
         "--layout",
         metavar="LAYOUT",
-        help="MODULE:NAME of an optx.Layout, or a YAML or JSON file with its parts.",
+        help="How the Flax parameters map to torch's, as for scanned layers: MODULE:NAME of an "
+        "optx.Layout, or a YAML or JSON file with its arguments.",
     ),
 ]
 
 
 @contextlib.contextmanager
-def blaming(source: str) -> Iterator[None]:
-    """Turn what the block raises into one message, and keep its prints out of `--json`."""
+def blaming(spec: str) -> Iterator[None]:
+    """Turn what the block raises into one message, and keep its prints out of `--json`.
+
+    Args:
+        spec: What the block runs or reads, as the command line names it. If that is `file.py`,
+            `file.py:name` or `module:name`, the message gives the line in it that failed.
+    """
+    place = spec if spec.endswith(".py") else spec.rpartition(":")[0]
+    module = Path(place).stem if place.endswith(".py") else place
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except (OptxError, MissingExtra):
         raise
     except (Exception, SystemExit) as error:
-        frames = [
-            f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).stem in source
-        ]
-        line = f" on line {frames[-1].lineno}" if frames else ""
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_globals.get("__name__") == module]
+        where = f" on line {lines[-1]}" if lines else ""
         kind = type(error).__name__
-        raise OptxError(f"{source} raised {kind}{line}: {first_line(error)}") from None
+        raise OptxError(f"{spec} raised {kind}{where}: {first_line(error)}") from None
 
 
 @functools.cache
@@ -79,19 +86,22 @@ def _without_weights(function: Callable[[], Any]) -> Any:
     return function()
 
 
-def named(spec: str, *, shapes_only: bool = False) -> Any:
-    """The value of `module:name` or `file.py:name`. A function is called for its result."""
-    source, _, name = spec.rpartition(":")
-    if not source or not name.isidentifier():
+def load_object(spec: str, *, shapes_only: bool = False) -> Any:
+    """The value of `module:name` or `file.py:name`. A function is called for its result.
+
+    With `shapes_only`, the function allocates no weights, if it can be run like that.
+    """
+    module, _, name = spec.rpartition(":")
+    if not module or not name.isidentifier():
         raise OptxError(f"{spec}: no such file, and not of the form MODULE:NAME")
     with blaming(spec):
-        if source.endswith(".py"):
-            namespace = run_file(Path(source))
+        if module.endswith(".py"):
+            namespace = run_file(Path(module))
         else:
             sys.path.insert(0, str(Path.cwd()))
-            namespace = vars(importlib.import_module(source))
+            namespace = vars(importlib.import_module(module))
         if name not in namespace:
-            raise OptxError(f"{source} does not define {name}")
+            raise OptxError(f"{module} does not define {name}")
         value = namespace[name]
         is_model = hasattr(value, "named_parameters") and not isinstance(value, type)
         if is_model or not callable(value):
@@ -104,18 +114,21 @@ def _is_document(spec: str) -> bool:
 
 
 def file_of(spec: str | None) -> Path | None:
-    """The file in `file.py:name`, or a document. A module's is known once it is imported."""
+    """The file that an option names: a JSON or YAML file, or the first part of `file.py:name`."""
     if spec is None:
         return None
-    source = spec.rpartition(":")[0]
-    return Path(spec) if _is_document(spec) else Path(source) if source.endswith(".py") else None
+    if _is_document(spec):
+        return Path(spec)
+    module = spec.rpartition(":")[0]
+    return Path(module) if module.endswith(".py") else None
 
 
 def read_layout(spec: str | None) -> Layout | None:
+    """The value of `--layout`."""
     if spec is None:
         return None
     if not _is_document(spec):
-        return check_layout(named(spec))
+        return check_layout(load_object(spec))
     data = documents.read(spec)
     try:
         checks.keywords("a layout", data, PARTS)
@@ -126,7 +139,7 @@ def read_layout(spec: str | None) -> Layout | None:
 
 def read_transformation(spec: str) -> Any:
     """The value of `--tx`: a recipe or an Optax transformation."""
-    value = Recipe.load(spec) if _is_document(spec) else named(spec)
+    value = Recipe.load(spec) if _is_document(spec) else load_object(spec)
     if not isinstance(value, Recipe):
         checks.transformation("--tx", value)
     return value

@@ -33,8 +33,8 @@ def draw(result: Result, title: str, path: Path) -> None:
     errors.semilogy(
         steps, np.where(result.errors, result.errors, np.nan), "C4", label="worst tensor"
     )
-    errors.axhline(contract.FLOAT64, color="grey", ls=":", label="the contract")
-    errors.set(title="update error, same gradients in float64", xlabel="step", ylim=(1e-17, None))
+    errors.axhline(contract.FLOAT64, color="grey", ls=":", label="tolerance")
+    errors.set(title="relative error, same gradients in float64", xlabel="step", ylim=(1e-17, None))
     for axes in (losses, rates, errors):
         axes.legend()
     save_figure(figure, path)

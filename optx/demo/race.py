@@ -24,7 +24,7 @@ class Run(NamedTuple):
     Attributes:
         factor: What its rates were multiplied by.
         losses: The training loss at each step.
-        held_out: The loss of its weights to evaluate, on text that it was not trained on.
+        held_out: The loss of `optx.eval_params` at the end, on text that it was not trained on.
     """
 
     factor: float

@@ -85,7 +85,7 @@ RACE_ALGORITHMS: dict[str, tuple[Algorithm, float]] = {
 
 
 def race_recipe(name: str, steps: int) -> Recipe:
-    """One of `RACE_ALGORITHMS`, which differ in nothing else, or a recipe file."""
+    """The recipe for a name in `RACE_ALGORITHMS`, or else the one in the file of that name."""
     if name not in RACE_ALGORITHMS:
         if not Path(name).exists():
             raise checks.refuse(

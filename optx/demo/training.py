@@ -1,7 +1,6 @@
-"""The twin training run."""
+"""One training run in torch and one in Flax, from the same weights and on the same batches."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 import optx_torch
 from optx import parity
 from optx.demo.models import LAYOUT, FlaxModel, Size, TorchModel
+from optx.progress import Progress
 from optx.spec import contract
 from optx.spec.layout.blocks import resolve
 from optx.spec.recipe import Recipe
@@ -26,11 +26,19 @@ CARRIED, DROPPED = "torch, then Flax with its state", "torch, then Flax without"
 
 @dataclass
 class Result:
+    """What the runs measured at each step.
+
+    Attributes:
+        losses: Each run's, by its name. A run that was moved to Flax has only its later steps.
+        rates: The learning rates that each framework applied.
+        errors: The worst tensor's relative error so far, when both optimizers get the same
+            gradients in float64.
+        within_contract: Whether that error, less the rounding of the weights, stayed in tolerance.
+    """
+
     losses: dict[str, list[float]] = field(default_factory=dict)
-    """The first loss of a run that began later is that of its first step."""
     rates: dict[str, list[float]] = field(default_factory=lambda: {"Flax": [], "torch": []})
     errors: list[float] = field(default_factory=list)
-    """The worst tensor's update error so far, when both replay the same gradients in float64."""
     within_contract: bool = True
 
     @property
@@ -111,8 +119,18 @@ def train(
     tokens: NDArray[np.int32],
     steps: int,
     switch_at: int | None,
-    advance: Callable[[], None],
+    progress: Progress,
 ) -> Result:
+    """Train the demo's model in both frameworks.
+
+    Args:
+        recipe: What both runs follow.
+        tokens: The text.
+        steps: The number of updates.
+        switch_at: The step at which two more Flax runs start from torch's weights: one with its
+            optimizer's state, and one with a new state.
+        progress: It is called after each step.
+    """
     size, rng = Size(vocabulary=int(tokens.max()) + 1), np.random.default_rng(0)
     torch.manual_seed(0)
     model, twin = TorchModel(size), FlaxModel(size)
@@ -152,5 +170,5 @@ def train(
         optimizer.zero_grad()
         result.losses.setdefault("torch", []).append(loss.item())
         result.rates["torch"].append(optimizer.learning_rate)
-        advance()
+        progress("training", (step + 1) / steps)
     return result

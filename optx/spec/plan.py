@@ -12,7 +12,7 @@ from optx.spec.fan_in import FanIn
 from optx.spec.recipe import Recipe, slot_dtype, state_slots
 from optx.spec.schedule import Schedule
 from optx.spec.tensors import Tensor, fold, fold_together
-from optx.spec.text import byte_size, table
+from optx.spec.text import byte_size, counted, table
 
 _ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -238,54 +238,60 @@ class Plan(Mapping[str, Entry]):
             "warnings": list(self.warnings),
         }
 
-    def _rows(self) -> list[list[str]]:
-        """The table's header and rows, with repeated layers folded."""
-        alike: dict[tuple[object, ...], list[Entry]] = {}
-        for name, entry in self.items():
-            key = (fold(name), entry.shape, entry.treatment, self.rule(name))
-            alike.setdefault(key, []).append(entry)
-        rows = [["parameter", "shape", "algorithm", "decay", "rule"]]
-        for entry, *more in alike.values():
-            names = [x.name for x in (entry, *more)]
-            name = f"{fold_together(names)} ×{len(names)}" if more else entry.name
-            scale = "" if entry.lr_scale == 1 else f" at {entry.lr_scale:g}× rate"
-            shape = "×".join(map(str, entry.shape)) or "scalar"
-            algorithm = type(entry.algorithm).__name__ + scale
-            if entry.start_step:
-                algorithm += f" from step {entry.start_step:,}"
-            scheduled = isinstance(entry.weight_decay, Schedule)
-            decay = "scheduled" if scheduled else f"{entry.weight_decay:g}"
-            if entry.decay_scale != 1:
-                decay += f" ×{entry.decay_scale:g}"
-            if entry.cautious_decay:
-                decay += ", cautious"
-            rows.append([name, shape, algorithm, decay, self.rule(entry.name)])
-        return rows
-
-    def _totals(self) -> list[str]:
-        sizes: dict[Algorithm, list[int]] = {}
-        for entry in self.values():
-            sizes.setdefault(entry.algorithm, []).append(entry.tensor.size)
-        decayed = sum(entry.tensor.size for entry in self.values() if entry.weight_decay)
-        return [
-            *(f"{key}: {sum(n):,} parameters in {len(n)} tensors" for key, n in sizes.items()),
-            *(
-                f"group {group.name or index}: {setting} follows {curve}"
-                for index, group in enumerate(self.recipe.groups)
-                for setting, curve in (
-                    ("the learning rate", group.schedule),
-                    ("the decay", group.weight_decay),
-                )
-                if isinstance(curve, Schedule)
-            ),
-            f"decayed: {decayed:,} of {sum(map(sum, sizes.values())):,} parameters",
-            *_options(self.recipe),
-            f"optimizer state: {byte_size(self.state_bytes)}",
-        ]
-
     def __repr__(self) -> str:
         warnings = [f"warning: {warning}" for warning in self.warnings]
-        return "\n".join([table(self._rows()), "", *self._totals(), *warnings])
+        return "\n".join([table(table_rows(self)), "", *summary_lines(self), *warnings])
+
+
+def table_rows(plan: Plan) -> list[list[str]]:
+    """The table's header and rows, with one row for layers that are treated alike."""
+    alike: dict[tuple[object, ...], list[Entry]] = {}
+    for name, entry in plan.items():
+        key = (fold(name), entry.shape, entry.treatment, plan.rule(name))
+        alike.setdefault(key, []).append(entry)
+    rows = [["parameter", "shape", "algorithm", "decay", "rule"]]
+    for entry, *more in alike.values():
+        names = [x.name for x in (entry, *more)]
+        name = f"{fold_together(names)} ×{len(names)}" if more else entry.name
+        scale = "" if entry.lr_scale == 1 else f" at {entry.lr_scale:g}× rate"
+        shape = "×".join(map(str, entry.shape)) or "scalar"
+        algorithm = type(entry.algorithm).__name__ + scale
+        if entry.start_step:
+            algorithm += f" from step {entry.start_step:,}"
+        scheduled = isinstance(entry.weight_decay, Schedule)
+        decay = "scheduled" if scheduled else f"{entry.weight_decay:g}"
+        if entry.decay_scale != 1:
+            decay += f" ×{entry.decay_scale:g}"
+        if entry.cautious_decay:
+            decay += ", cautious"
+        rows.append([name, shape, algorithm, decay, plan.rule(entry.name)])
+    return rows
+
+
+def summary_lines(plan: Plan) -> list[str]:
+    """What is printed below the table: totals, schedules, and the size of the state."""
+    sizes: dict[Algorithm, list[int]] = {}
+    for entry in plan.values():
+        sizes.setdefault(entry.algorithm, []).append(entry.tensor.size)
+    decayed = sum(entry.tensor.size for entry in plan.values() if entry.weight_decay)
+    return [
+        *(
+            f"{key}: {counted(sum(n), 'parameter')} in {counted(len(n), 'tensor')}"
+            for key, n in sizes.items()
+        ),
+        *(
+            f"group {group.name or index}: {setting} follows {curve}"
+            for index, group in enumerate(plan.recipe.groups)
+            for setting, curve in (
+                ("the learning rate", group.schedule),
+                ("the decay", group.weight_decay),
+            )
+            if isinstance(curve, Schedule)
+        ),
+        f"decayed: {decayed:,} of {sum(map(sum, sizes.values())):,} parameters",
+        *_options(plan.recipe),
+        f"optimizer state: {byte_size(plan.state_bytes)}",
+    ]
 
 
 def _options(recipe: Recipe) -> Iterator[str]:

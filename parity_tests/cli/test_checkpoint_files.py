@@ -170,7 +170,7 @@ def test_a_conversion_that_fails_leaves_nothing(checkpoint, monkeypatch):
     assert "nothing else is unpickled" in optx_(
         "convert", "pickled.pt", "run", *arguments, status=2
     )
-    assert "apart" in optx_("convert", "run.pt", ".", *arguments, "--force", status=2)
+    assert "inside the other" in optx_("convert", "run.pt", ".", *arguments, "--force", status=2)
 
     def interrupted(source, target, *_):
         target.mkdir()

@@ -68,6 +68,8 @@ def test_export_and_lr_with_names_that_look_like_markup_and_formulas():
         (["lr", "[/red].yaml"], "[/red].yaml: No such file"),
         (["lr", BLT[3]], "through its preset"),
         (["lr", "--preset", "blot"], "did you mean 'blt'"),
+        (["lr", "--preset", "blt"], "blt needs steps: pass --set steps=VALUE"),
+        (["lr", "--preset", "blt", "--set", "stps=9"], "did you mean 'steps'"),
         (["lr", *BLT, "--set", "lr"], "KEY=VALUE"),
         (["lr", *BLT, "--set", "lrr=1"], "did you mean 'lr'"),
         (["lr", *BLT, "--plot", "x.gif"], ".png or .svg"),
@@ -96,6 +98,21 @@ def test_bad_input_gets_one_message(arguments, message):
     error = optx_(*arguments, status=2)
     assert error.startswith("error: ")
     assert message in error
+
+
+@pytest.mark.parametrize("module", ["my_linear.py", "my_linear"])
+def test_an_error_gives_the_line_in_the_users_file_and_not_in_a_librarys(module, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("my_linear.py").write_text("import torch\nmodel = lambda: torch.nn.Linear(-1, 2)\n")
+    error = optx_("explain", *BLT, "--model", f"{module}:model", status=2)
+    sys.modules.pop("my_linear", None)
+    assert "raised RuntimeError on line 2:" in error
+
+
+def test_lr_calls_a_group_by_its_name():
+    head = optx.Group(optx.AdamW(), lr_scale=10, name="head")
+    optx.Recipe([head], optx.schedules.constant(1e-3)).save("r.yaml")
+    assert "r.yaml: group head learning_rate" in optx_("lr", "r.yaml")
 
 
 @pytest.mark.parametrize("model", ["huge_model", "huge_params"])
@@ -216,7 +233,7 @@ def test_the_demo_fails_when_the_contract_is_broken(monkeypatch):
     wrong = optx.presets.blt(steps=3, lr=0.01, warmup=0, beta2=0.951)
     monkeypatch.setattr(training, "build", lambda recipe, layout: optx.build(wrong, layout=layout))
     Path("text.txt").write_text("To be, or not to be. " * 9)
-    assert "broken" in optx_(
+    assert "do not agree" in optx_(
         "demo", "--preset", "blt", "--steps", 3, "--text", "text.txt", status=1
     )
 

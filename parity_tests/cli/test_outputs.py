@@ -134,15 +134,8 @@ def test_convert_keeps_an_input_inside_its_target_and_writes_nothing_into_its_so
     Path("run/_METADATA").touch()
     RECIPE.save("run/r.yaml")
     model = [*CONVERT[1:], "--force"]
-    assert "apart" in refused("convert", "run.pt", "run", "run/r.yaml", *model)
-    assert "apart" in refused("convert", "run", "run/new.pt", "r.yaml", *model)
-
-
-def test_a_file_that_the_users_code_reads_is_an_input():
-    Path("port.py").write_text(PORT + "import optx\noptx.Recipe.load('r.yaml')")
-    assert "is the input" in refused(
-        "export", "port.py", "--from", "torch", "-o", "r.yaml", "--force"
-    )
+    assert "inside the other" in refused("convert", "run.pt", "run", "run/r.yaml", *model)
+    assert "inside the other" in refused("convert", "run", "run/new.pt", "r.yaml", *model)
 
 
 def test_a_module_that_is_imported_is_an_input(request):
@@ -179,6 +172,10 @@ def test_no_output_is_written_if_another_cannot_be(table, cause):
 
 def test_check_refuses_a_plots_suffix_before_it_runs():
     assert ".png or .svg" in refused("check", "never.py", "--plot", "new.gif")
+
+
+def test_export_refuses_a_suffix_before_it_runs():
+    assert ".json, .yaml or .yml" in refused("export", "never.py", "-o", "new.txt")
 
 
 def test_a_file_that_appears_during_the_work_is_kept(monkeypatch):

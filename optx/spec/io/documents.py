@@ -173,16 +173,21 @@ def read(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) -> dict[An
     return data
 
 
+def file_format(path: str | os.PathLike[str]) -> str:
+    """`json` or `yaml`, by the suffix of a file that is to be written."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".json", ".yaml", ".yml"):
+        raise OptxError(f"{path}: the name must end in .json, .yaml or .yml")
+    return "json" if suffix == ".json" else "yaml"
+
+
 def write(path: str | os.PathLike[str], data: dict[str, Any]) -> None:
     """Write JSON or YAML, by the file's suffix."""
-    suffix = Path(path).suffix.lower()
-    if suffix == ".json":
+    if file_format(path) == "json":
         text = json.dumps(data, indent=2) + "\n"
-    elif suffix in (".yaml", ".yml"):
+    else:
         text = yaml.dump(
             data, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True, width=100
         )
-    else:
-        raise OptxError(f"{path}: the name must end in .json, .yaml or .yml")
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
