@@ -138,9 +138,9 @@ __all__ = [
 # These load JAX, so they load on first use: `optx_torch` and the command line import this module.
 _JAX_MODULES = {
     "alias": (
-        *("adafactor", "adam", "adamw", "adamw_scale", "lamb", "lion", "muon", "nadamw"),
-        *("scale_by", "sgd", "stable_adamw", "ademamix", "normuon", "rmsprop"),
-        *("schedule_free_adamw", "soap"),
+        *("adafactor", "adam", "adamw", "adamw_scale", "ademamix", "lamb", "lion", "muon"),
+        *("nadamw", "normuon", "rmsprop", "scale_by", "schedule_free_adamw", "sgd", "soap"),
+        "stable_adamw",
     ),
     "clipping": ("clip_grad_norm",),
     "engine": ("build", "eval_params", "explain"),

@@ -12,6 +12,7 @@ Progress = Callable[[str, float], None]
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
+    """Show the bar while the block runs, and give the function that advances it."""
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),

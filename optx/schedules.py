@@ -1,6 +1,6 @@
 """Schedules for the learning rate, βs, momentum and decay.
 
-Each is an Optax schedule too, and can be saved in a recipe.
+Each can be called with a step, works as an Optax schedule, and can be saved in a recipe file.
 
 `total_steps` includes the warm-up. A run of `N` updates reads steps 0 to `N - 1`; from step `N`
 on a schedule holds the value that its curve approaches there.
@@ -203,7 +203,7 @@ def from_values(values: Sequence[float] | ArrayLike, *, peak: float | None = Non
 
     Args:
         values: One for each step.
-        peak: The η₀ of decay by the schedule. It defaults to the largest value.
+        peak: What `decay_by="schedule"` divides the rate by. It defaults to the largest value.
 
     Examples:
         >>> schedule = from_values([0.1, 0.3, 0.2])
@@ -224,7 +224,7 @@ def from_function(
     Args:
         function: It is called now, once for each step.
         total_steps: The run's length.
-        peak: The η₀ of decay by the schedule. It defaults to the largest value.
+        peak: What `decay_by="schedule"` divides the rate by. It defaults to the largest value.
 
     Examples:
         >>> schedule = from_function(lambda step: 0.5**step, total_steps=3)

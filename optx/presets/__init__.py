@@ -1,7 +1,7 @@
-"""Published training set-ups as recipes, under their sources' own keywords.
+"""The optimizers of public projects, as recipes.
 
-A preset reproduces every update of its source's run, oddities included, and lists the oddities
-in `recipe.notes`.
+A preset takes the keywords of its project's config, and reproduces every update that the original
+makes. That includes the original's quirks, which `recipe.notes` lists.
 """
 
 from optx.presets._blt import blt

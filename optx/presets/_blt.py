@@ -30,12 +30,14 @@ def blt(
     decay_fraction: float = 0.1,
     exp_factor: float = 0.5,
 ) -> Recipe:
-    """Return AdamW that decays everything; five schedulers, two of them with cycles.
+    """Return the recipe of the Byte Latent Transformer (facebookresearch/blt).
+
+    It is AdamW with weight decay on every parameter, under one of five schedules.
 
     Args:
         steps: The run's length.
         lr: The peak learning rate.
-        weight_decay: λ.
+        weight_decay: The weight decay.
         epsilon: AdamW's ε.
         beta1: AdamW's β₁.
         beta2: AdamW's β₂.
@@ -45,7 +47,7 @@ def blt(
         lr_min_ratio: Where the decay ends, as a share of the peak.
         cycle_length: For `cosine` and `wsd`, a cycle's share of the run.
         cosine_theta: The power to which `cosine` raises its progress.
-        annealing_step: The source accepts it and never reads it.
+        annealing_step: The original accepts it and never reads it.
         decay_fraction: The share of the steps in which `wsd` decays.
         exp_factor: The exponent of `inv_sqrt`.
 
@@ -105,7 +107,7 @@ def blt(
 
 
 def _cosine(total: int, warmup: int, floor: float, cycle: float, theta: float) -> Iterator[Phase]:
-    length = Fraction(total * cycle)  # Exact, as the source's floor division of floats is.
+    length = Fraction(total * cycle)  # Exact, as the original's floor division of floats is.
     for number in range(math.ceil(total / length)):
         start, end = (floor, 1.0) if number % 2 else (1.0, floor)
         yield Phase(

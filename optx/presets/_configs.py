@@ -14,6 +14,8 @@ ConfigArgument = str | os.PathLike[str] | Mapping[Any, Any]
 
 
 class Config(NamedTuple):
+    """The content of one file or mapping, with what messages call it."""
+
     label: str
     settings: dict[Any, Any]
 

@@ -1,4 +1,4 @@
-"""The Flax trainer whose `wd_mask` irodori approximates."""
+"""The Flax trainer whose decay mask Irodori-TTS follows."""
 
 from optx import schedules
 from optx.spec import checks
@@ -17,12 +17,15 @@ def echo(
     adam_b1: float = 0.9,
     adam_b2: float = 0.999,
 ) -> Recipe:
-    """Return AdamW with Flax's `wd_mask` and Optax's clipping; 5 % warm-up, then a cosine to 0.
+    """Return the recipe of the Flax trainer whose decay mask Irodori-TTS follows.
+
+    It is AdamW with `optx.wd_mask` and Optax's clipping. The rate warms up for 5 % of the run, and
+    then follows a cosine to 0.
 
     Args:
         learning_rate: The peak learning rate.
         num_steps: The run's length.
-        weight_decay: λ. `None` means 0.
+        weight_decay: The weight decay. `None` means 0.
         clip_by_global_norm: The limit of the gradients' norm. 0 or `None` switches clipping off.
         adam_b1: AdamW's β₁.
         adam_b2: AdamW's β₂.

@@ -29,7 +29,10 @@ def flasht5(
     use_state_dtype: Any = None,
     foreach: bool = False,
 ) -> Recipe:
-    """Return AdamWScale; a warm-up from half the peak, then a cosine to 1e-5, or WSD.
+    """Return the recipe of flashT5, a fast T5 (catie-aq/flashT5).
+
+    It is `AdamWScale`, with a warm-up from half the peak rate. Then the rate follows a cosine to
+    1e-5, or a warm-up-stable-decay schedule.
 
     Args:
         learning_rate: The peak learning rate.
@@ -37,14 +40,14 @@ def flasht5(
         adam_beta1: β₁.
         adam_beta2: β₂.
         adam_epsilon: ε.
-        weight_decay: λ.
+        weight_decay: The weight decay.
         warmup_steps: The length of the warm-up.
         warmup_ratio: Its share of the run, if `warmup_steps` is 0.
         max_grad_norm: The limit of the gradients' norm. 0 or `None` switches clipping off.
-        scheduler: `"cosine"` or `"wsd"`. The source's training script picks it, and no config file.
+        scheduler: `"cosine"` or `"wsd"`. The original sets it in its script, and not in a config.
         kahan_sum: Whether 16-bit parameters get Kahan summation. It is on unless this is `False`.
         use_state_dtype: The dtype of the moments.
-        foreach: It changes the source's speed, and not its mathematics.
+        foreach: It is accepted and has no effect, since it changes only the original's speed.
 
     Examples:
         >>> flasht5(learning_rate=0.01, max_steps=1000, warmup_steps=100).schedule(0)

@@ -1,7 +1,7 @@
 """Resolve references such as `${a.b}` in the settings that a preset reads, and nowhere else.
 
 They mean what they do in OmegaConf, which the tests compare with. OmegaConf itself cannot be given
-a file that nobody vouches for: it has no way to switch resolvers off or to limit an expansion.
+an untrusted file: it has no way to switch resolvers off or to limit an expansion.
 """
 
 import re

@@ -31,11 +31,14 @@ def irodori(
     max_steps: int = 200_000,
     grad_clip_norm: float | None = 1.0,
 ) -> Recipe:
-    """Return Muon with AdamW for the rest, or AdamW alone; a constant, cosine or WSD schedule.
+    """Return the recipe of Irodori-TTS, a speech model (Aratako/Irodori-TTS).
+
+    It is Muon for the matrices and AdamW for the rest, or AdamW alone. The schedule is constant, a
+    cosine, or warm-up-stable-decay.
 
     Args:
         learning_rate: The peak learning rate.
-        weight_decay: λ.
+        weight_decay: The weight decay.
         optimizer: `"muon"` or `"adamw"`.
         adam_beta1: AdamW's β₁.
         adam_beta2: AdamW's β₂.
@@ -63,7 +66,7 @@ def irodori(
         adjust_lr=checks.choice("muon_adjust_lr_fn", muon_adjust_lr_fn, ADJUSTMENTS),
     )
     groups = [Group(adamw, weight_decay=weight_decay)]
-    notes = ["irodori's decay rule reads substrings, so it only approximates echo's wd_mask"]
+    notes = ["irodori's decay rule reads substrings, so it only approximates optx.wd_mask"]
     if checks.choice("optimizer", optimizer, ("muon", "adamw")) == "muon":
         groups.insert(0, Group(muon, where=_MATRICES, weight_decay=weight_decay, required=True))
         notes.append(

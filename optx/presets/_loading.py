@@ -25,11 +25,11 @@ def load(
     """Return the recipe that a project's own configs describe.
 
     `${...}` references resolve, and follow the overrides. What does not concern the optimizer is
-    passed over, and nothing in a file is ever executed. A key that is nearly one which the preset
+    ignored, and nothing in a file is ever executed. A key that is nearly one which the preset
     reads, such as `learning_rte`, is an error if that config lacks the right one.
 
     Args:
-        name: The preset.
+        name: The preset's name, such as `"blt"`.
         *config_files: YAML or JSON files, dicts or OmegaConf's `DictConfig`s. Later ones win.
         config: One more of them, or a list, for callers that have only keywords, as Hydra does.
         **overrides: The preset's keywords, which win over every config. A dict, or a dotted name
@@ -51,7 +51,7 @@ def load(
         merged = unchanged = _merged(project, configs)
         if unchanged.get("format") == FORMAT:
             raise OptxError(
-                "this is a recipe file, not a trainer's config: read it with Recipe.load"
+                "this is a recipe file, not a project's config: read it with Recipe.load"
             )
         changes: dict[Any, Any] = {}
         for key, value in overrides.items():
@@ -61,7 +61,7 @@ def load(
             merged, changes = _override(merged, value), merge(changes, value)
         _check_spelling(project, [each.settings for each in configs], changes, merged)
         if configs:
-            _refuse_foreign(name, unchanged)
+            _refuse_another_projects(name, unchanged)
         settings = _settings(project, merged)
         recipe = project.preset(**settings)
     except OptxError as error:
@@ -133,7 +133,7 @@ def _present(project: Project, config: dict[Any, Any]) -> list[str]:
     return [key for key in project.keywords if find(config, project.place(key))[1] is not MISSING]
 
 
-def _refuse_foreign(name: str, config: dict[Any, Any]) -> None:
+def _refuse_another_projects(name: str, config: dict[Any, Any]) -> None:
     """A file of the wrong kind must not pass for one that leaves everything at its default."""
     project = PROJECTS[name]
     present = set(_present(project, config)) - set(project.top_level)

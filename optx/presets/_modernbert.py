@@ -31,19 +31,20 @@ def modernbert(
     algorithms: Mapping[str, Any] | None = None,
     tokens_per_batch: float | None = None,
 ) -> Recipe:
-    """Return AdamW or StableAdamW, decaying by the rate or the schedule; six Composer schedulers.
+    """Return the recipe of ModernBERT, a text encoder (AnswerDotAI/ModernBERT).
 
+    It is AdamW or StableAdamW, under one of six schedulers that are set as in Composer.
     Times are Composer's strings, such as `2000ba`, `286720000sp`, `3_000_000tok` or `0.06dur`.
 
     Args:
         optimizer: The section with `name`, `lr`, `betas`, `eps`, `weight_decay`, and optionally
             `filter_bias_norm_wd`. The name is `adamw` or `stableadamw`, with or without
-            `decoupled_` before it.
+            `decoupled_` before it, which means `decay_by="schedule"`.
         scheduler: The section with the scheduler's `name` and its own settings.
         max_duration: The run's length, as a time.
         global_train_batch_size: Samples in a step, for times in samples.
         algorithms: The section whose `gradient_clipping` is read.
-        tokens_per_batch: Tokens in a step, for times in tokens. The source has no such setting,
+        tokens_per_batch: Tokens in a step, for times in tokens. The original has no such setting,
             since it counts tokens as it trains.
 
     Examples:

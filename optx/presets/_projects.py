@@ -59,7 +59,7 @@ class Project:
         return (str(self.section), keyword) if inside else (keyword,)
 
     def place_read(self, keyword: str) -> tuple[str, ...]:
-        """Its place, down to the one key that is read if the others are passed over."""
+        """Its place, down to the one key that is read if the others are ignored."""
         return self.place(keyword) + (
             (self.inner_keys[keyword],) if keyword in self.inner_keys else ()
         )

@@ -16,7 +16,10 @@ def tinyworlds(
     muon_momentum: float = 0.95,
     muon_backend_steps: int = 5,
 ) -> Recipe:
-    """Return AdamW, or sum-form Muon beside it; 5 % warm-up, then a cosine to 1 % of the peak.
+    """Return the recipe of tinyworlds, a small world model (AlmondGod/tinyworlds).
+
+    It is AdamW, or Muon for the matrices and AdamW for the rest. The rate warms up for 5 % of the
+    run, and then follows a cosine to 1 % of its peak.
 
     Args:
         learning_rate: The peak learning rate.

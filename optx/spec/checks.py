@@ -1,4 +1,8 @@
-"""Validation of single settings. Each function returns the value in its canonical type."""
+"""Validation of single settings.
+
+A check takes a setting's `name`, for its message, and the `value`. It returns the value in its
+canonical type, or raises `OptxError`.
+"""
 
 import functools
 import inspect
@@ -66,6 +70,7 @@ def integer(name: str, value: object, *, least: int = 0, most: int = MAX_STEPS) 
 
 
 def warmup(name: str, value: object, total_name: str, total: int) -> int:
+    """A number of steps within a run of `total` steps, whose setting is called `total_name`."""
     if (steps := integer(name, value)) > total:
         raise OptxError(f"{name}={steps} is longer than the run, {total_name}={total}")
     return steps
@@ -92,6 +97,7 @@ def transformation(name: str, value: object) -> None:
 def keywords(
     owner: str, given: Collection[object], known: Collection[str], required: Iterable[str] = ()
 ) -> None:
+    """Refuse a `given` key that is not `known`, or a missing `required` one, naming the `owner`."""
     for key in given:
         if key not in known:
             hint = suggestion(key, known) if known else "it takes none"
@@ -131,10 +137,12 @@ def fields(instance: object, **rules: Callable[[str, Any], object]) -> None:
 
 
 def one_of(*options: str) -> Callable[[str, object], str]:
+    """The check that a value is one of these."""
     return functools.partial(choice, options=options)
 
 
 def optional(rule: Callable[[str, Any], object]) -> Callable[[str, Any], Any]:
+    """The same check, which also lets `None` pass."""
     return lambda name, value: None if value is None else rule(name, value)
 
 

@@ -12,7 +12,15 @@ BFLOAT16 = 3e-2
 
 
 def update_error(change: Any, reference: Any, parameter: Any, *, steps: int, eps: float) -> float:
-    """`‖Δa − Δb‖ / ‖Δb‖`, less what rounding the parameter to `eps` for `steps` steps explains."""
+    """The relative error `‖change − reference‖ / ‖reference‖`, less what rounding explains.
+
+    Args:
+        change: How far one run has moved a parameter.
+        reference: How far the other run has moved it.
+        parameter: Its value, which sets the size of each rounding.
+        steps: The number of updates made.
+        eps: The machine epsilon of the parameter's dtype, or 0 to allow for no rounding.
+    """
     change, reference = np.asarray(change, np.float64), np.asarray(reference, np.float64)
     rounding = math.sqrt(steps) * eps * float(np.linalg.norm(np.asarray(parameter, np.float64)))
     excess = float(np.linalg.norm(change - reference)) - rounding

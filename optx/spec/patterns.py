@@ -1,4 +1,4 @@
-"""Regular expressions that come from users and files: Python's dialect, within limits.
+"""Regular expressions that come from users and files: Python's syntax, within limits.
 
 `re` says what a pattern means, and `regex` runs it, since `re` has no timeout.
 """
@@ -18,7 +18,7 @@ MAX_WRITTEN_OUT = 1_000_000
 """`regex` writes `x{1000}` out when it compiles, and takes up to 300 bytes for each character."""
 MAX_SECONDS = 1.0
 
-# Only `regex` reads `{i}` as fuzzy matching and `[:alpha:]` as a class. Escapes are passed over.
+# Only `regex` reads `{i}` as fuzzy matching and `[:alpha:]` as a class. Escapes are skipped.
 _EXTENSIONS = re.compile(r"(\\N\{|\\.)|\{(?![0-9]+\}|[0-9]*,[0-9]*\})|(?<=\[):", re.DOTALL)
 # In a verbose pattern, white space may stand between a group and its repeat.
 _REPEAT = re.compile(r"(?P<of_group>[)\s])?(?:\+|\{(?P<least>[0-9]+)(?P<more>,[0-9]*)?\})")

@@ -19,7 +19,21 @@ _ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
 @dataclass(frozen=True)
 class Entry:
-    """One logical tensor's line in a `Plan`."""
+    """What a recipe decides for one parameter.
+
+    Attributes:
+        name: The parameter's name in torch.
+        shape: Its shape in torch.
+        algorithm: Its group's algorithm, or `Frozen()` if it is not trained.
+        weight_decay: Its weight decay, which is 0 unless the recipe's `decay` selects it.
+        lr_scale: What multiplies its rate, with `FanIn` and layer-wise decay included.
+        group: The position of its group in the recipe; `None` where the model itself freezes it.
+        tensor: All that the rules know about it.
+        schedule: Its group's own learning-rate schedule.
+        start_step: The step until which it is frozen.
+        cautious_decay: Whether only those elements decay that the step also moves toward 0.
+        decay_scale: What multiplies a scheduled `weight_decay`. A number has it included.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -27,17 +41,15 @@ class Entry:
     weight_decay: float | Schedule
     lr_scale: float
     group: int | None = field(compare=False)
-    """The position of its group in the recipe; `None` where the model itself freezes it."""
     tensor: Tensor = field(compare=False, repr=False)
     schedule: Schedule | None = None
-    """Its group's own learning-rate curve."""
     start_step: int = 0
     cautious_decay: bool = False
     decay_scale: float = 1.0
-    """What multiplies a scheduled `weight_decay`. A number has it included."""
 
     @property
     def treatment(self) -> tuple[object, ...]:
+        """It is equal for two entries whose parameters are updated by the same rule."""
         timing = self.schedule, self.start_step
         decay = self.weight_decay, self.decay_scale, self.cautious_decay
         return self.algorithm, self.lr_scale, *timing, *decay
@@ -147,6 +159,9 @@ def _refuse_disagreements(recipe: Recipe, entries: Sequence[Entry]) -> None:
 class Plan(Mapping[str, Entry]):
     """Each parameter's algorithm and decay, by torch name. It prints as a table.
 
+    `plan[name]` has the parameter's `shape`, `algorithm`, `weight_decay`, `lr_scale`, `schedule`,
+    `start_step` and `cautious_decay`, and the position of its `group`.
+
     Two plans are equal if they treat the same tensors alike, whichever framework they came from.
 
     Attributes:
@@ -155,7 +170,7 @@ class Plan(Mapping[str, Entry]):
     """
 
     _stacks: Mapping[str, tuple[str, ...]] = {}
-    """For a layer of a scanned leaf, the names of all its layers."""
+    """For a layer of a scanned leaf, the names of all its layers. Older pickles lack it."""
 
     def __init__(
         self,

@@ -37,9 +37,10 @@ class Group:
     Attributes:
         algorithm: Such as `AdamW()` or `Frozen()`, or a registered one of your own.
         where: The parameters to take.
-        weight_decay: λ or a schedule of it, for those of them that the recipe's `decay` selects.
-        lr_scale: Multiplies its schedule, and so that schedule's peak too. `FanIn` gives each
-            tensor a factor of its own.
+        weight_decay: A number or a schedule. It applies to those of the group's parameters that the
+            recipe's `decay` selects.
+        lr_scale: What multiplies the group's learning rate, and so that rate's peak too. `FanIn`
+            gives each tensor a factor of its own.
         required: Whether it is an error if the group takes no parameter. With `None` it is one
             if `where` picks by `Name`, since that is how a misspelt name shows.
         schedule: Its own learning-rate curve, in place of the recipe's.
@@ -165,7 +166,7 @@ class Recipe:
     """A training set-up that JAX and torch carry out alike.
 
     Attributes:
-        groups: Who gets which algorithm. Every trainable parameter must find a group.
+        groups: Which parameters get which algorithm. Every trainable one must match a group.
         schedule: The learning rate, from `optx.schedules`.
         decay: The parameters that get their group's weight decay: a selector, or `optx.wd_mask`.
         clip_norm: The limit of the gradients' global norm `n`, or `None` for no clipping.
@@ -175,7 +176,7 @@ class Recipe:
             one update to the next. It is on unless this is `False`.
         state_dtype: The dtype of the moments and of the Kahan compensation. `None` means float32,
             or float64 for float64 parameters. `"bfloat16"` is rounded without bias.
-        notes: Oddities that a user of the recipe should know.
+        notes: What a user of the recipe should know, such as the quirks that a preset reproduces.
         layer_decay: What `with_layer_decay` set.
         stochastic_rounding: Whether 16-bit parameters are rounded up or down at random, so that
             they are right on average. It takes the place of Kahan summation, and needs no state.
@@ -231,8 +232,8 @@ class Recipe:
         algorithms = (group.algorithm for group in self.groups if self.ema is not None)
         if averaging := next(filter(running.has_eval_weights, algorithms), None):
             raise OptxError(
-                f"{type(averaging).__name__} has weights to evaluate of its own, so ema would "
-                "give a second set: leave ema out"
+                f"{type(averaging).__name__} keeps its own average of the weights, so ema would "
+                "be a second one: leave ema out"
             )
         if self.kahan and self.stochastic_rounding:
             raise OptxError(

@@ -26,9 +26,17 @@ def make_plan(
     caveats: Iterable[str] = (),
     stacks: Iterable[Sequence[str]] = (),
 ) -> Plan:
+    """The plan for a whole model, with its warnings.
+
+    Args:
+        recipe: The recipe.
+        tensors: All of the model's logical tensors.
+        caveats: The caller's own warnings, which come first.
+        stacks: For each scanned leaf, the names of its layers' tensors, which share its state.
+    """
     entries = assign(recipe, tensors)
     refuse_misses(recipe, tensors)
-    found = [*caveats, *_idle_selectors(recipe, entries), *_suspects(recipe, entries)]
+    found = [*caveats, *_unused_rules(recipe, entries), *_likely_mistakes(recipe, entries)]
     return Plan(recipe, entries, [*found, *recipe.notes], stacks)
 
 
@@ -82,11 +90,12 @@ def needs_role(recipe: Recipe, tensor: Tensor) -> bool:
 
 
 def _atoms(recipe: Recipe) -> list[Selector]:
+    """The single selectors that the recipe's rules are combined from."""
     selectors = [*(group.where for group in recipe.groups), recipe.decay]
     return list(dict.fromkeys(atom for selector in selectors for atom in selector.atoms()))
 
 
-def _idle_selectors(recipe: Recipe, entries: Sequence[Entry]) -> Iterator[str]:
+def _unused_rules(recipe: Recipe, entries: Sequence[Entry]) -> Iterator[str]:
     for atom in _atoms(recipe):
         if not any(atom.matches(entry.tensor) for entry in entries):
             yield f"{atom!r} matches nothing"
@@ -101,7 +110,7 @@ def _idle_selectors(recipe: Recipe, entries: Sequence[Entry]) -> Iterator[str]:
         yield f"nothing decays: decay={recipe.decay!r} matches nothing that has a weight_decay"
 
 
-def _suspects(recipe: Recipe, entries: Sequence[Entry]) -> Iterator[str]:
+def _likely_mistakes(recipe: Recipe, entries: Sequence[Entry]) -> Iterator[str]:
     keys = [atom for atom in _atoms(recipe) if isinstance(atom, Key)]
     found: dict[str, list[str]] = {}
     for entry in entries:
@@ -139,6 +148,6 @@ def _concerns(recipe: Recipe, keys: Sequence[Key], entry: Entry) -> Iterator[str
     if tensor.path is not None and any(
         key.matches(tensor) != any(part in key.keys for part in tensor.path) for key in keys
     ):
-        yield "Key reads the logical name, and decides otherwise than on the raw path"
+        yield "Key reads the path after the layout is applied, and would decide otherwise before"
     if keys and needs_role(recipe, tensor):
         yield "Key reads 'weight', since the module's kind is unknown (in torch, pass roles=)"

@@ -79,9 +79,12 @@ _SHAPES: dict[str, Callable[[Phase, Any], Floats]] = {
 
 
 class Schedule(ABC):
-    """A learning rate for every step. It is also an Optax schedule.
+    """A value for every step, such as a learning rate. It is also an Optax schedule.
 
     From `total_steps` on it holds the value that the curve approaches there.
+
+    Attributes:
+        peak: The value that the curve is a multiple of, which is usually its highest.
     """
 
     peak: float

@@ -19,10 +19,11 @@ class Selector(ABC):
     def matches(self, tensor: Tensor) -> bool: ...
 
     def atoms(self) -> Iterator["Selector"]:
+        """The selectors that this one is combined from."""
         yield self
 
     def reason(self, tensor: Tensor) -> str:
-        """The part of this selector that settles `tensor`, as a statement that is true of it."""
+        """The part of this selector that decides on `tensor`, as a statement that is true of it."""
         return repr(self) if self.matches(tensor) else f"not {self!r}"
 
     def __or__(self, other: "Selector") -> "Selector":
@@ -47,7 +48,7 @@ def selector(name: str, value: object) -> Selector:
 @checks.checked_keywords
 @dataclass(frozen=True)
 class Name(Selector):
-    """Searches the torch spelling, such as `blocks.0.attn.q.weight`, for a regular expression.
+    """Picks by a regular expression in the torch name, such as `blocks.0.attn.q.weight`.
 
     Attributes:
         regex: A pattern of Python's `re`, which may match anywhere in the name.
@@ -73,7 +74,7 @@ class Name(Selector):
 
 @dataclass(frozen=True, init=False)
 class Key(Selector):
-    """Any whole component of the Flax spelling, such as `("blocks", "0", "q", "kernel")`.
+    """Picks by a whole component of the Flax path, such as `blocks/0/attn/q/kernel`.
 
     Attributes:
         keys: A parameter is picked if it has one of these.
@@ -106,7 +107,7 @@ class Key(Selector):
 @checks.checked_keywords
 @dataclass(frozen=True)
 class Ndim(Selector):
-    """Logical tensors with `min` to `max` dimensions, both included.
+    """Picks the parameters that have `min` to `max` dimensions in torch, both included.
 
     Attributes:
         min: The fewest dimensions.
@@ -141,7 +142,7 @@ class Ndim(Selector):
 
 @dataclass(frozen=True)
 class Everything(Selector):
-    """Every parameter."""
+    """Picks every parameter."""
 
     def matches(self, tensor: Tensor) -> bool:
         return True
@@ -213,7 +214,7 @@ def wanted_names(rule: Selector, *, negated: bool = False) -> list[Name]:
 
 
 def literal(text: str) -> str:
-    """Python source for a string, raw where that spares backslashes."""
+    """Python source code for a string, raw where that spares backslashes."""
     if '"' in text or text.endswith("\\") or not text.isprintable():
         return repr(text)
     return f'r"{text}"' if "\\" in text else f'"{text}"'
@@ -234,4 +235,4 @@ NO_DECAY_KEYS = (
     "adaln_rank_scale",
     "adaln_rank_gate",
 )
-"""The path components that the echo trainer's `wd_mask` keeps from decay."""
+"""The path components that `wd_mask` keeps from decay, as in the Flax trainer that it is from."""

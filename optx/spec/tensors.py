@@ -61,7 +61,7 @@ class Tensor:
 
     @property
     def key(self) -> tuple[str, ...]:
-        """The Flax spelling of the name."""
+        """The components of its Flax path, which `Key` reads."""
         *modules, last = self.name.split(".")
         if not self.role and last == "weight" and len(self.shape) == 1:
             return (*modules, last, "scale")  # Whatever its class is called, it is a norm's gain.

@@ -37,6 +37,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def byte_size(count: float) -> str:
+    """Such as `1.5 MiB`."""
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:
             return f"{count:.4g} {unit}"
@@ -45,4 +46,5 @@ def byte_size(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Such as `1 tensor` or `2,000 tensors`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -226,7 +226,7 @@ def test_key_reads_the_logical_name_and_says_where_that_matters():
     params, layout = {"out": {"kernel": jnp.ones((2, 2))}}, Layout(rename={"out": "out_proj"})
     plan = optx.explain(preset("echo"), params, layout=layout)
     assert plan["out_proj.weight"].weight_decay == 0
-    assert any("raw path" in warning for warning in plan.warnings)
+    assert any("decide otherwise" in warning for warning in plan.warnings)
     assert optx.wd_mask(params)["out"]["kernel"]
 
 

@@ -54,7 +54,7 @@ def decode(data: object) -> Recipe:
     if not isinstance(data, Mapping) or data.get("format") != FORMAT:
         raise OptxError(
             f"this is not a recipe, or it is cut off: it lacks 'format: {FORMAT}'. "
-            "A trainer's own config is read through its preset."
+            "A project's own config file is read through its preset."
         )
     version = checks.integer("version", documents.unquote(data.get("version")), least=1)
     if version > VERSION:

@@ -19,18 +19,18 @@ PARTS = ("split", "stacked", "rename", "axes", "fused", "interleaved")
 @checks.checked_keywords
 @dataclass(frozen=True, repr=False, eq=False)
 class Layout:
-    r"""What a Flax tree does not say about the tensors that torch would store.
+    r"""How the arrays of a Flax tree map to the parameters that torch would store.
 
-    `split` applies first, and the other parts in the order below. Without them, `kernel`,
-    `embedding` and `scale` are spelled `weight`, a 2-D `kernel` is transposed, and nothing else
-    changes.
+    By default, `kernel`, `embedding` and `scale` are renamed `weight`, a 2-D `kernel` is
+    transposed, and nothing else changes. `split` applies first, and the other arguments in the
+    order below.
 
     Attributes:
         stacked: For a module (`"blocks"`, `"encoder.layers"`), the axis that counts its layers
             or experts. Axes are counted in the leaf as stored; where nested stacks name the same
             one, the outer takes it and the inner takes the next.
         rename: Regular expressions and their replacements, applied one after the other to the
-            torch spelling: `{r"blocks_(\d+)": r"blocks.\1"}`.
+            torch name: `{r"blocks_(\d+)": r"blocks.\1"}`.
         axes: For names that a regular expression finds, how the axes are permuted and merged:
             `"i h d -> (h d) i"`, or `"conv"` for `(*window, in, out) -> (out, in, *window)`.
             The first match wins. An axis called `o` is a kernel's outputs, by default its last.
@@ -48,7 +48,8 @@ class Layout:
     Examples:
         >>> import numpy as np, optx
         >>> params = {"blocks": {"kernel": np.ones((2, 4, 8))}}
-        >>> plan = optx.explain(optx.presets.irodori(), params, layout=Layout({"blocks": 0}))
+        >>> recipe = optx.Recipe([optx.Group(optx.Muon())], optx.schedules.constant(1e-3))
+        >>> plan = optx.explain(recipe, params, layout=Layout({"blocks": 0}))
         >>> {name: entry.shape for name, entry in plan.items()}
         {'blocks.0.weight': (8, 4), 'blocks.1.weight': (8, 4)}
     """
@@ -122,7 +123,7 @@ class Layout:
         for name, table in self._tables().items():
             if table:
                 rows = [
-                    f"        {literal(key)}: {_source(value)}," for key, value in table.items()
+                    f"        {literal(key)}: {_as_code(value)}," for key, value in table.items()
                 ]
                 lines += [f"    {name}={{", *rows, "    },"]
         remarks = [("not paired", x) for x in self.unpaired]
@@ -137,7 +138,7 @@ def _table(name: str, value: object) -> dict[str, object]:
     return dict(value)
 
 
-def _source(value: object) -> str:
+def _as_code(value: object) -> str:
     if isinstance(value, tuple):
         return f"({', '.join(map(literal, value))})"
     return literal(value) if isinstance(value, str) else repr(value)

@@ -19,6 +19,7 @@ _USUAL_RANK = {"kernel": 2, "embedding": 2, "scale": 1, "bias": 1} | dict.fromke
 
 
 def refuse_ambiguous(recipe: Recipe, blocks: Sequence[Block]) -> None:
+    """Raise an error that lists the unclear leaves, and the layouts that would declare them."""
     views = [view for block in blocks for view in block.views]
     doubtful = [view for view in views if _is_doubtful(view)]
     if not doubtful:
@@ -40,7 +41,7 @@ def refuse_ambiguous(recipe: Recipe, blocks: Sequence[Block]) -> None:
             + "\n".join(rows)
             + f"\nSay which with layout=. For {unclear[0].leaf} the alternatives are:\n"
             + "\n".join(_alternatives(unclear[0], stacks))
-            + "\nThey combine, and optx.parity.match finds the layout from a torch twin."
+            + "\nThey combine, and optx.parity.match finds the layout from the torch model."
         )
 
 

@@ -44,6 +44,7 @@ Reorders = tuple[Reorder, ...]
 
 
 def parse_pattern(pattern: object) -> Merges:
+    """Validate an entry of `Layout.axes`, and return how it permutes and merges the axes."""
     if not isinstance(pattern, str) or pattern.count("->") != 1:
         raise checks.refuse("axes", pattern, "'conv' or a pattern such as 'i h d -> (h d) i'")
     return _parse(pattern)[0]

@@ -208,7 +208,7 @@ def pieces(leaf: Leaf, layout: Layout) -> list[tuple[Leaf, slice]]:
 
 
 def resolve(leaves: Sequence[Leaf], layout: Layout) -> list[Block]:
-    """Group a tree's leaves into logical tensors."""
+    """Group a tree's leaves into logical tensors, in the order of the leaves."""
     members: dict[tuple[str, ...], dict[int, View]] = {}
     wholes: dict[tuple[str, ...], str] = {}
     blocks = []
@@ -217,8 +217,9 @@ def resolve(leaves: Sequence[Leaf], layout: Layout) -> list[Block]:
         if pieces(leaf, layout):
             raise OptxError(
                 f"the layout splits {leaf} into several tensors, which an optimizer's state cannot "
-                "be kept for. Only weights can cross under it. Leave out split to train that leaf "
-                "as one tensor, which is the same under an elementwise algorithm such as AdamW"
+                "be kept for: split serves only to convert weights and to compare. Leave out split "
+                "to train that leaf as one tensor, which is the same under an elementwise "
+                "algorithm such as AdamW"
             )
         view = view_of(index, leaf, lookup)
         fusions = [lookup.fusion(name) for name in view.names]
@@ -241,12 +242,13 @@ def resolve(leaves: Sequence[Leaf], layout: Layout) -> list[Block]:
     counts = Counter(tensor.name for block in blocks for tensor in block.tensors)
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise OptxError(
-            f"several leaves are spelled {listing(repeated)}: tell them apart with Layout(rename=)"
+            f"several leaves get the name {listing(repeated)}: tell them apart with Layout(rename=)"
         )
     return sorted(blocks, key=lambda block: block.views[0].index)
 
 
 def view_of(index: int, leaf: Leaf, lookup: Lookup) -> View:
+    """Apply `stacked`, `rename` and `axes` to the leaf at this `index` of its tree."""
     stacks = _stacks(leaf, lookup.layout)
     stack_axes = tuple(stacks.values())
     names = []
