@@ -18,7 +18,12 @@ config = AutoConfig.for_model(
     num_attention_heads=2,
 )
 model = AutoModelForCausalLM.from_config(config)
-recipe = optx.presets.blt(steps=STEPS, lr=0.01, warmup=2)
+recipe = optx.Recipe(
+    [optx.Group(optx.AdamW(b2=0.95), weight_decay=0.1)],
+    optx.schedules.warmup_cosine(0.01, total_steps=STEPS, warmup_steps=2),
+    decay=optx.Ndim(min=2),
+    clip_norm=1.0,
+)
 rows = [{"input_ids": row, "labels": row} for row in torch.arange(64).view(4, 16).repeat(8, 1)]
 
 with tempfile.TemporaryDirectory() as folder:

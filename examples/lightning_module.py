@@ -30,6 +30,11 @@ class Regressor(lightning.LightningModule):
 
 
 torch.manual_seed(0)
-recipe = optx.presets.blt(steps=STEPS, lr=0.02, warmup=4)
+recipe = optx.Recipe(
+    [optx.Group(optx.AdamW(b2=0.95), weight_decay=0.1)],
+    optx.schedules.warmup_cosine(0.02, total_steps=STEPS, warmup_steps=4),
+    decay=optx.Ndim(min=2),
+    clip_norm=1.0,
+)
 batches = DataLoader(TensorDataset(torch.randn(64, 16)), batch_size=16)
 lightning.Trainer(max_steps=STEPS, devices=1, barebones=True).fit(Regressor(recipe), batches)

@@ -22,7 +22,15 @@ class Model(nn.Module):
         return blocks(name="blocks")(x, None)[0]
 
 
-recipe = optx.presets.irodori(learning_rate=0.02, lr_scheduler="cosine", max_steps=50)
+recipe = optx.Recipe(
+    [
+        optx.Group(optx.Muon(), where=optx.Key("kernel"), weight_decay=0.01),
+        optx.Group(optx.AdamW()),
+    ],
+    optx.schedules.warmup_cosine(0.02, total_steps=50, warmup_steps=5),
+    clip_norm=1.0,
+)
+# nn.scan stacks the three layers along the first axis of each leaf, and Muon takes them one by one.
 layout = optx.Layout(stacked={"blocks": 0})
 x = jax.random.normal(jax.random.key(0), (32, 16))
 params = Model().init(jax.random.key(1), x)["params"]

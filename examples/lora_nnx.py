@@ -1,4 +1,4 @@
-"""LoRA with NNX, under Muon. `lora_torch.py` carries out the same recipe with peft."""
+"""LoRA with NNX, under Muon. `lora_torch.py` follows the same recipe with peft."""
 
 from typing import Any
 

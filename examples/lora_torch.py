@@ -1,4 +1,4 @@
-"""LoRA with peft, under Muon. `lora_nnx.py` carries out the same recipe in Flax."""
+"""LoRA with peft, under Muon. `lora_nnx.py` follows the same recipe in Flax."""
 
 import peft
 import torch
@@ -23,14 +23,13 @@ base = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
 config = peft.LoraConfig(r=4, lora_alpha=4, target_modules=["0", "2"])
 model = peft.get_peft_model(base, config)
 print(optx_torch.explain(recipe, model))
-optimizer, scheduler = optx_torch.build(recipe, model)
+optimizer, _ = optx_torch.build(recipe, model)
 
 x = torch.randn(32, 16)
 for count in range(STEPS):
     loss = (model(x) - x.sin()).square().mean()
     loss.backward()
     optimizer.step()
-    scheduler.step()
     optimizer.zero_grad()
     if count % 10 == 0:
         print(f"loss {loss:.4f}")

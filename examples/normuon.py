@@ -1,4 +1,7 @@
-"""NorMuon (Li et al., arXiv:2510.05491): Muon with one second moment for each row."""
+"""How to write an algorithm: NorMuon (Li et al., arXiv:2510.05491), in a short form.
+
+It is Muon with one second moment for each row. To train with it, use the full `optx.NorMuon`.
+"""
 
 from dataclasses import dataclass
 from typing import Any

@@ -70,7 +70,7 @@ def main() -> None:
 
     tx = optx.build(recipe, layout=LAYOUT)
     state = tx.init(params)
-    optimizer, scheduler = optx_torch.build(recipe, model)
+    optimizer, _ = optx_torch.build(recipe, model)
 
     def flax_loss(params: Any) -> Any:
         logits = twin.apply(params, inputs)
@@ -88,7 +88,6 @@ def main() -> None:
         in_torch = torch.nn.functional.cross_entropy(logits.mT, torch.tensor(targets))
         in_torch.backward()
         optimizer.step()
-        scheduler.step()
         optimizer.zero_grad()
         if step % 10 == 0:
             momentum = optimizer.metrics()["group2/momentum"]
