@@ -37,6 +37,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch, register):
     assert "optx" in namespace
 
 
+def test_the_plan_that_getting_started_shows_is_real(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("".join(blocks("docs/index.md", "python")[:3]), {})
+    assert capsys.readouterr().out in blocks("docs/index.md", "text")
+
+
 def test_the_example_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (commands,) = blocks("docs/commands.md", "sh")
