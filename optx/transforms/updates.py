@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optx.spec.algorithms import Algorithm, Muon, Settings, reach, running
 from optx.spec.algorithms.newton_schulz import NewtonSchulz
@@ -48,6 +49,7 @@ class _Rule(NamedTuple):
 
     algorithm: Algorithm
     dtype: str
+    decays: bool
     cautious: bool
     direction_only: bool
     form: Form
@@ -58,6 +60,7 @@ def _rule(task: Task, direction_only: bool) -> _Rule:
     return _Rule(
         task.algorithm,
         task.dtype,
+        bool(np.any(task.weight_decay)),
         task.cautious,
         direction_only,
         task.form,
@@ -114,7 +117,9 @@ def _widened(rule: _Rule, inputs: LeafInputs) -> LeafInputs:
 def _state_and_settings(rule: _Rule, wide: LeafInputs) -> tuple[dict[str, jax.Array], Settings]:
     algorithm = rule.algorithm
     fixed = {name: getattr(algorithm, name) for name in running.hypers(type(algorithm))}
-    h = Settings(**fixed | wide.settings, cautious=rule.cautious)
+    # A decay that is known to be 0 adds no work.
+    settings = wide.settings if rule.decays else wide.settings | {"weight_decay": 0.0}
+    h = Settings(**fixed | settings, cautious=rule.cautious)
     return {name: x for name, x in wide.state.items() if name != RESIDUE}, h
 
 
@@ -179,10 +184,10 @@ def _narrowed(
 
 class _TwoPassOps(Ops):
     def __init__(
-        self, dtype: str, inputs: LeafInputs, answers: Sequence[jax.Array] | None, size: int = 1
+        self, rule: _Rule, inputs: LeafInputs, answers: Sequence[jax.Array] | None, size: int = 1
     ) -> None:
-        super().__init__(jnp, dtype=dtype)
-        self._inputs, self._answers, self._size = inputs, answers, size
+        super().__init__(jnp, dtype=rule.dtype)
+        self._rule, self._inputs, self._answers, self._size = rule, inputs, answers, size
         self.operands: list[jax.Array] = []
 
     def mean(self, x: Array, axis: Axes = None) -> Array:
@@ -195,10 +200,12 @@ class _TwoPassOps(Ops):
         return self.mean(x) * float(self._size)
 
     def _gradient_again(self, g: Array) -> Array:
-        if self._inputs.clip is None:
-            return g
-        # The same factor in another spelling: XLA would store a product that two kernels share.
-        return self._inputs.g.astype(g.dtype) * jnp.minimum(self._inputs.clip, 2).astype(g.dtype)
+        # XLA would store an array that two kernels share, so this spells the same value otherwise.
+        rule, inputs = self._rule, self._inputs
+        clip = None if inputs.clip is None else jnp.minimum(inputs.clip, 2)
+        wide = _widened(rule, inputs._replace(clip=clip, p=platforms.unshared([inputs.p])[0]))
+        _, h = _state_and_settings(rule, wide)
+        return running.with_l2_decay(rule.algorithm, wide.g, wide.p, h, rule.direction_only)
 
     def _muon_direction(self, u: Array, muon: Muon) -> Array:
         answer = self.mean(u)
@@ -246,7 +253,7 @@ def _means(task: Task, operands: list[list[jax.Array]]) -> list[list[jax.Array]]
 # These two are jitted so that leaves of one shape share a trace.
 @functools.partial(jax.jit, static_argnums=0)
 def _operands(rule: _Rule, inputs: LeafInputs) -> list[jax.Array]:
-    ops = _TwoPassOps(rule.dtype, inputs, None)
+    ops = _TwoPassOps(rule, inputs, None)
     _call(rule, ops, _widened(rule, inputs))
     if RESIDUE in inputs.state and reach(rule.algorithm) == "means":
         # The second pass shares nothing with these, so nothing else ends their kernels.
@@ -257,7 +264,7 @@ def _operands(rule: _Rule, inputs: LeafInputs) -> list[jax.Array]:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _second_pass(rule: _Rule, size: int, inputs: LeafInputs, answers: list[jax.Array]) -> Result:
     def result(inputs: LeafInputs, update: jax.Array | None = None) -> Result:
-        wide = _call(rule, _TwoPassOps(rule.dtype, inputs, answers, size), _widened(rule, inputs))
+        wide = _call(rule, _TwoPassOps(rule, inputs, answers, size), _widened(rule, inputs))
         return _narrowed(rule, inputs, wide, update)
 
     if RESIDUE not in inputs.state:

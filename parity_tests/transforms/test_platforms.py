@@ -66,6 +66,18 @@ def test_the_gradients_norm_needs_no_copy_of_them_on_a_cpu(clip_norm):
     assert step.compile().memory_analysis().temp_size_in_bytes < 4 * 512 * 512
 
 
+@pytest.mark.parametrize("weight_decay", [0.0, 0.1])
+def test_rmsprop_needs_no_copy_of_the_gradients_on_a_cpu(weight_decay):
+    tx, params = optx.rmsprop(0.1, weight_decay=weight_decay), jnp.ones((512, 512))
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return params + updates, state
+
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, tx.init(params), params)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < params.nbytes
+
+
 def test_only_muon_on_a_mesh_needs_jaxs_compiler_bindings():
     program = """
 import sys, jax, optx

@@ -183,7 +183,7 @@ class Ops:
         return (done.mT if rows > cols else done).reshape(x.shape)
 
     def _gradient_again(self, g: Array) -> Array:
-        """The clipped gradient, for a second kernel that should compute it and not load it."""
+        """The given gradient, for a second kernel that should compute it and not load it."""
         return g
 
     def _iterate_on_wide(self, batch: Array, iteration: NewtonSchulz) -> Array:

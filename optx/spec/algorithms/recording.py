@@ -112,6 +112,7 @@ def record(
         g, p = ops.array(GRADIENT), ops.array(PARAMETER)
         state = {name: ops.array(name, slot.shape) for name, slot in own.items()}
         h = _settings(ops, algorithm, cautious, decays)
+        ops.gradient = running.with_l2_decay(algorithm, g, p, h, direction_only)
         answer = running.call(algorithm, ops, g, state, p, h, direction_only=direction_only)
         result, new = answer
         is_whole = isinstance(answer, tuple) and isinstance(new, Mapping) and set(new) == set(own)
@@ -164,6 +165,8 @@ class _RecordingOps(Ops):
         self.shapes: list[Shape] = []
         """That of each operation's result. Without the parameter's, they are all `()`."""
         self._places: dict[tuple[Operation, str], int] = {}
+        self.gradient: Array = None
+        """The value that the algorithm gets as its gradient."""
         self.has_refused = False
 
     def refuse(self) -> NoReturn:
@@ -234,7 +237,7 @@ class _RecordingOps(Ops):
         return _Value(self, self._note(operation, x.shape))
 
     def _gradient_again(self, g: Array) -> Array:
-        if self.operations[self.place(g)].detail != GRADIENT:  # A subclass has changed it.
+        if self.place(g) != self.place(self.gradient):  # A subclass has changed it.
             self.refuse()
         return g
 

@@ -83,7 +83,8 @@ class RMSprop(Algorithm):
             new["mu"] = h.alpha * state["mu"] + (1 - h.alpha) * g
             # Under a steady gradient, rounding takes the difference below 0.
             variance = ops.maximum(variance - (new["mu"] / correction) ** 2, 0.0)
-        u = g / (ops.sqrt(variance + h.eps) if self.eps_in_sqrt else ops.sqrt(variance) + h.eps)
+        root = ops.sqrt(variance + h.eps) if self.eps_in_sqrt else ops.sqrt(variance) + h.eps
+        u = ops._gradient_again(g) / root
         if "direction_sum" in state:
             u, new["direction_sum"] = self._with_momentum(u, state["direction_sum"], h)
         return u, new

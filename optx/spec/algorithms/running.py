@@ -111,6 +111,16 @@ def decays_by_gradient(algorithm: Algorithm) -> bool:
     return getattr(algorithm, "decay_by", "lr") == "gradient"
 
 
+def with_l2_decay(
+    algorithm: Algorithm, g: Array, p: Array, h: Settings, direction_only: bool
+) -> Array:
+    """The gradient as the algorithm gets it."""
+    is_zero = type(h.weight_decay) is float and not h.weight_decay
+    if direction_only or is_zero or not decays_by_gradient(algorithm):
+        return g
+    return g + h.weight_decay * p
+
+
 def run(
     algorithm: Algorithm,
     ops: Ops,
@@ -138,9 +148,8 @@ def call(
     direction_only: bool,
 ) -> Any:
     """The algorithm's answer, unchecked."""
+    g = with_l2_decay(algorithm, g, p, h, direction_only)
     if decays_by_gradient(algorithm) and not direction_only:
-        if type(h.weight_decay) is not float or h.weight_decay:
-            g = g + h.weight_decay * p
         h = Settings(**vars(h) | {"weight_decay": 0.0})
     method = algorithm.update if direction_only else algorithm.step
     if algorithm.takes_matrices:
