@@ -1,6 +1,7 @@
 """The one Optax transformation behind `build` and the Optax-style functions."""
 
 import functools
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,6 +26,9 @@ from optx.transforms.state import GroupMetricsState, State, check_state, find_st
 from optx.transforms.stepping import Inputs, Options, take_step, weights_to_evaluate
 from optx.transforms.tasks import Task, make_tasks
 from optx.transforms.trees import describe, describe_model, flatten_like, unboxed
+
+_initialized: ContextVar[list[Any] | None] = ContextVar("initialized", default=None)
+"""While `recipes_in` runs, each engine adds itself to its result in `init`."""
 
 
 @checks.checked_keywords
@@ -100,6 +104,18 @@ def eval_params(
     return engine.eval_params(unboxed(find_state("eval_params", opt_state)), params)
 
 
+def recipes_in(tx: Any, params: Any) -> list[tuple[Recipe, int]]:
+    """Each recipe inside a chain or a wrapper, and the number of leaves that it is given."""
+    found: list[tuple[Recipe, int]] = []
+    token = _initialized.set(found)
+    try:
+        with jax.disable_jit():  # A trace that JAX has cached would call no `init`.
+            jax.eval_shape(lambda tree: tx.init(tree), params)
+    finally:
+        _initialized.reset(token)
+    return found
+
+
 @dataclass(frozen=True, eq=False)
 class Engine:
     """A recipe, and how to carry it out on a tree.
@@ -143,6 +159,8 @@ class Engine:
 
     def init(self, params: Any) -> Any:
         leaves = describe(params)
+        if (found := _initialized.get()) is not None:
+            found.append((self.recipe, len(leaves)))
         tasks = make_tasks(self._rules, leaves, self.layout)
         blocks = resolve(leaves, self.layout)
         refuse_misses(self._rules, [tensor for block in blocks for tensor in block.tensors])

@@ -49,15 +49,13 @@ from optx.progress import Progress, progress_bar
 from optx.spec import checks
 from optx.spec.algorithms import SGD, Frozen, Muon
 from optx.spec.algorithms.muon import ADJUSTMENTS
-from optx.spec.algorithms.running import AVERAGE
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, check_layout
 from optx.spec.layout.blocks import resolve
 from optx.spec.recipe import Group, Recipe, curves_of
 from optx.spec.schedule import External, Schedule
 from optx.spec.tensors import Tensor, is_half
-from optx.transforms.engine import Engine
-from optx.transforms.saved_trees import by_path
+from optx.transforms.engine import Engine, recipes_in
 from optx.transforms.trees import describe
 
 Histories = Mapping[str, History]
@@ -66,6 +64,7 @@ _PROPORTIONAL = 1e-9
 _LONGER_BY = 5
 """How much longer the axes of a second set of proxy shapes are."""
 _SAME_RATE = 1e-4
+_OPTIONS = ("skip_nonfinite", "stochastic_rounding")
 _NEEDS_LENGTH = "the chain may follow a schedule, which has no end of its own: pass total_steps"
 
 
@@ -112,14 +111,14 @@ def recipe_from_optax(
     if isinstance(engine, Engine) and _is_from_build(engine):
         return engine.recipe
     model, params = _torch_twin(tensors), jax.eval_shape(lambda tree: tree, params)
-    _refuse_an_average(tx, params)
+    options = _options(tx, params)
     if (length := total or steps_that_change(tx, params)) is None:
         raise OptxError(_NEEDS_LENGTH)
     steps = length or SHORT_RUN_STEPS
     inputs = Inputs(model, _plain_sgd, params, tx, pair(model, params, layout), steps, None)
     with progress_bar() as progress:
         with in_float64_on_the_cpu():
-            recipe = _read(inputs, progress)
+            recipe = _write(inputs, _read(inputs, progress), options)
         if not length and not all(curve.is_constant for curve in curves_of(recipe)):
             raise OptxError(_NEEDS_LENGTH)  # A power of the count that is no bias correction.
 
@@ -130,7 +129,7 @@ def recipe_from_optax(
             )
 
         recipe = verified(
-            (replace(recipe, kahan=kahan) for kahan in _compensations(tx, params)),
+            (replace(recipe, kahan=kahan) for kahan in _compensations(tx, params, recipe)),
             compare,
             "the chain does something that a recipe cannot express. With the nearest one in torch",
         )
@@ -153,13 +152,22 @@ def _is_from_build(engine: Engine) -> bool:
     return not engine.direction_only and not isinstance(engine.recipe.schedule, External)
 
 
-def _refuse_an_average(tx: Any, params: Any) -> None:
-    """No update shows it, so the recipe that is read would pass the check without it."""
-    if any(AVERAGE in path for path in by_path(state_shapes(tx, params))):
+def _options(tx: Any, params: Any) -> dict[str, bool]:
+    """The options that no ordinary update shows, from the recipes of ours inside the chain."""
+    state_shapes(tx, params)  # It reports an `init` that fails.
+    found = recipes_in(tx, params)
+    if any(recipe.ema is not None for recipe, _ in found):
         raise OptxError(
-            "the chain keeps an average of the weights, whose decay its updates do not show: "
-            "pass what optx.build returned, without the chain or the wrapper around it"
+            "the chain keeps an average of the weights, which may not be those that its other "
+            "links give: pass what optx.build returned, without the chain or the wrapper around it"
         )
+    options = {name: True for name in _OPTIONS if any(getattr(x, name) for x, _ in found)}
+    if options and any(leaves < len(jax.tree.leaves(params)) for _, leaves in found):
+        raise OptxError(
+            f"the chain has {listing(options)} for a part of the model, and a recipe has it for "
+            "the whole or not at all: make the parts groups of one recipe"
+        )
+    return options
 
 
 def steps_that_change(tx: Any, params: Any) -> int | None:
@@ -220,9 +228,11 @@ def _is_float(graph: Graph, value: int) -> bool:
     return bool(jnp.issubdtype(graph.types[value].dtype, jnp.floating))
 
 
-def _compensations(tx: Any, params: Any) -> Sequence[bool | None]:
+def _compensations(tx: Any, params: Any, recipe: Recipe) -> Sequence[bool | None]:
     """The values that `kahan` may have, the likelier first: compensation takes state of its own."""
-    if not any(is_half(str(leaf.dtype)) for leaf in jax.tree.leaves(params)):
+    if recipe.stochastic_rounding or not any(
+        is_half(str(x.dtype)) for x in jax.tree.leaves(params)
+    ):
         return [None]
 
     def widened(p: Any) -> Any:
@@ -286,21 +296,22 @@ class _Measurement:
     by_factor: list[Histories]
 
 
-def _read(inputs: Inputs, progress: Progress) -> Recipe:
+def _read(inputs: Inputs, progress: Progress) -> _Measurement:
+    """Measure the chain on proxy shapes where they can be trusted, and else on the real ones."""
     shapes = proxies.choose_shapes(inputs, progress)
     if shapes.equivalence is not Equivalence.UNPROVEN:
         found = _measure(shapes.sides, inputs.steps, progress)
         if shapes.equivalence is Equivalence.SAME_FORMULAS:
             found = _at_any_size(found, inputs, shapes, progress)
         if found.by_factor:
-            return _write(inputs, found)
+            return found
     if not proxies.is_affordable(inputs):
         doubt = shapes.doubt or "its rate or its decay follows the tensors' sizes"
         raise OptxError(
             "the model is too large to run whole, and the chain cannot be read from smaller "
             f"shapes: {doubt}. Read it from a narrower model that gets the same treatment"
         )
-    return _write(inputs, _measure(proxies.real_shapes(inputs).sides, inputs.steps, progress))
+    return _measure(proxies.real_shapes(inputs).sides, inputs.steps, progress)
 
 
 def _at_any_size(
@@ -538,7 +549,7 @@ def _with_muons_factor(histories: Histories, space: Space, adjust_lr: str) -> Hi
     return {n: adjusted(own, space.shape(n), space.form(n)) for n, own in histories.items()}
 
 
-def _write(inputs: Inputs, found: _Measurement) -> Recipe:
+def _write(inputs: Inputs, found: _Measurement, options: Mapping[str, Any]) -> Recipe:
     def distinct_peaks(histories: Histories) -> int:
         return len({f"{own.rates.max():.4g}" for own in histories.values()})
 
@@ -555,7 +566,8 @@ def _write(inputs: Inputs, found: _Measurement) -> Recipe:
     if bound := found.clipping.limit:
         limit, added = probes.written_limit(bound)
         recipe = replace(recipe, clip_norm=limit, clip_eps=added)
-    return replace(recipe, notes=list(_notes(found.side, inputs.steps)))
+    recipe = replace(recipe, **options)
+    return replace(recipe, notes=list(_notes(found.side, inputs.steps, recipe.skip_nonfinite)))
 
 
 def _assemble(schedule: Schedule, groups: Mapping[str, Group], spellings: Spellings) -> Recipe:
@@ -581,13 +593,19 @@ def _without_decay(group: Group) -> Group:
     return replace(group, algorithm=algorithm, weight_decay=0.0, cautious_decay=False)
 
 
-def _notes(side: JaxSide, steps: int) -> Iterator[str]:
-    """What the chain does that is no part of a recipe."""
+def _notes(side: JaxSide, steps: int, skips: bool) -> Iterator[str]:
+    """What the chain does that is no part of the recipe, which `skips` NaN or does not."""
     if side.micro_steps > 1:
         yield (
             f"the chain averages {side.micro_steps} micro-batches for each update, which the "
             "training loop must now do"
         )
     grads = np.full((min(steps, 2), side.space.size), np.nan)
-    if np.isfinite(side.respond(grads, np.ones(side.space.size))).all():
+    response = side.respond(grads, np.ones(side.space.size))
+    if skips and response.any():
+        raise OptxError(
+            "the chain has skip_nonfinite, but another of its links still moves parameters at such "
+            "a step, and a recipe skips the whole step or nothing: put all of it in one recipe"
+        )
+    if np.isfinite(response).all() and not skips:
         yield "the chain guards against gradients that are NaN, and the recipe does not"

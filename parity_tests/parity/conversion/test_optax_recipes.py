@@ -284,6 +284,29 @@ def test_whether_a_chain_compensates_is_read(tx, kahan):
     assert recipe_from_optax(VECTOR.tree("bfloat16"), tx).kahan is kahan
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("option", "dtype"), [("skip_nonfinite", "float32"), ("stochastic_rounding", "bfloat16")]
+)
+def test_our_options_are_read_inside_a_chain(option, dtype):
+    recipe = one_group(optx.SGD(), **{option: True})
+    tx = chain(optax.identity(), optx.build(recipe))
+    assert recipe_from_optax(VECTOR.tree(dtype), tx, total_steps=4) == recipe
+
+
+@pytest.mark.parametrize("option", ["skip_nonfinite", "stochastic_rounding"])
+def test_an_option_of_one_partition_is_refused(option):
+    tx = beside_adam(optx.build(one_group(optx.SGD(), **{option: True})))
+    with pytest.raises(optx.OptxError, match=f"{option} for a part of the model"):
+        recipe_from_optax(MODEL.tree("bfloat16"), tx, total_steps=4)
+
+
+def test_a_link_that_goes_on_where_ours_skips_is_refused():
+    ours = optx.build(one_group(optx.AdamW(), skip_nonfinite=True))
+    with pytest.raises(optx.OptxError, match="still moves parameters"):
+        read(chain(ours, optax.add_decayed_weights(-LR * WD)), VECTOR, total_steps=4)
+
+
 def test_what_the_training_loop_must_take_over_is_said():
     tx = optax.apply_if_finite(optax.MultiSteps(optax.sgd(LR), 3), 10)
     with pytest.warns(UserWarning, match="averages 3 micro-batches.*NaN"):
