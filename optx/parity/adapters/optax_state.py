@@ -5,7 +5,7 @@ explained by tracing and running the chain.
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -18,7 +18,7 @@ import optax
 
 from optx.parity import private_jax
 from optx.parity.adapters.user_code import failure
-from optx.parity.arrays import has_values, placed_like, to_numpy, without_values
+from optx.parity.arrays import has_values, placed_like, to_numpy
 from optx.spec.errors import OptxError, listing
 from optx.transforms.saved_trees import Path, plain
 from optx.transforms.state import (
@@ -143,7 +143,7 @@ class OptaxState:
         return jax.tree.leaves(updates), self.aligned(state, leaves)
 
     def aligned(self, other: Any, defaults: Sequence[Any]) -> list[Any]:
-        """Another state's leaves at these positions. Ours has no residues for wider parameters."""
+        """Another state's leaves at these positions. Ours compensates no wider parameters."""
         found = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(other)}
         return list(map(found.get, self.paths, defaults))
 
@@ -305,27 +305,9 @@ def _agrees(state: OptaxState, values: Values, positions: Sequence[int]) -> bool
     )
 
 
-def initialize(state: OptaxState, count: int, replaced: Collection[int]) -> None:
-    """Give a state that has only shapes its fresh values, and the counters after `count` updates.
-
-    The leaves that are about to be `replaced` get no memory, but only their place on the devices.
-    """
-    arrays = jax.tree.leaves(state.params)
-    shardings = {getattr(x, "sharding", None) for x in arrays}
-
-    def fresh(params: Any) -> list[Any]:
-        leaves = jax.tree.leaves(state.tx.init(params))
-        return [None if i in replaced else x for i, x in enumerate(leaves)]
-
-    if len(shardings) > 1 or isinstance(shardings.pop(), jax.sharding.NamedSharding):
-        # Only running it shows how the chain shards its state.
-        made = placed_as = jax.tree.leaves(state.tx.init(state.params))
-    else:
-        made, placed_as = jax.jit(fresh)(state.params), arrays[:1] * len(state.leaves)
-    state.leaves = [
-        without_values(x, placed_as[i]) if i in replaced else made[i]
-        for i, x in enumerate(state.leaves)
-    ]
+def initialize(state: OptaxState, count: int) -> None:
+    """Give a state of shapes its fresh values, and the counters after `count` updates."""
+    state.leaves = jax.tree.leaves(state.tx.init(state.params))
     is_plain = state.has_plain_counts
     values: Values = dict.fromkeys(state.counts, count) if is_plain else _counters(state)(count)
     for position, value in values.items():

@@ -27,7 +27,6 @@ from optx.spec.algorithms import (
 )
 from optx.spec.algorithms.base import Shape
 from optx.spec.algorithms.newton_schulz import NORM_GUARD
-from optx.spec.algorithms.running import AVERAGE
 from optx.spec.errors import OptxError
 from optx.spec.recipe import Group as RecipeGroup
 from optx.spec.recipe import Recipe
@@ -44,6 +43,8 @@ Moments = Mapping[str, torch.Tensor]
 """One parameter's arrays as its algorithm defines them, by the name of their slot."""
 
 RESIDUE_KEY = "kahan_comp"
+ENGINE_SLOTS = {running.RESIDUE: RESIDUE_KEY, running.AVERAGE: running.AVERAGE}
+"""The slots that an optimizer may keep beside its algorithm's, and their keys in its state."""
 
 
 @dataclass(eq=False)
@@ -140,10 +141,10 @@ class GroupAdapter(ABC):
             if (x := state.get(self.key(name, slot))) is not None:
                 x = x if slot.shape is None else x.reshape(slot.shape)
                 found[name] = scaled(x, 1 / self.stored_scale(name, count))
-        residue = state.get(RESIDUE_KEY)
-        # optimi's Triton path keeps a placeholder there.
-        if residue is not None and residue.is_floating_point() and residue.shape == shape:
-            found[running.RESIDUE] = residue
+        for name, key in ENGINE_SLOTS.items() if self.age(count) else ():
+            # optimi's Triton path keeps a placeholder for the compensation.
+            if (x := state.get(key)) is not None and x.is_floating_point() and x.shape == shape:
+                found[name] = x
         return found
 
     def dtypes(self, p: torch.Tensor) -> dict[str, torch.dtype]:
@@ -168,13 +169,11 @@ class GroupAdapter(ABC):
                 state[self.key(name, slot)] = x.to(
                     p.device, copy=True, memory_format=torch.contiguous_format
                 )
-        if (dtype := dtypes.get(running.RESIDUE)) is not None:
-            held = moments.get(running.RESIDUE)
-            state[RESIDUE_KEY] = (
-                torch.zeros_like(p, dtype=dtype, requires_grad=False)
-                if held is None
-                else shards.copy_like(held.to(dtype), p)
-            )
+        # An average that is not given starts from the weights at the next step.
+        for name in ENGINE_SLOTS.keys() & dtypes.keys() & moments.keys():
+            state[ENGINE_SLOTS[name]] = shards.copy_like(moments[name].to(dtypes[name]), p)
+        if running.RESIDUE in dtypes.keys() - moments.keys():
+            state[RESIDUE_KEY] = torch.zeros_like(p.detach(), dtype=dtypes[running.RESIDUE])
         return state
 
     def bookkeeping(self, count: int, p: torch.Tensor) -> dict[str, Any]:
@@ -246,18 +245,6 @@ class Ours(GroupAdapter):
         slots = stored_slots(self.optimizer.recipe, self.algorithm, p, self.tensor_form)
         return {name: stored.dtype for name, stored in slots.items()}
 
-    def moments(self, state: State, shape: Shape, count: int) -> dict[str, torch.Tensor]:
-        average = {AVERAGE: state[AVERAGE]} if AVERAGE in state and self.age(count) else {}
-        return super().moments(state, shape, count) | average
-
-    def state_from(
-        self, moments: Moments, count: int, p: torch.Tensor, dtypes: Mapping[str, torch.dtype]
-    ) -> dict[str, Any]:
-        state = super().state_from(moments, count, p, dtypes)
-        if AVERAGE in moments:  # Without one, it starts from the weights at the next step.
-            state[AVERAGE] = shards.copy_like(moments[AVERAGE].to(dtypes[AVERAGE]), p)
-        return state
-
     def bookkeeping(self, count: int, p: torch.Tensor) -> dict[str, Any]:
         return {"step": self.age(count)}
 
@@ -265,7 +252,7 @@ class Ours(GroupAdapter):
         return {"step": 0}
 
     def step(self, p: torch.Tensor, state: dict[str, Any], count: int, **settings: Any) -> None:
-        """A new optimizer stands in, so that it neither clips nor follows a schedule."""
+        """It uses a new optimizer, which neither clips nor follows a schedule."""
         if self.age(count + 1):
             group = self.group | settings
             rule = RecipeGroup(self.algorithm, cautious_decay=group.get("cautious_decay", False))
@@ -356,7 +343,7 @@ class Optimi(GroupAdapter):
         return "lr" if self.group.get("decouple_wd", True) else "gradient"
 
     def bookkeeping(self, count: int, p: torch.Tensor) -> dict[str, Any]:
-        """optimi takes state without the residue's key for fresh, and Triton wants a tensor."""
+        """optimi takes state without this key for fresh, and its Triton path wants a tensor."""
         return {RESIDUE_KEY: self._placeholder(p, torch.uint8)}
 
     def _placeholder(self, p: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
@@ -458,7 +445,7 @@ class TransformersAdafactor(GroupAdapter):
 
 
 class TinyworldsMuon(GroupAdapter):
-    """The Muon that the source of `presets.tinyworlds` wrote for itself."""
+    """The Muon in the source code that `presets.tinyworlds` follows."""
 
     counts_steps = False
 
@@ -476,7 +463,7 @@ class TinyworldsMuon(GroupAdapter):
 
 
 class FlashT5AdamWScale(TorchAdam):
-    """The optimizer that the source of `presets.flasht5` wrote for itself."""
+    """The optimizer in the source code that `presets.flasht5` follows."""
 
     def read_algorithm(self) -> Algorithm:
         b1, b2 = map(float, self.group["betas"])

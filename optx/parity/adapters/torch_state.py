@@ -1,6 +1,6 @@
 """A torch run's optimizer state, parameter by parameter, whatever optimizer keeps it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
@@ -54,14 +54,21 @@ class TrainedParameter:
         if not self.adapter.age(count):
             return self.adapter.unstarted_state()
         dtypes = self.adapter.dtypes(self.p)
-        if RESIDUE in moments and RESIDUE not in dtypes and moments[RESIDUE].any():
-            raise OptxError(f"{self.name} has a Kahan residue that the torch optimizer would lose")
-        if AVERAGE in moments and AVERAGE not in dtypes:
-            raise OptxError(
-                f"{self.name} has an average that the torch optimizer would lose: give its recipe "
-                "the same ema"
-            )
+        refuse_loss(self.name, moments, dtypes, "the torch optimizer")
         return self.adapter.state_from(moments, count, self.p, dtypes)
+
+
+def refuse_loss(name: str, moments: Moments, kept: Collection[str], receiver: str) -> None:
+    """Refuse a tensor's compensation or average, unless it is among the slots that are `kept`."""
+    if RESIDUE in moments and RESIDUE not in kept and moments[RESIDUE].any():
+        raise OptxError(
+            f"{name} has a Kahan compensation that {receiver} would lose: leave out kahan=False, "
+            "or end a stock chain with optx.kahan()"
+        )
+    if AVERAGE in moments and AVERAGE not in kept:
+        raise OptxError(
+            f"{name} has an average that {receiver} would lose: give its recipe the same ema"
+        )
 
 
 def other_form(algorithm: Algorithm, slot: str) -> str | None:

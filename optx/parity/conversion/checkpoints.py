@@ -12,6 +12,7 @@ import torch
 from optx.parity.adapters import torch_state
 from optx.parity.adapters.torch_groups import identify_group
 from optx.parity.adapters.torch_optimizers import (
+    ENGINE_SLOTS,
     GroupAdapter,
     Moments,
     Optimi,
@@ -340,6 +341,6 @@ def _moments(saved: _Saved, own: TrainedParameter, count: int) -> Moments:
         found[slot] = scaled(found.pop(held_as), factor)
         if tuple(found[slot].shape) != (own.shape if declared.shape is None else declared.shape):
             raise OptxError(f"the checkpoint's {slot} for {own.name} has another shape")
-    if lost := sorted(found.keys() - own.slots.keys() - {running.RESIDUE, running.AVERAGE}):
+    if lost := sorted(found.keys() - own.slots.keys() - ENGINE_SLOTS.keys()):
         raise OptxError(f"the checkpoint has {lost[0]} for {own.name}, and the recipe keeps none")
     return found

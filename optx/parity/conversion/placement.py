@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from optx.parity.adapters.optax_state import COLUMN_MEANS, ROW_MEANS, OptaxState
-from optx.parity.adapters.torch_optimizers import Moments, scaled
-from optx.parity.adapters.torch_state import TrainedParameter, form_factor, other_form
+from optx.parity.adapters.torch_optimizers import ENGINE_SLOTS, Moments, scaled
+from optx.parity.adapters.torch_state import TrainedParameter, form_factor, other_form, refuse_loss
 from optx.parity.arrays import Array, from_leaves, to_leaves, to_numpy, to_tensor
 from optx.spec.algorithms import SGD, Slot
-from optx.spec.algorithms.running import AVERAGE, RESIDUE
+from optx.spec.algorithms.running import AVERAGE
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import axes
 from optx.spec.layout.blocks import Block, View
@@ -69,7 +69,7 @@ def placements(
     for number, block in enumerate(blocks):
         own = {t.name: trained[t.name] for t in block.tensors if t.name in trained}
         left = [dict(state.per_parameter[view.index]) for view in block.views]
-        kept = sorted(left[0].keys() - {RESIDUE, AVERAGE})
+        kept = sorted(left[0].keys() - ENGINE_SLOTS.keys())
         found.blocks.append(placed := PlacedBlock(block, own, {}))
         if missing := _place_known_slots(placed, left, state):
             used = [name for name, position in left[0].items() if position in state.used]
@@ -122,7 +122,7 @@ def _place_known_slots(placed: PlacedBlock, left: _Arrays, state: OptaxState) ->
     block, trained, places = placed
     wanted = {name: (slot, own) for own in trained.values() for name, slot in own.slots.items()}
     missing = {}
-    for name in (RESIDUE, AVERAGE) if trained else ():
+    for name in ENGINE_SLOTS if trained else ():
         if arrays := _take(block, name, left, state):
             places[name] = Place(arrays, name)
     for name, (slot, own) in wanted.items():
@@ -175,33 +175,12 @@ def _take_own(
     return None
 
 
-def wholly_written(placement: Placement, count: int) -> set[int]:
-    """The leaves of the state of which `write_moments` keeps no fresh value."""
-    found: set[int] = set()
-    for block, trained, places in placement.blocks:
-        held = [own.moments(count).keys() for own in trained.values()]
-        for slot, place in places.items():
-            if sum(slot in slots for slots in held) == len(block.tensors):
-                found.update(view.index for view in place.block.views)
-    return found
-
-
 def write_moments(placement: Placement, state: OptaxState, count: int) -> None:
     """Put torch's moments after `count` updates in the state's leaves."""
-    # The largest come first, so that their copies are gone before the state is whole.
-    by_size = sorted(placement.blocks, key=lambda x: -sum(t.size for t in x.block.tensors))
-    for _, trained, places in by_size:
+    for _, trained, places in placement.blocks:
         moments = {name: own.moments(count) for name, own in trained.items()}
         for name in moments:
-            if RESIDUE in moments[name] and RESIDUE not in places:
-                raise OptxError(
-                    f"{name} has a Kahan residue that tx would lose: end its chain with "
-                    "optx.kahan(), or leave out kahan=False"
-                )
-            if AVERAGE in moments[name] and AVERAGE not in places:
-                raise OptxError(
-                    f"{name} has an average that tx would lose: give its recipe the same ema"
-                )
+            refuse_loss(name, moments[name], places, "tx")
         for slot, (block, held_as) in places.items():
             layers: dict[str, Array] = {
                 name: to_numpy(scaled(x[slot], form_factor(trained[name].algorithm, slot, held_as)))
@@ -234,7 +213,7 @@ def read_moments(
             own, moments = trained.get(name), {}
             for slot, (_, held_as) in places.items():
                 array, start = stacks[slot][name], starts.get(slot, 0.0)
-                if own and own.adapter.age(count) and slot in (*own.slots, RESIDUE, AVERAGE):
+                if own and own.adapter.age(count) and slot in (*own.slots, *ENGINE_SLOTS):
                     factor = form_factor(own.algorithm, held_as, slot)
                     moments[slot] = scaled(to_tensor(array), factor)
                 elif isinstance(start, float) and (array != np.asarray(start, array.dtype)).any():

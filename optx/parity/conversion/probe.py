@@ -16,7 +16,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -72,17 +71,6 @@ class _Step(NamedTuple):
     description: str = ""
 
 
-class _Compared(NamedTuple):
-    """A block's updates or one of its slots, as JAX's step samples them."""
-
-    key: str
-    block: Block
-    indices: int
-    """Which of the step's sets of indices applies."""
-    owners: Array
-    """For each sample, which of the block's leaves holds it."""
-
-
 def verified_placement(
     candidates: Sequence[Placement], state: OptaxState, count: int, *, from_torch: bool
 ) -> Placement:
@@ -112,31 +100,31 @@ def verified_placement(
 
 
 def _probe(placement: Placement, state: OptaxState, count: int, from_torch: bool) -> _Failures:
-    with _compiling(placement, state) as jax_step:
-        if from_torch:
-            write_moments(placement, state, count)
-            states = (own.state for placed in placement.blocks for own in placed.trained.values())
-        else:
-            states = (own.state_from(x, count) for own, x in read_moments(placement, state, count))
-        tiny = list(map(_tiny_gradient, placement.blocks))
-        steps = [
-            _Step(_ordinary_gradients(placement, state, count)),
-            _Step([0.0] * len(tiny), False, True, " without a gradient, where the decay shows"),
-            _Step(tiny, False, False, " under a tiny gradient, where ε shows"),
-        ][: 3 if any(tiny) else 2]
-        in_torch: list[_Steps] = [{} for _ in steps]
-        weights = jax.tree.leaves(state.params)
-        tensors = (
-            (number, placed.trained[name], values)
-            for number, placed in enumerate(placement.blocks)
-            for name, values in from_leaves(placed.block, weights)
-            if name in placed.trained
-        )
-        for (number, own, values), held in zip(tensors, states, strict=True):
-            for step, expected in zip(steps, in_torch, strict=True):
-                if step.keeps_moments or own.adapter.age(count):
-                    expected |= _torch_step(own, held, values, count, step, step.gradients[number])
+    if from_torch:
+        write_moments(placement, state, count)
+        states = (own.state for placed in placement.blocks for own in placed.trained.values())
+    else:
+        states = (own.state_from(x, count) for own, x in read_moments(placement, state, count))
+    tiny = list(map(_tiny_gradient, placement.blocks))
+    steps = [
+        _Step(_ordinary_gradients(placement, state, count)),
+        _Step([0.0] * len(tiny), False, True, " without a gradient, where the decay shows"),
+        _Step(tiny, False, False, " under a tiny gradient, where ε shows"),
+    ][: 3 if any(tiny) else 2]
+    in_torch: list[_Steps] = [{} for _ in steps]
+    weights = jax.tree.leaves(state.params)
+    tensors = (
+        (number, placed.trained[name], values)
+        for number, placed in enumerate(placement.blocks)
+        for name, values in from_leaves(placed.block, weights)
+        if name in placed.trained
+    )
+    for (number, own, values), held in zip(tensors, states, strict=True):
+        for step, expected in zip(steps, in_torch, strict=True):
+            if step.keeps_moments or own.adapter.age(count):
+                expected |= _torch_step(own, held, values, count, step, step.gradients[number])
 
+    jax_step = _jax_step(placement, state)
     for step, expected in zip(steps, in_torch, strict=True):
         got, calls = jax_step(step)
         failures = _compare(placement, state, got, expected, step)
@@ -284,16 +272,11 @@ def _blaming(culprit: str) -> Iterator[None]:
         raise failure(culprit, "in the probe step", error) from error
 
 
-@contextmanager
-def _compiling(
-    placement: Placement, state: OptaxState
-) -> Iterator[Callable[[_Step], tuple[_Samples, int]]]:
-    """Give the chain's step, which XLA compiles while the block runs.
+def _jax_step(placement: Placement, state: OptaxState) -> Callable[[_Step], tuple[_Samples, int]]:
+    """The chain's step, as a function that also returns the number of calls that it took.
 
-    The step returns samples of the updates and the new moments, so that XLA computes no more than
-    those, and the number of calls that the update took.
+    It gives only samples of the updates and of the new moments, so XLA computes no more than those.
     """
-    compared, indices = _sampling(placement)
     numbers = {v.index: n for n, placed in enumerate(placement.blocks) for v in placed.block.views}
     moments = {
         view.index
@@ -303,9 +286,8 @@ def _compiling(
         for view in place.block.views
     }
 
-    # Gradients and indices are arguments, so that XLA compiles like layers only once.
     @jax.jit
-    def call(leaves: Any, params: Any, indices: Any, gradients: Any, kept: Any) -> Any:
+    def call(leaves: Any, params: Any, gradients: Any, kept: Any) -> Any:
         params, leaves = _widened(state, params, leaves)
         params = jax.tree.map(lambda x: x * kept[1], params)
         flat, structure = jax.tree.flatten(params)
@@ -313,29 +295,45 @@ def _compiling(
         leaves = [x + 1 if i in placement.idle else x for i, x in enumerate(leaves)]
         leaves = [x * kept[0] if i in moments else x for i, x in enumerate(leaves)]
         updates, new = state.update(jax.tree.unflatten(structure, grads), leaves, params)
-        picks = []
-        for key, block, at, _ in compared:
-            source = updates if key == _UPDATE else new
-            arrays = [source[view.index].reshape(view.leaf.shape) for view in block.views]
-            picks.append(list(map(_pick, arrays, indices[at])))
-        return picks, {i: new[i] for i in state.micro_steps + state.accumulators}
+        samples = {}
+        for number, (block, _, places) in enumerate(placement.blocks):
+            samples[number, _UPDATE] = _traced_samples(block, updates)
+            for slot in places.keys() - {running.RESIDUE}:
+                samples[number, slot] = _traced_samples(places[slot].block, new)
+        return samples, {i: new[i] for i in state.micro_steps + state.accumulators}
 
     def take(step: _Step) -> tuple[_Samples, int]:
         leaves, kept = state.leaves, (float(step.keeps_moments), float(step.keeps_weights))
         for calls in range(1, MOST_MICRO_STEPS + 1):
             with _blaming("the Optax chain in JAX"), jax.default_matmul_precision("highest"):
-                picks, carried = call(leaves, state.params, indices, step.gradients, kept)
+                samples, carried = call(leaves, state.params, step.gradients, kept)
             if not any(to_numpy(carried[i]) for i in state.micro_steps):
-                return _by_name(compared, picks), calls
+                return {
+                    (placement.blocks[number].block.tensors[layer].name, key): x
+                    for (number, key), layers in samples.items()
+                    for layer, x in enumerate(to_numpy(layers))
+                }, calls
             leaves = [carried.get(i, x) for i, x in enumerate(leaves)]
         raise OptxError(f"MultiSteps made no update in {MOST_MICRO_STEPS:,} calls")
 
-    zeros = [0.0] * len(placement.blocks)
-    with _blaming("the Optax chain in JAX"), jax.default_matmul_precision("highest"):
-        lowered = call.lower(state.leaves, state.params, indices, zeros, (1.0, 1.0))
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(lowered.compile)  # It only fills JAX's cache. The call reports any error.
-        yield take
+    return take
+
+
+def _traced_samples(block: Block, leaves: Sequence[jax.Array]) -> Any:
+    """For each of the block's tensors, the elements that `_sampled` takes of torch's."""
+    shape = block.shape or (1,)
+    indices = np.unravel_index(_sample_positions(math.prod(shape)), shape)
+
+    def sample(*arrays: jax.Array) -> Any:
+        shaped = [x.reshape(view.leaf.shape) for view, x in zip(block.views, arrays, strict=True)]
+        return block.to_logical(jnp, shaped).reshape(len(block.tensors), *shape)[:, *indices]
+
+    arrays = [leaves[view.index] for view in block.views]
+    mesh = jax.typeof(arrays[0]).sharding.mesh
+    if not mesh.explicit_axes:
+        return sample(*arrays)
+    with jax.sharding.use_abstract_mesh(mesh):  # Explicit axes refuse to be merged or indexed.
+        return jax.sharding.auto_axes(sample, out_sharding=jax.sharding.PartitionSpec())(*arrays)
 
 
 def _widened(state: OptaxState, params: Any, leaves: Sequence[Any]) -> tuple[Any, list[Any]]:
@@ -346,70 +344,6 @@ def _widened(state: OptaxState, params: Any, leaves: Sequence[Any]) -> tuple[Any
     wanted = state.aligned(state_shapes(state.tx, params), leaves)
     pairs = zip(leaves, wanted, strict=True)
     return params, [x if x.dtype == like.dtype else x.astype(like.dtype) for x, like in pairs]
-
-
-def _sampling(placement: Placement) -> tuple[list[_Compared], list[list[tuple[Array, ...]]]]:
-    """What is sampled in JAX, and the indices. Slots like the parameters share their indices."""
-    compared: list[_Compared] = []
-    indices: list[list[tuple[Array, ...]]] = []
-    for block, trained, places in placement.blocks:
-        at, owners = _locate(block)
-        own_shape = {n for x in trained.values() for n, s in x.slots.items() if s.shape is not None}
-        slots = {slot: place.block for slot, place in places.items() if slot != running.RESIDUE}
-        alike = {_UPDATE: block} | {slot: slots[slot] for slot in slots if slot not in own_shape}
-        compared += [_Compared(key, arrays, len(indices), owners) for key, arrays in alike.items()]
-        indices.append(at)
-        for slot in sorted(own_shape & slots.keys()):
-            at, owners = _locate(slots[slot])
-            compared.append(_Compared(slot, slots[slot], len(indices), owners))
-            indices.append(at)
-    return compared, indices
-
-
-def _by_name(compared: Sequence[_Compared], picks: Sequence[Sequence[jax.Array]]) -> _Samples:
-    samples: _Samples = {}
-    for (key, block, _, owners), parts in zip(compared, picks, strict=True):
-        layers = np.stack(list(map(to_numpy, parts)), -1)[:, np.arange(len(owners)), owners]
-        samples |= {(tensor.name, key): x for tensor, x in zip(block.tensors, layers, strict=True)}
-    return samples
-
-
-@jax.jit
-def _pick(leaf: jax.Array, at: tuple[Any, ...]) -> jax.Array:
-    if not leaf.ndim:
-        return leaf.reshape(1, 1)
-    sharding = jax.typeof(leaf).sharding
-    is_explicit = any(axes is not None for axes in sharding.spec)
-    whole = sharding.update(spec=jax.sharding.PartitionSpec()) if is_explicit else None
-    return leaf.at[at].get(
-        mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=whole
-    )
-
-
-def _locate(block: Block) -> tuple[list[tuple[Array, ...]], Array]:
-    """The sampled elements' indices in each of a block's leaves, and which leaf holds each."""
-    positions = _sample_positions(math.prod(block.shape))
-    logical = list(np.unravel_index(positions, block.shape)) if block.shape else []
-    located, owners, start = [], np.zeros(len(positions), int), 0
-    for number, view in enumerate(block.views):
-        own = list(logical)
-        if len(block.views) > 1:
-            axis = view.output_axis
-            own[axis] = block.rows[own[axis]]
-            owners[own[axis] >= start] = number
-            own[axis] = np.clip(own[axis] - start, 0, view.shape[axis] - 1)
-            start += view.shape[axis]
-        indices: dict[int, Array] = {}
-        if view.stack_axes:
-            layers = np.unravel_index(np.arange(len(view.names))[:, None], view.stack_shape)
-            indices |= dict(zip(view.stack_axes, layers, strict=True))
-        for index, group in zip(own, view.merges, strict=True):
-            if axes := [view.tensor_axes[axis] for axis in group]:
-                parts = np.unravel_index(index[None], [view.leaf.shape[axis] for axis in axes])
-                indices |= dict(zip(axes, parts, strict=True))
-        indices |= {axis: places[indices[axis]] for axis, places in view.positions.items()}
-        located.append(tuple(indices[axis].astype(np.int32) for axis in sorted(indices)))
-    return located, owners
 
 
 def _compare(

@@ -10,7 +10,7 @@ import torch
 from optx.parity.adapters import optax_state, torch_schedulers, torch_state
 from optx.parity.adapters.optax_state import OptaxState
 from optx.parity.arrays import device_of, to_numpy
-from optx.parity.conversion.placement import placements, read_moments, wholly_written
+from optx.parity.conversion.placement import placements, read_moments
 from optx.parity.conversion.probe import verified_placement
 from optx.parity.conversion.weights import require_values
 from optx.parity.pairing.matching import pair
@@ -87,8 +87,7 @@ def to_optax(
             _report_spare(state, candidates[0].spare, "starts afresh")
             if not count:
                 return tx.init(params)
-            replaced = set.intersection(*(wholly_written(each, count) for each in candidates))
-            optax_state.initialize(state, count, replaced)
+            optax_state.initialize(state, count)
             verified_placement(candidates, state, count, from_torch=True)
     return jax.tree.unflatten(state.structure, state.leaves)
 

@@ -254,6 +254,36 @@ def test_the_state_is_sharded_like_params(stopped, axes):
     } == {True}
 
 
+def test_a_large_sharded_kernel_is_verified_on_samples_outside_its_mesh():
+    model = torch.nn.Linear(32, 24, bias=False)
+    optimizer, layout = AdamW(model.parameters(), LR), Layout(axes={"weight": "i h d -> (h d) i"})
+    run_torch(model, optimizer, range(2))
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    like = jax.ShapeDtypeStruct(
+        (32, 4, 6), "float32", sharding=NamedSharding(mesh, P(None, None, "x"))
+    )
+    params = parity.weights_to_flax(model, {"kernel": like}, layout=layout)
+    tx = optax.adamw(LR, weight_decay=0.01)
+    mu = parity.to_optax(model, optimizer, params, tx, layout=layout)[0].mu["kernel"]
+    expected = optimizer.state[model.weight]["exp_avg"]
+    np.testing.assert_array_equal(np.asarray(mu).reshape(32, 24), expected.T)
+    with pytest.raises(optx.OptxError, match="the change of nu"):
+        parity.to_optax(model, optimizer, params, optax.adamw(LR, b2=0.99), layout=layout)
+
+
+def test_a_compensation_is_never_dropped():
+    model, recipe = TWO.model("bfloat16"), recipe_for(optx.AdamW())
+    optimizer, _ = optx_torch.build(recipe, model)
+    run_torch(model, optimizer, range(2))
+    params, tx = parity.weights_to_flax(model, TWO.tree("bfloat16")), optx.build(recipe)
+    plain = dataclasses.replace(recipe, kahan=False)
+    with pytest.raises(optx.OptxError, match="compensation that tx would lose"):
+        parity.to_optax(model, optimizer, params, optx.build(plain))
+    state = parity.to_optax(model, optimizer, params, tx)
+    with pytest.raises(optx.OptxError, match="compensation that the torch optimizer would lose"):
+        parity.to_torch(params, state, model, optx_torch.build(plain, model)[0], tx=tx)
+
+
 def test_an_nnx_optimizer_that_holds_our_state():
     model, recipe = torch.nn.Linear(3, 2), preset("echo")
     twin = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
