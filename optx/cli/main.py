@@ -13,6 +13,7 @@ from typer.core import TyperCommand
 
 import optx
 from optx.cli import check, convert, demo, explain, export, lr, presets
+from optx.cli.outputs import files_read
 from optx.cli.terminal import show
 from optx.spec.errors import MissingExtra, OptxError
 
@@ -60,6 +61,7 @@ class _Command(TyperCommand):
 def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
+        files_read.clear()
         try:
             command(**arguments)
         except (OptxError, MissingExtra) as error:

@@ -1,10 +1,11 @@
 """Which files a command may write: an existing one only on request, and never an input."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +15,9 @@ from optx.spec.io.files import destination
 Force = Annotated[
     bool, typer.Option("--force", help="Replace an output that exists, unless it is an input.")
 ]
+
+files_read: set[str] = set()
+"""What Python has opened for reading since the command began, such as a config in user code."""
 
 
 def check_outputs(
@@ -26,15 +30,17 @@ def check_outputs(
     """Refuse the outputs that may not be written.
 
     A command calls this before its work, so that a refusal comes at once, and again before it
-    writes: by then the user's modules are imported, and a file may have appeared.
+    writes: by then the user's code has read its own inputs, and a file may have appeared.
 
     Args:
         outputs: What the command will write. `None` stands for an option that was not given.
-        inputs: What the command line names to be read. Imported modules count as inputs too.
+        inputs: What the command line names to be read. Whatever is imported or read counts too.
         force: Whether an output that exists may be replaced.
         folders: Whether an output may be a folder.
     """
     written, read = list(filter(None, outputs)), list(filter(None, inputs))
+    if force:
+        _record_reads()
     for index, output in enumerate(written):
         _refuse_inputs(output, read)
         target = destination(output, folders=folders)
@@ -42,7 +48,7 @@ def check_outputs(
             if _real(other) == target or _same(_real(other), target):
                 raise OptxError(f"{other} and {output} are one file: give each output its own")
         if target.exists():
-            _refuse_inputs(output, _imported())
+            _refuse_inputs(output, [*_imported(), *map(Path, files_read.copy())])
         if (target.exists() or output.is_symlink()) and not force:
             raise OptxError(f"{output} exists: pass --force to replace it")
 
@@ -77,3 +83,16 @@ def _contains(folder: Path, path: Path) -> bool:
 def _imported() -> list[Path]:
     files = (getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values()))
     return [Path(file) for file in files if isinstance(file, str) and os.path.isabs(file)]
+
+
+@functools.cache
+def _record_reads() -> None:
+    """An audit hook cannot be removed, so there is one for the whole process."""
+
+    def record(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            path, mode, _ = arguments
+            if mode and "r" in mode and not isinstance(path, int):
+                files_read.add(os.path.abspath(os.fsdecode(path)))
+
+    sys.addaudithook(record)

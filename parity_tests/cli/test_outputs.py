@@ -229,3 +229,10 @@ def test_a_checkpoint_keeps_its_readers(old, before, new, after):
     with replacing("run", folders=True) as draft:
         new(draft)
     assert mode("run") == after
+
+
+def test_a_file_that_the_users_code_reads_is_an_input():
+    Path("port.py").write_text(PORT + "import optx\noptx.Recipe.load('r.yaml')")
+    assert "is the input" in refused(
+        "export", "port.py", "--from", "torch", "-o", "r.yaml", "--force"
+    )
