@@ -53,7 +53,9 @@ def build(
 
     Examples:
         >>> import optx
-        >>> optimizer, scheduler = build(optx.presets.irodori(), nn.Linear(4, 4))
+        >>> groups = [optx.Group(optx.Muon(), where=optx.Ndim(min=2)), optx.Group(optx.AdamW())]
+        >>> recipe = optx.Recipe(groups, optx.schedules.constant(1e-3))
+        >>> optimizer, scheduler = build(recipe, nn.Linear(4, 4))
         >>> [group["algorithm"] for group in optimizer.param_groups]
         ['Muon', 'AdamW']
     """
@@ -105,7 +107,8 @@ def configure_optimizers(recipe: Recipe, module: nn.Module, **options: Any) -> A
 
     Examples:
         >>> import optx
-        >>> configured = configure_optimizers(optx.presets.irodori(), nn.Linear(4, 4))
+        >>> recipe = optx.Recipe([optx.Group(optx.AdamW())], optx.schedules.constant(1e-3))
+        >>> configured = configure_optimizers(recipe, nn.Linear(4, 4))
         >>> configured["lr_scheduler"]["interval"]
         'step'
     """
@@ -124,7 +127,9 @@ def explain(recipe: Recipe, model: nn.Module, *, roles: Roles | None = None) -> 
 
     Examples:
         >>> import optx
-        >>> explain(optx.presets.irodori(), nn.Sequential(nn.Linear(4, 4)))["0.bias"].weight_decay
+        >>> group = optx.Group(optx.AdamW(), weight_decay=0.1)
+        >>> recipe = optx.Recipe([group], optx.schedules.constant(1e-3), decay=~optx.Key("bias"))
+        >>> explain(recipe, nn.Linear(4, 4))["bias"].weight_decay
         0.0
     """
     described = flattened.describe_unflattened(model, roles)

@@ -84,7 +84,7 @@ def conform(name: str, p: torch.Tensor, state: ParameterState, slots: Mapping[st
 
 
 def settle_residue(p: torch.Tensor, state: ParameterState, slots: Mapping[str, Stored]) -> None:
-    """A parameter that was cast to 32 bits can take what it is owed."""
+    """A parameter that was cast to 32 bits needs no compensation, so that is added to it."""
     if RESIDUE_KEY in state and running.RESIDUE not in slots:
         p.add_(shards.copy_like(state.pop(RESIDUE_KEY), p))
 

@@ -47,7 +47,8 @@ def build(
 
     Examples:
         >>> import jax.numpy as jnp, optx
-        >>> tx = build(optx.presets.blt(steps=100, lr=0.1, scheduler="constant"))
+        >>> group = optx.Group(optx.AdamW(), weight_decay=0.1)
+        >>> tx = build(optx.Recipe([group], optx.schedules.constant(0.1)))
         >>> params = {"bias": jnp.ones(())}
         >>> updates, state = tx.update(params, tx.init(params), params)
         >>> print(f"{optax.apply_updates(params, updates)['bias']:.2f}")
@@ -69,9 +70,10 @@ def explain(recipe: Recipe, params: Any, *, layout: Layout | None = None) -> Pla
 
     Examples:
         >>> import numpy as np, optx
-        >>> plan = explain(optx.presets.irodori(), {"up": {"kernel": np.ones((4, 8))}})
+        >>> recipe = optx.Recipe([optx.Group(optx.Muon())], optx.schedules.constant(0.02))
+        >>> plan = explain(recipe, {"up": {"kernel": np.ones((4, 8))}})
         >>> print(plan["up.weight"].algorithm)
-        Muon(adjust_lr='match_rms_adamw')
+        Muon
     """
     return plan_leaves(check_recipe(recipe), describe_model(params), check_layout(layout))
 

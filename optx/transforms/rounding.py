@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optx.spec.algorithms.running import DROPPED_BITS, rounding_noise, rounding_offset
 from optx.spec.errors import OptxError
+from optx.spec.rounding import DROPPED_BITS, rounding_noise, rounding_offset
 from optx.spec.tensors import is_half
 from optx.transforms.sharding import zeros_like
 from optx.transforms.state import KAHAN_VERSION, KahanState, check_version

@@ -70,7 +70,7 @@ class Bucket:
     overlaps: bool = False
     """Whether its one parameter shares memory with another."""
     is_stacked: bool = False
-    """Whether this batch is opened with one stack for each shape in place of its tensors."""
+    """Whether this batch is updated as one stack for each shape in place of its tensors."""
     is_worth_compiling: bool = False
     rounds_stochastically: bool = False
     """Whether 16-bit parameters are, in place of being rounded to the nearest value."""

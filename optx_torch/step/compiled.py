@@ -15,8 +15,9 @@ import torch._inductor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from optx.spec.algorithms.recording import GRADIENT, PARAMETER, Operation
-from optx.spec.algorithms.running import RESIDUE, rounding_offset
+from optx.spec.algorithms.running import RESIDUE
 from optx.spec.errors import first_line
+from optx.spec.rounding import rounding_offset
 from optx_torch.step import precision
 from optx_torch.step.buckets import Bucket, Clip, Tensors
 from optx_torch.step.program import SUMS, Program, apply

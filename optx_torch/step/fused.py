@@ -42,9 +42,8 @@ def update(bucket: Bucket, arrays: Arrays, clip: Clip, means: torch.Tensor | Non
     algorithm, h = bucket.algorithm, bucket.h
     options: dict[str, Any] = {"maximize": False}
     if clip is not None and clip.dtype == torch.float32:
-        options["grad_scale"] = (
-            1 / clip
-        )  # It leaves the gradients clipped, as clip_grad_norm_ does.
+        # This leaves the gradients clipped, as `clip_grad_norm_` does.
+        options["grad_scale"] = 1 / clip
     elif clip is not None:  # The kernels take no scale in float64.
         arrays = arrays | {GRADIENT: list(torch._foreach_mul(arrays[GRADIENT], clip))}
     if isinstance(algorithm, SGD):

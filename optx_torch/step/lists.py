@@ -25,7 +25,7 @@ _KERNELS = {
 
 def update(batch: Bucket, program: Program, numbers: dict[int, Any], clip: Clip) -> None:
     """Update a batch in place."""
-    with precision.opened(batch) as arrays:
+    with precision.widened(batch) as arrays:
         next(run(batch, program, numbers, arrays, clip), None)
 
 
@@ -41,7 +41,7 @@ def sums(batch: Bucket, program: Program, numbers: dict[int, Any], clip: Clip) -
 def run(
     batch: Bucket, program: Program, numbers: dict[int, Any], arrays: Arrays, clip: Clip
 ) -> Generator[Tensors, Tensors, None]:
-    """Update a batch's opened arrays in place.
+    """Update in place the arrays that `precision.widened` gave for a batch.
 
     Muon's program pauses: it yields the matrices to orthogonalise, and is sent the results.
     """

@@ -84,7 +84,7 @@ def _update_batch(matrices: Sequence[Matrix], clip: Clip, owners: Owners | None,
         for _, run in itertools.groupby(matrices, key=lambda matrix: id(matrix[0])):
             (bucket, *_), indices = zip(*run, strict=True)
             part = bucket.take(indices, is_stacked=is_stacked)
-            arrays, program = write_back.enter_context(precision.opened(part)), program_of(part)
+            arrays, program = write_back.enter_context(precision.widened(part)), program_of(part)
             numbers = program.numbers(part, _muon(part)._factor_for(like.shape, part.form))
             paused.append((lists.run(part, program, numbers, arrays, clip), len(indices)))
             us += next(paused[-1][0])

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from optx.spec.algorithms.recording import GRADIENT, PARAMETER
-from optx.spec.algorithms.running import DROPPED_BITS, RESIDUE, rounding_noise, rounding_offset
+from optx.spec.algorithms.running import RESIDUE
+from optx.spec.rounding import DROPPED_BITS, rounding_noise, rounding_offset
 from optx_torch.model import dtype_name
 from optx_torch.step.buckets import Arrays, Bucket, Tensors, is_host
 
@@ -21,7 +22,7 @@ class Copy(NamedTuple):
 
 
 @contextlib.contextmanager
-def opened(batch: Bucket) -> Iterator[Arrays]:
+def widened(batch: Bucket) -> Iterator[Arrays]:
     """A batch's arrays in the dtype to compute in, to update in place.
 
     If the batch is stacked, each list holds one stack for each shape.

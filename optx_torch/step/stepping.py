@@ -69,7 +69,7 @@ def _update_on_shards(bucket: Bucket, clip: Clip, norms: Norms | None) -> None:
         else:
             for piece in pieces(batch):
                 if is_fused:
-                    with precision.opened(piece) as arrays:
+                    with precision.widened(piece) as arrays:
                         fused.update(piece, arrays, clip)
                 else:
                     lists.update(piece, program, numbers, clip)

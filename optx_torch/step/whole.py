@@ -67,7 +67,7 @@ def _call_function(batch: Bucket, clip: Clip) -> None:
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         return running.run(batch.algorithm, ops, g, state, p, batch.h)
 
-    with precision.opened(batch) as arrays:
+    with precision.widened(batch) as arrays:
         for index, (p, g) in enumerate(zip(arrays[PARAMETER], arrays[GRADIENT], strict=True)):
             state = {name: arrays[name][index] for name, _ in batch.slots}
             call = torch.vmap(rule) if batch.is_stacked else rule

@@ -15,7 +15,8 @@ import torch
 import optx
 import optx_torch
 from examples.normuon import NorMuon
-from optx.spec.algorithms import recording, running
+from optx.spec.algorithms import recording
+from optx.spec.rounding import rounding_offset
 from optx_torch.step import compiled, precision
 from parity_tests.support import contract
 from parity_tests.support.torch_paths import PATHS, call_the_function_itself, take
@@ -185,7 +186,7 @@ def test_both_ways_to_round_state_differ_only_in_ties_and_just_below_powers_of_2
     x = torch.randn(20_000) * 10 ** torch.randint(-30, 30, (20_000,)).float()
     x[:1000] = 1 + torch.linspace(-0.01, 0.01, 1000)
     x[-4:] = torch.tensor([0.0, torch.inf, -torch.inf, torch.nan])
-    offset, by_bits, by_floats = running.rounding_offset(t), x.clone(), x.clone()
+    offset, by_bits, by_floats = rounding_offset(t), x.clone(), x.clone()
     precision.round_bits(by_bits, offset)
     precision.round_floats(by_floats, torch.tensor(float(offset)))
     bits = x.view(torch.int32)
