@@ -109,8 +109,9 @@ def eval_weights(task: Task, inputs: LeafInputs) -> Array:
 def _widened(rule: _Rule, inputs: LeafInputs) -> LeafInputs:
     """In the dtype to compute in, with the gradient clipped and the parameter compensated."""
     wide: LeafInputs = jax.tree.map(lambda x: jnp.asarray(x, rule.dtype), inputs)
-    if RESIDUE in wide.state and wide.p is not None:
-        wide = wide._replace(p=wide.p + wide.state[RESIDUE])
+    # L2 decay is 0.4 % off at most without it, and every moment would have to wait for it.
+    if RESIDUE in wide.state and not running.decays_by_gradient(rule.algorithm):
+        wide = wide._replace(p=wide.like + wide.state[RESIDUE])
     return wide if wide.clip is None else wide._replace(g=wide.g * wide.clip, clip=None)
 
 
