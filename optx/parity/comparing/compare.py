@@ -1,7 +1,6 @@
 """The comparison of two models, from pairing them to the report."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,22 +10,20 @@ import torch
 from optx.parity.comparing import initialization
 from optx.parity.comparing.losses import TracedLoss, trace_loss
 from optx.parity.comparing.pair import Pair
-from optx.parity.comparing.runs import Runs
-from optx.parity.pairing import torch_run
+from optx.parity.comparing.runs import Runs, record_loss
 from optx.parity.pairing.jax_run import make_program
 from optx.parity.pairing.layouts import unpaired, write_layout
 from optx.parity.pairing.matching import (
     Forward,
-    best_pairing,
     check_functions,
+    pairings_by_use,
     read_for_running,
     running_both,
 )
-from optx.parity.pairing.models import Models
-from optx.parity.pairing.torch_run import Recording, Weights
+from optx.parity.pairing.torch_run import TorchRunner
 from optx.parity.report import ModelEvidence, Report
 from optx.spec import checks
-from optx.spec.errors import OptxError, listing
+from optx.spec.errors import listing
 from optx.spec.layout import Layout
 
 _CAUSES = ("forward", "loss", "gradient", "statistics", "initialization")
@@ -71,30 +68,23 @@ def compare(
     models = read_for_running(model, variables, layout)
     traced = trace_loss(loss[1], models.flax)
     with running_both():
-        return Report([], [], _models=_compare(model, torch.enable_grad()(loss[0]), models, traced))
-
-
-def _compare(
-    model: torch.nn.Module, in_torch: Callable[[Any], Any], models: Models, traced: TracedLoss
-) -> ModelEvidence:
-    tracked = torch_run.tracked_tensors(models)
-
-    def record(weights: Weights, *, backward: bool = True) -> Recording:
-        recording = torch_run.record(
-            model, models.torch, in_torch, weights, tracked, backward=backward
+        return Report(
+            [],
+            [],
+            _models=_compare(TorchRunner(model, torch.enable_grad()(loss[0]), models), traced),
         )
-        if recording.outputs[0].size != 1:
-            raise OptxError(
-                "loss's torch function must return one number, but it returned the shape "
-                f"{recording.outputs[0].shape}"
-            )
-        return replace(recording, outputs=recording.outputs[:1])
 
-    random, program = torch_run.random_weights(models.torch, tracked), make_program(traced.loss)
-    recording = record(random)
-    chosen, proved, unproved = best_pairing(models, program, recording, random)
+
+def _compare(runner: TorchRunner, traced: TracedLoss) -> ModelEvidence:
+    models, random, program = runner.models, runner.random_weights(), make_program(traced.loss)
+    recording, attempts = record_loss(runner, random), []
+    for pairing in pairings_by_use(models, program, recording, random, overwrites=True):
+        attempts.append(pairing)
+        if not pairing.misses:
+            break
+    chosen, proved, unproved, _ = min(attempts, key=lambda pairing: pairing.misses)
     pair = Pair(models, chosen, program)
-    runs = Runs(model, pair, traced, tracked, record)
+    runs = Runs(runner, pair, traced)
     weights = runs.paired(random)
     if not np.isfinite(recording.outputs[0]).all():
         runs.doubt = "Under random weights, torch's loss is not finite. Try another batch."
@@ -104,7 +94,7 @@ def _compare(
             "left. The models may well be the same: pass layout=, or store those as torch does."
         )
     else:
-        runs.run(weights, recording if weights is random else record(weights))
+        runs.run(weights, recording if weights is random else record_loss(runner, weights))
     if runs.doubt or any(x.cause in ("forward", "loss") for x in runs.findings):
         proved, unproved = set(), set(chosen)
     layout, _ = write_layout(models, chosen, proved)

@@ -6,11 +6,9 @@ different activations. The activations then show where.
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
 
 from optx.parity.arrays import has_values
 from optx.parity.comparing import causes, findings, gradients, statistics
@@ -18,10 +16,10 @@ from optx.parity.comparing.forward import Difference, ForwardPass
 from optx.parity.comparing.gradients import Gradients
 from optx.parity.comparing.losses import TracedLoss
 from optx.parity.comparing.pair import Pair
-from optx.parity.pairing import torch_run
 from optx.parity.pairing.jax_run import Correction, JaxRun, Program, make_program, outputs_gap
-from optx.parity.pairing.torch_run import Recording, Weights
+from optx.parity.pairing.torch_run import Recording, TorchRunner, Weights, small_weights
 from optx.parity.report import Finding, LayerGap
+from optx.spec.errors import OptxError
 from optx.spec.text import counted
 
 Corrections = dict[int, Correction]
@@ -31,15 +29,24 @@ _ONE_KINK = 1e-2
 """Rounding may put one element on the other side of a ReLU's kink, for a gap of up to this."""
 
 
+def record_loss(runner: TorchRunner, weights: Weights, *, backward: bool = True) -> Recording:
+    """Run torch's function, and keep the first of its outputs."""
+    recording = runner.record(weights, backward=backward)
+    if recording.outputs[0].size != 1:
+        raise OptxError(
+            "loss's torch function must return one number, but it returned the shape "
+            f"{recording.outputs[0].shape}"
+        )
+    return replace(recording, outputs=recording.outputs[:1])
+
+
 @dataclass
 class Runs:
     """The runs of two paired models, and what they have shown so far."""
 
-    model: torch.nn.Module
+    runner: TorchRunner
     pair: Pair
     traced: TracedLoss
-    tracked: set[str]
-    record: Callable[..., Recording]
     differences: list[Difference] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -53,12 +60,11 @@ class Runs:
 
     def paired(self, weights: Weights) -> Weights:
         """The same, but a tensor without a twin changes as little as it can, or stays frozen."""
-        model = self.pair.models.torch
-        own, fixed = torch_run.own_weights(model), {}
-        for name in self.tracked - self.pair.leaves_of.keys():
+        model, fixed = self.pair.models.torch, {}
+        for name in self.runner.tracked - self.pair.leaves_of.keys():
             tensor = model.tensors[name]
             if not tensor.trainable and has_values(model.values[name]):
-                fixed[name] = own(name)
+                fixed[name] = self.runner.own_weights(name)
             elif tensor.role in ("bias", "scale"):
                 fixed[name] = np.full(tensor.shape, float(tensor.role == "scale"))
         return (lambda name: fixed[name] if name in fixed else weights(name)) if fixed else weights
@@ -73,7 +79,7 @@ class Runs:
         first = ForwardPass(self.pair, run, _EXACT_CAUSES, costly, overwrites=differ)
         self._add(first, "random")
         moved = statistics.moved_in_torch(first)
-        self.findings += statistics.findings(self.model, first, self.traced.updated)
+        self.findings += statistics.findings(self.runner.module, first, self.traced.updated)
         self.findings += findings.of_unpaired(self.pair, as_is)
         self.notes += findings.notes(self.pair, recording, as_is, moved, self.traced.updated)
         self.stopped = [x for x in as_is.sums if x in tensors and not as_is.sums[x].jax]
@@ -91,8 +97,8 @@ class Runs:
         recording.gradients.clear()
         self._try_small_weights(weights, first)
         is_explained = all(x.cause for x in self.differences) and not self.doubt
-        has_weights = all(has_values(self.pair.models.torch.values[x]) for x in self.tracked)
-        if is_explained and has_weights and not any(x.cause == "loss" for x in self.findings):
+        is_explained &= not any(x.cause == "loss" for x in self.findings)
+        if is_explained and self.runner.has_weights:
             self._try_own_weights(first)
         self.findings[:0] = findings.of_differences(self.pair, self.differences, moved)
         found = {x.step: x.gap for x in reversed(self.differences)}
@@ -130,8 +136,8 @@ class Runs:
             as_is.losses_agree
             and as_is.tolerance < max(map(as_is.gap, names), default=0) < _ONE_KINK
         ):
-            weights = self.paired(torch_run.random_weights(self.pair.models.torch, self.tracked, 1))
-            again = self._measure(self._as_traced, self.record(weights), weights)
+            weights = self.paired(self.runner.random_weights(seed=1))
+            again = self._measure(self._as_traced, record_loss(self.runner, weights), weights)
             names = [x for x in names if again.differ(x) or not as_is.differ(x)]
         if not measured.losses_agree:
             finding, factor = gradients.loss_finding(measured, names)
@@ -177,7 +183,7 @@ class Runs:
 
     def _try_small_weights(self, weights: Weights, first: ForwardPass) -> None:
         """They show a norm's ε, which is otherwise lost beside the variance."""
-        small = torch_run.small_weights(weights, self.tracked & self.pair.leaves_of.keys())
+        small = small_weights(weights, self.runner.tracked & self.pair.leaves_of.keys())
         run = self._new_run(self._record_like(first, small), small)
         self._add(
             ForwardPass(self.pair, run, [causes.epsilons], overwrites=first.overwrites),
@@ -186,7 +192,7 @@ class Runs:
 
     def _try_own_weights(self, first: ForwardPass) -> None:
         """They may reach a clamp or a cap that random ones do not."""
-        own = self.paired(torch_run.own_weights(self.pair.models.torch))
+        own = self.paired(self.runner.own_weights)
         recording = self._record_like(first, own)
         if np.isfinite(recording.outputs[0]).all() and not recording.draws:
             losses = self._new_run(recording, own).finish(self.pair.chosen), recording.outputs
@@ -205,7 +211,7 @@ class Runs:
 
     def _record_like(self, first: ForwardPass, weights: Weights) -> Recording:
         """Without a backward pass: the elements that matter are those that did in the first."""
-        recording = self.record(weights, backward=False)
+        recording = record_loss(self.runner, weights, backward=False)
         for name, inputs in recording.inputs.items():
             for new, old in zip(inputs, first.run.recording.inputs.get(name, ()), strict=False):
                 new.matters = old.matters if new.values.shape == old.values.shape else None

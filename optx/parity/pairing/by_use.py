@@ -115,8 +115,7 @@ def search(
     recording: Recording,
     weights: Weights,
     static: Placements,
-    *,
-    overwrites: bool = False,
+    overwrites: bool,
 ) -> Iterator[Found]:
     """Search with stacks taken for consecutive layers, and again for interleaved ones if need be.
 
@@ -131,9 +130,8 @@ def search(
     for interleaved in (False, True):
         scorer = _Scorer(models, recording, program.scanned, static, interleaved)
         table = Table(models.views, models.torch.tensors)
-        yield _Search(
-            JaxRun(program, recording, models.flax, weights), scorer, table, overwrites
-        ).find()
+        run = JaxRun(program, recording, models.flax, weights)
+        yield _Search(run, scorer, table, overwrites).find()
         if not scorer.could_interleave:
             return
 
@@ -419,7 +417,8 @@ class _Search:
             upstream = functools.reduce(int.__or__, (program.upstream[x] for x in step.inputs), 0)
             if self._gap_at(number) > self._allowed and failures < _MOST_FAILURES:
                 # A wrong choice seldom leaves a narrow gap, and a loss says little about one.
-                is_telling = self._gap_at(number) > _SLIGHT and not (is_last and self._is_loss)
+                is_loss = is_last and self.run.recording.is_loss
+                is_telling = self._gap_at(number) > _SLIGHT and not is_loss
                 self._repair(number, upstream, upstreams, trials if is_telling else _FEWEST_TRIALS)
                 if self._gap_at(number) > min(self._allowed, _WIDE):
                     failures, trials = failures + 1, max(trials // 2, _FEWEST_TRIALS)
@@ -435,10 +434,6 @@ class _Search:
         places, run = dict(self.table.chosen), self.run
         is_close = outputs_gap(run.outputs(), run.recording.outputs) < _UNRELATED
         return Found(places, self._rivals() if is_close and not run.corrections else {}, misses)
-
-    @property
-    def _is_loss(self) -> bool:
-        return all(x.size == 1 for x in self.run.recording.outputs)
 
     def _overwrite(self, number: int) -> None:
         """Give a layer the input of the tensor that it has, or that it is likely to get."""
@@ -593,7 +588,7 @@ class _Search:
             return max(run.nearest.get(value, NONE_NEAR).gap for value in steps[number].inputs)
         ours, theirs = run.outputs(), run.recording.outputs
         gap = outputs_gap(ours, theirs)
-        if self._is_loss and gap > _NO_CHANCE:
+        if run.recording.is_loss and gap > _NO_CHANCE:
             return math.inf
         return min(gap_in_order(ours, theirs), gap + _OTHER_ORDER) if len(ours) > 1 else gap
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx.parity.adapters.user_code import failure
-from optx.parity.arrays import Array
+from optx.parity.arrays import Array, has_values, to_numpy
 from optx.parity.pairing.candidates import Placement, Placements, squeezed
 from optx.parity.pairing.dropout import without_dropout
-from optx.parity.pairing.models import FlaxModel
+from optx.parity.pairing.models import STATISTICS, FlaxModel, torch_key
 from optx.parity.pairing.torch_run import (
     NONE_NEAR,
     Activation,
@@ -23,15 +23,10 @@ from optx.parity.pairing.torch_run import (
     Weights,
     aligned,
     axis_orders,
-    without_twin,
 )
 from optx.parity.private_jax import CONVOLUTION, PRODUCTS, REARRANGEMENTS
 from optx.parity.tracing import Graph, Node, Widener, flatten, float_bits
 from optx.spec.errors import OptxError, listing
-
-_ONSET = 0.01
-"""A difference begins where an activation's gap is this share of the outputs', within these:"""
-_ONSET_BOUNDS = (5e-7, 1e-3)
 
 Correction = Callable[[Any, Callable[[int], Any]], Any]
 """Gives what a value is to be, from what it was computed as and a function that reads others."""
@@ -233,10 +228,15 @@ class JaxRun:
     corrections: dict[int, Correction] = field(default_factory=dict)
     """They apply whenever their value is read. With them, a run goes on past a difference."""
 
-    def leaf_values(self, leaf: int, placement: Placement | None) -> Array:
+    def leaf_values(self, index: int, placement: Placement | None) -> Array:
+        """Without a twin, state keeps its values, and a parameter gets those that change least."""
+        leaf, array = self.twin.leaves[index], self.twin.arrays[index]
         if placement:
-            return placement.cut(self.twin.leaves[leaf], self.weights)
-        return without_twin(self.twin, leaf)
+            return placement.cut(leaf, self.weights)
+        if index in self.twin.state and has_values(array):
+            return to_numpy(array)
+        multiplies = leaf.role == "scale" or torch_key(leaf.key) == STATISTICS["var"]
+        return np.full(leaf.shape, float(multiplies))
 
     def set_leaf(self, leaf: int, placement: Placement | None) -> None:
         value, array = self.program.graph.inputs[leaf], self.leaf_values(leaf, placement)
@@ -318,28 +318,6 @@ class JaxRun:
         """Go on with torch's activation in place of a value. Gradients pass through as before."""
         self.corrections[value] = lambda x, _: activation.values + (x - jax.lax.stop_gradient(x))
         self.nearest[value] = self.look_up(value)
-
-
-class Difference(NamedTuple):
-    gap: float
-    """The largest difference between two outputs, over the largest element of torch's."""
-    agreeing: tuple[str, ...]
-    """torch's tensors in order of use, as far as the activations agree."""
-    first: str | None
-    """The next one, if there is any."""
-
-
-def compare(run: JaxRun, chosen: Placements) -> Difference:
-    """Make a new run from start to end under one pairing, and find where it begins to differ."""
-    recording = run.recording
-    gap = outputs_gap(run.finish(chosen), recording.outputs)
-    agreeing, onset = 0, np.clip(_ONSET * gap, *_ONSET_BOUNDS)
-    for nearest in run.nearest.values():
-        if nearest.gap <= onset:
-            agreeing |= nearest.upstream
-    names = list(recording.uses)
-    position = next((i for i in range(len(names)) if not agreeing >> i & 1), len(names))
-    return Difference(gap, tuple(names[:position]), next(iter(names[position:]), None))
 
 
 def outputs_gap(ours: Sequence[Array], theirs: Sequence[Array]) -> float:

@@ -6,7 +6,6 @@ a `Layout`. Where both models can be run, their outputs then prove it.
 """
 
 import contextlib
-import functools
 import itertools
 import math
 import warnings
@@ -20,9 +19,8 @@ import torch
 
 from optx.parity.adapters.user_code import undisturbed
 from optx.parity.arrays import has_values, to_numpy
-from optx.parity.pairing import torch_run
 from optx.parity.pairing.by_name import beside_siblings, choose_by_name
-from optx.parity.pairing.by_use import Found, search
+from optx.parity.pairing.by_use import search
 from optx.parity.pairing.by_value import as_spelled, by_value, varies
 from optx.parity.pairing.candidates import (
     Candidate,
@@ -33,10 +31,8 @@ from optx.parity.pairing.candidates import (
 )
 from optx.parity.pairing.fused_leaves import with_splits
 from optx.parity.pairing.jax_run import (
-    Difference,
     JaxRun,
     Program,
-    compare,
     make_program,
     outputs_gap,
     trace_model,
@@ -51,7 +47,7 @@ from optx.parity.pairing.models import (
     read_models,
     read_params,
 )
-from optx.parity.pairing.torch_run import Recording, Weights
+from optx.parity.pairing.torch_run import Recording, TorchRunner, Weights, small_weights
 from optx.parity.tracing import Graph
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
@@ -68,6 +64,9 @@ _SAME_IN_16_BITS = 2e-2
 """The same, where tracing has rounded a constant to 16 bits."""
 _PAIRED = 0.05
 """Under random weights, a larger difference may come from a wrong pair."""
+_ONSET = 0.01
+"""A difference begins where an activation's gap is this share of the outputs', within these:"""
+_ONSET_BOUNDS = (5e-7, 1e-3)
 
 
 @dataclass(frozen=True)
@@ -129,8 +128,8 @@ def match(
     models = read_for_running(model, params, layout)
     traced = trace_model(forward[1], models.flax)
     with running_both():
-        chosen, proved, doubts = _choose_by_use(model, forward[0], traced, models)
-    found, _ = write_layout(models, chosen, proved)
+        by_use, doubts = _proved_pairing(TorchRunner(model, forward[0], models), traced)
+    found, _ = write_layout(models, by_use.chosen, by_use.proved)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=3)  # Past the check of keywords.
     return found
@@ -162,23 +161,31 @@ def running_both() -> Iterator[None]:
         yield
 
 
-def best_pairing(
-    models: Models, program: Program, recording: Recording, weights: Weights
-) -> tuple[Placements, set[int], set[int]]:
-    """The pairing under which the most activations agree, even if the outputs do not.
+class PairedByUse(NamedTuple):
+    """The result of one search, with what it left unused paired by names and values."""
 
-    Returns:
-        The places, the leaves for which they rest on the run or on equal values, and the leaves
-        that equal outputs would leave unproved.
-    """
-    static, results = _choose(models, {})[0], []
-    for found in search(models, program, recording, weights, static, overwrites=True):
-        results.append(found)
-        if not found.misses:
-            break
-    best = min(results, key=lambda found: found.misses)
-    chosen, proved = _choose(models, best.places)
-    return chosen, proved, _unproved(models, chosen, best, static)
+    chosen: Placements
+    proved: set[int]
+    """The leaves whose places rest on the run or on equal values."""
+    unproved: set[int]
+    """Those that the example leaves unused, or that another pairing suits as well."""
+    misses: int
+    """How many layers have an input that is far from all of torch's activations."""
+
+
+def pairings_by_use(
+    models: Models, program: Program, recording: Recording, weights: Weights, *, overwrites: bool
+) -> Iterator[PairedByUse]:
+    """The result of each search, the likeliest first. The arguments are those of `search`."""
+    static = _choose(models, {})[0]
+    for places, rivals, misses in search(models, program, recording, weights, static, overwrites):
+        chosen, proved = _choose(models, places)
+        unproved = chosen.keys() - places.keys() - models.flax.state
+        for leaf, rival in rivals.items():
+            # Names or values may say which tensor it is, but only a run shows its orientation.
+            if places[leaf] != static.get(leaf) or rival.targets == places[leaf].targets:
+                unproved.add(leaf)
+        yield PairedByUse(chosen, proved, unproved & chosen.keys(), misses)
 
 
 def pair(
@@ -270,73 +277,79 @@ def _fill(models: Models, table: Table) -> set[int]:
     return proved
 
 
+class _Difference(NamedTuple):
+    gap: float
+    """The largest difference between two outputs, over the largest element of torch's."""
+    agreeing: tuple[str, ...]
+    """torch's tensors in order of use, as far as the activations agree."""
+    first: str | None
+    """The next one, if there is any."""
+
+
+def _difference(run: JaxRun, chosen: Placements) -> _Difference:
+    """Make a new run from start to end under one pairing, and find where it begins to differ."""
+    gap = outputs_gap(run.finish(chosen), run.recording.outputs)
+    agreeing, onset = 0, np.clip(_ONSET * gap, *_ONSET_BOUNDS)
+    for nearest in run.nearest.values():
+        if nearest.gap <= onset:
+            agreeing |= nearest.upstream
+    names = list(run.recording.uses)
+    position = next((i for i in range(len(names)) if not agreeing >> i & 1), len(names))
+    return _Difference(gap, tuple(names[:position]), next(iter(names[position:]), None))
+
+
 class _Attempt(NamedTuple):
     recording: Recording
-    found: Found
-    chosen: Placements
-    proved: set[int]
-    difference: Difference
+    pairing: PairedByUse
+    difference: _Difference
 
     @property
     def is_close(self) -> bool:
         """A loss is much the same under any pairing, so there the activations must agree too."""
-        is_loss = all(x.size == 1 for x in self.recording.outputs)
-        return self.difference.gap < (_SAME if is_loss and self.found.misses else _PAIRED)
+        is_doubtful = self.recording.is_loss and self.pairing.misses
+        return self.difference.gap < (_SAME if is_doubtful else _PAIRED)
 
 
-def _choose_by_use(
-    module: torch.nn.Module, forward: Callable[[Any], Any], traced: Graph, models: Models
-) -> tuple[Placements, set[int], list[str]]:
-    """The pairing under which the outputs agree, the leaves that it proves, and any warnings.
-
-    Args:
-        module: The torch model.
-        forward: The user's function of it.
-        traced: The operations of the user's JAX function.
-        models: What the two models hold.
-    """
-    model, twin, static = models.torch, models.flax, _choose(models, {})[0]
-    tracked = torch_run.tracked_tensors(models)
-    random = torch_run.random_weights(model, tracked)
-    record = functools.partial(torch_run.record, module, model, forward, tracked=tracked)
-    first = record(random, evaluating=True)
+def _proved_pairing(runner: TorchRunner, traced: Graph) -> tuple[PairedByUse, list[str]]:
+    """The pairing under which torch's outputs are those of the `traced` twin, and any warnings."""
+    models, random = runner.models, runner.random_weights()
+    first = runner.record(random, evaluating=True)
     program = make_program(with_outputs_like(traced, first.outputs))
 
     def recordings() -> Iterator[Recording]:
         """First in eval mode; then as the model is, for batch statistics."""
         yield first
-        if any(part.training for part in module.modules()):
-            second = record(random, evaluating=False)
+        if any(part.training for part in runner.module.modules()):
+            second = runner.record(random)
             if not second.draws and outputs_gap(first.outputs, second.outputs) > _SAME:
                 yield second
 
     attempts = []
     searches = (
-        (x, found) for x in recordings() for found in search(models, program, x, random, static)
+        (own, pairing)
+        for own in recordings()
+        for pairing in pairings_by_use(models, program, own, random, overwrites=False)
     )
-    for recording, found in searches:
-        # Names and values pair what the example leaves unused.
-        chosen, proved = _choose(models, found.places)
-        difference = compare(JaxRun(program, recording, twin, random), chosen)
-        attempts.append(_Attempt(recording, found, chosen, proved, difference))
-        if difference.gap <= _SAME or (difference.gap < _PAIRED and not found.misses):
+    for recording, pairing in searches:
+        difference = _difference(JaxRun(program, recording, models.flax, random), pairing.chosen)
+        attempts.append(_Attempt(recording, pairing, difference))
+        if difference.gap <= _SAME or (difference.gap < _PAIRED and not pairing.misses):
             break
     if not (close := [x for x in attempts if x.is_close]):
         furthest = max(attempts, key=lambda x: len(x.difference.agreeing))
-        raise _no_pairing(models, furthest.chosen, furthest.difference)
-    recording, found, chosen, proved, difference = min(close, key=lambda x: x.difference.gap)
+        raise _no_pairing(models, furthest.pairing.chosen, furthest.difference)
+    recording, pairing, difference = min(close, key=lambda x: x.difference.gap)
 
-    def difference_under(weights: Weights) -> Difference:
-        again = record(weights, evaluating=recording is first)
-        return compare(JaxRun(program, again, twin, weights), chosen)
+    def difference_under(weights: Weights) -> _Difference:
+        again = runner.record(weights, evaluating=recording is first)
+        return _difference(JaxRun(program, again, models.flax, weights), pairing.chosen)
 
-    def differences() -> Iterator[tuple[str, Difference]]:
-        if all(has_values(model.values[name]) for name in tracked):
-            yield "the torch model's weights", difference_under(torch_run.own_weights(model))
+    def differences() -> Iterator[tuple[str, _Difference]]:
+        if runner.has_weights:
+            yield "the torch model's weights", difference_under(runner.own_weights)
         yield "random weights", difference
-        shrunk = {name for name in tracked if model.tensors[name].role != "scale"}
-        small = torch_run.small_weights(random, shrunk)
-        yield "small random weights", difference_under(small)
+        shrunk = {name for name in runner.tracked if models.torch.tensors[name].role != "scale"}
+        yield "small random weights", difference_under(small_weights(random, shrunk))
 
     doubts, tolerance = [], _SAME_IN_16_BITS if program.has_16_bit_constants else _SAME
     if text := next((_describe(*x) for x in differences() if x[1].gap > tolerance), None):
@@ -344,26 +357,16 @@ def _choose_by_use(
             f"the models pair up, but do not compute quite the same. {text} "
             "Compare a norm's ε or an activation function there, or call optx.parity.compare."
         )
-    if labels := [twin.labels[i] for i in sorted(_unproved(models, chosen, found, static))]:
+    if labels := [models.flax.labels[i] for i in sorted(pairing.unproved)]:
         doubts.append(
             f"forward's example does not prove the pairing of {listing(labels)}: it leaves them "
             "unused, or another pairing gives the same outputs. They were paired by name or by "
             "order. Use an example of several different rows that reaches the whole model."
         )
-    return chosen, proved, doubts
+    return pairing, doubts
 
 
-def _unproved(models: Models, chosen: Placements, found: Found, static: Placements) -> set[int]:
-    """The leaves that the example leaves unused, or that another pairing suits as well."""
-    unproved = chosen.keys() - found.places.keys() - models.flax.state
-    for leaf, rival in found.rivals.items():
-        # Names or values may say which tensor it is, but only a run shows its orientation.
-        if found.places[leaf] != static.get(leaf) or rival.targets == found.places[leaf].targets:
-            unproved.add(leaf)
-    return unproved & chosen.keys()
-
-
-def _no_pairing(models: Models, chosen: Placements, difference: Difference) -> OptxError:
+def _no_pairing(models: Models, chosen: Placements, difference: _Difference) -> OptxError:
     # Past the difference the pairing is arbitrary, so what it leaves over may mean nothing.
     is_short = difference.first not in {None, *(n for x in chosen.values() for n in x.targets)}
     is_short |= models.flax.parameter_count != sum(t.size for t in models.torch.parameters.values())
@@ -372,8 +375,13 @@ def _no_pairing(models: Models, chosen: Placements, difference: Difference) -> O
             f"These found no twin: {listing(missing)}. One side may have a bias that the other "
             "lacks, or Flax may fuse what torch keeps apart: say so with Layout(split=)."
         )
+    elif difference.agreeing:
+        advice = (
+            "Compare what the models compute there: the padding, an activation, a mask, an ε, or a "
+            "scale such as LoRA's alpha / r."
+        )
     else:
-        advice = _usual_causes(difference)
+        advice = "Check that both functions get the same example, and that the first layers match."
     has_hints = replace(models.layout, split={}) != Layout()
     return OptxError(
         f"no pairing{' that keeps to your layout' if has_hints else ''} was found "
@@ -382,24 +390,12 @@ def _no_pairing(models: Models, chosen: Placements, difference: Difference) -> O
     )
 
 
-def _describe(weights: str, difference: Difference) -> str:
+def _describe(weights: str, difference: _Difference) -> str:
     """By how much, with which `weights`, and from which tensor on."""
     gap, agreeing, first = difference
     amount = f"differ by {gap:.2g} of their size" if gap < math.inf else "are not all finite"
     text = f"With {weights} on both sides, the outputs {amount}."
     if first is None:
-        return f"{text} The activations differ only after the last tensor, {agreeing[-1]}."
+        return f"{text} The activations differ only after the last tensor has been used."
     before = f"and agree up to {agreeing[-1]}" if agreeing else "which is the first to be used"
     return f"{text} The activations differ from {first} on, {before}."
-
-
-def _usual_causes(difference: Difference) -> str:
-    """Those of a large difference at that place."""
-    if not difference.agreeing:
-        return (
-            "Check that both functions get the same example, and that the first layers are alike."
-        )
-    return (
-        "Compare what the models compute there: the padding, an activation, a mask, an ε, or a "
-        "scale such as LoRA's alpha / r."
-    )

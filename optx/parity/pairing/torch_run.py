@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.autograd.graph import get_gradient_edge
@@ -25,7 +24,6 @@ from optx.parity.pairing.candidates import MOST_AXES, squeezed
 from optx.parity.pairing.dropout import WithoutDropout
 from optx.parity.pairing.models import (
     STATISTICS,
-    FlaxModel,
     Models,
     TorchModel,
     read_model,
@@ -120,6 +118,10 @@ class Recording:
     gradients: dict[str, Array] = field(default_factory=dict)
     """Of the parameters that got one in a backward pass. float32 halves their memory."""
 
+    @property
+    def is_loss(self) -> bool:
+        return all(x.size == 1 for x in self.outputs)
+
     def stage(self, upstream: int) -> int:
         return self.stages[upstream.bit_length()]
 
@@ -144,80 +146,118 @@ class Recording:
         return found
 
 
-def record(
-    module: torch.nn.Module,
-    model: TorchModel,
-    forward: Callable[[torch.nn.Module], Any],
-    values: Weights,
-    tracked: Collection[str],
-    *,
-    evaluating: bool = False,
-    backward: bool = False,
-) -> Recording:
-    """Run a copy of the model, with dropout turned off.
+@dataclass(frozen=True)
+class TorchRunner:
+    """Runs the user's `function` on copies of the torch `module`, under any weights."""
 
-    Args:
-        module: The torch model, which is left as it is.
-        model: What it holds.
-        forward: The user's function of a model.
-        values: The copy's parameters and buffers.
-        tracked: The names of those whose uses are recorded.
-        evaluating: Whether to put the copy in eval mode.
-        backward: Whether the first output is a loss, whose gradients are wanted.
-    """
-    names = {x: name for name, x in read_model(module).values.items()}
-    skipped = {name: len(x.values) for name, x in model.summands.items()}
+    module: torch.nn.Module
+    function: Callable[[torch.nn.Module], Any]
+    models: Models
 
-    def make(x: torch.Tensor) -> torch.Tensor:
-        own = values(names[x]) if names[x] in model.tensors else np.zeros(0)
-        own = np.pad(own, (skipped[names[x]], 0)) if names[x] in skipped else own
-        return to_tensor(own).double() if x.is_floating_point() else to_tensor(own)
+    @functools.cached_property
+    def tracked(self) -> set[str]:
+        """The tensors that get random values, and whose uses are recorded: all that the tree holds.
 
-    copy, _ = skeleton(module, lambda _, x: make(x), make)
-    if evaluating:
-        copy.eval()
-    recorder, dropout = _Recorder(read_model(copy), tracked), WithoutDropout()
-    try:
-        with (
-            torch.compiler.set_stance("force_eager"),
-            torch.set_grad_enabled(backward),
-            default_dtype(torch.float64),
-            _WideOnTheCpu(was_wide=all(p.dtype == torch.float64 for p in module.parameters())),
-            dropout,
-        ):
-            with recorder:
-                result = forward(copy)
-            # JAX's function sorts the keys of a dict, so that both sides' are in one order.
-            outputs = _dense_tensors(jax.tree.leaves(result))
-            outputs = [x for x in outputs if x.is_floating_point() and x.numel()]
-            if backward and outputs and outputs[0].requires_grad:
-                recorder.backward(outputs[0])
-    except Exception as error:
-        raise failure("the torch function", "on a copy of the model", error) from error
-    recording, after = recorder.recording, read_model(copy)
-    if not recording.touched:
-        raise OptxError(
-            "the torch function used no parameter of the model that it was given: "
-            "it must call its argument, as in lambda model: model(x)"
-        )
-    if not outputs:
-        raise OptxError("the torch function must return floating-point tensors")
-    recording.touched.intersection_update(model.tensors)
-    needed = {x for x in recording.touched - {*tracked} if torch_key(x) != "num_batches_tracked"}
-    if empty := [name for x, name in names.items() if x.is_meta and name in needed]:
-        raise OptxError(
-            f"the torch function needs the values of {listing(empty)}, and the meta device holds "
-            "none: build the model on the CPU"
-        )
-    recording.outputs = [x.detach().double().numpy() for x in outputs]
-    recording.dropout, recording.draws = dropout.rates, dropout.draws
-    recording.buffers = {name: after.read(name) for name in after.tensors if name in after.buffers}
-    for name in model.parameters:
-        if (gradient := after.values[name].grad) is not None:
-            array = gradient.to_dense().float().numpy()
-            recording.gradients[name] = array[skipped[name] :] if name in skipped else array
-            after.values[name].grad = None
-    return recording
+        If it holds only adapters, or no statistics, then the JAX function has values of its own for
+        the rest, and torch must keep the same.
+        """
+        model, twin = self.models.torch, self.models.flax
+        floats = {name: t for name, t in model.parameters.items() if "float" in t.dtype}
+        trained = {name: t for name, t in floats.items() if t.trainable}
+        held = twin.parameter_count
+        if len(trained) < len(floats) and held == sum(t.size for t in trained.values()):
+            floats = trained
+        statistics = set(filter(model.is_statistic, model.buffers))
+        if twin.state or held == sum(model.tensors[name].size for name in {*floats, *statistics}):
+            return {*floats, *statistics}
+        return set(floats)
+
+    @property
+    def has_weights(self) -> bool:
+        return all(has_values(self.models.torch.values[name]) for name in self.tracked)
+
+    def own_weights(self, name: str) -> Array:
+        """The model's own, with zeros for what is on the meta device."""
+        if has_values(x := self.models.torch.values[name]):
+            return self.models.torch.read(name)
+        return to_numpy(torch.zeros(x.shape, dtype=x.dtype))
+
+    def random_weights(self, seed: int = 0) -> Weights:
+        """Values under which activations keep their size, and no two tensors are alike."""
+        random = np.random.default_rng(seed)
+        tensors = (t for name, t in self.models.torch.tensors.items() if name in self.tracked)
+        # Any numbers will do, so these take as little memory as they can.
+        drawn = {t.name: _draw(random, t).astype(np.float16) for t in tensors}
+        return lambda name: drawn[name] if name in drawn else self.own_weights(name)
+
+    def record(
+        self, weights: Weights, *, evaluating: bool = False, backward: bool = False
+    ) -> Recording:
+        """Run a copy of the model, with dropout turned off.
+
+        Args:
+            weights: The copy's parameters and buffers.
+            evaluating: Whether to put the copy in eval mode.
+            backward: Whether the first output is a loss, whose gradients are wanted.
+        """
+        model, copy = self.models.torch, self._copy(weights)
+        if evaluating:
+            copy.eval()
+        recorder, dropout = _Recorder(read_model(copy), self.tracked), WithoutDropout()
+        was_wide = all(p.dtype == torch.float64 for p in self.module.parameters())
+        try:
+            with (
+                torch.compiler.set_stance("force_eager"),
+                torch.set_grad_enabled(backward),
+                default_dtype(torch.float64),
+                _WideOnTheCpu(was_wide=was_wide),
+                dropout,
+            ):
+                with recorder:
+                    result = self.function(copy)
+                # JAX's function sorts the keys of a dict, so that both sides' are in one order.
+                outputs = _dense_tensors(jax.tree.leaves(result))
+                outputs = [x for x in outputs if x.is_floating_point() and x.numel()]
+                if backward and outputs and outputs[0].requires_grad:
+                    recorder.backward(outputs[0])
+        except Exception as error:
+            raise failure("the torch function", "on a copy of the model", error) from error
+        recording, after = recorder.recording, read_model(copy)
+        if not recording.touched:
+            raise OptxError(
+                "the torch function used no parameter of the model that it was given: "
+                "it must call its argument, as in lambda model: model(x)"
+            )
+        if not outputs:
+            raise OptxError("the torch function must return floating-point tensors")
+        recording.touched.intersection_update(model.tensors)
+        needed = (x for x in recording.touched - self.tracked if "num_batches_tracked" not in x)
+        if empty := sorted(name for name in needed if model.values[name].is_meta):
+            raise OptxError(
+                f"the torch function needs the values of {listing(empty)}, and the meta device "
+                "holds none: build the model on the CPU"
+            )
+        recording.outputs = [x.detach().double().numpy() for x in outputs]
+        recording.dropout, recording.draws = dropout.rates, dropout.draws
+        recording.buffers = {x: after.read(x) for x in after.tensors if x in after.buffers}
+        for name in model.parameters:
+            if (gradient := after.values[name].grad) is not None:
+                array, summand = gradient.to_dense().float().numpy(), model.summands.get(name)
+                recording.gradients[name] = array[len(summand.values) :] if summand else array
+                after.values[name].grad = None
+        return recording
+
+    def _copy(self, weights: Weights) -> torch.nn.Module:
+        """In float64. What Flax adds into a recurrent layer's first bias is 0 in the second."""
+        model = self.models.torch
+        names = {x: name for name, x in read_model(self.module).values.items()}
+
+        def make(x: torch.Tensor) -> torch.Tensor:
+            own = weights(names[x]) if names[x] in model.tensors else np.zeros(0)
+            own = np.pad(own, (len(x) - len(own), 0)) if names[x] in model.summands else own
+            return to_tensor(own).double() if x.is_floating_point() else to_tensor(own)
+
+        return skeleton(self.module, lambda _, x: make(x), make)[0]
 
 
 class _Origin(NamedTuple):
@@ -426,43 +466,6 @@ def _unmasked(sample: Array) -> Array:
     return np.where(np.abs(sample) < _MASKED, sample, 0.0)
 
 
-def tracked_tensors(models: Models) -> set[str]:
-    """The tensors that are given random values: all that the tree seems to hold.
-
-    If it holds only adapters, or no statistics, then the JAX function has values of its own for
-    the rest, and torch must keep the same.
-    """
-    model, twin = models.torch, models.flax
-    floats = {name: t for name, t in model.parameters.items() if "float" in t.dtype}
-    trained = {name: t for name, t in floats.items() if t.trainable}
-    held = twin.parameter_count
-    if len(trained) < len(floats) and held == sum(t.size for t in trained.values()):
-        floats = trained
-    statistics = set(filter(model.is_statistic, model.buffers))
-    if twin.state or held == sum(model.tensors[name].size for name in {*floats, *statistics}):
-        return {*floats, *statistics}
-    return set(floats)
-
-
-def own_weights(model: TorchModel) -> Weights:
-    """With zeros for what is on the meta device."""
-
-    def read(name: str) -> Array:
-        x = model.values[name]
-        return model.read(name) if has_values(x) else to_numpy(torch.zeros(x.shape, dtype=x.dtype))
-
-    return read
-
-
-def random_weights(model: TorchModel, tracked: Collection[str], seed: int = 0) -> Weights:
-    """Values under which activations keep their size, and no two tensors are alike."""
-    random, own = np.random.default_rng(seed), own_weights(model)
-    tensors = (t for name, t in model.tensors.items() if name in tracked)
-    # Any numbers will do, so these take as little memory as they can.
-    drawn = {t.name: _draw(random, t).astype(np.float16) for t in tensors}
-    return lambda name: drawn[name] if name in drawn else own(name)
-
-
 def small_weights(weights: Weights, shrunk: Collection[str]) -> Weights:
     """The same with some tensors `shrunk`, since small activations show a norm's ε."""
 
@@ -482,16 +485,3 @@ def _draw(random: np.random.Generator, tensor: Tensor) -> Array:
     if tensor.role in ("bias", "embedding") or torch_key(tensor.name) == STATISTICS["mean"]:
         return random.normal(0, 0.5, tensor.shape)
     return random.uniform(0.5, 1.5, tensor.shape)  # A scale or a variance must be positive.
-
-
-def without_twin(twin: FlaxModel, index: int) -> Array:
-    """State keeps its values. A parameter gets those that change the least."""
-    leaf, array = twin.leaves[index], twin.arrays[index]
-    if index in twin.state and has_values(array):
-        return _wide(to_numpy(array))
-    multiplies = leaf.role == "scale" or torch_key(leaf.key) == STATISTICS["var"]
-    return np.full(leaf.shape, float(multiplies))
-
-
-def _wide(array: Array) -> Array:
-    return array.astype(np.float64) if jnp.issubdtype(array.dtype, jnp.floating) else array
