@@ -154,8 +154,11 @@ def activations(region: Region) -> Iterator[Cause]:
         return lambda x, read: function(x if source == result else read(source))
 
     results = [value for node in reversed(region.nodes) for value in node.outputs]
-    for source in (x for x in (*region.entries, region.end) if types[x].dtype == float):
+    for source in (x for x in region.entries if types[x].dtype == float):
         applied = {name: function(sample(source)) for name, (function, _) in _ACTIVATIONS.items()}
+        # A leaky ReLU also becomes a ReLU with one more in front of it, and yet it is not "none".
+        if any(x.name in ("select_n", "max") and source in x.inputs for x in region.nodes):
+            del applied["none"]
         alike = (x for x in dict.fromkeys([*results, source]) if types[x] == types[source])
         for result, ours in itertools.product(alike, applied):
             if np.allclose(sample(result), applied[ours], rtol=1e-6, atol=1e-7):
@@ -236,7 +239,7 @@ def _best_factor(region: Region, value: int) -> float | None:
     if abs(start @ slope) <= 0.1 * np.linalg.norm(start) * np.linalg.norm(slope):
         return None
     solution = least_squares(residual, [1.0], x_scale=0.5, gtol=None, ftol=1e-4, max_nfev=25)
-    return float(solution.x[0])
+    return float(solution.x[0]) if abs(solution.x[0]) > _EXACT else 0.0
 
 
 def _constant(number: float) -> Correction:

@@ -86,8 +86,10 @@ def _compare(runner: TorchRunner, traced: TracedLoss) -> ModelEvidence:
     pair = Pair(models, chosen, program)
     runs = Runs(runner, pair, traced)
     weights = runs.paired(random)
-    if not np.isfinite(recording.outputs[0]).all():
-        runs.doubt = "Under random weights, torch's loss is not finite. Try another batch."
+    if not all(np.isfinite(x).all() for x in (*recording.outputs, *recording.gradients.values())):
+        runs.doubt = (
+            "Under random weights, torch's loss or its gradient is not finite. Try another batch."
+        )
     elif left := _left_alike(pair):
         runs.doubt = (
             f"No layout was found for {listing(left)}, though both sides have as many parameters "

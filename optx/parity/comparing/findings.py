@@ -34,7 +34,9 @@ def of_differences(
     """
     groups: dict[Hashable, list[Difference]] = {}
     for x in sorted(differences, key=lambda x: x.step):
-        groups.setdefault(fold(_explanation(pair, x, moved)[0]) or x.place.kind, []).append(x)
+        own = fold(_explanation(pair, x, moved)[0]) or x.place.kind
+        key = next((key for key, (first, *_) in groups.items() if _recurs(first, x)), own)
+        groups.setdefault(key, []).append(x)
     for first, *others in groups.values():
         why, theirs, ours, fix = _explanation(pair, first, moved)
         subject = "the activations" if first.place.at else "the losses"
@@ -48,6 +50,19 @@ def of_differences(
         parameters, gap = pair.parameters_at(x.place for x in (first, *others)), first.gap
         cause = "forward" if first.place.at else "loss"
         yield Finding(cause, parameters, message, theirs, ours, fix, gap=gap)
+
+
+def _recurs(first: Difference, later: Difference) -> bool:
+    """Whether both follow the same module of two blocks, and differ alike.
+
+    A fault at the end of each block shows in the next, and after the last block in another layer.
+    """
+    places = first.place, later.place
+    if any(place.is_inside or not place.after for place in places):
+        return False
+    a, b = (module_of(place.after[-1]) for place in places)
+    values = {x.cause and f"{x.cause.torch_value} {x.cause.jax_value}" for x in (first, later)}
+    return a != b and fold(a) == fold(b) and len(values) == 1
 
 
 def _explanation(
@@ -65,12 +80,8 @@ def _explanation(
             theirs, ours = ("batch", "running") if is_read else ("running", "batch")
             why = f"torch normalises by the {theirs} statistics, and JAX by the {ours} statistics."
             mode = "eval" if is_read else "train"
-            return (
-                why,
-                theirs,
-                ours,
-                f"Pass use_running_average={not is_read}, or call model.{mode}().",
-            )
+            fix = f"Pass use_running_average={not is_read}, or call model.{mode}()."
+            return why, theirs, ours, fix
     kind = "inside" if place.is_inside else "between" if place.after else "example"
     return "", None, None, _USUAL_FAULTS[kind if place.at else "loss"]
 

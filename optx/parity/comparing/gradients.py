@@ -128,23 +128,16 @@ def loss_finding(gradients: Gradients, names: Collection[str]) -> tuple[Finding,
         rule fits.
     """
     theirs, ours = gradients.torch_loss, gradients.jax_loss
-    factor, names = (
-        ours / (theirs or math.nan),
-        [x for x in names if not gradients.is_zero(x, "torch")],
-    )
+    factor = ours / (theirs or math.nan)
+    names = [x for x in names if not gradients.is_zero(x, "torch")]
     values = (
         f"With the same random weights, the loss is {theirs:.6g} in torch and {ours:.6g} in JAX."
     )
     if names and not any(map(gradients.differ, names)):
         message = f"{values} The gradients agree, so a term that has none differs."
-        return Finding(
-            "loss", (), message, rounded(theirs), rounded(ours), "Compare the constant terms."
-        ), 1.0
-    if (
-        factor
-        and math.isfinite(factor)
-        and not all(gradients.differ(name, factor) for name in names)
-    ):
+        fix = "Compare the constant terms."
+        return Finding("loss", (), message, rounded(theirs), rounded(ours), fix), 1.0
+    if 0 < abs(factor) < math.inf and not all(gradients.differ(name, factor) for name in names):
         message = f"{values} JAX's loss is {factor:.4g} times torch's, and so are its gradients."
         fix = f"Divide it by {factor:.4g}: see whether one side sums where the other takes a mean."
         return Finding("loss", (), message, 1.0, rounded(factor), fix), factor
@@ -181,19 +174,11 @@ def _how(gradients: Gradients, name: str, factor: float) -> tuple[object, object
     if gradients.is_zero(name, "jax"):
         fix = "Look for a stop_gradient in JAX that torch does not have."
         return "some", "none", "only torch has a gradient", fix
-    fix = "Look for a detach, a stop_gradient or a custom gradient on the way there."
     if not math.isfinite(sums.jax):
-        return (
-            "finite",
-            "not finite",
-            "JAX's gradient is not finite",
-            "Look for a where or a sqrt.",
-        )
+        fix = "Look for a where or a sqrt."
+        return "finite", "not finite", "JAX's gradient is not finite", fix
+    fix = "Look for a detach, a stop_gradient, a custom gradient or an embedding's padding_idx."
     if not gradients.differ(name, own := sums.product / sums.torch):
-        return (
-            1.0,
-            rounded(own / factor),
-            f"JAX's gradient is {own / factor:.4g} times torch's",
-            fix,
-        )
+        ratio = own / factor
+        return 1.0, rounded(ratio), f"JAX's gradient is {ratio:.4g} times torch's", fix
     return None, None, "the gradients differ", fix

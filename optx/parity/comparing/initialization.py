@@ -39,6 +39,7 @@ class _Start(NamedTuple):
 def findings(pair: Pair) -> Iterator[Finding]:
     """One for each kind of tensor and way of differing. Without values there are none."""
     model, twin = pair.models.torch, pair.models.flax
+    chance = _CHANCE / (2 * sum(len(x.targets) for x in pair.chosen.values()) or 1)  # Of each test.
     groups: dict[tuple[object, ...], dict[str, tuple[_Start, _Start]]] = {}
     for leaf in sorted(pair.chosen.keys() - twin.state):
         arrays = (twin.arrays[leaf], *(model.values[x] for x in pair.chosen[leaf].targets))
@@ -48,7 +49,7 @@ def findings(pair: Pair) -> Iterator[Finding]:
             stride = 1 + layers[0].size // _MOST_ELEMENTS
             a, b = (np.atleast_1d(x)[::stride].astype(float).ravel() for x in layers)
             theirs, ours = (_Start(x.mean(), x.std(ddof=1) if np.ptp(x) else 0.0) for x in (a, b))
-            if way := _difference(a, b, theirs, ours, _CHANCE / len(model.parameters)):
+            if way := _difference(a, b, theirs, ours, chance):
                 constants = (None if x.spread else x.mean for x in (theirs, ours))
                 key = (model.tensors[name].role, way, *constants)
                 groups.setdefault(key, {})[name] = theirs, ours

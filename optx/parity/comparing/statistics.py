@@ -54,19 +54,17 @@ def findings(
         after = pair.layers(leaf, np.asarray(run.read(value)), run.recording.buffers.__getitem__)
         for name, theirs, ours in after:
             before = pair.chosen[leaf].part_of(run.weights(name)).astype(float)
-            momentum = momenta.get(name[: name.rfind(".") + 1])
-            momentum = momentum if isinstance(momentum, float) else None
-            options = [theirs]
-            if momentum and torch_key(name) == STATISTICS["var"] and name in run.recording.inputs:
-                options.append(
-                    _biased(
-                        before, theirs, momentum, [x.values for x in run.recording.inputs[name]]
-                    )
-                )
+            module = name[: name.rfind(".") + 1]
+            momentum = momenta[module] if isinstance(momenta.get(module), float) else None
+            inputs, options = run.recording.inputs.get(name, []), [theirs]
+            # Without a momentum, torch weighs each batch by the count of batches so far.
+            count = run.recording.buffers.get(f"{module}num_batches_tracked")
+            weight = momentum or (1 / float(count) if count else 0.0)
+            if weight and inputs and torch_key(name) == STATISTICS["var"]:
+                options.append(_biased(before, theirs, weight, [x.values for x in inputs]))
             ratio = _ratio(ours - before, [x - before for x in options], pair.tolerance, before)
             if ratio != 1 and module_of(name) not in differing:
-                calls = len(run.recording.inputs.get(name, ()))
-                groups.setdefault((ratio, momentum if calls == 1 else None), []).append(name)
+                groups.setdefault((ratio, momentum if len(inputs) == 1 else None), []).append(name)
     for (ratio, momentum), names in groups.items():
         yield _finding(
             f"{listing(names, 2)} (Flax: {pair.in_flax(names[0])})", names, ratio, momentum

@@ -213,6 +213,40 @@ def test_another_constant():
     assert summary(report) == [("forward", 0.2, 0.01)]
 
 
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [(lambda x: x, ("ReLU", "none")), (linen.leaky_relu, (0, 0.01))],
+    ids=["none", "leaky"],
+)
+def test_an_activation_is_said_to_be_missing_only_if_it_is(function, values):
+    report = compare(layers(nn.ReLU()), lambda x: dense(function(dense(x))))
+    assert summary(report) == [("forward", *values)]
+
+
+def test_a_fault_at_the_end_of_every_block_is_one_finding():
+    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Softsign()) for _ in range(2)))
+    model = nn.ModuleDict({"blocks": blocks, "head": nn.Linear(8, 8)})
+
+    def twin(x):
+        return dense(jnp.sin(dense(jnp.sin(dense(x)))))
+
+    (finding,) = compare(model, twin, lambda model, x: model.head(model.blocks(x))).findings
+    assert "at 1 more such place" in finding.message
+
+
+def test_a_gradient_that_is_not_finite_in_torch_is_not_blamed_on_jax():
+    model, twin = layers(nn.Identity()), lambda x: dense(jnp.sqrt(0 * dense(x)))
+    report = compare(model, twin, lambda model, x: model[2]((0 * model[0](x)).sqrt()))
+    assert (report.verdict, report.findings) == ("inconclusive", [])
+    assert "gradient is not finite" in report.reason
+
+
+def test_a_cumulative_average_against_a_momentum():
+    model = layers(nn.BatchNorm1d(8, momentum=None))
+    report = compare(model, lambda x: dense(linen.BatchNorm(use_running_average=False)(dense(x))))
+    assert summary(report) == [("statistics", 1, 0.01)]
+
+
 def test_a_clamp_that_only_the_models_own_weights_reach():
     model, twin = layers(nn.Hardtanh(-20, 20)), lambda x: dense(dense(x))
     assert compare(model, twin)

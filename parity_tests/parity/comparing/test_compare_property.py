@@ -24,7 +24,7 @@ def test_no_sound_twin_raises_an_alarm_and_most_faults_are_located(part, pytestc
         findings = (report := report_on(draw)).findings
         if not findings or not drawn_twins.is_located(draw, findings[0]):
             missed.append(f"{draw}\n{report}")
-        elif len(findings) > 1 + draw.scanned:  # The last block of a stack leads to another layer.
+        elif len(findings) > 1:
             repeated.append(f"{draw}\n{report}")
     counts = f"{len(alarms)} alarms, {len(missed)} not located, {len(repeated)} with more findings"
     print(f"{len(seeds)} draws: {counts}", *missed, *repeated, sep="\n\n")
