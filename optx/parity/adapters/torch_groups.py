@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from optx.parity.adapters import counting_groups
 from optx.parity.adapters import torch_optimizers as known
 from optx.parity.adapters.torch_optimizers import (
     Group,
@@ -49,10 +48,10 @@ _BY_CLASS: dict[str, tuple[type[GroupAdapter], set[str]]] = {
     "torch.Muon": (known.TorchMuon, {"ns_coefficients", "ns_steps", "adjust_lr_fn", "nesterov"}),
     "torch.RMSprop": (known.TorchRMSprop, {"alpha", "centered", "momentum"}),
     "torch.Adafactor": (known.TorchAdafactor, {"beta2_decay", "d"}),
-    "schedulefree.AdamWScheduleFree": (counting_groups.ScheduleFree, {"train_mode", "betas", "k"}),
-    "pytorch_optimizer.AdEMAMix": (counting_groups.StockAdEMAMix, {"t_alpha_beta3"}),
-    "pytorch_optimizer.NorMuon": (counting_groups.StockNorMuon, {"use_muon", "weight_decouple"}),
-    "pytorch_optimizer.SOAP": (counting_groups.StockSOAP, {"shampoo_beta", "max_precondition_dim"}),
+    "schedulefree.AdamWScheduleFree": (known.ScheduleFree, {"train_mode", "betas", "k"}),
+    "pytorch_optimizer.AdEMAMix": (known.StockAdEMAMix, {"t_alpha_beta3"}),
+    "pytorch_optimizer.NorMuon": (known.StockNorMuon, {"use_muon", "weight_decouple"}),
+    "pytorch_optimizer.SOAP": (known.StockSOAP, {"shampoo_beta", "max_precondition_dim"}),
     "optimi.Adam": (known.OptimiAdam, {"decouple_lr", "beta1", "eps", "decouple_wd"}),
     "optimi.StableAdamW": (known.OptimiStableAdamW, {"decouple_lr", "beta1", "eps"}),
     "optimi.Lion": (known.OptimiLion, {"decouple_lr", "beta1"}),

@@ -17,7 +17,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from optx.parity import private_jax
-from optx.parity.comparing.pair import module_of
+from optx.parity.comparing.paired_models import module_of
 from optx.parity.pairing.jax_run import Correction, JaxRun
 from optx.parity.pairing.torch_run import NONE_NEAR, Activation
 from optx.parity.report import rounded

@@ -9,7 +9,7 @@ import torch
 
 from optx.parity.comparing import initialization
 from optx.parity.comparing.losses import TracedLoss, trace_loss
-from optx.parity.comparing.pair import Pair
+from optx.parity.comparing.paired_models import PairedModels
 from optx.parity.comparing.runs import Runs, record_loss
 from optx.parity.pairing.jax_run import make_program
 from optx.parity.pairing.layouts import unpaired, write_layout
@@ -83,7 +83,7 @@ def _compare(runner: TorchRunner, traced: TracedLoss) -> ModelEvidence:
         if not pairing.misses:
             break
     chosen, proved, unproved, _ = min(attempts, key=lambda pairing: pairing.misses)
-    pair = Pair(models, chosen, program)
+    pair = PairedModels(models, chosen, program)
     runs = Runs(runner, pair, traced)
     weights = runs.paired(random)
     if not all(np.isfinite(x).all() for x in (*recording.outputs, *recording.gradients.values())):
@@ -115,7 +115,7 @@ def _compare(runner: TorchRunner, traced: TracedLoss) -> ModelEvidence:
     )
 
 
-def _left_alike(pair: Pair) -> list[str]:
+def _left_alike(pair: PairedModels) -> list[str]:
     """The parameters without a twin, if the same number of weights is left on each side."""
     model, twin = pair.models.torch, pair.models.flax
     ours = sum(

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence, Sized
 
 from optx.parity.comparing.forward import Difference
 from optx.parity.comparing.gradients import Gradients
-from optx.parity.comparing.pair import Pair, module_of
+from optx.parity.comparing.paired_models import PairedModels, module_of
 from optx.parity.pairing.torch_run import Recording
 from optx.parity.report import Finding
 from optx.spec.errors import listing
@@ -23,7 +23,7 @@ _USUAL_FAULTS = {
 
 
 def of_differences(
-    pair: Pair, differences: Sequence[Difference], moved: Collection[str]
+    pair: PairedModels, differences: Sequence[Difference], moved: Collection[str]
 ) -> Iterator[Finding]:
     """One for each cause, or for each place in the repeated blocks where none is known.
 
@@ -66,7 +66,7 @@ def _recurs(first: Difference, later: Difference) -> bool:
 
 
 def _explanation(
-    pair: Pair, difference: Difference, moved: Collection[str]
+    pair: PairedModels, difference: Difference, moved: Collection[str]
 ) -> tuple[str, str | float | None, str | float | None, str]:
     """The cause if it is known, both sides' values, and the fix."""
     place, cause = difference.place, difference.cause
@@ -87,7 +87,11 @@ def _explanation(
 
 
 def notes(
-    pair: Pair, recording: Recording, gradients: Gradients, moved: Collection[str], updated: Sized
+    pair: PairedModels,
+    recording: Recording,
+    gradients: Gradients,
+    moved: Collection[str],
+    updated: Sized,
 ) -> Iterator[str]:
     """What was turned off, what was not compared, and differences that are no faults."""
     tensors = pair.models.torch.tensors
@@ -129,7 +133,7 @@ def notes(
         )
 
 
-def of_unpaired(pair: Pair, gradients: Gradients) -> Iterator[Finding]:
+def of_unpaired(pair: PairedModels, gradients: Gradients) -> Iterator[Finding]:
     """The parameters that get a gradient, and that only one side has."""
     in_torch = [x for x in gradients.sums if x in pair.models.torch.tensors]
     twin, used = pair.models.flax, {leaf for step in pair.program.steps for leaf in step.leaves}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optx.parity.comparing.causes import Cause, Region
-from optx.parity.comparing.pair import Pair, Place, module_of
+from optx.parity.comparing.paired_models import PairedModels, Place, module_of
 from optx.parity.pairing.jax_run import JaxRun
 from optx.parity.pairing.torch_run import NONE_NEAR, Activation, aligned
 from optx.parity.private_jax import RANDOM_BITS
@@ -57,7 +57,7 @@ class ForwardPass:
         wrong: The values that differ and stay so. What follows from them is no new difference.
     """
 
-    pair: Pair
+    pair: PairedModels
     run: JaxRun
     suspects: Sequence[Suspects]
     costly_suspects: Sequence[Suspects] = ()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optx.parity.comparing.pair import Pair
+from optx.parity.comparing.paired_models import PairedModels
 from optx.parity.pairing.jax_run import JaxRun, Program, make_program
 from optx.parity.pairing.torch_run import Recording, Weights
 from optx.parity.report import Finding, rounded
@@ -86,7 +86,11 @@ def differentiated(run: JaxRun, leaves: Sequence[int]) -> Program:
 
 
 def measure(
-    pair: Pair, program: Program, leaves: Sequence[int], recording: Recording, weights: Weights
+    pair: PairedModels,
+    program: Program,
+    leaves: Sequence[int],
+    recording: Recording,
+    weights: Weights,
 ) -> Gradients:
     """Run a `program` whose outputs are the loss and the gradients of these `leaves`."""
     models = pair.models
@@ -146,7 +150,7 @@ def loss_finding(gradients: Gradients, names: Collection[str]) -> tuple[Finding,
 
 
 def findings(
-    pair: Pair, gradients: Gradients, names: Sequence[str], factor: float
+    pair: PairedModels, gradients: Gradients, names: Sequence[str], factor: float
 ) -> Iterator[Finding]:
     """One for each way in which the gradients of these tensors differ, apart from `factor`."""
     groups: dict[tuple[object, object, str, str], list[str]] = {}

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import stats
 
 from optx.parity.arrays import Array, has_values, to_numpy
-from optx.parity.comparing.pair import Pair
+from optx.parity.comparing.paired_models import PairedModels
 from optx.parity.report import Finding
 from optx.spec.errors import listing
 
@@ -36,7 +36,7 @@ class _Start(NamedTuple):
         return f"std {self.spread:.2g}" + ("" if is_centred else f", mean {self.mean:.2g}")
 
 
-def findings(pair: Pair) -> Iterator[Finding]:
+def findings(pair: PairedModels) -> Iterator[Finding]:
     """One for each kind of tensor and way of differing. Without values there are none."""
     model, twin = pair.models.torch, pair.models.flax
     chance = _CHANCE / (2 * sum(len(x.targets) for x in pair.chosen.values()) or 1)  # Of each test.

@@ -15,7 +15,7 @@ from optx.parity.comparing import causes, findings, gradients, statistics
 from optx.parity.comparing.forward import Difference, ForwardPass
 from optx.parity.comparing.gradients import Gradients
 from optx.parity.comparing.losses import TracedLoss
-from optx.parity.comparing.pair import Pair
+from optx.parity.comparing.paired_models import PairedModels
 from optx.parity.pairing.jax_run import Correction, JaxRun, Program, make_program, outputs_gap
 from optx.parity.pairing.torch_run import Recording, TorchRunner, Weights, small_weights
 from optx.parity.report import Finding, LayerGap
@@ -45,7 +45,7 @@ class Runs:
     """The runs of two paired models, and what they have shown so far."""
 
     runner: TorchRunner
-    pair: Pair
+    pair: PairedModels
     traced: TracedLoss
     differences: list[Difference] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)

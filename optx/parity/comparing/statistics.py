@@ -8,7 +8,7 @@ import torch
 
 from optx.parity.arrays import Array
 from optx.parity.comparing.forward import ForwardPass
-from optx.parity.comparing.pair import module_of
+from optx.parity.comparing.paired_models import module_of
 from optx.parity.pairing.models import STATISTICS, torch_key
 from optx.parity.report import Finding, rounded
 from optx.spec.errors import listing

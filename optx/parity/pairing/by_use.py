@@ -98,7 +98,7 @@ _TORCH_GATES = re.compile(r"(weight|bias)_([ih])h(_l\d+)?(_reverse)?")
 _GATE_POSITIONS = {"i": 0, "f": 1, "g": 2, "o": 3, "r": 0, "z": 1, "n": 2}
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     """The result of one search."""
 
     places: Placements
@@ -116,7 +116,7 @@ def search(
     weights: Weights,
     static: Placements,
     overwrites: bool,
-) -> Iterator[Found]:
+) -> Iterator[SearchResult]:
     """Search with stacks taken for consecutive layers, and again for interleaved ones if need be.
 
     Args:
@@ -407,7 +407,7 @@ class _Search:
     _gaps: dict[int, float] = field(default_factory=dict)
     """For the step of each layer so far, the gap at its input."""
 
-    def find(self) -> Found:
+    def find(self) -> SearchResult:
         program, failures, trials, misses = self.run.program, 0, _MOST_TRIALS, 0
         upstreams: list[int] = []
         for number, step in enumerate(program.steps):
@@ -433,7 +433,9 @@ class _Search:
                 self._allowed = min(max(self._allowed, _GROWTH * gap), _UNRELATED)
         places, run = dict(self.table.chosen), self.run
         is_close = outputs_gap(run.outputs(), run.recording.outputs) < _UNRELATED
-        return Found(places, self._rivals() if is_close and not run.corrections else {}, misses)
+        return SearchResult(
+            places, self._rivals() if is_close and not run.corrections else {}, misses
+        )
 
     def _overwrite(self, number: int) -> None:
         """Give a layer the input of the tensor that it has, or that it is likely to get."""

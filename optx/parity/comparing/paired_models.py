@@ -46,7 +46,7 @@ def module_of(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Pair:
+class PairedModels:
     models: Models
     chosen: Placements
     program: Program
