@@ -46,8 +46,9 @@ def by_value(models: Models, table: Table) -> Iterator[Candidate]:
     """The leaves whose values are in exactly one place in torch."""
     index = _Index(models, [name for name in table.tensors if name not in table.taken])
     for view in table.open:
-        # Unrelated counters and flags are often equal.
-        if view.index in models.flax.state and math.prod(view.leaf.shape) == 1:
+        # Single numbers are often equal by chance, so they never count against a name or for state.
+        is_weak = view.index in models.flax.state or models.name(view) in table.tensors
+        if is_weak and math.prod(view.leaf.shape) == 1:
             continue
         if found := _find_stack(index, view, to_numpy(models.flax.arrays[view.index])):
             if view.declared and found.stack_axes == view.stack_axes:

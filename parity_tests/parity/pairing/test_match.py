@@ -62,6 +62,12 @@ def test_swapped_names_and_a_square_kernel_that_was_not_transposed():
         parity.match(model, params, layout=Layout(axes={"c": "i o -> o i"}))
 
 
+def test_scalars_that_happen_to_be_equal_keep_their_names():
+    model = nn.ParameterDict({"a": torch.tensor(0.0), "b": torch.tensor(1.0)})
+    moved = parity.weights_to_flax(model, {"a": np.ones((), "f"), "b": np.zeros((), "f")})
+    assert moved == {"a": 0, "b": 1}
+
+
 def test_linens_automatic_names_convolutions_and_torchs_attention():
     model = nn.Sequential(
         nn.Conv2d(2, 3, 2), nn.MultiheadAttention(4, 2), nn.Linear(4, 4), nn.LayerNorm(4)
