@@ -151,9 +151,15 @@ def common_count(
     scheduler_steps: Sequence[int],
     step: int | None,
 ) -> int | None:
-    """The one count that JAX keeps, from each parameter's adapter, state and shape.
+    """The one count of updates that JAX keeps, or `None` where nothing in torch counts them.
 
-    `step` is what the user says that it is. The result is `None` where nothing keeps a count.
+    Args:
+        states: By name, each parameter's adapter, state and shape.
+        scheduler_steps: Where the schedulers stand.
+        step: What the user says that the count is.
+
+    Raises:
+        OptxError: If these disagree.
     """
     by_count: dict[int, list[str]] = {}
     uncounted = []

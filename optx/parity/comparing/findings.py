@@ -93,7 +93,15 @@ def notes(
     moved: Collection[str],
     updated: Sized,
 ) -> Iterator[str]:
-    """What was turned off, what was not compared, and differences that are no faults."""
+    """What was turned off, what was not compared, and differences that are no faults.
+
+    Args:
+        pair: The two models.
+        recording: torch's run under random weights.
+        gradients: Both sides' gradients in that run.
+        moved: The buffers that torch's step changes.
+        updated: The leaves of state whose new values the JAX function shows.
+    """
     tensors = pair.models.torch.tensors
     twins = {module_of(x): pair.in_flax(x, module=True).replace("/", ".") for x in pair.leaves_of}
     if crossed := [f"{x} is Flax's {twin}" for x, twin in twins.items() if x != twin in twins]:

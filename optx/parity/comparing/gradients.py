@@ -92,7 +92,15 @@ def measure(
     recording: Recording,
     weights: Weights,
 ) -> Gradients:
-    """Run a `program` whose outputs are the loss and the gradients of these `leaves`."""
+    """Compare JAX's loss and gradients with torch's.
+
+    Args:
+        pair: The two models.
+        program: Its outputs are the loss, and then the gradient of each of `leaves`.
+        leaves: The indices of the parameters.
+        recording: torch's run, with its backward pass.
+        weights: Those that torch ran with.
+    """
     models = pair.models
 
     def in_torch(name: str) -> Any:

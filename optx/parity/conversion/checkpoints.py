@@ -54,21 +54,20 @@ def load_checkpoint(
     scheduler_state: Any = None,
     step: int | None = None,
 ) -> None:
-    """Resume our optimizer from a source's own checkpoint. From there, `to_optax` goes on to JAX.
+    """Load the saved state of another torch optimizer into optx's, so that its run can go on.
 
-    It reads the optimizers of `torch.optim`, optimi and `transformers` that optx has algorithms
-    for, flashT5's and tinyworlds' own, lists of them and irodori's `{"muon", "aux"}`. Their groups
-    hold the parameters in the model's order, split by the recipe's algorithms and decay rule; that
-    order is rebuilt, and every shape is checked. Other βs than the recipe's are an error, and any
-    other setting that differs gets a warning. If anything fails, nothing changes.
+    It reads every library's optimizer that `to_optax` knows, and lists or dicts of their states.
+    Such a checkpoint numbers its parameters. They are taken to be in the model's order, split by
+    the recipe's algorithms and decay rule, and every shape is checked. Other βs than the recipe's
+    are an error, and any other setting that differs gets a warning. If it fails, nothing changes.
 
     Args:
-        state: The source's `optimizer.state_dict()`, or a list of them.
-        model: The model. Without `model_state`, its parameters must be in the source's order.
-        optimizer: What `optx_torch.build` made from the source's preset.
+        state: The saved `optimizer.state_dict()`, or a list or a dict of them.
+        model: The model. Without `model_state`, its parameters must be in the original's order.
+        optimizer: What `optx_torch.build` made from a recipe that describes the saved run.
         scheduler: A stock one, if the recipe runs under that. It is moved to the checkpoint's step.
-        model_state: The source's `model.state_dict()`, which shows the order of its parameters.
-        scheduler_state: The source's saved scheduler, which must be at the same step.
+        model_state: The saved `model.state_dict()`, which shows the order of its parameters.
+        scheduler_state: The saved scheduler, which must be at the same step.
         step: The number of updates made, if neither of the two saved states counts them.
 
     Examples:
@@ -127,7 +126,7 @@ def unwrapped_weights(model_state: Mapping[str, Any], names: Collection[str]) ->
 def _parameter_orders(
     tensors: list[Tensor], model_state: Mapping[str, Any] | None
 ) -> list[list[Tensor]]:
-    """The order that the source's model had its parameters in, and then that of ours.
+    """The order that the saved model had its parameters in, and then that of ours.
 
     The second is for saved weights that a tool has sorted, which the state's shapes give away.
     """

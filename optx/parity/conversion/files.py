@@ -67,7 +67,13 @@ class ModelPair:
 
 
 def model_pair(value: Any, layout: Layout | None, label: str) -> ModelPair:
-    """The two models, from what the user's function returned."""
+    """The two models, with the torch one moved to the CPU.
+
+    Args:
+        value: What the user's function returned: both models, or the torch one alone.
+        layout: What is known of how they pair up.
+        label: The function's name, for messages.
+    """
     model, tree = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
     if not isinstance(model, torch.nn.Module) or (tree is None and layout is not None):
         raise OptxError(
@@ -184,7 +190,7 @@ class Job:
         recipe: The torch side's.
         models: The model in each framework.
         tx: The transformation whose state the Orbax side holds, or its recipe, if one was named.
-        step: The number of updates made, if the source does not count them.
+        step: The number of updates made, if the checkpoint does not count them.
     """
 
     recipe: Recipe
@@ -213,7 +219,7 @@ def _on_the_cpu(models: ModelPair) -> Iterator[None]:
 def torch_to_orbax(
     source: Path, target: Path, job: Job, progress: Progress
 ) -> tuple[int, list[str]]:
-    """Returns the step, and what the checkpoint holds besides."""
+    """Convert a torch file. Returns its step, and the names of what else it holds."""
     models, model, layout = job.models, job.models.model, job.models.layout
     progress("reading", 0.0)
     saved, left = formats.read_torch(source)
@@ -261,7 +267,7 @@ def torch_to_orbax(
 def orbax_to_torch(
     source: Path, target: Path, job: Job, progress: Progress
 ) -> tuple[int, list[str]]:
-    """Returns the step, and what the checkpoint holds besides."""
+    """Convert an Orbax folder. Returns its step, and the names of what else it holds."""
     models, model, layout = job.models, job.models.model, job.models.layout
     progress("reading", 0.0)
     with _on_the_cpu(models):
@@ -287,6 +293,7 @@ def orbax_to_torch(
 
 
 def _warn(text: str, models: ModelPair | None = None) -> None:
+    """With `models`, it adds advice if the user gave only the Flax parameters."""
     if models and len(models.parts) == 1:
         text += ". To carry Flax's state too, return all of its variables from --model"
     warnings.warn(text, stacklevel=3)

@@ -94,6 +94,7 @@ def _form(x: Any) -> str:
 def write_torch(
     target: Path, model: torch.nn.Module, optimizer: Any, scheduler: Any, without: Collection[str]
 ) -> None:
+    """Save the three state dicts, `without` the model's buffers of these names."""
     saved = {
         "model": {name: x for name, x in model.state_dict().items() if name not in without},
         "optimizer": optimizer.state_dict(),
@@ -125,6 +126,7 @@ class OrbaxFolder:
 
 
 def open_orbax(source: Path) -> OrbaxFolder:
+    """Read a checkpoint's metadata, and none of its arrays."""
     folders = [f.resolve() for f in (source, source / "default") if (f / "_METADATA").exists()]
     if not folders:
         raise OptxError(
@@ -159,7 +161,7 @@ def _blaming_damage(source: Path) -> Iterator[None]:
 
 
 def write_orbax(target: Path, tree: Any) -> None:
-    """An `OSError` says why it failed."""
+    """Save the tree. Any failure is raised as the `OSError` behind it."""
     with _uninterrupted():
         try:
             ocp.Checkpointer(ocp.StandardCheckpointHandler()).save(target, tree)

@@ -61,7 +61,16 @@ class Placement:
 def placements(
     blocks: Sequence[Block], trained: Mapping[str, TrainedParameter], state: OptaxState
 ) -> list[Placement]:
-    """Every way in which the state might hold the slots: one, if all of its types are known."""
+    """Every way in which the state might hold the slots: one, if all of its types are known.
+
+    Args:
+        blocks: The paired parameters.
+        trained: Those that torch trains, by name.
+        state: The Optax state, which may have shapes alone.
+
+    Raises:
+        OptxError: If the state has no place for one of torch's slots.
+    """
     found = Placement([], [], [], [])
     # By the slots that no known type holds and the trees that might, the blocks in that case.
     unknown: dict[tuple[tuple[str, ...], ...], dict[int, dict[str, Block]]] = {}

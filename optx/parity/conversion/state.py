@@ -156,7 +156,7 @@ def to_torch(
             if count:
                 right = verified_placement(candidates, state, count, from_torch=False)
                 incoming = read_moments(right, state, count)
-            else:  # Nothing crosses. Reading all of it here shows that the state is fresh.
+            else:  # Nothing is converted. Reading all of it here shows that the state is fresh.
                 incoming = iter(list(read_moments(candidates[0], state, count)))
         torch_state.install(incoming, count)
 

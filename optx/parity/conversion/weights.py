@@ -211,7 +211,7 @@ def _refuse_overflow(name: str, array: Array, dtype: Any) -> None:
         return
     with np.errstate(all="ignore"):
         ends = np.array([array.min(initial=0), array.max(initial=0)])
-        if not np.isfinite(ends).all():  # A mask may hold infinities, which cross as they are.
+        if not np.isfinite(ends).all():  # A mask may hold infinities, which stay as they are.
             finite = array[np.isfinite(array)]
             ends = np.array([finite.min(initial=0), finite.max(initial=0)])
         cast = ends.astype(dtype)
@@ -250,5 +250,6 @@ def _warn_of_the_rest(
 
 
 def require_values(arrays: Any, what: str) -> None:
+    """Refuse arrays that have only shapes. `what` is the argument that they come from."""
     if not all(map(has_values, arrays)):
         raise OptxError(f"{what} has shapes but no values (the meta device, or jax.eval_shape)")

@@ -300,6 +300,10 @@ class JaxRun:
     def counterpart(self, number: int, names: Iterable[str]) -> tuple[Activation, bool] | None:
         """What the input of a layer is in torch, if its weight is one of the named tensors.
 
+        Args:
+            number: The layer's step.
+            names: The torch tensors that its weight may be.
+
         Returns:
             The result of `aligned`.
         """

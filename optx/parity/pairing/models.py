@@ -240,7 +240,7 @@ class Models:
 
     @functools.cached_property
     def spelled(self) -> list[Block]:
-        """The blocks that have torch's names and shapes under the layout as it stands."""
+        """The blocks that the layout, as it stands, gives torch's own names and shapes."""
         return list(filter(self._is_spelled, self.blocks))
 
     def name(self, view: View) -> str:
