@@ -20,10 +20,10 @@ nav:
   - Layouts: layouts.md
   - Pair two models: pairing.md
   - The parity contract: contract.md
-  - Migration guide: migration.md
-  - Compare two models: compare.md
+  - Move a run: migration.md
+  - Find where two models differ: compare.md
   - The check: check.md
-  - Read a recipe from a set-up: reading-recipes.md
+  - Read a recipe from existing code: reading-recipes.md
   - Commands: commands.md
   - Performance: performance.md
   - Architecture: architecture.md
