@@ -44,6 +44,7 @@ def to_tensor(array: Array) -> torch.Tensor:
 
 
 def spans_processes(x: Any) -> bool:
+    """Whether it is a JAX array of which other processes hold parts."""
     return isinstance(x, jax.Array) and not x.is_fully_addressable
 
 
@@ -55,11 +56,18 @@ def device_of(tree: Any) -> Any:
 
 
 def has_values(x: Any) -> bool:
+    """Whether it is more than a shape: not on the `meta` device, nor from `jax.eval_shape`."""
     return not x.is_meta if isinstance(x, torch.Tensor) else isinstance(x, jax.Array | np.ndarray)
 
 
 def to_leaves(block: Block, read: Callable[[str], Array], like: Sequence[Any]) -> list[jax.Array]:
-    """The block's leaves from its logical tensors, in the dtype and sharding of `like`."""
+    """The block's leaves from its logical tensors.
+
+    Args:
+        block: It says how the two relate.
+        read: Gives a logical tensor, from its name.
+        like: For each of the block's leaves, one with the dtype and sharding to give it.
+    """
     if len(block.tensors) == 1:
         stack = np.asarray(read(block.tensors[0].name), like[0].dtype)[None]
     else:

@@ -8,13 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-__all__ = [
-    "TorchDispatchMode",
-    "WeakIdKeyDictionary",
-    "is_persistent",
-    "tree_leaves",
-    "tree_map_only",
-]
+__all__ = ["TorchDispatchMode", "WeakIdKeyDictionary", "tree_leaves", "tree_map_only"]
 
 Hooks = dict[int, Callable[[torch.Tensor], Any]]
 
@@ -44,6 +38,7 @@ def inner_schedulers(attributes: Mapping[str, Any]) -> list[Any]:
 
 
 def milestones(scheduler: torch.optim.lr_scheduler.SequentialLR) -> list[int]:
+    """The steps at which it passes from one part to the next."""
     return list(scheduler._milestones)
 
 

@@ -61,6 +61,8 @@ class ValueType(NamedTuple):
 
 @dataclass
 class Graph:
+    """A function as a list of nodes. A value's number is its place in `types`."""
+
     types: list[ValueType] = field(default_factory=list)
     constants: dict[int, Any] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
@@ -160,11 +162,16 @@ def float_bits(dtype: Any) -> int:
 
 
 def wide_dtype(dtype: Any) -> Any:
+    """float64 for a narrower float, and any other type as it is."""
     return _FLOAT64 if float_bits(dtype) < 64 else dtype
 
 
 class Widener:
     """Widens graphs, and keeps account of what it met.
+
+    Args:
+        torch_constants: Gives the numbers that torch's side uses. It is called only if a constant
+            was rounded to 16 bits, to find the number that was written.
 
     Attributes:
         narrowest: The narrowest float that was widened, in bits.
@@ -176,6 +183,7 @@ class Widener:
         self._torch_constants = functools.cache(torch_constants)
 
     def widen(self, graph: Graph) -> Graph:
+        """The same operations with every float in float64, and without those that only round."""
         self.narrowest = min([self.narrowest, *map(float_bits, {t.dtype for t in graph.types})])
         wide = replace(
             graph,
@@ -235,9 +243,9 @@ class Widener:
         return next(filter(rounds_to_it, (float(f"{value:.{n}g}") for n in range(1, 18))))
 
 
-def _conversion(source: int, target: int, dtype: Any) -> Node:
+def _conversion(operand: int, result: int, dtype: Any) -> Node:
     params = private_jax.conversion_params(dtype)
-    return Node(jax.lax.convert_element_type_p, params, (source,), (target,))
+    return Node(jax.lax.convert_element_type_p, params, (operand,), (result,))
 
 
 def _append_as_traced(wide: Graph, graph: Graph, node: Node) -> None:

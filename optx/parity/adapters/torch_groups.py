@@ -29,7 +29,7 @@ from optx.parity.adapters.torch_setup import class_name, is_from_a_library
 from optx.parity.adapters.user_code import undisturbed
 from optx.parity.arrays import Array
 from optx.parity.identify.candidates import is_offered
-from optx.parity.identify.replay import Observed
+from optx.parity.identify.replay import Observed, shown_numbers
 from optx.parity.identify.search import Search
 from optx.spec.algorithms import Algorithm, Frozen, Ops, Slot, registry, running
 from optx.spec.algorithms.base import Shape
@@ -112,6 +112,7 @@ def _from_a_library(group: Group, optimizer: Any) -> GroupAdapter | None:
 
 
 def refuse_options(group: Group, optimizer: torch.optim.Optimizer | None) -> None:
+    """Raise if the group switches on something that no algorithm has."""
     for option in ("amsgrad", "maximize", "gradient_release"):
         if group.get(option):
             raise OptxError(f"{_name(optimizer)} has {option}=True, which optx cannot express")
@@ -257,12 +258,10 @@ def _fit(updates: bytes, hints: tuple[Algorithm, ...]) -> Algorithm | None:
 
 def _numbers(group: Group) -> dict[str, float]:
     """The numbers that a group states for its algorithm, with its βs under our names."""
-    betas = dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))
-    betas |= {f"b{n}": group[f"beta{n}"] for n in (1, 2) if f"beta{n}" in group}
     return {
         key: x if type(x) is int else float(x)
-        for key, x in (betas | group).items()
-        if _is_number(x) and key not in ("lr", "initial_lr", "weight_decay", "beta1", "beta2")
+        for key, x in shown_numbers(group).items()
+        if key not in ("initial_lr", "beta1", "beta2")
     }
 
 
@@ -296,6 +295,7 @@ def _setting_keys(fitted: Algorithm, numbers: Mapping[str, float]) -> dict[str, 
 
 
 def _rescaled(algorithm: Algorithm) -> Iterator[Algorithm]:
+    """The algorithm with each choice of the flags that a fit leaves open, its own first."""
     options = {
         name: dict.fromkeys([getattr(algorithm, name), *values])
         for name, values in _RESCALING.items()
@@ -313,10 +313,6 @@ def _close(theirs: Any, ours: Array) -> bool:
     return bool(np.linalg.norm(theirs - ours) <= _TOLERANCE * np.linalg.norm(ours))
 
 
-def _is_number(x: Any) -> bool:
-    is_scalar_tensor = torch.is_tensor(x) and x.numel() == 1
-    return type(x) in (int, float) or isinstance(x, np.floating) or is_scalar_tensor
-
-
 def _is_count_or_none(x: Any) -> bool:
-    return x is None or (_is_number(x) and float(x) == _STEPS)
+    is_number = isinstance(x, int | float | np.number) or (torch.is_tensor(x) and x.numel() == 1)
+    return x is None or (is_number and float(x) == _STEPS)

@@ -72,6 +72,7 @@ def _is_accelerator(device: Any) -> bool:
 
 @contextmanager
 def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Set torch's default dtype for the block."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -82,5 +83,6 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 @contextmanager
 def in_float64() -> Iterator[None]:
+    """Inside the block, torch makes no float narrower than float64."""
     with default_dtype(torch.float64), AtLeast(torch.float64):
         yield

@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from optx.parity import private_torch
-from optx.parity.adapters.user_code import as_list, failure, undisturbed
+from optx.parity.adapters.user_code import as_list, failure, held_by, undisturbed
 from optx.spec.errors import OptxError
 from optx_torch import RecipeOptimizer, RecipeScheduler
 
@@ -46,10 +46,12 @@ def is_scheduler(value: Any) -> bool:
 
 
 def counts_epochs(scheduler: Any) -> bool:
+    """Whether it is timm's, and set to count epochs."""
     return _is_timm(scheduler) and bool(getattr(scheduler, "t_in_epochs", False))
 
 
 def refuse_plateau(schedulers: Sequence[Any]) -> None:
+    """Raise for a scheduler that needs the loss."""
     for scheduler in schedulers:
         for kind in type(scheduler).__mro__:
             if kind.__name__ in ("ReduceLROnPlateau", "PlateauLRScheduler"):
@@ -81,13 +83,6 @@ def _unwrapped(schedulers: Any) -> list[Any]:
     ]
 
 
-def _held_by(container: Any) -> list[LRScheduler]:
-    """The schedulers inside torch's `SequentialLR`, or inside a container such as torchtitan's."""
-    values = getattr(container, "__dict__", {}).values()
-    parts = as_list([list(x.values()) if isinstance(x, Mapping) else x for x in values])
-    return [part for part in parts if isinstance(part, LRScheduler)]
-
-
 def with_our_own(schedulers: Any, optimizers: Sequence[Any]) -> list[Any]:
     """The schedulers, and one for each of our optimizers that has none. It shows its count."""
     shown = [s._ours for s in _unwrapped(schedulers) if isinstance(s, RecipeScheduler)]
@@ -106,7 +101,7 @@ def scheduler_steps(schedulers: Any) -> list[int]:
             steps.append(scheduler.last_epoch)
         elif "last_epoch" in held or "last_step" in held:
             steps.append(int(held.get("last_epoch", held.get("last_step"))))
-        elif parts := private_torch.inner_schedulers(held) or _held_by(scheduler):
+        elif parts := private_torch.inner_schedulers(held) or held_by(scheduler, LRScheduler):
             steps += scheduler_steps(parts)
         else:
             raise OptxError(
@@ -133,8 +128,8 @@ def _snapshot(dicts: Sequence[dict[str, Any]]) -> Callable[[], None]:
 
 def _snapshot_all(schedulers: Any, groups: Sequence[dict[str, Any]]) -> Callable[[], None]:
     nested = [s for s in _unwrapped(schedulers) if not _is_told_the_step(s)]
-    for scheduler in nested:
-        nested += [inner for inner in _held_by(scheduler) if inner not in nested]
+    for scheduler in nested:  # torch's `SequentialLR` holds others, and so does torchtitan's.
+        nested += [inner for inner in held_by(scheduler, LRScheduler) if inner not in nested]
     dicts: list[Any] = [*map(vars, nested), *groups]
     for ours in (s._ours for s in nested if isinstance(s, RecipeScheduler)):
         dicts += [vars(ours._clock), *(ours._members.origin(g).settings for g in ours.param_groups)]
@@ -164,7 +159,12 @@ def moving(
 ) -> Iterator[None]:
     """Bring schedulers to a step. If the block raises, they and the groups are as they were.
 
-    A function of the step may act at some steps only, so it is called for all from `since` on.
+    Args:
+        schedulers: One, several or none.
+        count: The number of the update that they are to prepare.
+        groups: The parameter groups that they write to.
+        since: The step at which they stand. A function of the step may act at some steps only, so
+            it is called for all from there on.
     """
     restore, told = _snapshot_all(schedulers, groups), told_the_step(schedulers)
     try:

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from optx.parity.adapters import torch_schedulers
-from optx.parity.adapters.user_code import as_list, failure
+from optx.parity.adapters.user_code import as_list, failure, held_by
 from optx.parity.private_torch import gradient_hooks, has_step_hooks
 from optx.spec import checks
 from optx.spec.errors import OptxError
@@ -27,13 +27,7 @@ def real_optimizers(optimizers: Any) -> list[torch.optim.Optimizer]:
     """The torch optimizers in a list, or inside home-made wrappers and accelerate's."""
     found: dict[int, torch.optim.Optimizer] = {}
     for outer in as_list(optimizers):
-        held = [
-            inner
-            for value in getattr(outer, "__dict__", {}).values()
-            for inner in as_list(list(value.values()) if isinstance(value, Mapping) else value)
-            if isinstance(inner, torch.optim.Optimizer)
-        ]
-        for optimizer in real_optimizers(held) or [outer]:
+        for optimizer in real_optimizers(held_by(outer, torch.optim.Optimizer)) or [outer]:
             if isinstance(optimizer, torch.optim.Optimizer):
                 found[id(optimizer)] = optimizer
     return list(found.values())
@@ -45,6 +39,7 @@ def class_name(cls: type) -> str:
 
 
 def is_from_a_library(optimizer: Any) -> bool:
+    """Whether its class is one of `torch.optim`, optimi or `transformers`."""
     return f"{type(optimizer).__module__}.".startswith(_STOCK_MODULES)
 
 
@@ -93,7 +88,7 @@ class Setup:
 
     def has(self, name: str) -> bool:
         """Whether one of its optimizers has this `class_name`, with or without the package."""
-        names = (class_name(type(optimizer)) for optimizer in real_optimizers(self.optimizers))
+        names = (class_name(type(optimizer)) for optimizer in self._real_optimizers)
         return any(f".{own}".endswith(f".{name}") for own in names)
 
     def known_length(self) -> int | None:
@@ -135,6 +130,7 @@ class Setup:
 
 
 def set_up(make_optimizer: MakeOptimizer, model: torch.nn.Module) -> Setup:
+    """Call `make_optimizer` on a model, and tell the optimizers from the schedulers."""
     if not callable(make_optimizer):
         raise checks.refuse("make_optimizer", make_optimizer, "a function of the model")
     try:
@@ -194,7 +190,13 @@ def skeleton(
     make: Callable[[str, torch.Tensor], torch.Tensor],
     make_buffer: Callable[[torch.Tensor], torch.Tensor] = _on_meta,
 ) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
-    """Copy the model with parameters from `make`, and return the copy and those by name."""
+    """Copy a model without its tensors, and return the copy and its parameters by name.
+
+    Args:
+        model: It stays as it is.
+        make: Gives each new parameter's data, from the original's name and the original.
+        make_buffer: Gives each new buffer, from the original. By default it has no values.
+    """
     memo: dict[int, Any] = {id(b): make_buffer(b) for b in model.buffers()}
     parameters: dict[str, torch.Tensor] = {}
     for p, tensor in describe(model).items():
@@ -216,6 +218,7 @@ def copy_hooks(original: torch.Tensor, p: torch.Tensor) -> None:
 
 
 def has_hooks(parameters: Iterable[torch.Tensor]) -> bool:
+    """Whether any of them has a gradient hook."""
     return any(any(gradient_hooks(p)) for p in parameters)
 
 

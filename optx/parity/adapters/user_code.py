@@ -3,7 +3,7 @@
 import random
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,14 @@ def undisturbed() -> Iterator[None]:
 
 
 def failure(culprit: str, when: str, error: Exception, advice: str = "") -> UserCodeError:
-    """The error to raise from `error`, as in "the torch scheduler raised ... at step 5"."""
+    """The error to raise from `error`, with the place in the user's code that it came from.
+
+    Args:
+        culprit: What raised, such as "the torch scheduler".
+        when: Such as "at step 5".
+        error: What it raised.
+        advice: Is added to the end of the message.
+    """
     package = Path(__file__).parents[2]
     frames = [
         frame
@@ -55,8 +62,16 @@ def as_list(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
+def held_by(holder: Any, kind: type[Any]) -> list[Any]:
+    """The instances of a class among an object's attributes, and in the lists and dicts there."""
+    values = getattr(holder, "__dict__", {}).values()
+    parts = as_list([list(x.values()) if isinstance(x, Mapping) else x for x in values])
+    return [part for part in parts if isinstance(part, kind)]
+
+
 @contextmanager
 def in_float64_on_the_cpu() -> Iterator[None]:
+    """Make float64 and the CPU both frameworks' defaults, and otherwise be `undisturbed`."""
     with ExitStack() as stack:
         if torch.get_default_device().type != "cpu":  # Only then, since it slows every call.
             stack.enter_context(torch.device("cpu"))

@@ -89,6 +89,7 @@ class Inputs:
         return self.total_steps or SHORT_RUN_STEPS
 
     def sides(self, space: Space, *, real_groups: bool = False) -> Sides:
+        """Both sides, with the chain traced in `space`. `real_groups` is as in `TorchSide`."""
         torch_side = self.torch_side(space, real_groups=real_groups)
         return Sides(torch_side, JaxSide(self.tx, space, self.chain(space, torch_side)))
 
@@ -120,6 +121,7 @@ def _views(pairing: Pairing) -> list[View]:
 
 
 def _lengths(pairing: Pairing, choose: Callable[[int, Lengths], int]) -> Lengths:
+    """`choose` gives a length's proxy, from that length and the proxies of the shorter ones."""
     factors = {}
     for view in _views(pairing):
         for size, group in zip(view.shape, view.merges, strict=True):
@@ -165,6 +167,7 @@ def give_up_proxies(inputs: Inputs, shapes: Shapes, doubt: str) -> Shapes:
 
 
 def real_shapes(inputs: Inputs) -> Shapes:
+    """Both sides at the real sizes."""
     return Shapes(inputs.sides(inputs.real_space), {}, Equivalence.REAL)
 
 

@@ -6,7 +6,6 @@ and updates that rounding loses: neither shows in a single step of a float64 cop
 """
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -37,7 +36,7 @@ _FLOAT32_STEP = 2 * float(np.finfo(np.float32).eps)
 
 
 class Bias(NamedTuple):
-    """Gradients with a lasting sign. Their size changes tenfold from step to step."""
+    """Gradients whose mean is not 0. Their size changes tenfold from step to step."""
 
     mean: float
     noise: float
@@ -157,7 +156,16 @@ def _gaps(
     biases: Sequence[Bias],
     dtypes: dict[str, tuple[str, str]] | None,
 ) -> dict[str, Gap]:
-    """The tensors that get too far apart in these runs. Without `dtypes` they are in float64."""
+    """The tensors that get too far apart.
+
+    Args:
+        sides: Those to run.
+        trial: The runs in which they agreed.
+        tensors: Those that get weights and gradients of their own.
+        values: Their weights.
+        biases: One for each run.
+        dtypes: Each tensor's in torch and in JAX, or `None` if the sides are in float64.
+    """
     rng, steps = np.random.default_rng(14), length(trial)
     noise, sizes = rng.standard_normal((steps, tensors.size)), 10 ** -rng.random((steps, 1))
     grads = np.stack([sizes * (bias.mean + bias.noise * noise) for bias in biases])
@@ -219,6 +227,7 @@ def _gap(
 
 
 def _finding(cause: str, setting: str, gaps: dict[str, Gap], fix: str) -> Finding:
+    """`setting` begins the message, and says how the sides were run."""
     name = min(gaps, key=lambda name: gaps[name].first_step)
     gap = gaps[name]
     message = (
@@ -232,9 +241,9 @@ def _finding(cause: str, setting: str, gaps: dict[str, Gap], fix: str) -> Findin
 def _precision_findings(
     gaps: dict[str, Gap], dtypes: dict[str, tuple[str, str]], bias: Bias
 ) -> Iterator[Finding]:
-    for pair, names in itertools.groupby(sorted(gaps, key=dtypes.__getitem__), dtypes.get):
-        in_torch, in_jax = pair or ("", "")
-        own = {name: gaps[name] for name in names}
+    """One finding for each pair of dtypes."""
+    for in_torch, in_jax in sorted({dtypes[name] for name in gaps}):
+        own = {name: gap for name, gap in gaps.items() if dtypes[name] == (in_torch, in_jax)}
         if not all(np.isfinite([gap.in_torch, gap.in_jax]).all() for gap in own.values()):
             fix = (
                 "Look for a setting or state that is too narrow: optax.inject_hyperparams rounds "

@@ -1,6 +1,7 @@
 """What an optimizer does, as a list of operations, and how that depends on the tensors' sizes.
 
-Operations carry the names of JAX's primitives or of torch's ATen operators.
+Operations carry the names of JAX's primitives or of torch's ATen operators. The first part of this
+file compares traces. The second makes them from a chain's jaxprs, and the third from torch's steps.
 """
 
 import itertools
@@ -70,6 +71,8 @@ class Operation(NamedTuple):
 
 @dataclass
 class Trace:
+    """Operations in order, and what is known of the values that they name."""
+
     operations: list[Operation] = field(default_factory=list)
     gradients: set[Hashable] = field(default_factory=set)
     scalars: set[Hashable] = field(default_factory=set)
@@ -84,6 +87,11 @@ def sized_operations(real: Trace, small: Trace, shapes: ShapePairs) -> list[bool
 
     That is a product of powers of its lengths, as a mean's divisor and Muon's factor are. `None`
     means that the traces differ in more than such constants.
+
+    Args:
+        real: The trace at the real sizes.
+        small: That on the proxies.
+        shapes: The tensors' shapes in the two.
     """
     if len(real.operations) != len(small.operations):
         return None
@@ -136,6 +144,7 @@ def _sums_of_updates(trace: Trace) -> list[bool]:
 
 
 def sums_updates(trace: Trace) -> bool:
+    """Whether it has a sum that would be smaller on proxies."""
     return any(_sums_of_updates(trace))
 
 
@@ -143,7 +152,7 @@ def has_threshold_on_a_sum(trace: Trace, sized: Sequence[bool]) -> bool:
     """Whether it compares a number with a sum that grows with the tensor, as clipping updates does.
 
     Real tensors may cross such a threshold where proxies never do. A mean or a ratio of two sums
-    does not grow.
+    does not grow. `sized` is what `sized_operations` gave.
     """
     growing: set[Hashable] = set()
     sizes: set[Hashable] = set()
@@ -174,7 +183,7 @@ Lengths = Mapping[int, int]
 """For each length of a real axis, that of the proxy's."""
 
 _OUR_CALLS = (_GLOBAL_NORM, private_jax.source_of(muon.orthogonalize))
-"""These functions of `optx.transforms` arrange their work by size, but not their mathematics."""
+"""These functions of `optx.transforms` batch their work by size, which changes no result."""
 
 _SHAPE_AGNOSTIC = ("transpose", "squeeze", "stack", "concatenate")
 _SCALING = ("mul", "div", "sqrt", "rsqrt", "convert_element_type")
@@ -182,7 +191,10 @@ _MOST_LISTED = 64
 
 
 def chain_traces(chain: TracedChain, whole_calls: Collection[str] = _OUR_CALLS) -> list[Trace]:
-    """The operations of the chain's `init`, and those of its `update`."""
+    """The operations of the chain's `init`, and those of its `update`.
+
+    A call of one of the functions in `whole_calls` counts as one operation.
+    """
     init, update = (flatten(jaxpr, whole_calls=whole_calls) for jaxpr in chain.jaxprs)
     leaves, traces = len(init.inputs), [Trace(), Trace()]
     for graph, trace in zip((init, update), traces, strict=True):
@@ -241,6 +253,7 @@ def resized(chain: TracedChain, lengths: Lengths) -> TracedChain | None:
 
 
 def on_other_lengths(chain: TracedChain, lengths: Lengths) -> TracedChain | None:
+    """`resized`, without the test for sums: for a chain that has passed it in other dtypes."""
     init, update = (_resized(graph, lengths) for graph in (chain.init, chain.update))
     return replace(chain, init=init, update=update) if init and update else None
 
@@ -271,6 +284,7 @@ def _resized(graph: Graph, lengths: Lengths) -> Graph | None:
 
 
 def _fits_any_size(node: Node, shapes: list[tuple[int, ...]]) -> bool:
+    """Whether an operation's parameters hold for any lengths. `shapes` end with its outputs'."""
     if any(inner_jaxprs(node.params)) or "callback" in node.name:
         return False
     if node.name in _SHAPE_AGNOSTIC or node.name.startswith("reduce_"):
@@ -299,19 +313,27 @@ def _takes_a_mean(graph: Graph) -> bool:
 _LARGE = 100_000
 """A new tensor of this many elements is state, which a recording at real sizes cannot afford."""
 _ON_AXES = ("dim", "dim0", "dim1", "size", "stride", "start", "end", "split_size")
+"""The arguments of ATen operators that are axes and lengths, and so no constants of the rule."""
 
 
 @dataclass(frozen=True)
 class Recording:
+    """The first steps of a torch set-up."""
+
     trace: Trace
     values: list[Any]
     """What the optimizer read from tensors, in order."""
     groups: Any
     """Which parameters get which settings, in a form that does not depend on their sizes."""
     stock: bool
+    """Whether its optimizers are known to have no threshold on a sum."""
     has_statistics: bool
     """Whether one of our own optimizers looks at whole tensors. They are not traced."""
-    constants: set[float]
+
+    @property
+    def constants(self) -> set[float]:
+        """The size of every number that it uses."""
+        return {abs(x) for operation in self.trace.operations for x in operation.constants}
 
 
 class _ConstantsFromTheCpu(TorchFunctionMode):
@@ -393,7 +415,7 @@ def _record(
         if type(optimizer) is not RecipeOptimizer:
             continue
         reaches = {reach(from_settings(group)) for group in optimizer.param_groups}
-        if "anything" not in reaches:  # It arranges its work by size, but not its mathematics.
+        if "anything" not in reaches:  # Its batches follow the sizes, but its results do not.
             vars(optimizer)["step"] = lambda closure=None: None
             has_statistics = has_statistics or reaches != {"elements"}
         else:
@@ -408,8 +430,7 @@ def _record(
         with _ConstantsFromTheCpu(), Widening(), recorder:
             call_hooks(parameters.values(), step)
             setup.update(step)
-    constants = {abs(x) for operation in recorder.trace.operations for x in operation.constants}
-    return Recording(recorder.trace, recorder.values, groups, stock, has_statistics, constants)
+    return Recording(recorder.trace, recorder.values, groups, stock, has_statistics)
 
 
 def _described_groups(setup: Setup, names: Mapping[torch.Tensor, str]) -> Any:
@@ -456,6 +477,7 @@ class RealSizedSetup(NamedTuple):
 
 
 def set_up_at_real_sizes(model: torch.nn.Module, make: MakeOptimizer) -> RealSizedSetup:
+    """Call `make` on a copy of the model that has no values."""
     twin, parameters = skeleton(model, lambda _, p: torch.empty(p.shape, device="meta"))
     with _Recorder(iter(())) as recorder:
         setup = set_up_for_the_cpu(make, twin)

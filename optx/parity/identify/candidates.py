@@ -46,6 +46,8 @@ _NADAM_DECAY = 0.96**0.004
 
 @dataclass(frozen=True)
 class OtherRule(Algorithm):
+    """A rule that other libraries have and optx does not offer. It is only ever fitted."""
+
     decay_by: str = "lr"
 
     family: ClassVar[str]
@@ -203,7 +205,7 @@ class MuonInParts(Muon):
         return np.concatenate(parts, self.axis), new
 
 
-def other_rules() -> Iterator[Algorithm]:
+def _other_rules() -> Iterator[Algorithm]:
     """Each in the forms that stock libraries have. A setting of 0 is not fitted."""
     places: list[dict[str, Array]] = [{}, {"eps": 0.0, "eps_root": 1e-8}]
     for decay_by in ("lr", "gradient"):
@@ -251,6 +253,7 @@ _CHOICES: dict[type[Algorithm], dict[str, Sequence[Any]]] = {
 
 
 def _choices(cls: type[Algorithm], field: dataclasses.Field[Any]) -> Sequence[Any]:
+    """The values to try for a field, besides its default."""
     for base, choices in _CHOICES.items():
         if issubclass(cls, base) and field.name in choices:
             return choices[field.name]
@@ -286,10 +289,13 @@ def _forms(cls: Any) -> list[Algorithm]:
 
 
 def candidates(seen: Observed, hints: Sequence[Algorithm]) -> Iterator[Algorithm]:
-    """The registered algorithms, and then the rules that optx does not offer."""
+    """All that may have made these updates: the registered algorithms, and then other rules.
+
+    `hints` are algorithms to try early.
+    """
     # SGD comes first, since Adam with a huge ε imitates it.
     classes = dict.fromkeys([SGD, AdamW, Muon, *ALGORITHMS.values()])
-    found = [*_forms(SGD), *hints, *(x for cls in classes for x in _forms(cls)), *other_rules()]
+    found = [*_forms(SGD), *hints, *(x for cls in classes for x in _forms(cls)), *_other_rules()]
     if len(seen.shape) > 2 and seen.form != "convolution":  # Elsewhere it only rescales the rate.
         found += [dataclasses.replace(x, as_stored=True) for x in found if type(x) is Muon]
     if seen.cuts:
@@ -299,6 +305,7 @@ def candidates(seen: Observed, hints: Sequence[Algorithm]) -> Iterator[Algorithm
 
 
 def suits(algorithm: Algorithm, seen: Observed) -> bool:
+    """Whether an algorithm is worth trying on an observed tensor."""
     if family(algorithm) == "Muon" and not seen.orthogonalized:
         return False
     if isinstance(algorithm, MuonInParts) and algorithm.cuts != seen.cuts:
@@ -313,6 +320,7 @@ def suits(algorithm: Algorithm, seen: Observed) -> bool:
 
 
 def is_offered(algorithm: Algorithm) -> bool:
+    """Whether a recipe can have it."""
     return type(algorithm) in ALGORITHMS.values()
 
 

@@ -13,6 +13,7 @@ from optx.spec.algorithms import (
     Algorithm,
     Ops,
     Settings,
+    reach,
     running,
 )
 from optx.spec.algorithms.base import Shape, State
@@ -23,6 +24,7 @@ _ROUNDING = 1e-4
 """torch's update is read from the parameter, so errors are weighed against this share of it."""
 _NEVER_ZERO = 1e-100
 _OUR_NAMES = {"beta1": "b1", "beta2": "b2", "decay": "alpha", "beta": "momentum"}
+"""For other libraries' names of settings, those of our algorithms."""
 
 Shown: TypeAlias = Mapping[str, Array]
 """The numbers that an optimizer shows of itself at each step, under our algorithms' names."""
@@ -130,6 +132,7 @@ class Observed:
 
     @functools.cached_property
     def watched_values(self) -> Array:
+        """The watched elements of the parameter, one run after another."""
         return self.values.reshape(len(self.values), -1)[:, self.watched].ravel()
 
     @functools.cached_property
@@ -158,17 +161,15 @@ class Observed:
 
 @dataclass(frozen=True)
 class Traits:
-    """What a trial shows of an algorithm, which decides how it is fitted.
+    """What two steps show of an algorithm, which decides how it is fitted.
 
     Attributes:
-        elementwise: Whether each element's update depends on that element alone.
-        takes_signs: Then its error has no slope to follow.
-        orthogonalizes: Then its error ripples.
+        takes_signs: Whether it calls `ops.sign`. Its error then has no slope to follow.
+        orthogonalizes: Whether it orthogonalises. Its error then has local minima.
         proportional: Whether the update is the rate times something that the rate has no part in:
             without decay, and with it.
     """
 
-    elementwise: bool
     takes_signs: bool
     orthogonalizes: bool
     proportional: tuple[bool, bool]
@@ -183,10 +184,6 @@ class _Watching(Ops):
         self.used.add("sign")
         return super().sign(x)
 
-    def _reduce(self, *arguments: Any) -> Any:
-        self.used.add("reduce")
-        return super()._reduce(*arguments)
-
     def _iterate_on_wide(self, batch: Any, iteration: Any) -> Any:
         self.used.add("orthogonalize")
         return batch
@@ -194,10 +191,11 @@ class _Watching(Ops):
 
 @functools.lru_cache(4096)
 def traits(algorithm: Algorithm, shape: Shape) -> Traits:
+    """Step an algorithm twice on a tensor of this shape, at two rates and two decays."""
     ops = _Watching()
     x = np.cos(np.arange(2 * math.prod(shape))).reshape(2, *shape)
 
-    def two_steps(x: Array, lr: float, weight_decay: float) -> Array:
+    def two_steps(lr: float, weight_decay: float) -> Array:
         try:
             state = running.fresh_state(algorithm, x[0, ...])
             for t in (1, 2):
@@ -207,17 +205,16 @@ def traits(algorithm: Algorithm, shape: Shape) -> Traits:
             return np.full(x[0].size, np.nan)
         return np.asarray(np.ravel(update) / lr**2)
 
-    plain, decayed = (two_steps(x, 1.0, decay) for decay in (0.0, 0.1))
-    alike = functools.partial(np.allclose, rtol=1e-12, atol=1e-15)
-    proportional = alike(two_steps(x, 0.5, 0.0), plain), alike(two_steps(x, 0.5, 0.1), decayed)
-    elementwise = ops.used <= {"sign"} and alike(
-        two_steps(x.reshape(2, -1)[:, ::2], 1.0, 0.1), decayed[::2]
-    )
-    return Traits(elementwise, "sign" in ops.used, "orthogonalize" in ops.used, proportional)
+    def is_proportional(decay: float) -> bool:
+        return np.allclose(two_steps(0.5, decay), two_steps(1.0, decay), rtol=1e-12, atol=1e-15)
+
+    proportional = is_proportional(0.0), is_proportional(0.1)
+    return Traits("sign" in ops.used, "orthogonalize" in ops.used, proportional)
 
 
 DECAY, GAIN = "weight_decay", "gradient scale"
-"""The settings that every algorithm has, besides the rate and its own."""
+"""The settings that every algorithm has, besides the rate and its own: the weight decay, and a
+factor on the gradient."""
 
 Values: TypeAlias = Mapping[str, float]
 """The settings of one step, without the rate."""
@@ -254,6 +251,7 @@ class Fit:
 
     @property
     def has_l2(self) -> bool:
+        """Whether a decay is added to the gradient."""
         return running.decays_by_gradient(self.algorithm) and bool(self.settings[DECAY].any())
 
     @property
@@ -271,7 +269,13 @@ class Fit:
         return {name: float(values[step]) for name, values in self.settings.items()}
 
     def rows(self) -> Iterable[Values]:
+        """The settings of one step after another."""
         return map(self.at, range(self.steps))
+
+    def reproduces(self, seen: Observed) -> bool:
+        """Whether its settings give these updates, at whichever rates."""
+        errors = Replay(self.algorithm, seen, cautious=self.cautious).errors(self.rows())
+        return all(np.abs(own).max() <= seen.tolerance for own in errors)
 
 
 def starting_values(algorithm: Algorithm) -> dict[str, float]:
@@ -306,20 +310,21 @@ class Replay:
     def __init__(self, algorithm: Algorithm, seen: Observed, *, cautious: bool = False) -> None:
         self.algorithm, self.cautious = algorithm, cautious
         self.traits = traits(algorithm, seen.shape)
-        self.seen = seen.as_one_vector if self.traits.elementwise else seen
+        self.seen = seen.as_one_vector if reach(algorithm) == "elements" else seen
         own = running.hypers(type(algorithm))
         self.domains = own | {DECAY: "decay", GAIN: "factor"}
         self._ops = Ops(form=seen.form)
         self._unfitted = {name: getattr(algorithm, name) for name in own}
 
     def start(self) -> States:
+        """Each run's state before the first step."""
         seen = self.seen
         return [running.fresh_state(self.algorithm, np.asarray(p), seen.form) for p in seen.values]
 
     def predict(
         self, states: States, step: int, values: Values, rate: float
     ) -> tuple[Array, States]:
-        """The watched elements' updates, and the new states."""
+        """The watched elements' updates at one step, and the new states."""
         seen, t, gain = self.seen, self.seen.count + step + 1, values[GAIN]
         numbers, updates, after = {**self._unfitted, **values}, [], []
         try:
@@ -345,6 +350,7 @@ class Replay:
             unit *= weights
             rate = _multiple(target, unit)
             return target - rate * unit, after, rate
+        # The secant method, from the rate 0.
         before, rate = (0.0, self.predict(states, step, values, 0.0)[0] * weights), _TRIAL_RATE
         for _ in range(_SECANT_STEPS + 1):
             made, after = self.predict(states, step, values, rate)
@@ -373,5 +379,6 @@ class Replay:
 
 
 def _multiple(a: Array, b: Array) -> float:
+    """The multiple of `b` that is nearest to `a`."""
     power = float(b @ b)
     return float(a @ b) / power if power else 0.0

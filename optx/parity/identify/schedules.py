@@ -45,7 +45,10 @@ def as_code(value: object) -> str:
 
 
 def named_schedule(values: Array, precision: float = PRECISION) -> Schedule | None:
-    """The function of `optx.schedules` that gives these values, if there is one."""
+    """The function of `optx.schedules` that gives these values, if there is one.
+
+    `precision` is how well the values are known, as a share of the largest.
+    """
     for make in _guesses(values, precision):
         with contextlib.suppress(OptxError):  # A guess may be no schedule at all.
             schedule = make()
@@ -55,6 +58,7 @@ def named_schedule(values: Array, precision: float = PRECISION) -> Schedule | No
 
 
 def _guesses(values: Array, precision: float) -> Iterator[Callable[[], Schedule]]:
+    """Calls of `optx.schedules`, from the plainest on, with arguments read off the curve."""
     top, steps = float(values.max()), len(values)
     if not (values.min() >= 0 and 0 < top < math.inf):
         return
@@ -166,6 +170,7 @@ def _formula(values: Array, allowed: float, first: int, stop: int) -> str | None
 
 
 def _expressions(steps: Array, values: Array, precision: float) -> Iterator[str]:
+    """The constant, the line, the exponential and the cosine that come nearest to the values."""
     top, length = np.abs(values).max(), steps[-1] + 1
 
     def rounded(x: float, scale: float = top) -> float:

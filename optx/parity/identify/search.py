@@ -10,7 +10,7 @@ rate free at every step. Only then come the decay and the other runs.
 import itertools
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -78,8 +78,10 @@ class Search:
         self._early_with_decay = seen.until(seen.first_move + _FITTED_STEPS // 2)
         self._solved: dict[Hashable, tuple[Values, float]] = {}
         self._tuned: list[_Plan] = []
+        """What `steady` has tried, from which `changing` starts."""
 
     def _free(self, values: Iterable[str]) -> list[str]:
+        """Those of these settings that are fitted at `p = 0`."""
         return [name for name in values if name not in self._fixed and name not in self._shown]
 
     def _constant(self, replay: Replay, names: Sequence[str]) -> Problem[str]:
@@ -90,7 +92,11 @@ class Search:
         )
 
     def _solve(self, algorithm: Algorithm, start: Values, seen: Observed) -> tuple[Values, float]:
-        """Forms of a class that start alike differ in what these steps do not show."""
+        """The constant settings that come nearest, and their error.
+
+        Forms of a class that start with the same errors differ only in what these steps do not
+        show, and so share one solution.
+        """
         replay = Replay(algorithm, seen)
         problem = self._constant(replay, self._free(start))
         key = (
@@ -113,6 +119,7 @@ class Search:
         return self._solved[key]
 
     def _tune(self, algorithm: Algorithm) -> _Plan | None:
+        """Fit an algorithm's own settings at `p = 0`, unless it misses the very first update."""
         defaults = starting_values(algorithm)
         values, error = self._solve(algorithm, defaults, self._first)
         # A setting may have changed between a first step at the rate 0 and the first update.
@@ -328,12 +335,12 @@ class Fitter:
         return self._failures[len(seen.shape) > 1] >= _MOST_FAILURES
 
     def _steady(self, search: Search) -> Fit | None:
+        """A steady fit: with the settings of an earlier one, the shown ones, or fitted ones."""
         seen, near = search.seen, None
         earlier = sorted(self._suitable(seen), key=lambda fit: not fit.is_steady)
         for shown, known in itertools.product([*seen.shown, {}], earlier):
-            replay = Replay(known.algorithm, seen, cautious=known.cautious)
             rows = with_shown(known.rows(), shown, min(known.steps, seen.steps))
-            if (fit := follow(replay, rows, known.noise, steady=True)).steps == seen.steps:
+            if (fit := _follow_like(known, seen, rows)).steps == seen.steps:
                 if fit.noise <= max(_NEARLY_EXACT, _MUCH_BETTER * known.noise):
                     return fit
                 near = near or fit
@@ -355,17 +362,27 @@ class Fitter:
         return fit
 
 
+def _follow_like(known: Fit, seen: Observed, rows: Iterable[Values], *, steady: bool = True) -> Fit:
+    """Follow an observation from these settings on, with the algorithm of a known fit."""
+    replay = Replay(known.algorithm, seen, cautious=known.cautious)
+    return follow(replay, rows, known.noise, steady=steady)
+
+
 def follow_run(first: Fit, seen: Observed, run: Observed, others: Sequence[Fit] = ()) -> Fit:
-    """Carry a fit of the first steps, `seen`, on through as much of a whole `run` as can be.
+    """Carry a fit of the first steps on through as much of a whole run as can be.
 
     The first steps leave some things open, such as where a decay of 0 would be added, so each
-    form that reproduces them is tried. `others` are fits of other tensors' whole runs.
+    form that reproduces them is tried.
+
+    Args:
+        first: The fit of the first steps.
+        seen: What that was made from.
+        run: The whole run.
+        others: Fits of other tensors' whole runs, whose settings are tried first.
     """
-    for other in others:
-        if other.algorithm == first.algorithm and other.steps == run.steps:
-            replay = Replay(other.algorithm, run, cautious=other.cautious)
-            if (fit := follow(replay, other.rows(), other.noise, steady=True)).steps == run.steps:
-                return fit
+    for other in (x for x in others if x.algorithm == first.algorithm and x.steps == run.steps):
+        if (fit := _follow_like(other, run, other.rows())).steps == run.steps:
+            return fit
     confirmed = {
         name: curve
         for shown in run.shown
@@ -374,29 +391,22 @@ def follow_run(first: Fit, seen: Observed, run: Observed, others: Sequence[Fit] 
     }
     fits = []
     for steady in (True, False):
-        for algorithm, cautious in _forms_alike(first, seen):
-            replay = Replay(algorithm, run, cautious=cautious)
+        for form in _forms_alike(first, seen):
             rows = with_shown(first.rows(), confirmed, run.steps if confirmed else first.steps)
-            fits.append(follow(replay, rows, first.noise, steady=steady))
+            fits.append(_follow_like(form, run, rows, steady=steady))
             if fits[-1].steps == run.steps:
                 return fits[-1]
     return max(fits, key=lambda fit: fit.steps)
 
 
-def _forms_alike(first: Fit, seen: Observed) -> Iterator[tuple[Algorithm, bool]]:
-    """The algorithms that reproduce the first steps with a fit's settings, and whether cautious."""
-    yield first.algorithm, first.cautious
-    found = [(first.algorithm, first.cautious)]
+def _forms_alike(first: Fit, seen: Observed) -> Iterator[Fit]:
+    """A fit, and then its settings in each other form of its family that reproduces `seen`."""
+    yield first
     for algorithm in candidates(seen, ()):
         start = starting_values(algorithm)
         if family(algorithm) != family(first.algorithm) or start.keys() != first.settings.keys():
             continue
         for cautious in _cautious_choices(algorithm):
-            replay = Replay(algorithm, seen, cautious=cautious)
-            rows = list(first.rows())
-            if (algorithm, cautious) not in found and all(
-                np.abs(replay.residuals(rows[:steps])).max() <= seen.tolerance
-                for steps in (seen.first_move + 1, seen.steps)
-            ):
-                found.append((algorithm, cautious))
-                yield algorithm, cautious
+            form = replace(first, algorithm=algorithm, cautious=cautious)
+            if (algorithm, cautious) != (first.algorithm, first.cautious) and form.reproduces(seen):
+                yield form

@@ -57,7 +57,12 @@ def shortest_decimal(value: float, tolerance: float, floor: float = 0.0) -> floa
 
 @dataclass(frozen=True)
 class Problem(Generic[Key]):
-    """`residuals` takes values for all settings, of which those in `domains` may change."""
+    """A least-squares problem in a few settings.
+
+    Attributes:
+        residuals: From values for all settings to the errors that they leave.
+        domains: The settings that may change, each with its range as `hyper` names it.
+    """
 
     residuals: Callable[[Mapping[Key, float]], Array]
     domains: Mapping[Key, str]
@@ -198,6 +203,8 @@ def follow(replay: Replay, given: Iterable[Values], noise: float, *, steady: boo
 
 
 class _Follower:
+    """Takes one step after another, and changes the fewest settings wherever the last ones fail."""
+
     def __init__(self, replay: Replay, noise: float, steady: bool) -> None:
         self.replay, self.seen, self.noise, self.steady = replay, replay.seen, noise, steady
         self.rows: list[Values] = []
@@ -241,6 +248,7 @@ class _Follower:
         self.past.append(states)
 
     def _guesses(self) -> list[Values]:
+        """The next step's likely settings: those that were given, or on a line, or the last."""
         last = self.rows[-1] if self.rows else {}
         if planned := next(self.planned, None):
             # The plan may be another tensor's, whose decay is another.
@@ -255,6 +263,7 @@ class _Follower:
         return [{k: 2 * x - b[k] if a[k] != b[k] != x else x for k, x in c.items()}, last]
 
     def _next_step(self) -> bool:
+        """Find settings that reproduce the next step, and take it. Returns whether there were."""
         guesses = self._guesses()
         if any(self._take(values, self.threshold) for values in guesses):
             return True
@@ -317,6 +326,7 @@ class _Follower:
                 yield list(subset), thorough
 
     def _problem(self, names: Sequence[str]) -> Problem[str]:
+        """That of finding these settings for the next step."""
         states, step = self.past[-1], len(self.rows)
         return Problem(
             lambda values: self.replay.advance(states, step, values)[0],
@@ -382,6 +392,7 @@ class _Follower:
         return best is not None and self._redo(*best[1:])
 
     def _changes(self, start: Values) -> Iterator[Values]:
+        """The jumps that people write, in one setting at a time."""
         domains = self.replay.domains
         subsets = [[name] for name in start]
         betas = [name for name in start if domains[name] == "beta"]

@@ -188,7 +188,7 @@ def _clamps(trial: Trial, names: Collection[str]) -> Found:
 
 
 def _published_soap(trial: Trial, names: Collection[str]) -> Found:
-    """No rule reproduces it on matrices, since rounding decides a part of its bases."""
+    """Name SOAP by its class. No fit could, since rounding decides a part of its bases."""
     matrices = sorted(name for name in names if len(trial.space.shape(name)) > 1)
     if not matrices or not trial.sides.torch.set_up().has("SOAP"):
         return []
@@ -212,7 +212,14 @@ def _beyond_a_factor(trial: Trial, names: Sequence[str]) -> set[str]:
 def _clipping(
     trial: Trial, only_when_large: Sequence[str], frozen: Mapping[str, Difference], so_far: Found
 ) -> Found:
-    """`only_when_large` are the tensors that agree under gradients which nobody clips."""
+    """Name a difference in clipping.
+
+    Args:
+        trial: The runs.
+        only_when_large: The differing tensors that agree under gradients which nobody clips.
+        frozen: The tensors that stand still on one side, each with that difference.
+        so_far: All that has been found.
+    """
     torch, jax = (
         replace(own, limit=written_limit(own.limit)[0]) if own.limit else own
         for own in trial.probes.clipping

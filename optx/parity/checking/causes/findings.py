@@ -102,7 +102,7 @@ def close(a: Array, b: Array, tolerance: float, floor: float = 0.0) -> bool:
 
 
 def ratio(a: Array, b: Array, tolerance: float, floor: float = 0.0) -> float | None:
-    """The one number that `a` is times `b`, if there is one."""
+    """The number that `b` must be multiplied by to give `a`, if one does for every step."""
     factor = float(a @ b / (b @ b)) if b.any() else 0.0
     # A warm-up may start from 0 on one side and from next to nothing on the other.
     floor += tolerance * np.abs(a).max()

@@ -248,6 +248,7 @@ def decay_difference(
 
 
 def caution_difference(*, in_torch: bool) -> Difference:
+    """For a decay that is cautious on one side only."""
     a, b = ("cautious", "plain") if in_torch else ("plain", "cautious")
     sentence = f"The decay of <tensors> is {a} in torch and {b} in JAX."
     fix = f"Pass cautious_decay={in_torch} to one of optx's functions."

@@ -26,7 +26,7 @@ from optx.parity.identify.candidates import (
     is_offered,
     title,
 )
-from optx.parity.identify.replay import DECAY, GAIN, Fit, Observed, Replay, Shown
+from optx.parity.identify.replay import DECAY, GAIN, Fit, Observed, Shown
 from optx.parity.report import rounded
 from optx.spec.algorithms import AlgoPerfNAdamW, Algorithm, Muon, RMSprop, running
 from optx.spec.errors import OptxError
@@ -46,6 +46,7 @@ _FUNCTIONS = {
     },
     "ScheduleFreeAdamW": "schedule_free_adamw",
 }
+"""For a rule's title, our Optax-style function."""
 _NAMED_ELSEWHERE = (
     "decay_by",
     "nesterov",
@@ -55,6 +56,7 @@ _NAMED_ELSEWHERE = (
     "adjust_lr",
     "eps_in_sqrt",
 )
+"""The flags whose differences have findings of their own."""
 _SMALL = 1e-3
 """A size whose default is no larger keeps something from 0, as ε does."""
 _SAME_VALUE, _NOISE = 1e-8, 10
@@ -166,7 +168,14 @@ def without_corrections(
 ) -> tuple[list[Array], Difference | None]:
     """Adam without its bias correction passes for a curve of the rate: take it out of `rates`.
 
-    It is looked for in the first `steps`, so that a later fault in the rate does not hide it.
+    Args:
+        fits: torch's and JAX's.
+        rates: Each one's rate at each step.
+        steps: It is looked for in so many, so that a later fault in the rate does not hide it.
+        tolerance: The rates' relative error.
+
+    Returns:
+        The rates without it, and the difference if the sides correct in different ways.
     """
     t = np.arange(1.0, len(rates[0]) + 1)
 
@@ -218,7 +227,7 @@ def setting_differences(
         ):
             continue
         changed = replace(torch, settings={**torch.settings, name: b})
-        if name not in torch.settings or _shows(changed, seen):
+        if name not in torch.settings or not changed.reproduces(seen):
             found = setting_difference(_cause(t, name, domain), name, a, b, steps, noise, whole_run)
             if isinstance(t, RMSprop) and name == "alpha":
                 found = replace(found, fix=f"{found.fix} Optax calls it decay.")
@@ -253,13 +262,6 @@ def _cause(algorithm: Algorithm, name: str, domain: str) -> str:
     return "epsilon" if is_size and default and default <= _SMALL else "algorithm"
 
 
-def _shows(changed: Fit, seen: Observed) -> bool:
-    """Whether a fit with something changed no longer reproduces the updates."""
-    replay = Replay(changed.algorithm, seen, cautious=changed.cautious)
-    errors = replay.errors(changed.rows())
-    return not all(np.abs(residuals).max() <= seen.tolerance for residuals in errors)
-
-
 def _gain_difference(found: Difference) -> Difference:
     sentence = found.sentence.replace(f"use<s> {GAIN}=", "get<s> gradients times ")
     return replace(found, sentence=sentence, fix=_SCALE_ALIKE)
@@ -278,9 +280,8 @@ def _flag_differences(torch: Fit, jax: Fit, seen: Observed) -> Iterator[Differen
     for name in (field.name for field in dataclasses.fields(t) if field.name not in skipped):
         ours, theirs = getattr(t, name), getattr(jax.algorithm, name)
         try:
-            differs = ours != theirs and _shows(
-                replace(torch, algorithm=replace(t, **{name: theirs})), seen
-            )
+            changed = replace(torch, algorithm=replace(t, **{name: theirs}))
+            differs = ours != theirs and not changed.reproduces(seen)
         except OptxError:  # It goes with another flag.
             differs = True
         if differs:
@@ -288,6 +289,7 @@ def _flag_differences(torch: Fit, jax: Fit, seen: Observed) -> Iterator[Differen
 
 
 def _nesterov(fit: Fit) -> str:
+    """Which Nesterov momentum a fit has: `no`, `plain`, `bias-corrected` or `scheduled`."""
     algorithm = fit.algorithm
     form = (
         "plain" if isinstance(algorithm, AlgoPerfNAdamW) else getattr(algorithm, "nesterov", False)

@@ -117,6 +117,7 @@ def explain_tensors(trial: Trial, first_steps: Mapping[str, int]) -> dict[str, E
     fits, contexts = _fit_first_steps(trial, short_runs, names), _contexts(trial, names)
     early = [name for name in names if first_steps[name] < trial.short_run_steps]
     found: dict[str, Explanation] = {}
+    # JAX's rate over torch's, on the tensors that are not Muon's. It is 1 on those that agree.
     ratios = {1.0} if set(trial.both_move).difference(early, trial.scales.orthogonalized) else set()
     for name in early:
         contexts[name] = replace(contexts[name], common=min(ratios) if len(ratios) == 1 else None)
@@ -181,6 +182,7 @@ def _fit_first_steps(
 
 
 def _contexts(trial: Trial, names: Sequence[str]) -> dict[str, _Context]:
+    """Without a gradient, all that moves a tensor is its decay."""
     zeros, ones = np.zeros((trial.short_run_steps, trial.space.size)), np.ones(trial.space.size)
     decays = [-side.respond(zeros, ones) for side in trial.sides]
     peaks = {rates.max() for rates in {id(x): x for x in trial.declared_rates.values()}.values()}
@@ -328,10 +330,8 @@ def _observe_whole_run(
 ) -> dict[str, list[Observed]]:
     """Each tensor's updates on each side."""
     matrices = trial.probes.orthogonalized[0] | trial.probes.orthogonalized[1]
-    runs_needed, first_steps = (
-        _FEWEST_ELEMENTS / min(map(trial.space.count, names)),
-        trial.first_steps(),
-    )
+    first_steps = trial.first_steps()
+    runs_needed = _FEWEST_ELEMENTS / min(map(trial.space.count, names))
     for name in (name for name in names if name in fits and _takes_signs(trial, name, fits[name])):
         signs = trial.space.count(name) * (trial.steps - first_steps[name])
         runs_needed = max(
@@ -359,10 +359,18 @@ def _explain_whole_run(
     fits: Mapping[str, Fits],
     so_far: Mapping[str, Explanation],
 ) -> dict[str, Explanation]:
-    """Explanations that reach beyond the first steps."""
+    """Explanations that reach beyond the first steps.
+
+    Args:
+        trial: The runs.
+        contexts: One for each tensor that is to be followed.
+        short_runs: Each side's first steps.
+        fits: Those of the first steps.
+        so_far: What the first steps explained.
+    """
     observed = _observe_whole_run(trial, list(contexts), short_runs, fits) if contexts else {}
     shown = functools.cache(lambda: _shown(trial, trial.steps))
-    earlier: list[Fits] = []
+    earlier: list[list[Fit]] = []
 
     def by_fits(name: str) -> Explanation | None:
         seen = [replace(x, shown=own(name)) for x, own in zip(observed[name], shown(), strict=True)]
@@ -375,7 +383,7 @@ def _explain_whole_run(
         ]
         if len(both) < len(seen):
             return None
-        earlier.append((both[0], both[1]))
+        earlier.append(both)
         steps = min(fit.steps for fit in both)
         steps -= _DOUBTFUL_STEPS if steps < trial.steps else 0
         if steps <= trial.short_run_steps:
