@@ -22,7 +22,8 @@ nav:
   - The parity contract: contract.md
   - Move a run: migration.md
   - Find where two models differ: compare.md
-  - The check: check.md
+  - Find why two runs differ: check.md
+  - How the check works: how-the-check-works.md
   - Read a recipe from existing code: reading-recipes.md
   - Commands: commands.md
   - Performance: performance.md

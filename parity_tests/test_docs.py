@@ -62,6 +62,12 @@ def test_the_reference_leaves_out_no_algorithm_and_no_schedule():
 
 
 @pytest.mark.slow
+def test_the_report_on_the_checks_page_is_real(capsys):
+    exec("\n".join(blocks("docs/check.md", "python")), {})
+    assert [capsys.readouterr().out] == blocks("docs/check.md", "text")
+
+
+@pytest.mark.slow
 def test_the_readmes_comparison_is_real(capsys):
     example = ROOT / "examples/model_port.py"
     runpy.run_path(str(example))

@@ -213,6 +213,11 @@ def test_a_warm_up_from_next_to_nothing(start, total_steps):
     assert max(report.to_dict()["errors"].values()) <= 1e-6
 
 
+def test_a_warm_up_of_unknown_length_hides_no_usual_fault():
+    tx = adamw(optax.linear_schedule(0, LR, 1000), weight_decay=0.9 * WD)
+    assert causes(run(warm_up_from(1e-10), tx, PAIR, total_steps=None)) == ["weight_decay"]
+
+
 @pytest.mark.slow
 def test_what_is_negligible_hides_no_fault_and_takes_no_blame():
     rate = optax.linear_schedule(0, LR, 1000)
