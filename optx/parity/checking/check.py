@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from optx.parity.comparing.compare import compare
 from optx.parity.pairing.matching import Forward, Pairing, pair
 from optx.parity.pairing.models import read_params
 from optx.parity.report import Evidence, Report
-from optx.progress import Progress, progress_bar
+from optx.progress import Progress
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, check_layout
@@ -100,7 +100,7 @@ def check(
         params, tx = _split(params, tx, check_layout(layout))
         pairing = pair(model, params, layout, buffers=True)
         return _check(
-            Inputs(model, make_optimizer, params, tx, pairing, total, clip_norm), progress
+            Inputs(model, make_optimizer, params, tx, pairing, total, clip_norm, progress)
         )
 
     models = compare(model, params if variables is None else variables, loss=loss, layout=layout)
@@ -111,16 +111,16 @@ def check(
         doubt = f"The optimizers were not compared, since {str(error).partition('. Pass')[0]}."
         return Report([], [], Evidence(doubt=doubt))._with_models(models)
     tx = _without_gradients(tx, pairing, models._without_gradient)
-    inputs = Inputs(model, make_optimizer, params, tx, pairing, total, clip_norm)
-    return _check(inputs, progress)._with_models(models)
+    inputs = Inputs(model, make_optimizer, params, tx, pairing, total, clip_norm, progress)
+    return _check(inputs)._with_models(models)
 
 
-def _check(inputs: Inputs, progress: Progress | None) -> Report:
+def _check(inputs: Inputs) -> Report:
     if not any(tensor.size for block in inputs.pairing.blocks for tensor in block.tensors):
         raise OptxError("the model has no parameters")
-    with in_float64_on_the_cpu(), ExitStack() as stack:
+    with in_float64_on_the_cpu(), inputs.showing_progress() as progress:
         inputs = replace(inputs, total_steps=inputs.total_steps or _known_length(inputs))
-        return reach_verdict(inputs, progress or stack.enter_context(progress_bar()))
+        return reach_verdict(inputs, progress)
 
 
 def _split(params: Any, tx: Any, layout: Layout) -> tuple[Any, Any]:

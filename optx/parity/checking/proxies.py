@@ -21,7 +21,7 @@ from optx.parity.checking.space import Space
 from optx.parity.checking.torch_side import TorchSide
 from optx.parity.checking.traces import Lengths, record_on_values
 from optx.parity.pairing.matching import Pairing
-from optx.progress import Progress
+from optx.progress import Progress, progress_bar
 from optx.spec.layout.blocks import View, resolve
 
 _UNIFORM_LENGTH = 8
@@ -48,9 +48,14 @@ class Inputs:
     pairing: Pairing
     total_steps: int | None
     clip_norm: float | None
+    progress: Progress | None = None
     has_x64: bool = field(default_factory=lambda: bool(jax.config.read("jax_enable_x64")))
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     """These two are the user's settings, from before the check changes them."""
+
+    def showing_progress(self) -> contextlib.AbstractContextManager[Progress]:
+        """The user's own function, or else a progress bar."""
+        return contextlib.nullcontext(self.progress) if self.progress else progress_bar()
 
     @functools.cached_property
     def real_space(self) -> Space:

@@ -15,7 +15,7 @@ from optx.parity.checking.proxies import MOST_ELEMENTS, MOST_WORK, Equivalence, 
 from optx.parity.checking.torch_side import TRACED_STEPS
 from optx.parity.checking.trial import Trial, run_trial
 from optx.parity.report import Causes, Evidence, Finding, Report
-from optx.progress import Progress, progress_bar
+from optx.progress import Progress
 from optx.spec.errors import OptxError, listing
 from optx.spec.text import counted
 
@@ -94,7 +94,7 @@ def _conclude(trial: Trial, differing: dict[str, int]) -> Report:
 
 def _causes(trial: Trial, confirmed: Collection[str]) -> Causes:
     """Keep the findings that hold at the real sizes for at least one of their tensors."""
-    with in_float64_on_the_cpu(), progress_bar() as progress:
+    with in_float64_on_the_cpu(), trial.inputs.showing_progress() as progress:
         if not trial.is_reproducible():
             return _unexplained(trial, confirmed)
         trial.progress = progress

@@ -445,6 +445,14 @@ def test_progress_is_reported_throughout_and_the_headline_says_how_much_was_comp
     assert shares[-1] == 1
 
 
+def test_the_progress_of_finding_causes_goes_to_the_same_function():
+    stages = []
+    report = run(torch_adamw, adamw(2 * LR), PAIR, progress=lambda stage, _: stages.append(stage))
+    assert "finding causes" not in stages
+    assert causes(report) == ["learning_rate"]
+    assert "finding causes" in stages
+
+
 def layers(count):
     return Twins.random({f"layers.{i}.weight": ("linear", (3, 2)) for i in range(count)})
 
