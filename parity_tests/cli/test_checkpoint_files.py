@@ -224,6 +224,7 @@ def test_the_checkpoint_of_an_nnx_optimizer(way):
     save("run", tree)
     RECIPE.save("recipe.yaml")
     tx = f"{HERE}:STOCK" if way == "stock" else "recipe.yaml"
+    assert "with --tx" in convert("run", "run.pt", "with_nnx", status=2)
     assert not convert("run", "run.pt", "with_nnx", "--tx", tx)
 
     back, model = torch.load("run.pt"), Normed()

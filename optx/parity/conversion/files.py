@@ -312,6 +312,12 @@ def _compare_rates(state: Any, recipe: Recipe) -> None:
 
 def _read(checkpoint: formats.OrbaxFolder, job: Job) -> tuple[dict[str, Any], list[str]]:
     """The model's parts, `opt_state` and the tree that it was `trained` on; and what is left."""
+    if job.tx is None and not (checkpoint.source / _RECIPE_FILE).exists():
+        raise OptxError(
+            f"{checkpoint.source}: it does not record the βs and other settings that it was "
+            "trained with, so the recipe's cannot be verified. Name them with --tx: that run's "
+            "recipe file, or MODULE:NAME of its transformation"
+        )
     wanted, arrays = dict(job.models.parts), saved_trees.by_path(checkpoint.tree)
     # An optimizer may be given linen's parameters with their collection's key, or without it.
     inner = wanted["params"]
@@ -341,12 +347,6 @@ def _read(checkpoint: formats.OrbaxFolder, job: Job) -> tuple[dict[str, Any], li
         raise OptxError(
             f"{checkpoint.source}: it does not hold this model's params and {owner}'s opt_state: "
             f"{problem}"
-        )
-    if job.tx is None and not (checkpoint.source / _RECIPE_FILE).exists():
-        raise OptxError(
-            f"{checkpoint.source}: it does not record the βs and other settings that it was "
-            "trained with, so the recipe's cannot be verified. Name them with --tx: that run's "
-            "recipe file, or MODULE:NAME of its transformation"
         )
     paths = {
         saved_trees.saved_path(arrays, roots[key] + path) or ()
