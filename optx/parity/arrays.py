@@ -83,7 +83,8 @@ def placed_like(array: Array, like: Any) -> jax.Array:
 
     On a CPU, JAX shares the memory of a contiguous array, whatever `may_alias` says.
     """
-    sharding = _placement(like)
+    is_uncommitted = isinstance(like, jax.Array) and not like.committed
+    sharding = None if is_uncommitted else getattr(like, "sharding", None)
     in_memory_order = np.argsort(array.strides)[::-1]
     if (
         array.size >= _WORTH_COMPILING
@@ -100,16 +101,6 @@ def placed_like(array: Array, like: Any) -> jax.Array:
             array.shape, sharding, lambda index: np.array(array[index], order="C")
         )
     return cast(jax.Array, jax.block_until_ready(placed))
-
-
-def without_values(x: Any, placed_as: Any) -> jax.ShapeDtypeStruct:
-    """All that `placed_like` needs to know: the form of `x`, and the devices of `placed_as`."""
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_placement(placed_as))
-
-
-def _placement(like: Any) -> Any:
-    uncommitted = isinstance(like, jax.Array) and not like.committed
-    return None if uncommitted else getattr(like, "sharding", None)
 
 
 def from_leaves(block: Block, leaves: Sequence[Any]) -> Iterator[tuple[str, Array]]:

@@ -12,7 +12,7 @@ import torch
 
 from optx.parity.adapters.torch_setup import MakeOptimizer
 from optx.parity.adapters.user_code import UserCodeError, in_float64_on_the_cpu
-from optx.parity.arrays import spans_processes, without_values
+from optx.parity.arrays import spans_processes
 from optx.parity.checking.proxies import MOST_ELEMENTS, Inputs, uniform_lengths
 from optx.parity.checking.verdict import reach_verdict
 from optx.parity.comparing.compare import compare
@@ -93,7 +93,9 @@ def check(
             "numbers, and Optax's as one, unless wrapped in optax.contrib.split_real_and_imaginary"
         )
     # Reading an array that spans processes would wait for all of them, and one may check alone.
-    params = jax.tree.map(lambda x: without_values(x, None) if spans_processes(x) else x, params)
+    params = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if spans_processes(x) else x, params
+    )
     if loss is None:
         if variables is not None:
             raise OptxError("variables is only for the JAX function of loss, which is missing")
