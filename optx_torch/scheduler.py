@@ -10,7 +10,7 @@ from optx.spec.schedule import Schedule
 from optx_torch.checkpoint import check_version
 from optx_torch.groups import VERSION_KEY
 from optx_torch.optimizer import RecipeOptimizer
-from optx_torch.surroundings import scheduler_steps_per_call
+from optx_torch.surroundings import is_trainer_logging, scheduler_steps_per_call
 
 VERSION = 1
 
@@ -67,8 +67,13 @@ class RecipeScheduler(torch.optim.lr_scheduler.LRScheduler):
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def get_last_lr(self) -> list[float | torch.Tensor]:
-        """Each group's rate for the next update."""
-        return self.get_lr()
+        """Each group's rate for the next update.
+
+        Hugging Face's `Trainer` logs this as the rate of the update that it has just made, so it
+        gets the recipe's rate at that update.
+        """
+        rates = self.get_lr()
+        return [self._ours.learning_rate for _ in rates] if is_trainer_logging() else rates
 
     _last_lr = property(get_last_lr)
 

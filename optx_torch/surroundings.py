@@ -206,7 +206,7 @@ def refuse_other_clipping(
         is_harmless = theirs.limit >= ours and not has_idle_gradients
     if not is_harmless:
         raise OptxError(
-            f"{theirs.setting}={theirs.limit or 0} would make another run than the recipe, which "
+            f"{theirs.setting}={theirs.limit or 0} would clip differently from the recipe, which "
             f"has clip_norm={ours}: set it to {(ours or 0) if must_clip else 0}, and say in the "
             "recipe how to clip"
         )
@@ -221,6 +221,12 @@ def is_allocating_state() -> bool:
     """Whether this is the step on zeros that DeepSpeed's 16-bit wrappers take as they are built."""
     frames = _frames(*(f"deepspeed.runtime.fp16.{kind}_optimizer" for kind in ("fused", "unfused")))
     return any(frame.f_code.co_name == "initialize_optimizer_states" for frame in frames)
+
+
+def is_trainer_logging() -> bool:
+    """Whether Hugging Face's `Trainer` asks for the rate, which it does just after an update."""
+    frames = _frames("transformers.trainer")
+    return any(frame.f_code.co_name == "_get_learning_rate" for frame in frames)
 
 
 def scheduler_steps_per_call() -> int:

@@ -24,10 +24,10 @@ _DECIDED_BY_THE_RECIPE = (
 class RecipeTrainer(transformers.Trainer):
     """A `Trainer` that builds its optimizer and scheduler from a recipe.
 
-    The recipe decides the rate, the decay and the clipping, so a `TrainingArguments` that sets any
-    of them is refused. So is a run that goes on after the recipe's rate has ended at 0. To use
-    another trainer, put this class first among the bases:
-    `class Tuner(RecipeTrainer, SFTTrainer): pass`.
+    The recipe decides the rate, the decay and the clipping. In `TrainingArguments` these must be at
+    their defaults, which are ignored, or agree with the recipe. A run that would go on after the
+    recipe's rate has ended at 0 is refused. To use another trainer, put this class first among the
+    bases: `class Tuner(RecipeTrainer, SFTTrainer): pass`.
 
     Args:
         *args: The `Trainer`'s own.
@@ -97,10 +97,6 @@ class RecipeTrainer(transformers.Trainer):
             self._created_lr_scheduler = True
         scheduler: torch.optim.lr_scheduler.LRScheduler = self.lr_scheduler
         return scheduler
-
-    def _get_learning_rate(self) -> float:
-        """The recipe's rate at the last update, and not the first group's at the next."""
-        return self._recipe_optimizer.learning_rate if self._recipe_optimizer else 0.0
 
 
 class _ResumeAtTheStep(transformers.TrainerCallback):

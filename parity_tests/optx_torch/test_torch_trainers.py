@@ -402,8 +402,9 @@ def test_the_recipe_trainer_refuses_to_go_on_at_a_rate_of_0(tmp_path):
     assert same_bits(trainer.model, language_model(layers=2))
 
 
-def test_the_recipe_trainer_logs_the_recipes_rate_under_layer_wise_decay(tmp_path):
-    trainer = trainer_for(RecipeTrainer, tmp_path, RECIPE.with_layer_decay(0.5), logging_steps=1)
+@pytest.mark.parametrize("kind", [transformers.Trainer, RecipeTrainer])
+def test_a_trainer_logs_the_recipes_rate_of_each_update_under_layer_wise_decay(tmp_path, kind):
+    trainer = trainer_for(kind, tmp_path, RECIPE.with_layer_decay(0.5), logging_steps=1)
     trainer.train()
     logged = [row["learning_rate"] for row in trainer.state.log_history if "learning_rate" in row]
     assert logged == pytest.approx(RECIPE.schedule.curve(3).tolist(), rel=1e-12)
