@@ -21,18 +21,19 @@ if TYPE_CHECKING:
     from optx.demo.training import Result
 
 _SHORTEST_TEXT = 100
+_DEFAULT_PRESET = "irodori"
 _SWEEP = (0.25, 0.5, 1.0, 2.0, 4.0)
 
 
 def command(
     preset: Annotated[
-        str | None,
+        str,
         typer.Option(
             metavar="NAME",
             help="The public project whose optimizer to train with; see `optx presets`. The "
-            "default is irodori, which has Muon for the matrices and AdamW for the rest.",
+            "default has Muon for the matrices and AdamW for the rest.",
         ),
-    ] = None,
+    ] = _DEFAULT_PRESET,
     steps: Annotated[int, typer.Option(metavar="N", help="The number of training steps.")] = 150,
     text: Annotated[
         Path | None,
@@ -70,9 +71,8 @@ def command(
     Flax and torch start from the same weights, and follow one recipe. The losses, the learning
     rates and the updates are compared, and drawn in demo.png.
     """
-    if race and preset:
+    if race and preset != _DEFAULT_PRESET:
         raise OptxError("--preset does not go with --race, which names its own recipes")
-    preset = preset or "irodori"
     recipe = demo_recipe(preset, checks.integer("--steps", steps, least=1))
     if switch_at is not None:
         checks.integer("--switch-at", switch_at, least=1, most=steps - 1)
