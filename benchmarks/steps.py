@@ -175,14 +175,15 @@ def target_table(options: argparse.Namespace) -> None:
 def original_table(options: argparse.Namespace) -> None:
     """The newer algorithms beside their originals. Of SOAP's steps, ten are timed together."""
     header("step", "model", "ours, ms", "original", "its ms", "ratio")
-    own = {"6M": shapes.squares(352), "42M": TARGET_MODELS["42M"]}
     for side, algorithm in itertools.product(SIDES, NEWER):
+        # On a CPU, these two take minutes for matrices as long as a vocabulary.
+        is_slow = algorithm in ("NorMuon", "SOAP") and torch_steps.DEVICE == "cpu"
+        large = {"24M": shapes.squares(704)} if is_slow else {"42M": TARGET_MODELS["42M"]}
+        own = {"6M": shapes.squares(352)} | large
         for model, sizes in ({"tiny": shapes.gpt2(1, 32, 100)} if options.quick else own).items():
             has_original = side == "torch" or algorithm in ("RMSprop", "AdEMAMix", "schedule-free")
             if not has_original or not is_chosen(options, side, algorithm, model, "float32"):
                 continue
-            if algorithm in ("NorMuon", "SOAP") and (model, torch_steps.DEVICE) == ("42M", "cpu"):
-                continue  # A step takes many seconds.
             contenders = SIDES[side](algorithm, sizes, "float32")
             for each in contenders if algorithm == "SOAP" else ():
                 each.step = functools.partial(_repeat, each.step, optx.SOAP.precondition_every)

@@ -17,6 +17,11 @@ class TorchOps(Ops):
     def __init__(self, form: Form = "outputs first", **placing: Any) -> None:
         super().__init__(torch, form, **{"dtype": torch.float32} | placing)
 
+    def lerp(self, a: Array, b: Array, weight: Array) -> Array:
+        if torch.is_tensor(a) and torch.is_tensor(b) and isinstance(weight, float):
+            return torch.lerp(a, b, weight)
+        return super().lerp(a, b, weight)
+
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         if torch.is_tensor(condition) and not (torch.is_tensor(a) or torch.is_tensor(b)):
             # Two numbers would give float32, whatever the dtype that the step computes in.
@@ -39,6 +44,8 @@ class TorchOps(Ops):
 
     def matmul(self, a: Array, b: Array) -> Array:
         dtype = orthogonal.full_dtype(a.dtype, a.device)
+        if dtype == a.dtype == b.dtype:
+            return a @ b
         return (a.to(dtype) @ b.to(dtype)).to(a.dtype)
 
     def _iterate_on_wide(self, batch: Array, iteration: NewtonSchulz) -> Array:

@@ -61,6 +61,7 @@ OPS = SimpleNamespace(
     **{name: getattr(np, name) for name in ("abs", "matmul", "eye", "arange", "take_along_axis")},
     epsilon=lambda: np.finfo(float).eps,
     when=lambda condition, work, otherwise: work() if condition else otherwise,
+    lerp=lambda a, b, weight: (1 - weight) * a + weight * b,
     eigh=_eigh,
     qr=np.linalg.qr,
     argsort=lambda x, axis: np.argsort(x, axis, stable=True),

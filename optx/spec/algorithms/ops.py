@@ -73,6 +73,10 @@ class Ops:
         a, b = (b, a) if _is_number(a) else (a, b)
         return min(a, b) if _is_number(a) else self._xp.clip(a, None, b)
 
+    def lerp(self, a: Array, b: Array, weight: Array) -> Array:
+        """`a + weight * (b - a)`, as for one step of a moving average."""
+        return a + weight * (b - a)
+
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         """`a` where the condition holds, and `b` elsewhere."""
         if isinstance(condition, bool):

@@ -167,10 +167,13 @@ def _call_on_matrices(
     h: Settings,
 ) -> Any:
     shape = tuple(g.shape)
-    form, slots = _matrix_form(algorithm, shape, ops._form), slots_of(algorithm, shape, ops._form)
+    form = _matrix_form(algorithm, shape, ops._form)
+    if _matrix_shape(shape, form) == shape and form != "inputs first":
+        return method(ops, g, dict(state), p, h)
+    slots = slots_of(algorithm, shape, ops._form)
 
     def view(x: Array, wanted: Shape | None = None) -> Array:
-        if form == "outputs first" or not getattr(x, "ndim", 0):  # Or it is a number.
+        if not getattr(x, "ndim", 0):  # It is a number.
             return x
         return x.mT if form == "inputs first" else x.reshape(wanted or _matrix_shape(shape, form))
 
@@ -220,10 +223,18 @@ def try_out(algorithm: Algorithm) -> None:
         except OptxError:
             raise
         except Exception as error:
-            raise OptxError(
-                f"{type(algorithm).__name__}.update raised {type(error).__name__} on a trial "
-                f"tensor of shape {shape}: {error}"
-            ) from error
+            raise OptxError(_failure(algorithm, error, shape)) from error
+
+
+def _failure(algorithm: Algorithm, error: Exception, shape: Shape) -> str:
+    update = f"{type(algorithm).__name__}.update"
+    if isinstance(error, AttributeError) and isinstance(error.obj, Ops):
+        functions = ", ".join(name for name in vars(Ops) if not name.startswith("_"))
+        return f"{update} calls ops.{error.name}, but ops has only {functions}"
+    text = f"{update} raised {type(error).__name__} on a trial tensor of shape {shape}: {error}"
+    if curves := scheduled(algorithm):
+        text += f". Read {listing(curves)} from h, since self has the schedule and not its value"
+    return text
 
 
 def starting_array(slot: Slot, ops: Ops) -> Array:

@@ -87,16 +87,16 @@ class SOAP(Algorithm):
         sides, has_begun = self._sides(tuple(g.shape)), h.t > 1
         bases = {side: state[f"basis_{side}"] for side in sides}
         # Both moments are kept in the bases, so that only the gradient is rotated at each step.
-        rotated = _rotated(ops, g, bases)
-        mu = h.b1 * state[ROTATED_MU] + ops.where(has_begun, 1 - h.b1, 0.0) * rotated
-        nu = h.b2 * state["nu"] + ops.where(has_begun, 1 - h.b2, 0.0) * (rotated * rotated)
+        mu, nu = _moments(ops, _rotated(ops, g, bases), state, h)
         first, second = (_correction_before(ops, h, name) for name in ("b1", "b2"))
-        u = rotate(ops, mu / (ops.sqrt(nu) + h.eps), inverses(bases))
+        direction = (ops.sqrt(second) / first) * rotate(
+            ops, mu / (ops.sqrt(nu) + h.eps), inverses(bases)
+        )
 
         grams = {}
         for side in sides:
-            product = ops.matmul(g, g.mT) if side == "rows" else ops.matmul(g.mT, g)
-            grams[side] = h.b2 * state[f"gram_{side}"] + (1 - h.b2) * product
+            factors = (g, g.mT) if side == "rows" else (g.mT, g)
+            grams[side] = ops.lerp(state[f"gram_{side}"], ops.matmul(*factors), 1 - h.b2)
             begin = functools.partial(_first_basis, ops, grams[side])
             bases[side] = ops.when(h.t == 1, begin, bases[side])
         if sides:
@@ -106,13 +106,19 @@ class SOAP(Algorithm):
         new = {ROTATED_MU: mu, "nu": nu}
         for side in sides:
             new |= {f"gram_{side}": grams[side], f"basis_{side}": bases[side]}
-        return (ops.sqrt(second) / first) * u, new
+        return direction, new
 
     def step(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> tuple[Array, State]:
         """It decays the weights after the update, and not at the first step."""
         direction, new = self.update(ops, g, state, p, h)
         rate = ops.where(h.t > 1, h.lr, 0.0)
         return descent_then_decay(h, rate, p, direction), new
+
+
+def _moments(ops: Ops, g: Array, state: State, h: Settings) -> tuple[Array, Array]:
+    """Adam's, which begin at the second step."""
+    mu = ops.lerp(state[ROTATED_MU], g, ops.where(h.t > 1, 1 - h.b1, 0.0))
+    return mu, ops.lerp(state["nu"], g * g, ops.where(h.t > 1, 1 - h.b2, 0.0))
 
 
 def _identity(ops: Ops, shape: Shape) -> Array:
