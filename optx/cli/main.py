@@ -13,8 +13,9 @@ from typer.core import TyperCommand
 
 import optx
 from optx.cli import check, convert, demo, explain, export, lr, presets
-from optx.cli.outputs import files_read
+from optx.cli.outputs import files_read, record_reads
 from optx.cli.terminal import show
+from optx.cli.user_code import blaming, run_module
 from optx.spec.errors import MissingExtra, OptxError
 
 app = typer.Typer(
@@ -31,8 +32,33 @@ def _version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except (OptxError, MissingExtra) as error:
+            show(f"error: {error}", error=True)
+            raise typer.Exit(2) from None
+        except KeyboardInterrupt:
+            show("interrupted", error=True)
+            raise typer.Exit(130) from None
+
+    return run
+
+
 @app.callback()
+@_reporting_errors
 def _root(
+    modules: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--import",
+            metavar="MODULE",
+            help="A module or a Python file to run first, which registers algorithms of your own "
+            "that a recipe file names. It may be repeated.",
+        ),
+    ] = None,
     version: Annotated[
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
@@ -45,6 +71,11 @@ def _root(
     The exit status is 0 on success, 1 if a difference was found, 2 for bad input, 3 if a check was
     inconclusive, and 130 after Ctrl-C.
     """
+    files_read.clear()
+    for module in modules or ():
+        record_reads()
+        with blaming(module):
+            run_module(module)
 
 
 class _Command(TyperCommand):
@@ -56,22 +87,6 @@ class _Command(TyperCommand):
                 "`optx export`, and pass the files to `optx lr`."
             )
         return super().parse_args(ctx, args)
-
-
-def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        files_read.clear()
-        try:
-            command(**arguments)
-        except (OptxError, MissingExtra) as error:
-            show(f"error: {error}", error=True)
-            raise typer.Exit(2) from None
-        except KeyboardInterrupt:
-            show("interrupted", error=True)
-            raise typer.Exit(130) from None
-
-    return run
 
 
 for _module in (demo, presets, lr, explain, export, check, convert):

@@ -40,7 +40,7 @@ def check_outputs(
     """
     written, read = list(filter(None, outputs)), list(filter(None, inputs))
     if force:
-        _record_reads()
+        record_reads()
     for index, output in enumerate(written):
         _refuse_inputs(output, read)
         target = destination(output, folders=folders)
@@ -86,8 +86,8 @@ def _imported() -> list[Path]:
 
 
 @functools.cache
-def _record_reads() -> None:
-    """An audit hook cannot be removed, so there is one for the whole process."""
+def record_reads() -> None:
+    """Start to fill `files_read`. An audit hook cannot be removed, so a process gets only one."""
 
     def record(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":

@@ -66,6 +66,14 @@ def run_file(path: Path) -> dict[str, Any]:
         return _run(path.resolve())
 
 
+def run_module(module: str) -> dict[str, Any]:
+    """What a module defines. It is either a Python file, or a name that can be imported."""
+    if module.endswith(".py"):
+        return run_file(Path(module))
+    sys.path.insert(0, str(Path.cwd()))
+    return vars(importlib.import_module(module))
+
+
 def arguments_in(path: Path, required: Sequence[str], optional: Sequence[str]) -> dict[str, Any]:
     """The values of these names in a Python file."""
     defined = run_file(path)
@@ -95,11 +103,7 @@ def load_object(spec: str, *, shapes_only: bool = False) -> Any:
     if not module or not name.isidentifier():
         raise OptxError(f"{spec}: no such file, and not of the form MODULE:NAME")
     with blaming(spec):
-        if module.endswith(".py"):
-            namespace = run_file(Path(module))
-        else:
-            sys.path.insert(0, str(Path.cwd()))
-            namespace = vars(importlib.import_module(module))
+        namespace = run_module(module)
         if name not in namespace:
             raise OptxError(f"{module} does not define {name}")
         value = namespace[name]

@@ -92,6 +92,7 @@ def test_export_and_lr_with_names_that_look_like_markup_and_formulas():
         (["demo", "--steps", 5, "--switch-at", 5], "--switch-at"),
         (["demo", "--race", "sope"], "a recipe file or one of adamw"),
         (["demo", "--sweep"], "--race"),
+        (["demo", "--race", "adamw", "--preset", "blt"], "--preset does not go with --race"),
     ],
 )
 def test_bad_input_gets_one_message(arguments, message):
@@ -281,3 +282,31 @@ def test_a_framework_loads_only_where_it_is_used(code, absent):
     assert absent.isdisjoint(
         python(code + "; import sys; print(*sys.modules)").splitlines()[-1].split()
     )
+
+
+OWN_ALGORITHM = """
+import optx
+
+@optx.register
+class Signs(optx.Algorithm):
+    def update(self, ops, g, state, p, h):
+        return ops.sign(g), state
+"""
+
+
+def test_a_recipe_file_may_name_an_algorithm_that_is_imported_first(register, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("signs.py").write_text(OWN_ALGORITHM)
+    # The model's file imports the module once more.
+    Path("net.py").write_text("import signs, torch\nmodel = torch.nn.Linear(2, 3)")
+    sgd = optx.Recipe([optx.Group(optx.SGD())], optx.schedules.constant(0.1))
+    own = sgd.to_dict() | {"groups": [{"algorithm": {"name": "Signs"}}]}
+    Path("own.json").write_text(json.dumps(own))
+
+    assert "optx --import FILE.py" in optx_("lr", "own.json", status=2)
+    first = ["--import", "signs.py"]
+    assert "not even --force" in optx_(
+        *first, "lr", "own.json", "--steps", 3, "--csv", "signs.py", "--force", status=2
+    )
+    assert "Signs" in optx_(*first, "explain", "own.json", "--model", "net.py:model")
+    assert "No module named 'sings'" in optx_("--import", "sings", "lr", "own.json", status=2)

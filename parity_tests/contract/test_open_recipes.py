@@ -101,6 +101,52 @@ def test_a_wrong_update_is_named_when_the_optimizer_is_built(update, message, re
             build(recipe)
 
 
+def test_a_function_that_ops_lacks_is_named_beside_those_it_has(register):
+    @register
+    class Squashed(optx.Algorithm):
+        def update(self, ops, g, state, p, h):
+            return ops.tanh(g), state
+
+    with pytest.raises(optx.OptxError, match=r"calls ops\.tanh, but ops has only .*sqrt, exp"):
+        optx.build(Recipe([Group(Squashed())], CONSTANT))
+
+
+def test_a_scheduled_setting_that_is_read_from_self_is_named(register):
+    @register
+    @dataclasses.dataclass(frozen=True)
+    class Scaled(optx.Algorithm):
+        factor: float = optx.hyper(0.5)
+
+        def update(self, ops, g, state, p, h):
+            return self.factor * g, state
+
+    algorithm = Scaled(schedules.linear(0.5, 1, total_steps=10))
+    with pytest.raises(optx.OptxError, match="Read factor from h"):
+        optx.build(Recipe([Group(algorithm)], CONSTANT))
+
+
+def test_a_class_that_is_defined_again_replaces_the_earlier_one(register):
+    def run_the_cell(factor):
+        @register
+        class Scaled(optx.Algorithm):
+            def update(self, ops, g, state, p, h):
+                return factor * g, state
+
+        return Scaled
+
+    twins = Twins.random({"w.weight": ("linear", (3, 5))})
+    gradients, start = twins.gradients(1), twins.values["w.weight"].astype("float64")
+    classes = []
+    for factor in (1.0, 2.0):
+        classes.append(run_the_cell(factor))
+        recipe = Recipe([Group(classes[-1]())], CONSTANT)
+        expected = start - 0.1 * factor * gradients[0]["w.weight"].astype("float64")
+        for run in (twins.run_jax, twins.run_torch):
+            twins.assert_close(run(recipe, gradients), {"w.weight": expected}, 1)
+    with pytest.raises(optx.OptxError, match="make the recipe again"):
+        Group(classes[0]())
+
+
 def subclass(name, **members):
     return type(name, (optx.Lion,), members)
 

@@ -26,6 +26,7 @@ def register(cls: _Class) -> _Class:
     """Make an `Algorithm` usable in recipes, and known in files by the name of its class.
 
     Loading a recipe file imports nothing, so import the module that registers its algorithms first.
+    A class that its module defines again, as a notebook does, replaces the earlier one.
 
     Args:
         cls: A subclass of `Algorithm` that is a frozen dataclass. It is returned as it is.
@@ -42,7 +43,8 @@ def register(cls: _Class) -> _Class:
     if cls.__module__.rpartition(".")[0] != __package__:
         name = of_a_user(name)
     taken = next((c for n, c in ALGORITHMS.items() if n.lower() == name.lower()), cls)
-    if taken is not cls:
+    # A notebook's cell or a reloaded module may define its own class again.
+    if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
         raise OptxError(f"an algorithm called {name} is registered already, by {taken.__module__}")
     if any(isinstance(value, dataclasses.Field) for value in vars(cls).values()) or (
         "__dataclass_fields__" not in vars(cls) and vars(cls).get("__annotations__")
@@ -74,7 +76,8 @@ def named(name: object) -> type[Algorithm]:
             return cls
     raise OptxError(
         f"no algorithm called {name!r} is registered: {suggestion(name, ALGORITHMS)} "
-        "(if it is your own, import the module that registers it first)"
+        "(if it is your own, import the module that registers it first; on the command line, "
+        "begin with `optx --import FILE.py`)"
     )
 
 
@@ -84,6 +87,7 @@ def check_registered(name: str, value: object) -> Algorithm:
     if ALGORITHMS.get(name_of(value)) is not type(value):
         raise OptxError(
             f"the algorithm {type(value).__name__} is not registered: "
-            "decorate its class with @optx.register"
+            "decorate its class with @optx.register. If you have defined the class again, make "
+            "the recipe again too"
         )
     return value
