@@ -122,7 +122,8 @@ def assign(recipe: Recipe, tensors: Sequence[Tensor], others: Sequence[Tensor] =
         names = listing(entry.name for entry in flat if entry.algorithm == algorithm)
         raise OptxError(
             f"{type(algorithm).__name__} needs {least} or more dimensions, "
-            f"but got {names}: narrow its group with where=Ndim(min={algorithm.min_ndim})"
+            f"but got {names}: narrow its group with where=Ndim(min={algorithm.min_ndim}), or put "
+            "optx.scale_by inside optax.partition"
         )
     _refuse_disagreements(recipe, entries)
     return entries

@@ -36,7 +36,11 @@ class Selector(ABC):
         return Not(self)
 
     def __bool__(self) -> bool:
-        raise OptxError("combine selectors with | & ~, not with 'or', 'and' or 'not'")
+        raise OptxError(
+            "a selector is neither true nor false: combine selectors with | & ~, not with 'or', "
+            "'and' or 'not'. As the mask of one of Optax's own functions, pass "
+            "lambda params: optx.wd_mask(params, no_decay=~selector)"
+        )
 
 
 def selector(name: str, value: object) -> Selector:

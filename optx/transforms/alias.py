@@ -698,7 +698,8 @@ def schedule_free_adamw(
 
     It equals `schedulefree.AdamWScheduleFree` (Defazio et al., arXiv:2405.15682), whose warm-up is
     `lambda count: peak * jnp.minimum(1, (count + 1) / warmup_steps)`.
-    Its numbers may be Optax schedules or traced values.
+    Its numbers may be Optax schedules or traced values. `optx.eval_params` returns the average, if
+    it is given a recipe of `ScheduleFreeAdamW` with the same `b1`.
 
     Args:
         learning_rate: η.
@@ -1074,7 +1075,7 @@ def _scalar(name: str, value: Any, within: str = "non_negative") -> Any:
         raise checks.refuse(name, value, "one number")
     if value.dtype in (jnp.bfloat16, jnp.float16):
         raise OptxError(
-            f"{name} is a {value.dtype} array, which has lost its digits: with "
+            f"{name} is a {value.dtype} array, which keeps too few digits: with "
             "optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32"
         )
     if _is_concrete(value):

@@ -56,6 +56,7 @@ BAD = [
     (lambda: modernbert(scheduler={"name": "one_minus_sqrt", "alpha": 0}), "mean 'alpha_[fs]'"),
     (lambda: Name("("), r"regular expression, '\('"),
     (lambda: Name("a") or Name("b"), "combine selectors"),
+    (lambda: optax.adamw(0.1, mask=Name("a")).init({"a": 1.0}), r"no_decay=~selector"),
     (lambda: Group(AdamW), "algorithm"),
     (lambda: Group(AdamW(), where="bias"), "where .*'bias'"),
     (lambda: Recipe([Group(AdamW())], optax.constant_schedule(1)), "from_values"),

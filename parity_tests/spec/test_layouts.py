@@ -292,3 +292,9 @@ def test_a_layout_that_does_not_fit(layout, message):
 def test_a_newline_in_an_unpaired_name_stays_text_in_the_printed_layout():
     layout = Layout({"blocks": 0}, unpaired=["a\nrename={'x': 'y'},"])
     assert eval(repr(layout)) == layout
+
+
+def test_attention_gets_the_alternatives_for_its_kernels_and_for_its_biases():
+    attention = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0))
+    with pytest.raises(optx.OptxError, match=r"(?s)a projection into heads.*one vector"):
+        optx.explain(recipe_for(optx.Muon()), attention)

@@ -32,6 +32,13 @@ def refuse_ambiguous(recipe: Recipe, blocks: Sequence[Block]) -> None:
         if any(_matters(recipe, tensor, view, stacks) for tensor in block.tensors)
     ]
     if unclear:
+        # A kernel has more alternatives than a bias, so each kind of leaf gets its own.
+        examples = {view.leaf.is_kernel: view for view in reversed(unclear)}
+        advice = [
+            line
+            for _, view in sorted(examples.items(), reverse=True)
+            for line in (f"For {view.leaf} the alternatives are:", *_alternatives(view, stacks))
+        ]
         rows = [f"  {view.leaf}  {view.leaf.shape}" for view in unclear]
         if len(rows) > _MOST_LISTED:
             rows[_MOST_LISTED:] = [f"  and {len(rows) - _MOST_LISTED} more"]
@@ -39,8 +46,8 @@ def refuse_ambiguous(recipe: Recipe, blocks: Sequence[Block]) -> None:
             "these leaves could be stacked layers, experts, heads or convolutions, and "
             "the answer changes their update:\n"
             + "\n".join(rows)
-            + f"\nSay which with layout=. For {unclear[0].leaf} the alternatives are:\n"
-            + "\n".join(_alternatives(unclear[0], stacks))
+            + "\nSay which with layout=. "
+            + "\n".join(advice)
             + "\nThey combine, and optx.parity.match finds the layout from the torch model."
         )
 
