@@ -27,7 +27,7 @@ from optx_torch.groups import (
 )
 from optx_torch.membership import Membership
 from optx_torch.parallel import flattened
-from optx_torch.state import RESIDUE_KEY, RESTARTED, ParameterState, Stored
+from optx_torch.state import COMPENSATION_KEY, RESTARTED, ParameterState, Stored
 
 SettingsFrom = Literal["checkpoint", "recipe"] | None
 Saved = dict[str, tuple[ParamGroup, Mapping[str, Any]]]
@@ -174,7 +174,7 @@ def fit(
         "not trained here": sorted(saved.keys() - held.keys()),
     }
     problems = {} if by_recipe and not saved.keys().isdisjoint(held) else dict(unshared)
-    may_have_residue = by_recipe or members.recipe.kahan is not False
+    may_have_compensation = by_recipe or members.recipe.kahan is not False
     all_edits, states, doubts = [], {}, []
     for group in members.groups:
         origin = members.origin(group)
@@ -196,7 +196,7 @@ def fit(
             (old, state), p = saved[name], held[name]
             if not (problem := _other_algorithm(new, old)):
                 slots = wanted(new, p)
-                problem = _misfit(p, state, slots, may_have_residue)
+                problem = _misfit(p, state, slots, may_have_compensation)
             if not problem and edits_by_group[id(old)] != edits:
                 problem = f"saved with other settings than {names[0]}, which shares its group"
             if problem:
@@ -285,16 +285,19 @@ def _other_algorithm(group: ParamGroup, old: ParamGroup) -> str:
 
 
 def _misfit(
-    p: torch.Tensor, state: Mapping[str, Any], slots: Mapping[str, Stored], may_have_residue: bool
+    p: torch.Tensor,
+    state: Mapping[str, Any],
+    slots: Mapping[str, Stored],
+    may_have_compensation: bool,
 ) -> str:
     if "step" not in state:
         return "" if flattened.is_elsewhere(p) else "saved without a step count"
     needed = {stored.key: stored.shape(p) for stored in slots.values()}
-    held = {key: x for key, x in state.items() if key in needed or key == RESIDUE_KEY}
+    held = {key: x for key, x in state.items() if key in needed or key == COMPENSATION_KEY}
     if any(getattr(x, "shape", None) != needed.get(key, p.shape) for key, x in held.items()):
         return "saved with another shape"
-    # Whether there is a residue depends on the dtype that the model had at the time.
-    unmatched = (set(held) ^ set(needed)) - ({RESIDUE_KEY} if may_have_residue else set())
+    # Whether there is a compensation depends on the dtype that the model had at the time.
+    unmatched = (set(held) ^ set(needed)) - ({COMPENSATION_KEY} if may_have_compensation else set())
     unmatched.discard(AVERAGE)  # One that the recipe has gained starts from the present weights.
     if int(state["step"]) and unmatched:
         has, needs = (" and ".join(keys) or "no moments" for keys in (held, needed))
@@ -311,6 +314,6 @@ def _placed(
     for stored in slots.values():
         if (x := state.get(stored.key)) is not None:
             placed[stored.key] = stored.placed(x, p).to(x.dtype if own_dtype else stored.dtype)
-    if RESIDUE_KEY in state:
-        placed.setdefault(RESIDUE_KEY, state[RESIDUE_KEY])
+    if COMPENSATION_KEY in state:
+        placed.setdefault(COMPENSATION_KEY, state[COMPENSATION_KEY])
     return placed

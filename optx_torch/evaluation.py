@@ -9,7 +9,7 @@ import torch
 
 from optx.spec.algorithms import Algorithm, Settings
 from optx.spec.algorithms.recording import PARAMETER
-from optx.spec.algorithms.running import AVERAGE, RESIDUE
+from optx.spec.algorithms.running import AVERAGE, COMPENSATION
 from optx_torch.parallel import shards
 from optx_torch.state import ParameterState, Stored
 from optx_torch.step import precision
@@ -53,7 +53,7 @@ def local_weights(
         return shards.local(state[AVERAGE], p)
     dtype = working_dtype(p)
     arrays = {name: shards.local(state[x.key], p).to(dtype) for name, x in slots.items()}
-    own = shards.local(p, p).to(dtype) + arrays.pop(RESIDUE, 0)
+    own = shards.local(p, p).to(dtype) + arrays.pop(COMPENSATION, 0)
     ops = TorchOps(dtype=dtype, device=p.device)
     weights: torch.Tensor = algorithm.eval_weights(ops, arrays, own, h)
     return weights

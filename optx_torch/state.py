@@ -15,7 +15,7 @@ from optx.spec.tensors import Form
 from optx_torch.model import dtype_name
 from optx_torch.parallel import shards
 
-RESIDUE_KEY = "kahan_comp"
+COMPENSATION_KEY = "kahan_comp"
 RESTARTED = -1
 """The `step` of a parameter that has moments, and whose count begins again at its next update."""
 
@@ -83,10 +83,12 @@ def conform(name: str, p: torch.Tensor, state: ParameterState, slots: Mapping[st
             state[stored.key] = stored.placed(x, p).to(wide)
 
 
-def settle_residue(p: torch.Tensor, state: ParameterState, slots: Mapping[str, Stored]) -> None:
+def settle_compensation(
+    p: torch.Tensor, state: ParameterState, slots: Mapping[str, Stored]
+) -> None:
     """A parameter that was cast to 32 bits needs no compensation, so that is added to it."""
-    if RESIDUE_KEY in state and running.RESIDUE not in slots:
-        p.add_(shards.copy_like(state.pop(RESIDUE_KEY), p))
+    if COMPENSATION_KEY in state and running.COMPENSATION not in slots:
+        p.add_(shards.copy_like(state.pop(COMPENSATION_KEY), p))
 
 
 _ALIVE: "weakref.WeakValueDictionary[int, States]" = weakref.WeakValueDictionary()

@@ -310,7 +310,7 @@ def state_slots(
     slots = dict(running.slots_of(algorithm, shape, form))
     compensates = recipe.kahan is not False and not recipe.stochastic_rounding
     if compensates and is_half(dtype) and not isinstance(algorithm, Frozen):
-        slots[running.RESIDUE] = Slot(torch_key="kahan_comp")
+        slots[running.COMPENSATION] = Slot(torch_key="kahan_comp")
     if recipe.ema is not None and not isinstance(algorithm, Frozen):
         slots[running.AVERAGE] = Slot(start="parameter", dtype="float32")
     return slots

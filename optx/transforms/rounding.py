@@ -34,7 +34,7 @@ def nearest_update(p: jax.Array, owed: jax.Array, dtype: Any) -> jax.Array:
 
 
 def still_owed(p: jax.Array, owed: jax.Array, update: jax.Array) -> jax.Array:
-    """Kahan's residue: what is left of `owed` once the caller has added `update` to `p`."""
+    """Kahan's compensation: what is left of `owed` once the caller has added `update` to `p`."""
     wide = p.astype(owed.dtype)
     return owed - (round_to(wide + update.astype(owed.dtype), p.dtype) - wide)
 

@@ -43,7 +43,7 @@ def _names(recipe: Recipe, tasks: Sequence[Task]) -> list[str]:
         is_ours = type(group.algorithm).__module__.startswith("optx.spec.")
         if is_ours and reach(group.algorithm) != "anything":
             names.update(running.slots_of(group.algorithm, (1, 1)))
-    return sorted(names | {running.RESIDUE} if recipe.kahan else names)
+    return sorted(names | {running.COMPENSATION} if recipe.kahan else names)
 
 
 def _fresh_tree(recipe: Recipe, name: str, tasks: Sequence[Task], params: Any) -> Any:

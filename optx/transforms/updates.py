@@ -17,7 +17,7 @@ import numpy as np
 from optx.spec.algorithms import Algorithm, Muon, Settings, reach, running
 from optx.spec.algorithms.newton_schulz import NewtonSchulz
 from optx.spec.algorithms.ops import Array, Axes, Ops
-from optx.spec.algorithms.running import AVERAGE, RESIDUE
+from optx.spec.algorithms.running import AVERAGE, COMPENSATION
 from optx.spec.errors import OptxError
 from optx.spec.tensors import Form
 from optx.transforms import muon, orthogonal, platforms, rounding
@@ -110,8 +110,8 @@ def _widened(rule: _Rule, inputs: LeafInputs) -> LeafInputs:
     """In the dtype to compute in, with the gradient clipped and the parameter compensated."""
     wide: LeafInputs = jax.tree.map(lambda x: jnp.asarray(x, rule.dtype), inputs)
     # L2 decay is 0.4 % off at most without it, and every moment would have to wait for it.
-    if RESIDUE in wide.state and not running.decays_by_gradient(rule.algorithm):
-        wide = wide._replace(p=wide.like + wide.state[RESIDUE])
+    if COMPENSATION in wide.state and not running.decays_by_gradient(rule.algorithm):
+        wide = wide._replace(p=wide.like + wide.state[COMPENSATION])
     return wide if wide.clip is None else wide._replace(g=wide.g * wide.clip, clip=None)
 
 
@@ -121,7 +121,7 @@ def _state_and_settings(rule: _Rule, wide: LeafInputs) -> tuple[dict[str, jax.Ar
     # A decay that is known to be 0 adds no work.
     settings = wide.settings if rule.decays else wide.settings | {"weight_decay": 0.0}
     h = Settings(**fixed | settings, cautious=rule.cautious)
-    return {name: x for name, x in wide.state.items() if name != RESIDUE}, h
+    return {name: x for name, x in wide.state.items() if name != COMPENSATION}, h
 
 
 def _call(rule: _Rule, ops: Ops, wide: LeafInputs) -> Result:
@@ -163,10 +163,10 @@ def _narrowed(
     (delta, new), t = wide, inputs.settings["t"]
     # `apply_if_finite` wants updates in the gradients' dtype, and Equinox in the parameters'.
     sent = jnp.result_type(inputs.like, inputs.g)
-    if RESIDUE in inputs.state:
-        owed = inputs.state[RESIDUE].astype(delta.dtype) + delta
+    if COMPENSATION in inputs.state:
+        owed = inputs.state[COMPENSATION].astype(delta.dtype) + delta
         update = rounding.nearest_update(inputs.like, owed, sent) if update is None else update
-        new = new | {RESIDUE: rounding.still_owed(inputs.like, owed, update)}
+        new = new | {COMPENSATION: rounding.still_owed(inputs.like, owed, update)}
     elif rule.rounds_stochastically:
         update = rounding.stochastic_update(inputs.like, inputs.g, delta, t, sent)
     else:
@@ -256,7 +256,7 @@ def _means(task: Task, operands: list[list[jax.Array]]) -> list[list[jax.Array]]
 def _operands(rule: _Rule, inputs: LeafInputs) -> list[jax.Array]:
     ops = _TwoPassOps(rule, inputs, None)
     _call(rule, ops, _widened(rule, inputs))
-    if RESIDUE in inputs.state and reach(rule.algorithm) == "means":
+    if COMPENSATION in inputs.state and reach(rule.algorithm) == "means":
         # The second pass shares nothing with these, so nothing else ends their kernels.
         return list(map(platforms.apart_from_sums, ops.operands))
     return ops.operands
@@ -268,7 +268,7 @@ def _second_pass(rule: _Rule, size: int, inputs: LeafInputs, answers: list[jax.A
         wide = _call(rule, _TwoPassOps(rule, inputs, answers, size), _widened(rule, inputs))
         return _narrowed(rule, inputs, wide, update)
 
-    if RESIDUE not in inputs.state:
+    if COMPENSATION not in inputs.state:
         return result(inputs)
     in_order = functools.partial(_one_array_at_a_time, result)
     made: Result = jax.lax.platform_dependent(inputs, cpu=in_order, default=result)
@@ -278,18 +278,18 @@ def _second_pass(rule: _Rule, size: int, inputs: LeafInputs, answers: list[jax.A
 def _one_array_at_a_time(result: Callable[..., Result], inputs: LeafInputs) -> Result:
     """`result(inputs)`, in the order in which a CPU can write each array in place.
 
-    XLA's CPU kernels have one output each. The parameter and its residue both depend on every
+    XLA's CPU kernels have one output each. The parameter and its compensation both depend on every
     array of state, so left to itself XLA copies them all, which doubles the time of a step.
     """
     inputs = _unshared(inputs)
     update, _ = result(inputs)
     inputs = _unshared(inputs)
-    residue = result(inputs, update)[1][RESIDUE]
+    compensation = result(inputs, update)[1][COMPENSATION]
     _, state = result(_unshared(inputs), update)
     state = {
-        name: platforms.after(residue, x) if x.shape == residue.shape else x
+        name: platforms.after(compensation, x) if x.shape == compensation.shape else x
         for name, x in state.items()
-    } | {RESIDUE: residue}
+    } | {COMPENSATION: compensation}
     for x in state.values():  # The caller writes the parameter last, since any of them may read it.
         update = platforms.after(x, update)
     return update, state
@@ -348,7 +348,7 @@ def _to_logical(task: Task, leaves: Sequence[LeafInputs], masked: bool) -> LeafI
         if slot.shape is None
         else first.state[name].reshape(len(block.tensors), *slot.shape)
         for name, slot in task.slots.items()
-        if name not in (RESIDUE, AVERAGE)
+        if name not in (COMPENSATION, AVERAGE)
     }
     p = None if first.p is None else logical(*(leaf.p for leaf in leaves))
     return LeafInputs(p, logical(*(leaf.g for leaf in leaves)), None, state, settings)

@@ -14,12 +14,12 @@ import torch
 
 from optx.spec.algorithms import Algorithm, reach
 from optx.spec.algorithms.recording import GRADIENT, PARAMETER
-from optx.spec.algorithms.running import AVERAGE, RESIDUE
+from optx.spec.algorithms.running import AVERAGE, COMPENSATION
 from optx.spec.errors import OptxError
 from optx.spec.tensors import Form
 from optx_torch.groups import ParamGroup, settings_in_force
 from optx_torch.parallel import shards
-from optx_torch.state import RESIDUE_KEY, ParameterState, Stored, conform, settle_residue
+from optx_torch.state import COMPENSATION_KEY, ParameterState, Stored, conform, settle_compensation
 from optx_torch.step.buckets import Arrays, Bucket
 
 SlotsOf = Callable[[torch.Tensor], Mapping[str, Stored]]
@@ -63,7 +63,7 @@ def make_buckets(
         if not _state_fits(alike, slots):
             for name, p, _, state, _ in zip(*alike, strict=True):
                 conform(name, p, state, slots)
-                settle_residue(p, state, slots)
+                settle_compensation(p, state, slots)
             runs = alike.split_by(
                 tuple(s[x.key].dtype for x in slots.values()) for s in alike.states
             )
@@ -120,7 +120,7 @@ def _refuse_gradients(members: Members) -> None:
 def _state_fits(alike: Members, slots: Mapping[str, Stored]) -> bool:
     """torch's fused kernel checks nothing, and writes past the end of state that is too short."""
     p, states = alike.params[0], alike.states
-    if RESIDUE_KEY in states[0] and all(key != RESIDUE_KEY for key, *_ in slots.values()):
+    if COMPENSATION_KEY in states[0] and all(key != COMPENSATION_KEY for key, *_ in slots.values()):
         return False
     for key, slot, dtype in slots.values():
         try:
@@ -170,5 +170,5 @@ def _bucket(
     if split is not None and not is_whole:
         arrays = {name: list(map(shards.local, xs, params)) for name, xs in arrays.items()}
     h = settings_in_force(group, algorithm, max(members.states[0]["step"], 0) + 1)
-    own = tuple((name, stored.slot) for name, stored in slots.items() if name != RESIDUE)
+    own = tuple((name, stored.slot) for name, stored in slots.items() if name != COMPENSATION)
     return Bucket(algorithm, h, split, params, arrays, own, members.states, form, scalars=scalars)

@@ -15,7 +15,7 @@ import torch._inductor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from optx.spec.algorithms.recording import GRADIENT, PARAMETER, Operation
-from optx.spec.algorithms.running import RESIDUE
+from optx.spec.algorithms.running import COMPENSATION
 from optx.spec.errors import first_line
 from optx.spec.rounding import rounding_offset
 from optx_torch.step import precision
@@ -161,7 +161,7 @@ def _launch(
     steps = (program.operations[place] for place in program.steps)
     read = sorted({x for step in steps if step.is_array for x in step.operands if x in values})
     arrays = batch.arrays
-    if PARAMETER not in program.outputs and RESIDUE not in arrays:  # Each argument costs time.
+    if PARAMETER not in program.outputs and COMPENSATION not in arrays:  # Each argument costs time.
         arrays = {name: arrays[name] for name in program.inputs}
     kernel = _Kernel(
         tuple(x._replace(detail=None) if x.name == "constant" else x for x in program.operations),

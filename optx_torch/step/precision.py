@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from optx.spec.algorithms.recording import GRADIENT, PARAMETER
-from optx.spec.algorithms.running import RESIDUE
+from optx.spec.algorithms.running import COMPENSATION
 from optx.spec.rounding import DROPPED_BITS, rounding_noise, rounding_offset
 from optx_torch.model import dtype_name
 from optx_torch.step.buckets import Arrays, Bucket, Tensors, is_host
@@ -43,8 +43,8 @@ def widen(stored: Arrays, dtype: torch.dtype) -> tuple[Arrays, dict[str, Copy]]:
     """The arrays in `dtype`, and which of them are copies. The parameter gains its compensation."""
     copies = {name: _copy(xs, dtype) for name, xs in stored.items() if xs[0].dtype != dtype}
     wide = stored | {name: copy.tensors for name, copy in copies.items()}
-    if RESIDUE in wide:
-        torch._foreach_add_(wide[PARAMETER], wide[RESIDUE])
+    if COMPENSATION in wide:
+        torch._foreach_add_(wide[PARAMETER], wide[COMPENSATION])
     return wide, copies
 
 
@@ -58,10 +58,10 @@ def narrow(
     state = {name: copy for name, copy in copies.items() if name not in (PARAMETER, GRADIENT)}
     if PARAMETER in copies:
         torch._foreach_copy_(stored[PARAMETER], wide[PARAMETER])
-    if RESIDUE in stored:
-        torch._foreach_copy_(wide[RESIDUE], stored[PARAMETER])
-        torch._foreach_sub_(wide[PARAMETER], wide[RESIDUE])
-        state[RESIDUE] = copies[PARAMETER]
+    if COMPENSATION in stored:
+        torch._foreach_copy_(wide[COMPENSATION], stored[PARAMETER])
+        torch._foreach_sub_(wide[PARAMETER], wide[COMPENSATION])
+        state[COMPENSATION] = copies[PARAMETER]
     for name, copy in state.items():
         for buffer in copy.buffers if stored[name][0].dtype == torch.bfloat16 else ():
             round_state(buffer)

@@ -48,8 +48,8 @@ State = Mapping[str, Any]
 Moments = Mapping[str, torch.Tensor]
 """One parameter's arrays as its algorithm defines them, by the name of their slot."""
 
-RESIDUE_KEY = "kahan_comp"
-ENGINE_SLOTS = {running.RESIDUE: RESIDUE_KEY, running.AVERAGE: running.AVERAGE}
+COMPENSATION_KEY = "kahan_comp"
+ENGINE_SLOTS = {running.COMPENSATION: COMPENSATION_KEY, running.AVERAGE: running.AVERAGE}
 """The slots that an optimizer may keep beside its algorithm's, and their keys in its state."""
 _SCALARS = ("lr_max", "weight_sum")
 """The slots that `schedulefree` keeps once for a group."""
@@ -162,7 +162,7 @@ class GroupAdapter(ABC):
         """The slots that the optimizer keeps for a parameter, Kahan compensation included."""
         dtypes = dict.fromkeys(self.slots(tuple(p.shape)), p.dtype)
         if p.dtype.itemsize == 2 and self.group.get("kahan_sum", False) is not False:
-            dtypes[running.RESIDUE] = p.dtype
+            dtypes[running.COMPENSATION] = p.dtype
         return dtypes
 
     def state_from(
@@ -183,8 +183,10 @@ class GroupAdapter(ABC):
         # An average that is not given starts from the weights at the next step.
         for name in ENGINE_SLOTS.keys() & dtypes.keys() & moments.keys():
             state[ENGINE_SLOTS[name]] = shards.copy_like(moments[name].to(dtypes[name]), p)
-        if running.RESIDUE in dtypes.keys() - moments.keys():
-            state[RESIDUE_KEY] = torch.zeros_like(p.detach(), dtype=dtypes[running.RESIDUE])
+        if running.COMPENSATION in dtypes.keys() - moments.keys():
+            state[COMPENSATION_KEY] = torch.zeros_like(
+                p.detach(), dtype=dtypes[running.COMPENSATION]
+            )
         return state
 
     def bookkeeping(self, count: int, p: torch.Tensor) -> dict[str, Any]:
@@ -355,7 +357,7 @@ class Optimi(GroupAdapter):
 
     def bookkeeping(self, count: int, p: torch.Tensor) -> dict[str, Any]:
         """optimi takes state without this key for fresh, and its Triton path wants a tensor."""
-        return {RESIDUE_KEY: self._placeholder(p, torch.uint8)}
+        return {COMPENSATION_KEY: self._placeholder(p, torch.uint8)}
 
     def _placeholder(self, p: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
         return torch.zeros(1, dtype=dtype, device=p.device) if self.group.get("triton") else None
@@ -483,12 +485,12 @@ class FlashT5AdamWScale(TorchAdam):
     def dtypes(self, p: torch.Tensor) -> dict[str, torch.dtype]:
         chosen = self.group["use_state_dtype"]
         return {
-            name: dtype if name == running.RESIDUE else chosen or dtype
+            name: dtype if name == running.COMPENSATION else chosen or dtype
             for name, dtype in super().dtypes(p).items()
         }
 
     def bookkeeping(self, count: int, p: torch.Tensor) -> dict[str, Any]:
-        return super().bookkeeping(count, p) | {RESIDUE_KEY: None}
+        return super().bookkeeping(count, p) | {COMPENSATION_KEY: None}
 
 
 class _CountingGroup(GroupAdapter):

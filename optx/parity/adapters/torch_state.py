@@ -8,13 +8,13 @@ from typing import Any, cast
 import torch
 
 from optx.parity.adapters.torch_groups import identify_group
-from optx.parity.adapters.torch_optimizers import RESIDUE_KEY, GroupAdapter, Moments, State
+from optx.parity.adapters.torch_optimizers import COMPENSATION_KEY, GroupAdapter, Moments, State
 from optx.parity.adapters.torch_schedulers import moving, with_our_own
 from optx.parity.adapters.torch_setup import real_optimizers
 from optx.parity.adapters.user_code import as_list
 from optx.spec import checks
 from optx.spec.algorithms import Algorithm, Muon, Slot
-from optx.spec.algorithms.running import AVERAGE, RESIDUE
+from optx.spec.algorithms.running import AVERAGE, COMPENSATION
 from optx.spec.errors import OptxError, listing
 
 _OTHER_FORM = {"momentum": "momentum_sum", "momentum_sum": "momentum"}
@@ -60,7 +60,7 @@ class TrainedParameter:
 
 def refuse_loss(name: str, moments: Moments, kept: Collection[str], receiver: str) -> None:
     """Refuse a tensor's compensation or average, unless it is among the slots that are `kept`."""
-    if RESIDUE in moments and RESIDUE not in kept and moments[RESIDUE].any():
+    if COMPENSATION in moments and COMPENSATION not in kept and moments[COMPENSATION].any():
         raise OptxError(
             f"{name} has a Kahan compensation that {receiver} would lose: leave out kahan=False, "
             "or end a stock chain with optx.kahan()"
@@ -125,7 +125,7 @@ def unread_arrays(optimizer: Any, trained: Mapping[str, TrainedParameter]) -> li
         known = {own.adapter.key(name, slot) for name, slot in own.slots.items()}
         carried = own.adapter.dtypes(own.p).keys() & {AVERAGE}
         arrays = (key for key, x in own.state.items() if _is_array(x))
-        names += [repr(key) for key in arrays if key not in (*known, RESIDUE_KEY, *carried)]
+        names += [repr(key) for key in arrays if key not in (*known, COMPENSATION_KEY, *carried)]
     inner = optimizers_in(optimizer)
     shared = {id(part) for real in inner for part in (real.state, real.param_groups)}
     for wrapper in as_list(optimizer):

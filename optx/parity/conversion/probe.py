@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from optx.parity.adapters.optax_state import MOST_MICRO_STEPS, OptaxState, state_shapes
-from optx.parity.adapters.torch_optimizers import RESIDUE_KEY, State
+from optx.parity.adapters.torch_optimizers import COMPENSATION_KEY, State
 from optx.parity.adapters.torch_precision import AtLeast
 from optx.parity.adapters.torch_setup import is_stock
 from optx.parity.adapters.torch_state import TrainedParameter, form_factor
@@ -201,7 +201,7 @@ def _is_compared(key: str, own: TrainedParameter) -> bool:
     """Only the update shows a scalar, which Optax may share, and what has a basis's open signs."""
     slot = own.slots.get(key, Slot())
     return (
-        key not in (running.RESIDUE, soap.ROTATED_MU)
+        key not in (running.COMPENSATION, soap.ROTATED_MU)
         and slot.shape != ()
         and not callable(slot.start)
     )
@@ -239,7 +239,7 @@ def _working_copies(
     like, optimizer = own.p, own.adapter.optimizer
     dtype = torch.float32 if like.device.type == "mps" else torch.float64  # It has no float64.
     if isinstance(optimizer, RecipeOptimizer):
-        state = {key: x for key, x in state.items() if key != RESIDUE_KEY}
+        state = {key: x for key, x in state.items() if key != COMPENSATION_KEY}
     # A count stays as it is, since its dtype and device matter to the kernel that reads it.
     arrays = {
         key: shards.full_tensor(x)
@@ -298,7 +298,7 @@ def _jax_step(placement: Placement, state: OptaxState) -> Callable[[_Step], tupl
         samples = {}
         for number, (block, _, places) in enumerate(placement.blocks):
             samples[number, _UPDATE] = _traced_samples(block, updates)
-            for slot in places.keys() - {running.RESIDUE}:
+            for slot in places.keys() - {running.COMPENSATION}:
                 samples[number, slot] = _traced_samples(places[slot].block, new)
         return samples, {i: new[i] for i in state.micro_steps + state.accumulators}
 

@@ -160,7 +160,7 @@ def _read(setup: Setup, tensors: Mapping[torch.Tensor, Tensor], steps: int) -> R
         members.setdefault(group, []).append(name)
     spellings = {tensor.name: _spellings(tensor) for tensor in tensors.values()}
     compensated = [
-        running.RESIDUE in line.adapter.dtypes(p)
+        running.COMPENSATION in line.adapter.dtypes(p)
         for line in timelines
         for p in line.starts
         if is_half(tensors[p].dtype)

@@ -14,8 +14,8 @@ from optx.spec.errors import OptxError, listing
 from optx.spec.schedule import External, Schedule
 from optx.spec.tensors import Form
 
-RESIDUE = "residue"
-"""The slot for Kahan compensation, which the engines add."""
+COMPENSATION = "residue"
+"""The slot for Kahan compensation, which the engines add. Checkpoints know it by this name."""
 AVERAGE = "weight_average"
 """The slot for a recipe's `ema`, which they add too."""
 
@@ -66,11 +66,11 @@ def slots_of(algorithm: Algorithm, shape: Shape, form: Form = "convolution") -> 
     ):
         raise OptxError(f"{type(algorithm).__name__}.state must return a dict of optx.Slot by name")
     keys = [slot.torch_key or name for name, slot in slots.items()]
-    is_reserved = RESIDUE in slots or AVERAGE in slots
+    is_reserved = COMPENSATION in slots or AVERAGE in slots
     if is_reserved or len({*keys, "step", "kahan_comp", AVERAGE}) != len(keys) + 3:
         raise OptxError(
             f"{type(algorithm).__name__}'s slots need different names and torch keys, and none "
-            f"may be 'step', {AVERAGE!r}, {RESIDUE!r} or 'kahan_comp'; got {listing(keys)}"
+            f"may be 'step', {AVERAGE!r}, {COMPENSATION!r} or 'kahan_comp'; got {listing(keys)}"
         )
     return slots
 
