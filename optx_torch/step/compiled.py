@@ -62,7 +62,7 @@ class _Kernel(NamedTuple):
         """`vector` has the clipping factor, the rounding offset and then the scalars."""
         clip, offset, *scalars = vector.unbind()
         stored = {name: [x] for (name, _), x in zip(self.arrays, flats, strict=True)}
-        wide, copies = precision.widen(stored, self.dtype)
+        wide, copies = precision.widen(stored, self.dtype, self.rounds_stochastically)
         given = zip(self.scalars, scalars, strict=True)
         values = {place: x != 0 if is_condition else x for (place, is_condition), x in given}
 

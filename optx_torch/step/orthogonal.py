@@ -127,8 +127,8 @@ def orthogonalize(
     """
     count, rows, cols = matrices(stack.shape[1:], form)
     dtype = products or product_dtype(stack.dtype, stack.device, iteration, min(rows, cols))
-    u = stack.reshape(len(stack) * count, rows, cols).to(dtype)
+    u = (stack if stack.ndim == 3 else stack.reshape(len(stack) * count, rows, cols)).to(dtype)
     u = u.mT if rows > cols else u
     x: torch.Tensor = iteration.run(_products(u), u, gram=dtype == torch.float32)
     x = (x.mT if rows > cols else x).to(stack.dtype, memory_format=torch.contiguous_format)
-    return x.reshape(stack.shape).contiguous()
+    return (x if stack.ndim == 3 else x.reshape(stack.shape)).contiguous()

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,9 +16,9 @@ from optx_torch.step.buckets import Arrays, Bucket, Tensors, is_host
 
 
 class Copy(NamedTuple):
-    """Widened tensors, and the few buffers that they are views of."""
+    """Widened arrays, and the few buffers that their tensors are views of."""
 
-    tensors: Tensors
+    arrays: Arrays
     buffers: Tensors
 
 
@@ -30,7 +31,7 @@ def widened(batch: Bucket) -> Iterator[Arrays]:
     stored = batch.arrays
     if batch.is_stacked:
         stored = {name: batch.stacks(xs) for name, xs in stored.items()}
-    wide, copies = widen(stored, batch.dtype)
+    wide, copies = widen(stored, batch.dtype, batch.rounds_stochastically)
     yield wide
     if batch.rounds_stochastically:
         round_stochastically(stored, copies, rounding_offset(batch.h.t))
@@ -39,56 +40,70 @@ def widened(batch: Bucket) -> Iterator[Arrays]:
         batch.unstack(stored[name], batch.arrays[name])
 
 
-def widen(stored: Arrays, dtype: torch.dtype) -> tuple[Arrays, dict[str, Copy]]:
-    """The arrays in `dtype`, and which of them are copies. The parameter gains its compensation."""
-    copies = {name: _copy(xs, dtype) for name, xs in stored.items() if xs[0].dtype != dtype}
-    wide = stored | {name: copy.tensors for name, copy in copies.items()}
+def widen(
+    stored: Arrays, dtype: torch.dtype, rounds_stochastically: bool = False
+) -> tuple[Arrays, list[Copy]]:
+    """The arrays in `dtype`, and the copies among them. The parameter gains its compensation.
+
+    Arrays share a copy if they have one dtype and will be rounded in the same way.
+    """
+    alike: dict[object, Arrays] = defaultdict(dict)
+    for name, xs in stored.items():
+        if xs[0].dtype != dtype:
+            is_state = name not in (PARAMETER, GRADIENT)
+            alike[xs[0].dtype, is_state, rounds_stochastically and name == PARAMETER][name] = xs
+    copies = [_copy(arrays, dtype) for arrays in alike.values()]
+    wide = stored | {name: xs for copy in copies for name, xs in copy.arrays.items()}
     if COMPENSATION in wide:
         torch._foreach_add_(wide[PARAMETER], wide[COMPENSATION])
     return wide, copies
 
 
 def narrow(
-    stored: Arrays,
-    wide: Arrays,
-    copies: dict[str, Copy],
-    round_state: Callable[[torch.Tensor], None],
+    stored: Arrays, wide: Arrays, copies: list[Copy], round_state: Callable[[torch.Tensor], None]
 ) -> None:
     """Store what `widen` copied. The new compensation is what rounding takes from the parameter."""
-    state = {name: copy for name, copy in copies.items() if name not in (PARAMETER, GRADIENT)}
-    if PARAMETER in copies:
+    if wide[PARAMETER] is not stored[PARAMETER]:
         torch._foreach_copy_(stored[PARAMETER], wide[PARAMETER])
     if COMPENSATION in stored:
         torch._foreach_copy_(wide[COMPENSATION], stored[PARAMETER])
-        torch._foreach_sub_(wide[PARAMETER], wide[COMPENSATION])
-        state[COMPENSATION] = copies[PARAMETER]
-    for name, copy in state.items():
-        for buffer in copy.buffers if stored[name][0].dtype == torch.bfloat16 else ():
-            round_state(buffer)
-        torch._foreach_copy_(stored[name], copy.tensors)
+        torch._foreach_sub_(wide[COMPENSATION], wide[PARAMETER])
+        torch._foreach_neg_(wide[COMPENSATION])
+    for arrays, buffers in copies:
+        if arrays.keys().isdisjoint((PARAMETER, GRADIENT)):
+            targets = _joined(stored[name] for name in arrays)
+            for buffer in buffers if targets[0].dtype == torch.bfloat16 else ():
+                round_state(buffer)
+            torch._foreach_copy_(targets, _joined(arrays.values()))
 
 
-def round_stochastically(
-    stored: Arrays, copies: dict[str, Copy], offset: int | torch.Tensor
-) -> None:
+def round_stochastically(stored: Arrays, copies: list[Copy], offset: int | torch.Tensor) -> None:
     """Round widened parameters to values of their 16-bit dtype, as `rounding_noise` describes."""
     dropped = DROPPED_BITS[dtype_name(stored[PARAMETER][0].dtype)]
-    grads = _copy(stored[GRADIENT], torch.float32)  # A kernel may have clipped the first copy.
-    for x, g in zip(copies[PARAMETER].buffers, grads.buffers, strict=True):
+    (params,) = (copy for copy in copies if PARAMETER in copy.arrays)
+    # A kernel may have clipped the first copy of the gradients.
+    grads = _copy({GRADIENT: stored[GRADIENT]}, torch.float32)
+    for x, g in zip(params.buffers, grads.buffers, strict=True):
         round_bits(x, rounding_noise(g.view(torch.int32), offset) >> (16 - dropped), dropped)
 
 
-def _copy(xs: Tensors, dtype: torch.dtype) -> Copy:
+def _joined(lists: Iterable[Tensors]) -> Tensors:
+    """The tensors of several arrays, parameter by parameter, so that equal shapes are together."""
+    return [x for row in zip(*lists, strict=True) for x in row]
+
+
+def _copy(arrays: Arrays, dtype: torch.dtype) -> Copy:
+    xs = _joined(arrays.values())
     if len(xs) == 1 or is_host(xs[0].device):
-        return Copy(tensors := [x.to(dtype) for x in xs], tensors)
-    # On an accelerator, one kernel fills one buffer.
-    shapes = [(len(list(run)), *shape) for shape, run in itertools.groupby(x.shape for x in xs)]
-    sizes = [torch.Size(shape).numel() for shape in shapes]
-    buffer = xs[0].new_empty([sum(sizes)] if shapes[1:] else shapes[0], dtype=dtype)
-    stacks = map(torch.Tensor.view, buffer.split(sizes), shapes) if shapes[1:] else [buffer]
-    tensors = [x for stack in stacks for x in stack.unbind()]
-    torch._foreach_copy_(tensors, xs)
-    return Copy(tensors, [buffer])
+        tensors = buffers = [x.to(dtype) for x in xs]
+    else:  # On an accelerator, one kernel fills one buffer.
+        shapes = [(len(list(run)), *shape) for shape, run in itertools.groupby(x.shape for x in xs)]
+        sizes = [torch.Size(shape).numel() for shape in shapes]
+        buffer = xs[0].new_empty([sum(sizes)] if shapes[1:] else shapes[0], dtype=dtype)
+        stacks = map(torch.Tensor.view, buffer.split(sizes), shapes) if shapes[1:] else [buffer]
+        tensors, buffers = [x for stack in stacks for x in stack.unbind()], [buffer]
+        torch._foreach_copy_(tensors, xs)
+    return Copy({name: tensors[i :: len(arrays)] for i, name in enumerate(arrays)}, buffers)
 
 
 def round_bits(x: torch.Tensor, offset: int | torch.Tensor, dropped: int = 16) -> None:

@@ -77,16 +77,16 @@ def recipe_of(algorithm, **options):
 
 DTYPES = [("float32", None), ("bfloat16", None), ("bfloat16", "bfloat16")]
 LIMITS = {
-    optx.AdamW(): (19, 114, 263),
-    optx.SGD(0.9): (35, 127, 276),
-    optx.Lion(): (50, 142, 291),
-    optx.AdamW(nesterov=True): (60, 152, 301),
-    optx.AlgoPerfNAdamW(): (60, 152, 301),
-    optx.AdamWScale(): (141, 233, 382),
-    optx.Muon(): (167, 249, 369),
-    optx.Lamb(): (171, 263, 412),
-    optx.StableAdamW(): (176, 268, 417),
-    optx.Adafactor(): (248, 347, 530),
+    optx.AdamW(): (19, 114, 142),
+    optx.SGD(0.9): (35, 127, 155),
+    optx.Lion(): (40, 132, 160),
+    optx.AdamW(nesterov=True): (60, 152, 180),
+    optx.AlgoPerfNAdamW(): (60, 152, 180),
+    optx.AdamWScale(): (141, 233, 261),
+    optx.Muon(): (163, 245, 266),
+    optx.Lamb(): (171, 263, 291),
+    optx.StableAdamW(): (176, 268, 296),
+    optx.Adafactor(): (248, 347, 395),
 }
 """For each of `DTYPES`, what a path written by hand for the algorithm took."""
 
