@@ -11,6 +11,7 @@ from torch import nn
 
 from optx.spec import checks
 from optx.spec.algorithms import SGD, Algorithm, running
+from optx.spec.algorithms.registry import check_registered
 from optx.spec.errors import OptxError
 from optx.spec.recipe import Recipe, group_names, shared_scale, try_out
 from optx.spec.schedule import Schedule
@@ -266,6 +267,8 @@ class RecipeOptimizer(torch.optim.Optimizer):
             pair for group in started for pair in zip(names_of(group), group["params"], strict=True)
         )
         for group in groups:
+            # A group names its algorithm, and a class that was defined again has taken that name.
+            check_registered("algorithm", self._members.origin(group).algorithm)
             algorithm = from_settings(group)
             refuse_ignored_settings(group, algorithm)
             if update >= group.get("start_step", 0):

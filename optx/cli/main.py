@@ -15,7 +15,7 @@ import optx
 from optx.cli import check, convert, demo, explain, export, lr, presets
 from optx.cli.outputs import files_read, record_reads
 from optx.cli.terminal import show
-from optx.cli.user_code import blaming, run_module
+from optx.cli.user_code import import_first
 from optx.spec.errors import MissingExtra, OptxError
 
 app = typer.Typer(
@@ -74,8 +74,7 @@ def _root(
     files_read.clear()
     for module in modules or ():
         record_reads()
-        with blaming(module):
-            run_module(module)
+        import_first(module)
 
 
 class _Command(TyperCommand):

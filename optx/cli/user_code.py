@@ -6,6 +6,7 @@ import importlib
 import runpy
 import sys
 import traceback
+import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -72,6 +73,14 @@ def run_module(module: str) -> dict[str, Any]:
         return run_file(Path(module))
     sys.path.insert(0, str(Path.cwd()))
     return vars(importlib.import_module(module))
+
+
+def import_first(module: str) -> None:
+    """Run the value of `--import`, so that user code which imports it too does not run it again."""
+    with blaming(module):
+        namespace = run_module(module)
+    vars(loaded := types.ModuleType(namespace["__name__"])).update(namespace)
+    sys.modules.setdefault(loaded.__name__, loaded)
 
 
 def arguments_in(path: Path, required: Sequence[str], optional: Sequence[str]) -> dict[str, Any]:

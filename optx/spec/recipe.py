@@ -332,6 +332,7 @@ def try_out(recipe: Recipe) -> Recipe:
             "gradients are that small: use 'bfloat16', which takes the same memory"
         )
     for algorithm in dict.fromkeys(group.algorithm for group in recipe.groups):
+        check_registered("algorithm", algorithm)  # Its class may have been defined again since.
         is_external = any(isinstance(x, External) for x in running.scheduled(algorithm).values())
         # An external setting has no value to try, and may be a tracer, which no cache may keep.
         if not is_external and reach(algorithm) == "anything":

@@ -287,6 +287,9 @@ def test_a_framework_loads_only_where_it_is_used(code, absent):
 OWN_ALGORITHM = """
 import optx
 
+with open("runs.txt", "a") as runs:
+    runs.write("once")
+
 @optx.register
 class Signs(optx.Algorithm):
     def update(self, ops, g, state, p, h):
@@ -297,7 +300,7 @@ class Signs(optx.Algorithm):
 def test_a_recipe_file_may_name_an_algorithm_that_is_imported_first(register, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("signs.py").write_text(OWN_ALGORITHM)
-    # The model's file imports the module once more.
+    # The model's file imports the module too.
     Path("net.py").write_text("import signs, torch\nmodel = torch.nn.Linear(2, 3)")
     sgd = optx.Recipe([optx.Group(optx.SGD())], optx.schedules.constant(0.1))
     own = sgd.to_dict() | {"groups": [{"algorithm": {"name": "Signs"}}]}
@@ -309,4 +312,5 @@ def test_a_recipe_file_may_name_an_algorithm_that_is_imported_first(register, mo
         *first, "lr", "own.json", "--steps", 3, "--csv", "signs.py", "--force", status=2
     )
     assert "Signs" in optx_(*first, "explain", "own.json", "--model", "net.py:model")
+    assert Path("runs.txt").read_text() == "once"
     assert "No module named 'sings'" in optx_("--import", "sings", "lr", "own.json", status=2)

@@ -136,15 +136,21 @@ def test_a_class_that_is_defined_again_replaces_the_earlier_one(register):
 
     twins = Twins.random({"w.weight": ("linear", (3, 5))})
     gradients, start = twins.gradients(1), twins.values["w.weight"].astype("float64")
-    classes = []
     for factor in (1.0, 2.0):
-        classes.append(run_the_cell(factor))
-        recipe = Recipe([Group(classes[-1]())], CONSTANT)
+        recipe = Recipe([Group(run_the_cell(factor)())], CONSTANT)
         expected = start - 0.1 * factor * gradients[0]["w.weight"].astype("float64")
         for run in (twins.run_jax, twins.run_torch):
             twins.assert_close(run(recipe, gradients), {"w.weight": expected}, 1)
-    with pytest.raises(optx.OptxError, match="make the recipe again"):
-        Group(classes[0]())
+
+    optimizer, _ = optx_torch.build(recipe, model := twins.model())
+    run_the_cell(3.0)
+    for stale in (
+        lambda: optx.build(recipe),
+        lambda: optx_torch.build(recipe, model),
+        optimizer.step,
+    ):
+        with pytest.raises(optx.OptxError, match="make the recipe and the optimizer again"):
+            stale()
 
 
 def subclass(name, **members):

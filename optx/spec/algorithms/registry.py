@@ -88,6 +88,6 @@ def check_registered(name: str, value: object) -> Algorithm:
         raise OptxError(
             f"the algorithm {type(value).__name__} is not registered: "
             "decorate its class with @optx.register. If you have defined the class again, make "
-            "the recipe again too"
+            "the recipe and the optimizer again too"
         )
     return value
