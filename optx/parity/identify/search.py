@@ -40,6 +40,7 @@ _NEARLY_EXACT = 1e-9
 _MUCH_BETTER = 10
 """Two errors count as about the same unless one is this many times the other."""
 _NEAR_FORMS = 2
+_WRITTEN_DECIMALS = 4
 _MOST_CHANGING = 5
 """So many of the algorithms that came nearest are tried with a setting that changes."""
 
@@ -194,8 +195,32 @@ class Search:
                 # Muon's forms differ in little more than the guard on the norm; one may be exact.
                 near = itertools.chain([fit], itertools.islice(fits, _NEAR_FORMS))
                 exact = next((x for x in near if x.noise <= _NEARLY_EXACT), None)
-                return exact or self._slow_ramp(fit.algorithm) or fit
+                fit = exact or self._slow_ramp(fit.algorithm) or fit
+                return self._with_a_written_momentum(fit, ranked)
         return None
+
+    def _with_a_written_momentum(self, fit: Fit, forms: Sequence[Algorithm]) -> Fit:
+        """Choose between a velocity that holds the rate and one that does not.
+
+        While the rate changes by a constant factor, each equals the other with another momentum.
+        The one whose momentum is a short decimal is what someone wrote.
+        """
+
+        def is_written(fit: Fit) -> bool:
+            momentum = fit.at(0).get("momentum", 0.0)
+            return bool(momentum == round(momentum, _WRITTEN_DECIMALS))
+
+        def holds_the_rate(algorithm: Algorithm) -> bool:
+            return getattr(algorithm, "rate_inside", False)
+
+        others = (
+            form
+            for form in forms
+            if family(form) == family(fit.algorithm)
+            and holds_the_rate(form) != holds_the_rate(fit.algorithm)
+        )
+        fits = itertools.chain([fit], filter(None, self._steady_fits(others)))
+        return next(filter(is_written, fits), fit)
 
     def _slow_ramp(self, algorithm: Algorithm) -> Fit | None:
         """A β that warms up slowly passes for a constant one, to within Muon's tolerance."""

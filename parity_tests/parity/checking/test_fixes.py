@@ -554,3 +554,19 @@ def test_one_cycle_gets_its_own_b1_and_rate_and_nothing_else(steps):
     fixes = keywords(re.search(INJECTED, b1.fix)[1]) | keywords(rate.fix[len("Pass ") : -1])
     mended = optax.inject_hyperparams(optax.adamw)(weight_decay=0.02, **fixes)
     assert run(make, mended, PAIR, total_steps=steps).ok
+
+
+@pytest.mark.parametrize("rule", ["SGD", "RMSprop"])
+def test_a_rate_inside_the_velocity_under_exponential_decay_is_not_another_momentum(rule):
+    stock, direction = {
+        "SGD": (SGD, optax.identity()),
+        "RMSprop": (RMSprop, optax.scale_by_rms(0.99, eps_in_sqrt=False)),
+    }[rule]
+    make = ports.scheduled(
+        lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.997),
+        without_decay(stock, momentum=0.9),
+    )
+    rate = optax.scale_by_learning_rate(optax.exponential_decay(LR, 1, 0.997))
+    report = run(make, optax.chain(direction, rate, optax.trace(0.9)), PAIR, total_steps=30)
+    assert [finding.jax_value for finding in report.findings] == ["rate inside the velocity"]
+    assert run(make, optax.chain(direction, optax.trace(0.9), rate), PAIR, total_steps=30).ok
