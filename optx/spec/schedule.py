@@ -7,7 +7,7 @@ import inspect
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, TypeVar, cast, overload
 
 import numpy as np
@@ -100,6 +100,15 @@ class Schedule(ABC):
 
         name, arguments = self._call
         return f"{name}({', '.join(f'{key}={shown(x)}' for key, x in arguments.items())})"
+
+    def __repr__(self) -> str:
+        """The call that made it, as code, or else its fields."""
+        if self._call is None:
+            name, own = type(self).__name__, fields(cast(Any, self))
+            arguments = {field.name: getattr(self, field.name) for field in own}
+        else:
+            name, arguments = f"optx.schedules.{self._call[0]}", self._call[1]
+        return f"{name}({', '.join(f'{key}={x!r}' for key, x in arguments.items())})"
 
     @property
     @abstractmethod
@@ -209,7 +218,7 @@ class External(Schedule):
         return np.array([float(self(step)) for step in steps])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Phased(Schedule):
     """A curve with a formula: a peak and its phases. Phases that hold no step are dropped."""
 
@@ -251,7 +260,7 @@ class Phased(Schedule):
         return self.peak * ratios
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Tabulated(Schedule):
     """A curve without a formula: one rate per step."""
 

@@ -220,7 +220,10 @@ def _precision(trial: Trial) -> Iterator[str]:
     jax = trial.sides.jax
     narrowest = jax.chain.narrowest if jax.chain else 64
     if any(run.torch_calls.narrowest <= 16 for run in trial.comparisons.values()):
-        yield "torch's optimizer uses 16 bits, so single updates were compared in float64."
+        yield (
+            "torch's optimizer computes or stores something in 16 bits, as Muon's iteration does, "
+            "so single updates were compared in float64."
+        )
     if narrowest <= 16:
         yield "The Optax chain uses 16 bits, so single updates were compared in float64."
     elif narrowest == 32:

@@ -33,17 +33,6 @@ _FACTOR_PLACES, _MOST_JUMPS = 4, 8
 _MOST_PIECES = 4
 
 
-def as_code(value: object) -> str:
-    """Python for a schedule that `named_schedule` gave, or for one of its arguments."""
-    if isinstance(value, list):
-        return f"[{', '.join(map(as_code, value))}]"
-    if not isinstance(value, Schedule) or value._call is None:
-        return repr(value)
-    name, arguments = value._call
-    shown = (f"{key}={as_code(x)}" for key, x in arguments.items())
-    return f"optx.schedules.{name}({', '.join(shown)})"
-
-
 def named_schedule(values: Array, precision: float = PRECISION) -> Schedule | None:
     """The function of `optx.schedules` that gives these values, if there is one.
 
@@ -139,7 +128,7 @@ def schedule_code(values: Array, precision: float = PRECISION) -> str | None:
     cosines one after another. If those do not fit either, there is none.
     """
     if schedule := named_schedule(values, precision):
-        return as_code(schedule)
+        return repr(schedule)
     allowed, first, text = 10 * precision * np.abs(values).max(), 0, ""
     for _ in range(_MOST_PIECES):
         if last := _formula(values, allowed, first, len(values)):

@@ -15,7 +15,7 @@ from optx import Group, Key, Ndim, Recipe, schedules
 from optx.cli.main import app
 from optx.parity import recipe_from_optax
 from optx.parity.conversion.optax_recipe import steps_that_change
-from optx.parity.identify.schedules import as_code, named_schedule
+from optx.parity.identify.schedules import named_schedule
 from parity_tests.support.ports import LR, WD, chain, clip, is_embedding, mask
 from parity_tests.support.twins import Twins
 
@@ -356,7 +356,7 @@ def test_no_factor_is_read_that_fits_the_proxies_alone():
 def test_a_curve_gets_its_name_and_its_numbers_back(schedule):
     noise = 1 + 1e-14 * np.random.default_rng(0).normal(size=100_000)
     found = named_schedule(schedule.curve(100_000) * noise)
-    assert found == schedule == eval(as_code(found))
+    assert found == schedule == eval(repr(found))
 
 
 def test_a_curve_that_is_nearly_a_known_one_gets_no_name():

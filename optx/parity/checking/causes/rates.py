@@ -16,7 +16,7 @@ from optx.parity.checking.causes.findings import (
     setting_difference,
 )
 from optx.parity.identify.replay import Observed
-from optx.parity.identify.schedules import as_code, named_schedule, schedule_code
+from optx.parity.identify.schedules import named_schedule, schedule_code
 from optx.parity.identify.solving import shortest_decimal
 from optx.parity.report import rounded
 from optx.spec.algorithms import Muon
@@ -84,7 +84,9 @@ def rate_difference(
         sentence += f", and most at step {worst:,}: {both(torch[worst], jax[worst])}"
     # A factor or a shift mends all groups at once, and a schedule only those that have it.
     if whole_run and not (group and fix) and (code := schedule_code(torch)):
-        fix = f"{'For that tensor, pass' if group else 'Pass'} learning_rate={code}."
+        fix = f"Pass learning_rate={code}."
+        if group:
+            fix = f"For that tensor, pass learning_rate={code}. Each other group needs its own."
     values = shown(torch[worst]), shown(jax[worst])
     return Difference("learning_rate", kind, f"{sentence}.", *values, fix or OTHER_CURVE, first)
 
@@ -109,7 +111,7 @@ def _relation(torch: Array, jax: Array, tolerance: float, floor: float) -> tuple
     what = "has another shape"
     if a == b and len(changed) == 1:
         what = _ARGUMENTS.get(changed[0], what)
-    return "shape", f"{what}: it equals {as_code(schedules[1])}" if b else what, ""
+    return "shape", f"{what}: it equals {schedules[1]!r}" if b else what, ""
 
 
 def factor_difference(

@@ -306,14 +306,16 @@ def _momentum_differences(torch: Fit, jax: Fit) -> Iterator[Difference]:
     if a != b:
         fix = f"Pass nesterov={a != 'no'}."
         if rule == "Muon" and "no" not in (a, b):
-            fix = f"Use optx.muon(form={'torch' if a == 'plain' else 'optax'!r})."
+            fix = f"Use optx.muon with form={'torch' if a == 'plain' else 'optax'!r}."
         elif rule == "Adam" and a == "plain":
             fix = "Use optx.scale_by(optx.AlgoPerfNAdamW()) in place of optax.scale_by_adam."
         elif a == "scheduled":
             fix = "Optax has no such form. In torch, build optx.AdamW(nesterov=True) in its place."
         elif rule == "Adam" and b in ("plain", "scheduled"):
             fix = f"Use optax.adamw with nesterov={a != 'no'}."
-        sentence = f"<tensors> get<s> {a} Nesterov momentum in torch and {b} in JAX."
+        sentence = (
+            f"<tensors> get<s> {a} Nesterov momentum in torch and {b} Nesterov momentum in JAX."
+        )
         yield Difference("nesterov", rule, sentence, a, b, fix)
     inside = [getattr(fit.algorithm, "rate_inside", False) for fit in (torch, jax)]
     if inside[0] != inside[1]:
