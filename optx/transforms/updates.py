@@ -138,7 +138,7 @@ def _call(rule: _Rule, ops: Ops, wide: LeafInputs) -> Result:
 
 
 class _NoParameter:
-    """Stands in where `scale_by` gets no `params`, which most algorithms do not read."""
+    """The parameter where `scale_by` gets no `params`. Most algorithms do not read it."""
 
     def __init__(self, algorithm: Algorithm) -> None:
         self._name = type(algorithm).__name__

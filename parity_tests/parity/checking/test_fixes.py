@@ -350,7 +350,7 @@ OTHERS = {
         ours_in_torch(optx.Muon(), where=optx.Ndim(min=2)),
         our_muon(nesterov=True, form="optax"),
         "nesterov",
-        r"Use optx\.muon\((.*)\)",
+        r"Use optx\.muon with (.*)\.",
         lambda text: our_muon(nesterov=True, **keywords(text)),
     ),
     "a tensor that JAX freezes": small(
