@@ -16,8 +16,10 @@ test: .venv/.tools
 slow-test: .venv/.tools
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
+# With the file's other tests selected too, one process would get both halves of the draws.
 verdict-test: .venv/.tools
-	$(BIN)/pytest --numprocesses 2 -rP parity_tests/parity/checking/test_verdict_property.py --draws 300 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 -rP parity_tests/parity/checking/test_verdict_property.py \
+	-k nothing_is_false --draws 300 $(ARGS)
 
 # libtpu compiles for chips that are not there. It gets no network, since it would ask a cloud
 # metadata server about them, and a folder of its own, since JAX would otherwise always load it.
