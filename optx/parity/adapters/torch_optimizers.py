@@ -40,7 +40,7 @@ from optx.spec.tensors import Form
 from optx_torch.checkpoint import UPDATES_KEY
 from optx_torch.groups import from_settings, names_of
 from optx_torch.parallel import shards
-from optx_torch.state import stored_slots
+from optx_torch.state import COMPENSATION_KEY, stored_slots
 
 Group = dict[str, Any]
 State = Mapping[str, Any]
@@ -48,7 +48,6 @@ State = Mapping[str, Any]
 Moments = Mapping[str, torch.Tensor]
 """One parameter's arrays as its algorithm defines them, by the name of their slot."""
 
-COMPENSATION_KEY = "kahan_comp"
 ENGINE_SLOTS = {running.COMPENSATION: COMPENSATION_KEY, running.AVERAGE: running.AVERAGE}
 """The slots that an optimizer may keep beside its algorithm's, and their keys in its state."""
 _SCALARS = ("lr_max", "weight_sum")

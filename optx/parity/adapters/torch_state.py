@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from optx.parity.adapters.torch_groups import identify_group
-from optx.parity.adapters.torch_optimizers import COMPENSATION_KEY, GroupAdapter, Moments, State
+from optx.parity.adapters.torch_optimizers import GroupAdapter, Moments, State
 from optx.parity.adapters.torch_schedulers import moving, with_our_own
 from optx.parity.adapters.torch_setup import real_optimizers
 from optx.parity.adapters.user_code import as_list
@@ -16,6 +16,7 @@ from optx.spec import checks
 from optx.spec.algorithms import Algorithm, Muon, Slot
 from optx.spec.algorithms.running import AVERAGE, COMPENSATION
 from optx.spec.errors import OptxError, listing
+from optx_torch.state import COMPENSATION_KEY
 
 _OTHER_FORM = {"momentum": "momentum_sum", "momentum_sum": "momentum"}
 

@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from optx.parity.adapters.optax_state import MOST_MICRO_STEPS, OptaxState, state_shapes
-from optx.parity.adapters.torch_optimizers import COMPENSATION_KEY, State
+from optx.parity.adapters.torch_optimizers import State
 from optx.parity.adapters.torch_precision import AtLeast
 from optx.parity.adapters.torch_setup import is_stock
 from optx.parity.adapters.torch_state import TrainedParameter, form_factor
@@ -39,6 +39,7 @@ from optx.spec.errors import OptxError, listing
 from optx.spec.layout.blocks import Block
 from optx_torch import RecipeOptimizer
 from optx_torch.parallel import shards
+from optx_torch.state import COMPENSATION_KEY
 
 _SAMPLES = 512
 _TOLERANCE = 3e-3
