@@ -699,7 +699,7 @@ def schedule_free_adamw(
     It equals `schedulefree.AdamWScheduleFree` (Defazio et al., arXiv:2405.15682), whose warm-up is
     `lambda count: peak * jnp.minimum(1, (count + 1) / warmup_steps)`.
     Its numbers may be Optax schedules or traced values. `optx.eval_params` returns the average, if
-    it is given a recipe of `ScheduleFreeAdamW` with the same `b1`.
+    it is given a recipe of `ScheduleFreeAdamW` with the same `b1` and `kahan`.
 
     Args:
         learning_rate: η.
