@@ -94,7 +94,7 @@ class _Kernel(NamedTuple):
             wide[name][0].copy_(x)
         if self.rounds_stochastically:
             precision.round_stochastically(stored, copies, offset.int())
-        precision.narrow(stored, wide, copies, lambda x: precision.round_floats(x, offset))
+        precision.narrow(stored, wide, copies, offset, is_compiled=True)
         return [squares.sum()] if self.measures else []
 
 

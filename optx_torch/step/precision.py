@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,9 @@ from optx.spec.algorithms.running import COMPENSATION
 from optx.spec.rounding import DROPPED_BITS, rounding_noise, rounding_offset
 from optx_torch.model import dtype_name
 from optx_torch.step.buckets import Arrays, Bucket, Tensors, is_host
+
+Offset = int | torch.Tensor
+"""The step's `rounding_offset`. A compiled kernel gets it as a tensor."""
 
 
 class Copy(NamedTuple):
@@ -35,7 +38,7 @@ def widened(batch: Bucket) -> Iterator[Arrays]:
     yield wide
     if batch.rounds_stochastically:
         round_stochastically(stored, copies, rounding_offset(batch.h.t))
-    narrow(stored, wide, copies, lambda x: round_bits(x, rounding_offset(batch.h.t)))
+    narrow(stored, wide, copies, rounding_offset(batch.h.t), is_compiled=False)
     for name in stored.keys() - {GRADIENT} if batch.is_stacked else ():
         batch.unstack(stored[name], batch.arrays[name])
 
@@ -60,24 +63,31 @@ def widen(
 
 
 def narrow(
-    stored: Arrays, wide: Arrays, copies: list[Copy], round_state: Callable[[torch.Tensor], None]
+    stored: Arrays, wide: Arrays, copies: list[Copy], offset: Offset, *, is_compiled: bool
 ) -> None:
     """Store what `widen` copied. The new compensation is what rounding takes from the parameter."""
-    if wide[PARAMETER] is not stored[PARAMETER]:
-        torch._foreach_copy_(stored[PARAMETER], wide[PARAMETER])
+    params = wide[PARAMETER]
     if COMPENSATION in stored:
-        torch._foreach_copy_(wide[COMPENSATION], stored[PARAMETER])
-        torch._foreach_sub_(wide[COMPENSATION], wide[PARAMETER])
-        torch._foreach_neg_(wide[COMPENSATION])
+        torch._foreach_copy_(wide[COMPENSATION], params)
+        if is_compiled and stored[PARAMETER][0].dtype == torch.bfloat16:
+            params = list(map(nearest_bfloat16, params))
+            torch._foreach_copy_(stored[PARAMETER], params)
+        else:
+            torch._foreach_copy_(stored[PARAMETER], params)
+            torch._foreach_copy_(params, stored[PARAMETER])
+        torch._foreach_sub_(wide[COMPENSATION], params)
+    elif params is not stored[PARAMETER]:
+        torch._foreach_copy_(stored[PARAMETER], params)
+    round_state = round_floats if is_compiled else round_bits
     for arrays, buffers in copies:
         if arrays.keys().isdisjoint((PARAMETER, GRADIENT)):
             targets = _joined(stored[name] for name in arrays)
             for buffer in buffers if targets[0].dtype == torch.bfloat16 else ():
-                round_state(buffer)
+                round_state(buffer, offset)
             torch._foreach_copy_(targets, _joined(arrays.values()))
 
 
-def round_stochastically(stored: Arrays, copies: list[Copy], offset: int | torch.Tensor) -> None:
+def round_stochastically(stored: Arrays, copies: list[Copy], offset: Offset) -> None:
     """Round widened parameters to values of their 16-bit dtype, as `rounding_noise` describes."""
     dropped = DROPPED_BITS[dtype_name(stored[PARAMETER][0].dtype)]
     (params,) = (copy for copy in copies if PARAMETER in copy.arrays)
@@ -106,7 +116,7 @@ def _copy(arrays: Arrays, dtype: torch.dtype) -> Copy:
     return Copy({name: tensors[i :: len(arrays)] for i, name in enumerate(arrays)}, buffers)
 
 
-def round_bits(x: torch.Tensor, offset: int | torch.Tensor, dropped: int = 16) -> None:
+def round_bits(x: torch.Tensor, offset: Offset, dropped: int = 16) -> None:
     """Add `offset` to the last `dropped` bits of a temporary's float32 values, and clear them."""
     single = x.float()
     # The bound keeps a NaN with all of its bits set, as CUDA makes them, from wrapping round.
@@ -115,7 +125,7 @@ def round_bits(x: torch.Tensor, offset: int | torch.Tensor, dropped: int = 16) -
         x.copy_(single)
 
 
-def round_floats(x: torch.Tensor, offset: torch.Tensor) -> None:
+def round_floats(x: torch.Tensor, offset: Offset) -> None:
     """`round_bits` for a compiled kernel, which takes twice as long if it reads floats as integers.
 
     The float32 values near 2¹⁶x are as far apart as the bfloat16 values near x, so adding that
@@ -127,3 +137,13 @@ def round_floats(x: torch.Tensor, offset: torch.Tensor) -> None:
     gap = (large + single * (1.01 * 2.0**-8)) - large  # It adds between 1/2 and 3/2 of a gap.
     rounded = (single + gap * (offset * 2.0**-16 - 0.5) + large) - large
     x.copy_(torch.where(rounded == rounded, rounded, single))
+
+
+def nearest_bfloat16(x: torch.Tensor) -> torch.Tensor:
+    """`x.bfloat16().float()` by Veltkamp's splitting, which a kernel waits half as long for.
+
+    Above 2¹¹² it overflows, and `x` is left as it is.
+    """
+    spread = x * 2.0**16 + x
+    rounded = spread - (spread - x)
+    return torch.where(rounded == rounded, rounded, x)

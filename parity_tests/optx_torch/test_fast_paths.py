@@ -194,6 +194,15 @@ def test_both_ways_to_round_state_differ_only_in_ties_and_just_below_powers_of_2
     torch.testing.assert_close(by_floats[~is_tie], by_bits[~is_tie], rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("scale", [1.0, -(2.0**-100), 2.0**110])
+def test_a_kernel_finds_the_nearest_bfloat16_as_a_cast_does_even_in_a_tie(scale):
+    between_1_and_2 = torch.arange(127 << 23, 128 << 23, dtype=torch.int32).view(torch.float32)
+    x = scale * between_1_and_2
+    assert torch.equal(precision.nearest_bfloat16(x), x.bfloat16().float())
+    extremes = torch.tensor([0.0, torch.finfo(torch.bfloat16).min, torch.inf])
+    assert torch.equal(precision.nearest_bfloat16(extremes), extremes)
+
+
 @pytest.mark.parametrize("state_dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("algorithm", [optx.SGD(0.9), optx.Lamb(), optx.Muon()], ids=str)
 def test_a_bfloat16_step_is_the_float32_step_rounded_once(algorithm, state_dtype, path):
