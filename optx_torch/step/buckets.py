@@ -153,11 +153,12 @@ def is_tiny(bucket: Bucket, size: int, count: int) -> bool:
     return bucket.on_host and size <= largest and count >= _FEWEST_STACKED
 
 
-def has_much_to_compile(bucket: Bucket) -> bool:
+def has_much_to_compile(bucket: Bucket, times: int = 1) -> bool:
+    """Whether its large tensors have so many `times` the elements that pay for compiling."""
     if not bucket.on_host or bucket.is_whole:
         return False
     ways, sizes = shards.count(bucket.split), map(torch.Tensor.numel, bucket.params)
-    return sum(size for size in sizes if size >= _LARGE * ways) >= _WORTH_COMPILING * ways
+    return sum(size for size in sizes if size >= _LARGE * ways) >= times * _WORTH_COMPILING * ways
 
 
 def batches(bucket: Bucket) -> Iterator[Bucket]:

@@ -49,7 +49,8 @@ def _update_on_shards(bucket: Bucket, clip: Clip, norms: Norms | None) -> None:
     is_wide = all(xs[0].dtype == bucket.dtype for xs in bucket.arrays.values())
     has_means = reach(bucket.algorithm) == "means"
     is_fused = fused.applies(bucket) and (is_wide or not has_means)
-    can_measure = norms is not None and has_much_to_compile(bucket)
+    # A compiled kernel saves the fused one a pass for the norm, which is cheap while it is cached.
+    can_measure = norms is not None and has_much_to_compile(bucket, times=4)
     if is_fused and is_wide and not (has_means or can_measure):
         fused.update(bucket, bucket.arrays, clip)
         return
