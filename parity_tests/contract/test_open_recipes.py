@@ -124,6 +124,10 @@ def test_a_scheduled_setting_that_is_read_from_self_is_named(register):
     with pytest.raises(optx.OptxError, match="Read factor from h"):
         optx.build(Recipe([Group(algorithm)], CONSTANT))
 
+    Scaled.update = lambda self, ops, g, state, p, h: (h.factor * state["absent"], state)
+    with pytest.raises(optx.OptxError, match=r"KeyError .*'absent'$"):
+        optx.build(Recipe([Group(algorithm)], CONSTANT))
+
 
 def test_a_class_that_is_defined_again_replaces_the_earlier_one(register):
     def run_the_cell(factor):

@@ -232,7 +232,8 @@ def _failure(algorithm: Algorithm, error: Exception, shape: Shape) -> str:
         functions = ", ".join(name for name in vars(Ops) if not name.startswith("_"))
         return f"{update} calls ops.{error.name}, but ops has only {functions}"
     text = f"{update} raised {type(error).__name__} on a trial tensor of shape {shape}: {error}"
-    if curves := scheduled(algorithm):
+    curves = scheduled(algorithm)
+    if any(type(curve).__name__ in str(error) for curve in curves.values()):
         text += f". Read {listing(curves)} from h, since self has the schedule and not its value"
     return text
 
