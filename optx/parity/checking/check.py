@@ -1,7 +1,6 @@
 """The migration check."""
 
-import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -23,7 +22,7 @@ from optx.progress import Progress
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, check_layout
-from optx.transforms.engine import Engine
+from optx.transforms.engine import recipes_in
 from optx_torch.model import describe
 
 
@@ -177,25 +176,7 @@ def _known_length(inputs: Inputs) -> int | None:
     with suppress(UserCodeError):  # The runs report it, if it is not due to the shapes.
         if length := inputs.torch_side(space).set_up().known_length():
             return length
-    engines = [own for own in _enclosed(inputs.tx, set()) if isinstance(own, Engine)]
-    return max((engine.recipe.schedule.total_steps or 0 for engine in engines), default=0) or None
-
-
-def _enclosed(value: Any, seen: set[int]) -> Iterator[Any]:
-    """All that a chain's functions close over, since a chain keeps its links nowhere else."""
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    yield value
-    parts: list[Any] = []
-    if isinstance(value, types.FunctionType):
-        with suppress(ValueError):  # A variable that has no value yet.
-            parts = [cell.cell_contents for cell in value.__closure__ or ()]
-    elif isinstance(value, types.MethodType):
-        parts = [value.__self__]
-    elif isinstance(value, tuple | list | dict):
-        parts = list(value.values() if isinstance(value, dict) else value)
-    elif isinstance(value, optax.MultiSteps):
-        parts = [value.inner_opt]
-    for part in parts:
-        yield from _enclosed(part, seen)
+    with suppress(Exception):  # The runs report an `init` that fails.
+        found = recipes_in(inputs.tx, inputs.params)
+        return max((recipe.schedule.total_steps or 0 for recipe, _ in found), default=0) or None
+    return None
