@@ -11,7 +11,7 @@ from optx.parity.checking import gradients
 from optx.parity.checking.gradients import Scales
 from optx.parity.checking.space import Representatives, Side, steps_at_once
 from optx.parity.checking.tolerances import CLIPPING_EPSILON, UPDATE
-from optx.parity.identify.solving import shortest_decimal
+from optx.parity.identify.solving import is_short, shortest_decimal
 from optx.spec.algorithms.newton_schulz import NORM_GUARD
 
 _PROBE_STEPS = 3
@@ -213,13 +213,9 @@ def _least(shows: Callable[[float], bool], bounds: Sequence[float], guesses: lis
 def written_limit(measured: float) -> tuple[float, float]:
     """A measured clipping limit as somebody wrote it, and what is added to the norm."""
     for added in (0.0, CLIPPING_EPSILON):
-        if (limit := shortest_decimal(measured + added, 2 * _LIMIT_PRECISION)) == float(
-            f"{limit:.4g}"
-        ):
+        if is_short(limit := shortest_decimal(measured + added, 2 * _LIMIT_PRECISION), 4):
             return limit, added
     # torch's addition counts for less where the limit was measured through signs.
-    if (limit := shortest_decimal(measured, 2 * _LIMIT_PRECISION, CLIPPING_EPSILON)) == float(
-        f"{limit:.4g}"
-    ):
+    if is_short(limit := shortest_decimal(measured, 2 * _LIMIT_PRECISION, CLIPPING_EPSILON), 4):
         return limit, CLIPPING_EPSILON
     return shortest_decimal(measured, _LIMIT_PRECISION), 0.0

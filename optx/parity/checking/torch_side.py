@@ -412,9 +412,8 @@ class DryRun:
     """Whether, besides, several runs can share a set-up."""
     reads_sizes: bool
     """Whether a scheduler looks at the size of a parameter."""
-    schedulers: list[Any]
-    limit: float | None
-    """That at which our own optimizer clips."""
+    setup: Setup
+    """It has been stepped, and serves only to tell what it is made of."""
 
 
 class _Watch(TorchFunctionMode):
@@ -488,5 +487,4 @@ def make_dry_run(side: TorchSide, steps: int, progress: Progress) -> DryRun:
     stock = stock and same_state and not watch.touches and all(map(is_stock, setup.optimizers))
     tensors = Representatives.by(space, kinds.get) if stock else space.everyone
     independent = stock and (not setup.ours or (len(setup.optimizers) == 1 and steps > _LONG_RUN))
-    limit = next((optimizer.recipe.clip_norm for optimizer in setup.ours), None)
-    return DryRun(tensors, stock, independent, watch.reads_sizes, setup.schedulers, limit)
+    return DryRun(tensors, stock, independent, watch.reads_sizes, setup)

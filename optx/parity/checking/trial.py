@@ -231,7 +231,8 @@ def run_trial(inputs: Inputs, shapes: Shapes, progress: Progress) -> Trial:
     sides.torch.is_stock, sample = dry_run.stock, dry_run.representatives.split(_SAMPLED)
     progress("probing", 0.0)
     find_micro_steps(sides, sample, steps)
-    probes = probe(sides, sample, min(steps, SHORT_RUN_STEPS), inputs.clip_norm or dry_run.limit)
+    own_limit = next((optimizer.recipe.clip_norm for optimizer in dry_run.setup.ours), None)
+    probes = probe(sides, sample, min(steps, SHORT_RUN_STEPS), inputs.clip_norm or own_limit)
     trial = Trial(inputs, shapes, progress, dry_run, sample, probes)
     trial.comparisons = _short_runs(trial) | _whole_runs(trial)
     trial.outcomes = {kind: trial.judge(run, kind) for kind, run in trial.comparisons.items()}

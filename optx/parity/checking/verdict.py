@@ -258,7 +258,7 @@ def _harmless_differences(trial: Trial) -> Iterator[str]:
 def _coverage(trial: Trial) -> Iterator[str]:
     if (count := trial.sides.jax.micro_steps) > 1:
         yield f"Each torch step got the mean of the {count} micro-batches that JAX accumulates."
-    if any(map(counts_epochs, trial.dry_run.schedulers)):
+    if any(map(counts_epochs, trial.dry_run.setup.schedulers)):
         yield (
             "The timm scheduler counts epochs, and each step was taken for one. If an epoch has "
             "more, pass lambda step: scheduler.step(step // steps_per_epoch) in its place."

@@ -38,7 +38,7 @@ from optx.parity.conversion.recipe_writing import (
     verified,
     with_selectors,
 )
-from optx.parity.identify.candidates import OtherAdam, is_offered, title
+from optx.parity.identify.candidates import OtherAdam, has_rate_inside, is_offered, title
 from optx.parity.identify.replay import DECAY, GAIN, Fit, Observed, traits
 from optx.parity.identify.schedules import PRECISION
 from optx.parity.identify.search import Fitter, follow_run
@@ -502,7 +502,7 @@ def _fit(
 
 def _problem(fit: Fit) -> str | None:
     algorithm, name = fit.algorithm, title(fit.algorithm)
-    if getattr(algorithm, "rate_inside", False) and name == "SGD":
+    if has_rate_inside(algorithm) and name == "SGD":
         return "SGD with the learning rate inside the velocity"
     if isinstance(algorithm, OtherAdam) and name == "Adam":
         name += (

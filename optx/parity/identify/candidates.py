@@ -324,6 +324,11 @@ def is_offered(algorithm: Algorithm) -> bool:
     return type(algorithm) in ALGORITHMS.values()
 
 
+def has_rate_inside(algorithm: Algorithm) -> bool:
+    """Whether its velocity sums steps, and so remembers earlier rates."""
+    return getattr(algorithm, "rate_inside", False)
+
+
 def family(algorithm: Algorithm) -> str:
     """Two algorithms of a family have settings that can be compared."""
     if isinstance(algorithm, OtherRule):

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from optx.parity.arrays import Array
-from optx.parity.identify.candidates import candidates, family, suits
+from optx.parity.identify.candidates import candidates, family, has_rate_inside, suits
 from optx.parity.identify.replay import (
     DECAY,
     GAIN,
@@ -28,7 +28,7 @@ from optx.parity.identify.replay import (
     starting_values,
     with_shown,
 )
-from optx.parity.identify.solving import EXACT, Problem, follow
+from optx.parity.identify.solving import EXACT, Problem, follow, is_short
 from optx.spec.algorithms import Algorithm, running
 
 _FITTED_STEPS = 6
@@ -40,7 +40,6 @@ _NEARLY_EXACT = 1e-9
 _MUCH_BETTER = 10
 """Two errors count as about the same unless one is this many times the other."""
 _NEAR_FORMS = 2
-_WRITTEN_DECIMALS = 4
 _MOST_CHANGING = 5
 """So many of the algorithms that came nearest are tried with a setting that changes."""
 
@@ -206,21 +205,14 @@ class Search:
         The one whose momentum is a short decimal is what someone wrote.
         """
 
-        def is_written(fit: Fit) -> bool:
-            momentum = fit.at(0).get("momentum", 0.0)
-            return bool(momentum == round(momentum, _WRITTEN_DECIMALS))
-
-        def holds_the_rate(algorithm: Algorithm) -> bool:
-            return getattr(algorithm, "rate_inside", False)
-
         others = (
             form
             for form in forms
             if family(form) == family(fit.algorithm)
-            and holds_the_rate(form) != holds_the_rate(fit.algorithm)
+            and has_rate_inside(form) != has_rate_inside(fit.algorithm)
         )
         fits = itertools.chain([fit], filter(None, self._steady_fits(others)))
-        return next(filter(is_written, fits), fit)
+        return next((x for x in fits if is_short(x.at(0).get("momentum", 0.0), 4)), fit)
 
     def _slow_ramp(self, algorithm: Algorithm) -> Fit | None:
         """A β that warms up slowly passes for a constant one, to within Muon's tolerance."""

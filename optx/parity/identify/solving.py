@@ -55,6 +55,11 @@ def shortest_decimal(value: float, tolerance: float, floor: float = 0.0) -> floa
     return next(x for x in roundings if abs(x - value) <= tolerance * abs(value) + floor)
 
 
+def is_short(value: float, digits: int) -> bool:
+    """Whether it has at most so many significant digits, as a number that someone wrote does."""
+    return value == float(f"{value:.{digits}g}")
+
+
 @dataclass(frozen=True)
 class Problem(Generic[Key]):
     """A least-squares problem in a few settings.
@@ -301,13 +306,13 @@ class _Follower:
     def _plainest(self, values: Values, start: Values) -> Values:
         """Muon cannot tell a larger gradient from a lower momentum: prefer a short decimal."""
 
-        def is_short(found: Values) -> bool:
-            return all(x == start[k] or x == float(f"{x:.3g}") for k, x in found.items())
+        def is_plain(found: Values) -> bool:
+            return all(x == start[k] or is_short(x, 3) for k, x in found.items())
 
-        if self.steady or is_short(values):
+        if self.steady or is_plain(values):
             return values
         other, error = self._problem([GAIN]).descend(start)
-        if error <= self.threshold and is_short(written := self._as_written(other, start)):
+        if error <= self.threshold and is_plain(written := self._as_written(other, start)):
             return written
         return values
 

@@ -190,7 +190,7 @@ def _clamps(trial: Trial, names: Collection[str]) -> Found:
 def _published_soap(trial: Trial, names: Collection[str]) -> Found:
     """Name SOAP by its class. No fit could, since rounding decides a part of its bases."""
     matrices = sorted(name for name in names if len(trial.space.shape(name)) > 1)
-    if not matrices or not trial.sides.torch.set_up().has("SOAP"):
+    if not matrices or not trial.dry_run.setup.has("SOAP"):
         return []
     sentence = (
         "<tensors> get<s> SOAP as it was published in torch. Rounding decides the directions of "

@@ -23,10 +23,12 @@ from optx.parity.identify.candidates import (
     MuonInParts,
     OptaxScheduleFree,
     family,
+    has_rate_inside,
     is_offered,
     title,
 )
 from optx.parity.identify.replay import DECAY, GAIN, Fit, Observed, Shown
+from optx.parity.identify.solving import is_short
 from optx.parity.report import rounded
 from optx.spec.algorithms import AlgoPerfNAdamW, Algorithm, Muon, RMSprop, running
 from optx.spec.errors import OptxError
@@ -98,7 +100,7 @@ def undetermined_difference(fits: tuple[Fit, Fit], seen: Sequence[Observed]) -> 
             values = fit.settings[name][:_TELLING_STEPS]
             if not (
                 any(np.array_equal(values, x.get(name, ())[: len(values)]) for x in own.shown)
-                or all(x == float(f"{x:.{_WRITTEN_DIGITS}g}") for x in values)
+                or all(is_short(x, _WRITTEN_DIGITS) for x in values)
                 or np.allclose(np.diff(values, 2), 0, atol=_ZERO)
             ):
                 sentence = (
@@ -317,7 +319,7 @@ def _momentum_differences(torch: Fit, jax: Fit) -> Iterator[Difference]:
             f"<tensors> get<s> {a} Nesterov momentum in torch and {b} Nesterov momentum in JAX."
         )
         yield Difference("nesterov", rule, sentence, a, b, fix)
-    inside = [getattr(fit.algorithm, "rate_inside", False) for fit in (torch, jax)]
+    inside = [has_rate_inside(fit.algorithm) for fit in (torch, jax)]
     if inside[0] != inside[1]:
         a, b = ("inside" if x else "outside" for x in inside)
         sentence = (

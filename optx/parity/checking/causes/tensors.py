@@ -161,7 +161,7 @@ def _fit_first_steps(
     trial: Trial, short_runs: Sequence[ShortRuns], names: Sequence[str]
 ) -> dict[str, Fits]:
     """The fits of the tensors that have one on both sides."""
-    setup = trial.sides.torch.set_up()
+    setup = trial.dry_run.setup
     hints = [group.algorithm for ours in setup.ours for group in ours.recipe.groups]
     # In float64 its floors seldom act, so another form with an ε of 0 would fit too.
     hints += [Adafactor(form="torch")] if setup.has("torch.Adafactor") else []
