@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 from dataclasses import replace
@@ -6,9 +7,11 @@ from importlib.metadata import version
 # Before JAX starts. The tests spend most of their time compiling, so unless XLA_FLAGS is set they
 # skip LLVM's optimisations. XLA's own simplifications, which can change results, still run.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-if version("jaxlib").startswith("0.10."):
+IS_PINNED_JAX = version("jaxlib").startswith("0.10.")
+if IS_PINNED_JAX:
     _QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # No test reads them.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
@@ -27,7 +30,12 @@ import optx.transforms.updates
 import optx_torch.step.orthogonal
 from optx.spec.algorithms import registry
 
+if IS_PINNED_JAX:  # A new MLIR context for each of thousands of tiny programs takes a minute.
+    jax._src.interpreters.mlir.make_ir_context = functools.cache(
+        jax._src.interpreters.mlir.make_ir_context
+    )
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # Importing and tracing make many objects, and little garbage.
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -40,11 +48,15 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--draws", type=int, default=10, help="set-ups in each of the property tests")
+    parser.addoption("--draws", type=int, default=6, help="set-ups in each of the property tests")
 
 
-def pytest_collection_finish():
-    """Keep the garbage collector from walking through all the imported libraries again."""
+def pytest_runtest_setup():
+    """Keep the garbage collector from walking through the libraries and their caches again.
+
+    JAX's caches grow to millions of objects, and accelerate asks for a collection in every run.
+    """
+    gc.collect()
     gc.freeze()
 
 

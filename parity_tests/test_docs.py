@@ -18,13 +18,14 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
+FIRST_PAGES = ["README.md", "docs/index.md", "docs/check.md", "docs/migration.md"]
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
 
 
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] if page == "docs/trainers.md" else [])
+        pytest.param(page, marks=[] if page in FIRST_PAGES else [pytest.mark.slow])
         for page in PAGES
         if blocks(page, "python")
     ],

@@ -132,6 +132,7 @@ def checkpoint():
     return saved
 
 
+@pytest.mark.slow
 def test_an_average_goes_there_and_back():
     recipe, model = dataclasses.replace(RECIPE, ema=0.5), Normed()
     recipe.save("recipe.yaml")
@@ -199,6 +200,7 @@ def test_statistics_go_there_and_back(trained, model):
         np.testing.assert_allclose(LinenNormed().apply(variables, X), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_statistics_that_stay_behind_are_named(trained):
     names = "norm.running_mean, norm.running_var"
     assert f"no twin for {names}" in convert("run.pt", "run", "with_params")
@@ -209,6 +211,7 @@ def test_statistics_that_stay_behind_are_named(trained):
     assert "batch_stats" not in ocp.StandardCheckpointer().restore(Path("again").resolve())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["opt_state", "nnx.state", "pure dict", "stock"])
 def test_the_checkpoint_of_an_nnx_optimizer(way):
     twin = NnxNormed()

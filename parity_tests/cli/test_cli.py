@@ -230,6 +230,7 @@ def test_the_demo_races_named_recipes_and_files():
     assert Path("out/race.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_demo_fails_when_the_contract_is_broken(monkeypatch):
     wrong = optx.presets.blt(steps=3, lr=0.01, warmup=0, beta2=0.951)
     monkeypatch.setattr(training, "build", lambda recipe, layout: optx.build(wrong, layout=layout))

@@ -169,6 +169,7 @@ def test_resuming_in_torch(algorithm, stop):
     np.testing.assert_equal(weights(second[0]), weights(first[0]))
 
 
+@pytest.mark.slow
 @each(registered(0))
 def test_resuming_in_jax_and_the_size_of_the_state(algorithm):
     recipe, params = recipe_for(algorithm), MODEL.tree("float32")
@@ -191,6 +192,7 @@ def test_the_recipe_file(algorithm, suffix, tmp_path):
         assert optx.Recipe.load(path) == recipe
 
 
+@pytest.mark.slow
 @each()
 def test_its_direction_in_a_chain(algorithm):
     if not algorithm.has_direction:

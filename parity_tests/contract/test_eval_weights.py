@@ -115,6 +115,7 @@ def test_schedule_free_gives_its_own_average(x64):
         dataclasses.replace(recipe, ema=0.9)
 
 
+@pytest.mark.slow
 def test_schedule_free_in_bfloat16_is_its_float32_run_rounded_once():
     recipe = Recipe([Group(optx.ScheduleFreeAdamW(), weight_decay=0.1)], constant(0.01))
     start = Twins(SMALL.kinds, weights(SMALL.model("bfloat16")))
@@ -250,6 +251,7 @@ def test_it_does_not_cross_to_another_decay(ema, message):
         parity.to_torch(params, state, model, optx_torch.build(other, model)[0], tx=tx)
 
 
+@pytest.mark.slow
 def test_the_check_passes_and_the_readers_keep_it():
     model, params, tx = SMALL.model("bfloat16"), SMALL.tree("bfloat16"), optx.build(RECIPE)
 

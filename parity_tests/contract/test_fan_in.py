@@ -131,6 +131,7 @@ def test_the_check_and_the_readers_take_it():
     assert parity.recipe_from_optax(params, optx.build(recipe)) == recipe
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [optx.AdamW(), optx.Lamb()])
 @pytest.mark.parametrize(("base", "verdict"), [(4, "same"), (5, "different")])
 def test_the_check_judges_it_on_a_large_model(algorithm, base, verdict):

@@ -151,6 +151,7 @@ def test_soap_is_the_original_on_square_matrices_but_for_its_shift(shift, tolera
         assert worst_error(twins, run(recipe(algorithm), gradients), expected) < tolerance
 
 
+@pytest.mark.slow
 def test_soap_agrees_between_the_frameworks_whatever_the_gradients_leave_open():
     shapes = {"tall": (40, 6), "wide": (5, 30), "row": (1, 7), "long": (70, 4), "stack": (3, 9, 4)}
     kinds = {

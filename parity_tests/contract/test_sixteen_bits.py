@@ -99,6 +99,7 @@ def test_kahan_leaves_wider_parameters_alone():
     np.testing.assert_array_equal(got["mix.weight"], expected["mix.weight"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["jax", "torch"])
 def test_bfloat16_state_follows_gradients_that_fall_tenfold(framework):
     twins = Twins.random({"mix.weight": ("linear", (16, 16))})

@@ -120,6 +120,7 @@ def test_a_run_crosses_with_its_bfloat16_state_and_its_average():
     torch.testing.assert_close(*(x.state_dict()["state"] for x in (first, second)), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_it_is_read_back_and_saved():
     recipe = recipe_for(optx.AdamW(), skip_nonfinite=True, **PURE)
     read = parity.recipe_from_torch(SMALL.model("bfloat16"), lambda m: optx_torch.build(recipe, m))

@@ -150,6 +150,8 @@ def work(rank, folder):
     os.environ |= {"DS_ACCELERATOR": "cpu", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     import deepspeed
 
+    # It would spend a minute compiling a quicker all-reduce than gloo's.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo")
     if torch.distributed.get_world_size() == 1:  # Without GPUs, the Trainer sees no other process.
         automatic = ("gradient_clipping", "train_micro_batch_size_per_gpu", "train_batch_size")

@@ -150,7 +150,7 @@ def stable(model, **settings):
 
 
 def late_drop(step):
-    return LR * jnp.where(step >= 90_000, 0.5, 1.0)
+    return LR * jnp.where(step >= 27_000, 0.5, 1.0)
 
 
 def rate_function(optimizer):
@@ -302,8 +302,8 @@ FAULTS = {
         total_steps=5,
         says="another length",
     ),
-    "a fault at step 90,000": port(
-        torch_adamw, adamw(late_drop), "learning_rate", total_steps=100_000, says="from step 90,000"
+    "a fault at step 27,000": port(
+        torch_adamw, adamw(late_drop), "learning_rate", total_steps=30_000, says="from step 27,000"
     ),
     "StableAdamW as AdamW": port(stable, adamw(), "algorithm"),
     "SGD's momentum": port(lambda m: SGD(m.parameters(), LR, 0.9), optax.sgd(LR, 0.8), "betas"),

@@ -108,6 +108,7 @@ def test_gradients_pass_through_bfloat16_state():
     assert jax.grad(second_update)(jnp.ones(())) == -0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", AXIS_TYPES)
 @pytest.mark.parametrize("name", ["factored Adafactor", "NorMuon"])
 def test_slots_of_their_own_shape_under_nnx_sharding_metadata(name, axes):

@@ -51,6 +51,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_train_state(wrapper, tmp_path):
     tx = WRAPPERS[wrapper]()

@@ -89,6 +89,7 @@ def test_a_loop_of_steps_keeps_the_shardings(spec):
     assert after["blocks/kernel"].spec == state.momentum["blocks/kernel"].spec == spec
 
 
+@pytest.mark.slow
 def test_gradients_pass_through_a_sharded_step(x64):
     def loss(grads):
         return sum(
@@ -140,6 +141,7 @@ def assert_equal(got, expected):
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=0, atol=1e-12), got, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "types", ["automatic automatic", "explicit explicit", "explicit automatic"]
 )

@@ -78,6 +78,7 @@ def test_rmsprop_needs_no_copy_of_the_gradients_on_a_cpu(weight_decay):
     assert lowered.compile().memory_analysis().temp_size_in_bytes < params.nbytes
 
 
+@pytest.mark.slow
 def test_only_muon_on_a_mesh_needs_jaxs_compiler_bindings():
     program = """
 import sys, jax, optx

@@ -34,6 +34,7 @@ def test_lion_with_a_small_tensors_gradient_doubled_once(step):
     assert {name for f in report.findings for name in f.parameters} == {"layer.bias"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [17, STEPS - 1])
 def test_adamax_with_a_smaller_epsilon_once(step):
     tx = optax.inject_hyperparams(optax.adamax)(

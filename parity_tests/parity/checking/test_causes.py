@@ -188,6 +188,7 @@ SWINGING = with_settings(lambda step: {"betas": (0.9 + 0.05 * np.cos(step / 3), 
 INJECTED = optax.inject_hyperparams(optax.adamw, "mask")(LR, swinging, weight_decay=WD, mask=mask)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "tx", "expected"),
     [

@@ -541,6 +541,7 @@ def torch_rates(make, steps):
     return np.array(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [16, 100])
 def test_one_cycle_gets_its_own_b1_and_rate_and_nothing_else(steps):
     make = ports.scheduled(

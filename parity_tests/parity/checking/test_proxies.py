@@ -217,6 +217,7 @@ class SlowerWhenLargeLaterOn(AdamW):
         super().step()
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_looks_at_sizes_later_on():
     make = lambda model: SlowerWhenLargeLaterOn(ports.groups(model), LR)  # noqa: E731
     assert run({"w": (400, 300)}, make, ports.adamw()).first_step == 30

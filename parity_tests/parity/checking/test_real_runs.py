@@ -63,6 +63,7 @@ def test_updates_that_one_side_loses_are_a_difference_in_precision(twins, make, 
     assert [finding.cause for finding in report.findings] == ["precision"], report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("twins", "make", "tx"),
     [
@@ -80,6 +81,7 @@ def test_sides_that_round_alike_are_the_same(twins, make, tx):
     assert report.verdict == "same", report
 
 
+@pytest.mark.slow
 def test_a_chain_that_cannot_be_traced_runs_in_its_dtypes_too():
     report = run(pair("float32", "bfloat16"), stock, UNTRACEABLE, total_steps=30)
     assert [finding.cause for finding in report.findings] == ["precision"], report
@@ -144,6 +146,7 @@ def test_a_bound_that_only_the_real_weights_reach(sign):
     assert run(twins, make, optax.chain(tx, link), total_steps=40).verdict == "same"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_jax", [None, 3.0])
 def test_a_clamp_on_the_weights_is_named(in_jax):
     def make(model):

@@ -142,6 +142,7 @@ def test_clipping_before_or_after_accumulation():
     assert "each micro-batch" in said(before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [(2, 4), (4, 2), (1, 2), (2, 3)])
 def test_an_accumulation_that_changes_its_length_gets_no_verdict(lengths):
     tx = optax.MultiSteps(adamw(), lambda step: jnp.where(step < 30, *lengths))
@@ -150,6 +151,7 @@ def test_an_accumulation_that_changes_its_length_gets_no_verdict(lengths):
     assert "From step 30 on" in report.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [({"b2": 0.99}, ["betas"]), ({"learning_rate": 1.02 * LR}, ["learning_rate"]), ({}, [])],
@@ -200,6 +202,7 @@ def warm_up_from(start):
     return scheduled(lambda o: lr_scheduler.LinearLR(o, start, total_iters=1000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "total_steps"), [(1e-10, None), (1e-8, None), (1e-8, 1100)])
 def test_a_warm_up_from_next_to_nothing(start, total_steps):
     report = run(
@@ -340,6 +343,7 @@ def into_its_own_group(p, optimizer):
     optimizer.add_param_group({"params": [p], "lr": LR / 2, "weight_decay": WD})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "action",
     [
@@ -401,6 +405,7 @@ def failing_callback(step):
     return jax.pure_callback(rate, jax.ShapeDtypeStruct((), "float32"), step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "tx", "message"),
     [
@@ -474,6 +479,7 @@ def test_many_tensors_that_are_alike_still_show_a_fault_in_one_and_a_mix_up_of_t
     assert (finding.cause, finding.parameters) == ("learning_rate", ("layers.19.weight",))
 
 
+@pytest.mark.slow
 def test_a_long_run_of_our_own_optimizer():
     """It runs on NumPy, with clipping, a late start, a scheduled momentum and a frozen tensor."""
 

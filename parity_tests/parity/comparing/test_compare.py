@@ -70,6 +70,7 @@ def planted(family, fault):
     return parity.compare(model, shapes, loss=loss), model, shapes
 
 
+@pytest.mark.slow
 def test_an_epsilon_in_one_block_of_a_residual_stream():
     (finding,) = planted("attention", "epsilon")[0].findings
     assert (finding.cause, finding.torch_value, finding.jax_value) == ("forward", 1e-5, 1e-6)
@@ -78,6 +79,7 @@ def test_an_epsilon_in_one_block_of_a_residual_stream():
     assert finding.fix == "Pass epsilon=1e-05."
 
 
+@pytest.mark.slow
 def test_the_same_momentum_moves_flaxs_statistics_nine_times_as_far():
     (finding,) = planted("convolutional", "momentum")[0].findings
     assert (finding.cause, finding.torch_value, finding.jax_value) == ("statistics", 0.1, 0.1)

@@ -99,6 +99,7 @@ WRAPPED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:wd_mask decays nothing")
 @pytest.mark.parametrize("wrapper", WRAPPED)
 def test_stock_adamw_and_optaxs_wrappers(wrapper, x64):
@@ -188,6 +189,7 @@ def test_a_checkpoint_whose_positions_do_not_fit_is_refused():
         assert all(state == {"step": 0} for state in optimizer.state.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ours", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_there_and_back_returns_the_same_bits(ours, dtype):
     recipe, layout = recipe_for(optx.AdamW(), kahan=True), LAYOUTS["scanned"]

@@ -160,6 +160,7 @@ COUNTING_IN_GROUPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COUNTING_IN_GROUPS)
 def test_optimizers_that_keep_state_in_their_groups(name, x64):
     """Three steps in torch, one in JAX and three in a new torch optimizer."""
@@ -222,6 +223,7 @@ WITH_TX = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_TX)
 def test_the_state_is_the_one_that_the_other_side_would_have_reached(name, x64):
     make, tx, rtol = WITH_TX[name]
@@ -285,6 +287,7 @@ def test_a_users_algorithm_meets_stock_forms_that_optx_has_no_name_for(x64, regi
     )
 
 
+@pytest.mark.slow
 def test_own_slots_schedules_and_late_starts_in_scanned_and_fused_tensors(x64, register):
     @register
     @dataclasses.dataclass(frozen=True)

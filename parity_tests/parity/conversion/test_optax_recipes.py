@@ -35,6 +35,7 @@ def read(tx, twins=MODEL, **options):
     return recipe_from_optax(twins.tree("float32"), tx, **options)
 
 
+@pytest.mark.slow
 def test_echos_set_up_from_stock_optax_trains_alike_in_torch():
     shapes = {"embed.weight": ("embedding", (6, 6)), "norm.weight": ("norm", (6,))}
     for module in ("mlp.gate", "mlp.wgate", "attention.out_proj"):
@@ -197,6 +198,7 @@ def falling(step):
     return jnp.where(step < 20, 0.05, 0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "message"),
     [

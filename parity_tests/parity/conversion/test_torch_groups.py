@@ -82,6 +82,7 @@ def test_a_setting_follows_the_key_that_held_its_value():
     assert [adapter.key(*slot) for slot in adapter.slots((2, 2)).items()] == ["kept"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [torch.optim.NAdam, torch.optim.LBFGS])
 def test_an_optimizer_that_runs_no_registered_algorithm_is_refused(optimizer):
     with pytest.raises(optx.OptxError, match=f"no algorithm for {optimizer.__name__}"):

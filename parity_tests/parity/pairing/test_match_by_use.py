@@ -67,6 +67,7 @@ def test_well_known_twins_pair_from_their_shapes(name):
     assert_same_outputs(twins, layout)
 
 
+@pytest.mark.slow
 def test_a_stack_whose_parts_are_fused_in_another_order():
     from transformers import Phi3Config, Phi3ForCausalLM
 
@@ -127,6 +128,7 @@ def test_batch_statistics_in_training_mode():
     assert not twins.model[0].running_mean.any()
 
 
+@pytest.mark.slow
 def test_a_tree_of_adapters_alone():
     twins, whole = well_known("lora")
     state = parity.weights_to_flax(twins.model, twins.shapes, layout=whole)
@@ -335,6 +337,7 @@ def test_bad_functions_are_named():
             parity.match(model, twins.shapes, forward=forward)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_twin_in_training_mode_whose_output_is_the_loss(seed):
     labels = np.random.default_rng(seed).integers(8, size=5)

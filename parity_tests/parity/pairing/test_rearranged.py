@@ -197,6 +197,7 @@ def loss_of(twins):
     return lambda m: twins.in_torch(m).sin().sum(), lambda v: jnp.sin(twins.in_jax(v)).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["flattened", "interleaved", "fused in Flax"])
 def test_they_compare_as_the_same_under_the_printed_layout(name):
     twins, layout = paired(name)
@@ -213,6 +214,7 @@ def test_a_fault_just_before_a_flattened_map():
     assert finding.gap < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [optx.AdamW(), optx.Adafactor(), optx.Muon()], ids=type)
 @pytest.mark.parametrize("name", ["flattened", "mirrored", "interleaved"])
 def test_a_run_crosses_and_goes_on_alike(name, algorithm):
@@ -238,6 +240,7 @@ def test_a_run_crosses_and_goes_on_alike(name, algorithm):
         assert np.linalg.norm(new - old - update) <= tolerance * np.linalg.norm(update) + 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["flattened", "interleaved", "fused in Flax"])
 @pytest.mark.parametrize("decay", [0.01, 0.1])
 def test_the_check_takes_them(name, decay):
