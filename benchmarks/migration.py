@@ -156,7 +156,12 @@ def main() -> None:
         return
     print("\n| case | seconds | memory | found |\n| --- | --- | --- | --- |", flush=True)
     for case in QUICK_CASES if options.quick else CASES:
-        subprocess.run([sys.executable, "-m", "benchmarks.migration", "--case", case], check=True)
+        if options.quick:
+            CASES[case]()
+        else:  # Each gets a process of its own, whose peak memory it reports.
+            subprocess.run(
+                [sys.executable, "-m", "benchmarks.migration", "--case", case], check=True
+            )
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ SIDES = {
     "torch": torch_steps.contenders,
     "JAX": jax_steps.contenders,
 }
+DTYPES = ("float32", "bfloat16")
 PROFILERS = {"torch": profiles.of_torch, "JAX": profiles.of_jax}
 TARGET_MODELS = {
     "5M": shapes.squares(324),
@@ -114,9 +115,10 @@ def step_table(options: argparse.Namespace) -> None:
     )
     ratios: dict[tuple[str, str], dict[str, list[str]]] = {}
     for side in options.side or SIDES:
-        for algorithm in options.algorithm or ALGORITHMS:
+        for number, algorithm in enumerate(options.algorithm or ALGORITHMS):
+            dtypes = [DTYPES[number % 2]] if options.quick else DTYPES
             for model, own in models(side, algorithm, options).items():
-                for dtype in options.dtype or ("float32", "bfloat16"):
+                for dtype in options.dtype or dtypes:
                     if not is_chosen(options, side, algorithm, model, dtype):
                         continue
                     ours, peer = measure(
@@ -201,11 +203,17 @@ def _repeat(step: Callable[[], object], times: int) -> None:
         step()
 
 
+def one_of_each_reach(options: argparse.Namespace) -> Sequence[str]:
+    """An elementwise algorithm, one with means, and Muon, unless the options choose."""
+    chosen: list[str] | None = options.algorithm
+    return chosen or (["Muon"] if options.quick else ["AdamW", "StableAdamW", "Muon"])
+
+
 def compile_table(options: argparse.Namespace) -> None:
     layers = 1 if options.quick else 48
     header(f"JAX, {layers} unrolled layers", "ours, s", "peer", "its s", "ratio")
     own = shapes.gpt2(layers)
-    for algorithm in options.algorithm or ("AdamW", "StableAdamW", "Muon"):
+    for algorithm in one_of_each_reach(options):
         pair = jax_steps.transformations(algorithm, own, "float32")
         rounds = [
             [jax_steps.compile_step(tx, own, "float32")[1] for tx in pair.values()]
@@ -219,7 +227,7 @@ def scaling_table(options: argparse.Namespace) -> None:
     header("step", "10 × the tensors", "10 × the parameters")
     tensors, rows = (4, 64) if options.quick else (40, 16_384)
     for side in options.side or SIDES:
-        for algorithm in options.algorithm or ("AdamW", "StableAdamW", "Muon"):
+        for algorithm in one_of_each_reach(options):
             # Only one side grows, since Muon's work is in proportion to a matrix's long side.
             length, width = (rows, 64) if algorithm == "Muon" else (rows, 256)
             pairs: list[list[Shapes]] = [
@@ -254,7 +262,7 @@ def main() -> None:
     parser.add_argument("--table", action="append", choices=TABLES)
     parser.add_argument("--side", action="append", choices=SIDES)
     parser.add_argument("--algorithm", action="append", choices=ALGORITHMS | NEWER)
-    parser.add_argument("--dtype", action="append", choices=("float32", "bfloat16"))
+    parser.add_argument("--dtype", action="append", choices=DTYPES)
     parser.add_argument("--model", action="append", help="a part of the model's name")
     parser.add_argument("--tensors", type=int, help="how many the model of small tensors has")
     parser.add_argument("--seconds", type=float, default=3, help="of timing, for each row")
