@@ -130,20 +130,20 @@ def round_floats(x: torch.Tensor, offset: Offset) -> None:
 
     The float32 values near 2¹⁶x are as far apart as the bfloat16 values near x, so adding that
     and taking it away again rounds. It may take the other neighbour in a tie, within 2⁻¹⁶ below a
-    power of 2, and above 2¹¹², where it overflows and the nearest value is stored.
+    power of 2, and from 2¹¹¹ up, where it could overflow and the nearest value is stored.
     """
     single = x.float()
     large = single * 2.0**16
     gap = (large + single * (1.01 * 2.0**-8)) - large  # It adds between 1/2 and 3/2 of a gap.
     rounded = (single + gap * (offset * 2.0**-16 - 0.5) + large) - large
-    x.copy_(torch.where(rounded == rounded, rounded, single))
+    x.copy_(torch.where(single.abs() < 2.0**111, rounded, single))
 
 
 def nearest_bfloat16(x: torch.Tensor) -> torch.Tensor:
     """`x.bfloat16().float()` by Veltkamp's splitting, which a kernel waits half as long for.
 
-    Above 2¹¹² it overflows, and `x` is left as it is.
+    The terms are 2⁻¹⁶ of the usual ones, so that none overflows.
     """
-    spread = x * 2.0**16 + x
-    rounded = spread - (spread - x)
-    return torch.where(rounded == rounded, rounded, x)
+    small = x * 2.0**-16
+    spread = small + x
+    return (spread - (spread - small)) * 2.0**16

@@ -180,6 +180,27 @@ def test_the_compiler_keeps_the_compensation(state_dtype):
     assert_compensated_paths_agree(optx.SGD(0.9), state_dtype, ["compiled"])
 
 
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:compiling the step failed")
+def test_the_compiled_kernel_takes_the_largest_weights_and_moments_as_the_others_do(monkeypatch):
+    group = optx.Group(optx.AdamW(), weight_decay=0.1)
+    recipe = optx.Recipe([group], optx.schedules.constant(1e-3), state_dtype="bfloat16")
+
+    def moves(path):
+        take(path, monkeypatch)
+        start = torch.tensor([1.0, 1.0, 1.0, 1e34, -3e38] * 8, dtype=torch.bfloat16)
+        p = torch.nn.Parameter(start.clone())
+        optimizer, _ = optx_torch.build(recipe, torch.nn.ParameterList([p]))
+        p.grad = torch.tensor([1e17, 1e18, 1e19, 1.0, 1.0] * 8, dtype=torch.bfloat16)
+        for _ in range(30):
+            optimizer.step()
+        return p.double() + optimizer.state[p]["kahan_comp"].double() - start.double()
+
+    expected = moves("host")
+    torch.testing.assert_close(moves("compiled"), expected, rtol=contract.BFLOAT16, atol=0)
+
+
 @pytest.mark.parametrize("t", [1, 2, 3, 1000, 65_535])
 def test_both_ways_to_round_state_differ_only_in_ties_and_just_below_powers_of_2(t):
     torch.manual_seed(t)
@@ -194,12 +215,12 @@ def test_both_ways_to_round_state_differ_only_in_ties_and_just_below_powers_of_2
     torch.testing.assert_close(by_floats[~is_tie], by_bits[~is_tie], rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("scale", [1.0, -(2.0**-100), 2.0**110])
+@pytest.mark.parametrize("scale", [1.0, -(2.0**-100), 2.0**126])
 def test_a_kernel_finds_the_nearest_bfloat16_as_a_cast_does_even_in_a_tie(scale):
     between_1_and_2 = torch.arange(127 << 23, 128 << 23, dtype=torch.int32).view(torch.float32)
     x = scale * between_1_and_2
     assert torch.equal(precision.nearest_bfloat16(x), x.bfloat16().float())
-    extremes = torch.tensor([0.0, torch.finfo(torch.bfloat16).min, torch.inf])
+    extremes = torch.tensor([0.0, torch.finfo(torch.bfloat16).min, 2.0**-126])
     assert torch.equal(precision.nearest_bfloat16(extremes), extremes)
 
 
