@@ -11,6 +11,7 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from optx.parity.identify.replay import (
 )
 from optx.parity.identify.solving import EXACT, Problem, follow, is_short
 from optx.spec.algorithms import Algorithm, running
+from optx.spec.errors import OptxError
 
 _FITTED_STEPS = 6
 """Settings are fitted to this many steps, and must then hold for the rest."""
@@ -340,6 +342,7 @@ class Fitter:
         """
         searches = [Search(seen, self._hints) if seen else None for seen in observed]
         fits = [self._steady(search) if search else None for search in searches]
+        fits = [_with_the_steadier_decay(*pair) for pair in zip(fits, observed, strict=True)]
         pairs = zip(fits, searches, strict=True)
         return [
             fit or (self._changing(search, steady) if search else None) for fit, search in pairs
@@ -377,6 +380,23 @@ class Fitter:
         if fit:
             self._known.append(fit)
         return fit
+
+
+def _with_the_steadier_decay(fit: Fit | None, seen: Observed | None) -> Fit | None:
+    """While a parameter is held still, SGD's decoupled decay equals an L2 decay that changes."""
+    if not (fit and seen and fit.has_l2 and np.ptp(fit.settings[DECAY])):
+        return fit
+
+    def spread(fit: Fit) -> float:
+        return float(np.ptp(fit.settings[DECAY]) / np.abs(fit.settings[DECAY]).max())
+
+    algorithm: Any = fit.algorithm
+    try:
+        decoupled = replace(fit, algorithm=replace(algorithm, decay_by="lr"))
+    except OptxError:  # A user's algorithm need not have that form.
+        return fit
+    other = _follow_like(decoupled, seen, fit.rows())
+    return min(fit, other, key=spread) if other.steps == fit.steps else fit
 
 
 def _follow_like(known: Fit, seen: Observed, rows: Iterable[Values], *, steady: bool = True) -> Fit:

@@ -255,3 +255,28 @@ def test_groups_with_other_rates_are_not_given_one_schedule():
     (finding,) = run(make, optax.adam(LR), PAIR, total_steps=24).findings
     assert (finding.parameters, finding.torch_value, finding.jax_value) == (("up.bias",), 0.006, LR)
     assert "The peak on up.bias is 0.006 in torch and 0.003 in JAX" in finding.message
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_a_decay_after_sgds_momentum_is_named_decoupled_and_keeps_its_value(nesterov):
+    def make(model):
+        return torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=5e-4, nesterov=nesterov)
+
+    links = optax.trace(0.9, nesterov), optax.add_decayed_weights(5e-4)
+    (finding,) = run(make, optax.chain(*links, optax.scale(-0.1)), PAIR, total_steps=40).findings
+    assert finding.torch_value == "L2, added to the gradient (0.0005)"
+    assert finding.jax_value == "decoupled (0.0005)"
+    assert run(make, optax.chain(*links[::-1], optax.scale(-0.1)), PAIR).ok
+
+
+@pytest.mark.parametrize("limit", [None, 1.0])
+def test_micro_batches_that_are_summed_are_not_taken_for_another_epsilon_or_limit(limit):
+    def report(*, use_grad_mean):
+        inner = optax.chain(optax.clip_by_global_norm(limit or 1e30), optax.adam(1e-2))
+        tx = optax.MultiSteps(inner, 4, use_grad_mean=use_grad_mean)
+        make = lambda model: torch.optim.Adam(model.parameters(), 1e-2)  # noqa: E731
+        return run(make, tx, PAIR, torch_clip_norm=limit)
+
+    (finding,) = report(use_grad_mean=False).findings
+    assert (finding.cause, finding.jax_value) == ("accumulation", "sum")
+    assert report(use_grad_mean=True).ok

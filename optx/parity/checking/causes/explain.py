@@ -29,6 +29,8 @@ from optx.spec.text import counted
 
 _UNCLIPPED_KINDS = ("zero", "ordinary", "tiny", "spiky", "unclipped")
 _UNDER = {kind: f", under {kind} gradients" for kind in ("zero", "tiny", "spiky", "large")}
+_NEAR_EPSILON = 1e-7
+"""A norm of the gradients at which their scale shows beside Adam's ε."""
 _FAR_OUT = 1e4
 """A weight that is beyond any clamp."""
 
@@ -40,6 +42,9 @@ def find_causes(trial: Trial) -> Causes:
     """Explain a trial in which some tensors differ. It runs both sides again, so needs float64."""
     trial.progress("finding causes", 0.0)
     differing, unclipped = trial.first_steps(), trial.first_steps(*_UNCLIPPED_KINDS)
+    if summed := _summed_micro_batches(trial):
+        everywhere = [(name, summed) for name in differing]
+        return Causes(findings(everywhere, trial.space.pairing.tensors, differing))
     frozen = {n: own for n, step in unclipped.items() if (own := _frozen(trial, n, step))}
     moving = {n: step for n, step in unclipped.items() if n in trial.both_move and n not in frozen}
     soap = dict(_published_soap(trial, moving))
@@ -128,6 +133,24 @@ def _sees_micro_batches(trial: Trial, norm: float) -> bool:
     zeros = np.zeros_like(grads)
     unequal = jax.start(trial.space.everyone, zeros[0]).advance(grads, zeros)
     return _differ(jax.respond(grads, zeros[0]), unequal)
+
+
+def _summed_micro_batches(trial: Trial) -> Difference | None:
+    """Name a sum in place of the mean, which would pass for another ε, limit, rate or decay."""
+    (torch, jax), count = trial.sides, trial.sides.jax.micro_steps
+    if count == 1:
+        return None
+    zeros, is_needed = np.zeros(trial.space.size), False
+    for norm in (_NEAR_EPSILON, trial.scales.unclipped, trial.scales.limit):
+        grads = _gradients(trial, min(norm, trial.scales.clipped))
+        grads[::2] /= count  # Otherwise Adam would hide that all of them are clipped.
+        expected = torch.respond(grads, zeros)
+        if _differ(expected, jax.respond(grads / count, zeros)):
+            return None
+        is_needed = is_needed or _differ(expected, jax.respond(grads, zeros))
+    sentence = f"JAX steps on the sum of {count} micro-batches, and torch on their mean."
+    fix = "Average them, as optax.MultiSteps does with use_grad_mean=True."
+    return Difference("accumulation", "sum", sentence, "mean", "sum", fix) if is_needed else None
 
 
 def _sums_first_gradients(side: Side, grads: Array) -> bool:
