@@ -140,6 +140,20 @@ def curves_of(recipe: "Recipe") -> list[Schedule]:
     return rates + [x for group in recipe.groups for x in scheduled_settings(group).values()]
 
 
+def planned_steps(recipe: "Recipe") -> int | None:
+    """The length of the run that it was made for, if its rate tells one.
+
+    A rate that ends as it reaches its peak is only a warm-up, and the run goes on after it.
+    """
+    curves = [x.source if isinstance(x, External) else x for x in curves_of(recipe)]
+    if not all(isinstance(curve, Schedule) for curve in curves):
+        return None
+    rates = [(x, x.total_steps) for x in curves[: len(recipe.groups)] if x.total_steps]
+    if all(rate.curve(steps + 1).argmax() >= steps - 1 for rate, steps in rates):
+        return None
+    return max(curve.total_steps or 0 for curve in curves)
+
+
 def norm_setting(recipe: "Recipe") -> str | None:
     """The setting by which a step depends on the norm of all gradients, if there is one."""
     if recipe.clip_norm is not None:

@@ -20,6 +20,8 @@ from optx.parity import private_jax
 from optx.parity.adapters.user_code import failure
 from optx.parity.arrays import has_values, placed_like, to_numpy
 from optx.spec.errors import OptxError, listing
+from optx.spec.recipe import planned_steps
+from optx.transforms.engine import recipes_in
 from optx.transforms.saved_trees import Path, plain
 from optx.transforms.state import (
     SLOTS,
@@ -172,6 +174,18 @@ def state_shapes(tx: Any, params: Any) -> Any:
         raise
     except Exception as error:
         raise failure("the Optax chain's init in JAX", "before step 0", error) from error
+
+
+def planned_length(tx: Any, params: Any) -> int | None:
+    """The length of the run that a chain's recipes were made for, if nothing else in it counts.
+
+    Any other link that counts may follow a longer schedule.
+    """
+    state = read_state(tx, state_shapes(tx, params), params)
+    lengths = [planned_steps(recipe) for recipe, _ in recipes_in(tx, params)]
+    if state.others or len(state.counts) != len(state.updates_made) + len(lengths):
+        return None
+    return max(filter(None, lengths), default=None)
 
 
 def injected_chain(opt_state: Any, params: Any) -> tuple[Any, Any] | None:

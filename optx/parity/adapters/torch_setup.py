@@ -14,7 +14,7 @@ from optx.parity.adapters.user_code import as_list, failure, held_by
 from optx.parity.private_torch import gradient_hooks, has_step_hooks
 from optx.spec import checks
 from optx.spec.errors import OptxError
-from optx.spec.recipe import curves_of
+from optx.spec.recipe import curves_of, planned_steps
 from optx_torch import RecipeOptimizer
 from optx_torch.model import describe
 
@@ -93,7 +93,7 @@ class Setup:
 
     def known_length(self) -> int | None:
         """The run's length, if a recipe or a scheduler states it."""
-        lengths = [optimizer.recipe.schedule.total_steps for optimizer in self.ours]
+        lengths = [planned_steps(optimizer.recipe) for optimizer in self.ours]
         lengths += map(torch_schedulers.planned_length, self.schedulers)
         return max(filter(None, lengths), default=None)
 

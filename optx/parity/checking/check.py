@@ -9,6 +9,7 @@ import jax
 import optax
 import torch
 
+from optx.parity.adapters.optax_state import planned_length
 from optx.parity.adapters.torch_setup import MakeOptimizer
 from optx.parity.adapters.user_code import UserCodeError, in_float64_on_the_cpu
 from optx.parity.arrays import spans_processes
@@ -22,7 +23,6 @@ from optx.progress import Progress
 from optx.spec import checks
 from optx.spec.errors import OptxError, listing
 from optx.spec.layout import Layout, check_layout
-from optx.transforms.engine import recipes_in
 from optx_torch.model import describe
 
 
@@ -169,14 +169,13 @@ def _without_gradients(tx: Any, pairing: Pairing, names: Collection[str]) -> Any
 
 
 def _known_length(inputs: Inputs) -> int | None:
-    """The run's length, if torch's set-up or a recipe in the chain states it."""
-    space = inputs.real_space
+    """The longest run that torch's set-up or the chain is made for, if either states one."""
+    space, lengths = inputs.real_space, []
     if space.size > MOST_ELEMENTS:
         space = inputs.proxy_space(uniform_lengths(inputs.pairing))
-    with suppress(UserCodeError):  # The runs report it, if it is not due to the shapes.
-        if length := inputs.torch_side(space).set_up().known_length():
-            return length
-    with suppress(Exception):  # The runs report an `init` that fails.
-        found = recipes_in(inputs.tx, inputs.params)
-        return max((recipe.schedule.total_steps or 0 for recipe, _ in found), default=0) or None
-    return None
+    # The runs report a failure, if it is not due to the shapes.
+    with suppress(UserCodeError):
+        lengths.append(inputs.torch_side(space).set_up().known_length())
+    with suppress(OptxError):
+        lengths.append(planned_length(inputs.tx, inputs.real_space.abstract_tree()))
+    return max(filter(None, lengths), default=None)

@@ -215,6 +215,52 @@ def test_the_length_is_taken_from_whatever_states_it(make, tx):
     assert run(pair(), make, tx, total_steps=None).steps == 25
 
 
+WARM_UP = optx.schedules.linear(0.0, 1e-3, total_steps=20)
+DECAYING = optx.adamw(RECIPE.schedule, weight_decay=0.0)
+
+
+def late_drop(step):
+    return jnp.where(step < 80, 1.0, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("rate", "tx"),
+    [
+        (WARM_UP, optx.adamw(WARM_UP, weight_decay=0.0)),
+        (
+            WARM_UP,
+            optx.adamw(
+                optx.schedules.join([WARM_UP, optx.schedules.constant(1e-3)]), weight_decay=0.0
+            ),
+        ),
+        (RECIPE.schedule, optax.chain(DECAYING, optax.scale_by_schedule(late_drop))),
+        (RECIPE.schedule, optx.adamw(RECIPE.schedule, weight_decay=lambda n: 1.0 - late_drop(n))),
+        (
+            RECIPE.schedule,
+            optax.partition(
+                {"kernel": DECAYING, "bias": optax.adam(RECIPE.schedule)},
+                {"kernel": "kernel", "bias": "bias"},
+            ),
+        ),
+    ],
+    ids=["a warm-up", "a warm-up and a constant", "another link", "another setting", "a part"],
+)
+def test_a_schedule_that_may_be_shorter_than_the_run_gives_it_no_length(rate, tx):
+    def make(model):
+        optimizer = AdamW(model.parameters(), 1.0, weight_decay=0.0)
+        return optimizer, lr_scheduler.LambdaLR(optimizer, rate)
+
+    report = run(pair(), make, tx, total_steps=None)
+    assert (report.verdict, report.steps) == ("inconclusive", 16)
+
+
+def test_the_longest_of_the_stated_lengths_is_compared():
+    decay = optx.schedules.step_decay(0.1, total_steps=40, every=30)
+    make = scheduled(lambda o: lr_scheduler.CosineAnnealingLR(o, 20))
+    tx = optx.adamw(RECIPE.schedule, weight_decay=decay)
+    assert run(pair(), make, tx, total_steps=None).steps == 40
+
+
 def test_the_report_says_what_it_did_not_exercise():
     def update(updates, state, params=None, *, loss=None):
         return updates if loss is None else jax.tree.map(jnp.zeros_like, updates), state
