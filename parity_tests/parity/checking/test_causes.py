@@ -280,3 +280,16 @@ def test_micro_batches_that_are_summed_are_not_taken_for_another_epsilon_or_limi
     (finding,) = report(use_grad_mean=False).findings
     assert (finding.cause, finding.jax_value) == ("accumulation", "sum")
     assert report(use_grad_mean=True).ok
+
+
+def test_a_decay_that_ignores_the_rate_keeps_its_value_beside_an_l2_decay():
+    rate = optx.schedules.warmup_cosine(0.1, total_steps=30)
+
+    def make(model):
+        optimizer = torch.optim.SGD(model.parameters(), 1.0, 0.9, weight_decay=5e-4)
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
+
+    tx = optax.chain(optax.sgd(rate, 0.9), optax.add_decayed_weights(-1e-4))
+    (finding,) = run(make, tx, PAIR, total_steps=30).findings
+    assert finding.jax_value == "decoupled (0.0001 at each step, whatever the rate)"
+    assert finding.fix == "Put optax.add_decayed_weights(0.0005) before the moments."

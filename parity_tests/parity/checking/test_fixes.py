@@ -81,8 +81,8 @@ CATALOGUE = {
         ),
     ),
     "L2 in torch": (
-        "Put optax.add_decayed_weights before the moments",
-        lambda: chain(optax.add_decayed_weights(WD, mask), optax.adam(LR)),
+        DECAY + " before the moments",
+        lambda x: chain(optax.add_decayed_weights(float(x), mask), optax.adam(LR)),
     ),
     "decay outside the schedule": (
         DECAY + " before the learning rate",

@@ -232,7 +232,7 @@ def decay_difference(
         return None  # The same λ: only the rate differs.
     a, b = (rounded(float(curve[np.argmax(np.abs(curve))])) for curve in curves)
     if a and b and is_l2[0] != is_l2[1]:
-        return _l2_difference(a, b, in_torch=bool(is_l2[0]))
+        return _l2_difference(torch, jax, a, b)
     if a and b and torch.ignores_the_rate != jax.ignores_the_rate:
         return _curve_difference(torch, jax, a, b)
     if not (_is_flat(curves[0]) and _is_flat(curves[1])) and not (jax.ignores_the_rate and not a):
@@ -269,13 +269,19 @@ def _curve_difference(torch: Decay, jax: Decay, *per_rate: float) -> Difference:
     return Difference("weight_decay", "curve", sentence, a, b, fix)
 
 
-def _l2_difference(torch: float, jax: float, *, in_torch: bool) -> Difference:
-    a, b = (
-        f"{'L2, added to the gradient' if is_l2 else 'decoupled'} ({x:g})"
-        for is_l2, x in ((in_torch, torch), (not in_torch, jax))
-    )
+def _l2_difference(torch: Decay, jax: Decay, *per_rate: float) -> Difference:
+    def kind(side: Decay, size: float) -> str:
+        if side.ignores_the_rate:
+            return f"decoupled ({rounded(side.shares[0]):g} at each step, whatever the rate)"
+        return f"{'L2, added to the gradient' if side.l2.any() else 'decoupled'} ({size:g})"
+
+    a, b = map(kind, (torch, jax), per_rate)
     sentence = f"The decay of <tensors> is {a} in torch, and {b} in JAX."
-    fix = f"Put optax.add_decayed_weights {'before' if in_torch else 'after'} the moments."
+    fix = f"Put optax.add_decayed_weights({per_rate[0]:g}) before the moments."
+    if not torch.l2.any():
+        fix = f"Put optax.add_decayed_weights({per_rate[0]:g}) after the moments."
+    if torch.ignores_the_rate:
+        fix = f"Put optax.add_decayed_weights({-torch.shares[0]:.7g}) last in the chain."
     return Difference("weight_decay", "l2", sentence, a, b, fix)
 
 
