@@ -48,7 +48,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--draws", type=int, default=6, help="set-ups in each of the property tests")
+    parser.addoption("--draws", type=int, default=10, help="set-ups in each of the property tests")
 
 
 def pytest_runtest_setup():
