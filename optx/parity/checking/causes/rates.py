@@ -263,10 +263,15 @@ def _curve_difference(torch: Decay, jax: Decay, *per_rate: float) -> Difference:
         for side, x in zip((torch, jax), per_rate, strict=True)
     )
     sentence = f"The decay of <tensors> {a} in torch, and {b} in JAX."
-    fix = f"Put optax.add_decayed_weights({per_rate[0]:g}) before the learning rate in the chain."
-    if torch.ignores_the_rate:
-        fix = f"Put optax.add_decayed_weights({-torch.shares[0]:.7g}) last in the chain."
+    fix = _decay_fix(torch, per_rate[0], "before the learning rate in the chain")
     return Difference("weight_decay", "curve", sentence, a, b, fix)
+
+
+def _decay_fix(torch: Decay, per_rate: float, place: str) -> str:
+    """How to give JAX torch's decay, which belongs at `place` if it follows the rate."""
+    if torch.ignores_the_rate:
+        return f"Put optax.add_decayed_weights({-torch.shares[0]:.7g}) last in the chain."
+    return f"Put optax.add_decayed_weights({per_rate:g}) {place}."
 
 
 def _l2_difference(torch: Decay, jax: Decay, *per_rate: float) -> Difference:
@@ -277,11 +282,7 @@ def _l2_difference(torch: Decay, jax: Decay, *per_rate: float) -> Difference:
 
     a, b = map(kind, (torch, jax), per_rate)
     sentence = f"The decay of <tensors> is {a} in torch, and {b} in JAX."
-    fix = f"Put optax.add_decayed_weights({per_rate[0]:g}) before the moments."
-    if not torch.l2.any():
-        fix = f"Put optax.add_decayed_weights({per_rate[0]:g}) after the moments."
-    if torch.ignores_the_rate:
-        fix = f"Put optax.add_decayed_weights({-torch.shares[0]:.7g}) last in the chain."
+    fix = _decay_fix(torch, per_rate[0], f"{'before' if torch.l2.any() else 'after'} the moments")
     return Difference("weight_decay", "l2", sentence, a, b, fix)
 
 
