@@ -162,13 +162,15 @@ def _broadcast(batch: Bucket, operands: list[Any], is_stacked: bool) -> list[Any
 
 def _call_kernel(batch: Bucket, name: str, operands: list[Any], in_place: bool) -> Tensors:
     first, *others = operands
-    # torch's sign of a NaN is 0. These are NaN there, and elsewhere -1 or less.
-    floors = torch._foreach_clamp_max(first, -1.0) if name == "sign" else None
+    if name == "sign":
+        return _signs(batch, first, in_place)
+    options = {"alpha": float(others.pop())} if name == "add_scaled" else {}
     if others and not isinstance(others[-1], list):
         others[-1] = float(others[-1])
-        if name == "mul" and batch.on_host:  # A CPU would make a tensor of it for each of them.
+        # A CPU would make a tensor of it for each of them, as `add` still does without `alpha`.
+        if batch.on_host and name in ("add", "mul"):
             others[-1] = torch.scalar_tensor(others[-1], dtype=batch.dtype, device="cpu")
-    options = {"alpha": others.pop()} if name == "add_scaled" else {}
+            options = {"alpha": 1} if name == "add" else {}
     if in_place and batch.is_whole and sum(map(torch.Tensor.numel, first)) != batch.size:
         # A row's statistic has no room for a matrix.
         lists = (xs for xs in operands if isinstance(xs, list))
@@ -176,6 +178,13 @@ def _call_kernel(batch: Bucket, name: str, operands: list[Any], in_place: bool) 
     kernel = getattr(torch, f"_foreach_{_KERNELS[name]}{'_' if in_place else ''}")
     made = kernel(first, *others, **options)
     results: Tensors = first if in_place else list(made)
-    if floors:
-        torch._foreach_maximum_(results, floors)
     return results
+
+
+def _signs(batch: Bucket, xs: Tensors, in_place: bool) -> Tensors:
+    """torch's own gives 0 for a NaN. Two factors take even the least subnormal number past 1."""
+    largest = torch.finfo(batch.dtype).max
+    xs = _call_kernel(batch, "mul", [xs, largest], in_place)
+    for name, number in ("mul", largest), ("maximum", -1.0), ("minimum", 1.0):
+        _call_kernel(batch, name, [xs, number], in_place=True)
+    return xs
