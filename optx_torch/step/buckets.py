@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from optx_torch.parallel import shards
 # These count elements. On a CPU, a batch's temporaries should stay in cache. Elsewhere they only
 # need a bound, and each batch costs a round of kernel launches.
 _CPU_BATCH, _ACCELERATOR_BATCH = 1 << 19, 1 << 26
-_COMPILED_BATCH = {"means": 1 << 21, "elements": 1 << 25}
+_COMPILED_BATCH = {"means": 1 << 21, "elements": sys.maxsize}
 """Kernels make no temporaries, but an update should find in cache what its means have just read."""
 _TINY = 1 << 13
 """On a CPU, tensors up to this size cost calls rather than memory traffic, and so are stacked."""

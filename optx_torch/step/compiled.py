@@ -7,32 +7,23 @@ first and stores nothing: computing a value twice is quicker than keeping it for
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import torch._inductor
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from optx.spec.algorithms.recording import GRADIENT, PARAMETER, Operation
 from optx.spec.algorithms.running import COMPENSATION
 from optx.spec.errors import first_line
 from optx.spec.rounding import rounding_offset
-from optx_torch.step import precision
+from optx_torch.step import inductor, precision
 from optx_torch.step.buckets import Bucket, Clip, Tensors
 from optx_torch.step.program import SUMS, Program, apply
 from optx_torch.step.reductions import Norms
 
 _TYPICAL_SIZE = 1 << 20
 """What a kernel is tuned for. It takes any size from 2."""
-_KEEPS_CASTS = torch.__version__ >= "2.13.0a0"
-"""The compiler of torch 2.11 drops the cast to 16 bits and back that Kahan summation needs."""
-_OPTIONS = {
-    # Without this a cast to 16 bits and back is dropped, and Kahan summation with it.
-    "emulate_precision_casts": True,
-    # A product and a sum become one instruction, as they are in torch's own kernels.
-    "cpp.enable_floating_point_contract_flag": "fast",
-}
 
 _has_failed = False
 
@@ -58,8 +49,9 @@ class _Kernel(NamedTuple):
     measures: bool
     rounds_stochastically: bool
 
-    def run(self, vector: torch.Tensor, *flats: torch.Tensor) -> Tensors:
-        """`vector` has the clipping factor, the rounding offset and then the scalars."""
+    def run(self, inputs: Tensors) -> Sequence[torch.Tensor]:
+        """First comes a vector of the clipping factor, the rounding offset and the scalars."""
+        vector, *flats = inputs
         clip, offset, *scalars = vector.unbind()
         stored = {name: [x] for (name, _), x in zip(self.arrays, flats, strict=True)}
         wide, copies = precision.widen(stored, self.dtype, self.rounds_stochastically)
@@ -94,33 +86,26 @@ class _Kernel(NamedTuple):
             wide[name][0].copy_(x)
         if self.rounds_stochastically:
             precision.round_stochastically(stored, copies, offset.int())
-        precision.narrow(stored, wide, copies, offset, is_compiled=True)
+        precision.narrow(stored, wide, copies, offset.int(), is_compiled=True)
         return [squares.sum()] if self.measures else []
 
 
 @functools.cache
-def _compile(kernel: _Kernel, threads: int) -> Callable[..., Tensors]:
-    """The number of threads is built into a kernel.
-
-    This is `torch.compile` less its Python front end, whose checks take 50 µs for each call.
-    `_Kernel` and `applies` say all that they would check.
-    """
+def _compile(kernel: _Kernel, threads: int) -> inductor.Function:
+    """The number of threads is built into a kernel. `_Kernel` and `applies` say all else."""
     vector = torch.empty(2 + len(kernel.scalars), dtype=kernel.dtype)
     flats = [torch.empty(_TYPICAL_SIZE, dtype=dtype) for _, dtype in kernel.arrays]
-    graph = make_fx(lambda *inputs: kernel.run(*inputs), tracing_mode="symbolic")(vector, *flats)
-    inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-    compiled: Any = torch._inductor.compile(graph, inputs, _OPTIONS)
-    return compiled  # type: ignore[no-any-return]
+    return inductor.compile_for_any_size(kernel.run, [vector, *flats])
 
 
 def applies(batch: Bucket) -> bool:
     tensors = [x for xs in batch.arrays.values() for x in xs]
     return (
         batch.is_worth_compiling
-        and _KEEPS_CASTS
-        and not (_has_failed or torch._dynamo.config.disable)
+        and inductor.is_available()
+        and not _has_failed
         and not torch.overrides.has_torch_function(tensors)
-        and all(x.is_contiguous() and x.numel() > 1 for x in tensors)
+        and all(map(torch.Tensor.is_contiguous, tensors))
     )
 
 
@@ -142,6 +127,7 @@ def update(
             values[place] = apply(name, [values[source] for source in sources], batch.dtype)
     results = _launch(batch, program, values, clip, measures=norms is not None)
     program.write_scalars(batch, values)
+    torch.autograd.graph.increment_version(batch.arrays[PARAMETER])
     if norms is not None:
         roots = torch.stack([squares for (squares,) in results]).sqrt()
         norms.update(zip(batch.params, roots.unbind(), strict=True))
@@ -156,7 +142,7 @@ def sums(batch: Bucket, program: Program, numbers: dict[int, Any], clip: Clip) -
 
 def _launch(
     batch: Bucket, program: Program, values: dict[int, Any], clip: Clip, *, measures: bool = False
-) -> list[Tensors]:
+) -> list[Sequence[torch.Tensor]]:
     """Call the program's kernel once for each parameter."""
     steps = (program.operations[place] for place in program.steps)
     read = sorted({x for step in steps if step.is_array for x in step.operands if x in values})
@@ -178,8 +164,8 @@ def _launch(
         *map(values.get, read),
     ]
     columns = [x.tolist() if torch.is_tensor(x) else [x] * len(batch.params) for x in given]
-    vectors = [torch.tensor(row, dtype=batch.dtype) for row in zip(*columns, strict=True)]
-    flats = ([x.view(-1).detach() for x in xs] for xs in arrays.values())
+    vectors = torch.from_numpy(np.array(columns).T.copy()).to(batch.dtype).unbind()
+    flats = (map(torch.Tensor.ravel, xs) for xs in arrays.values())
     return _call(kernel, list(zip(vectors, *flats, strict=True)))
 
 
@@ -187,15 +173,15 @@ def _is_condition(x: Any) -> bool:
     return isinstance(x, bool) or getattr(x, "dtype", None) == torch.bool
 
 
-def _call(kernel: _Kernel, calls: Sequence[Sequence[torch.Tensor]]) -> list[Tensors]:
+def _call(kernel: _Kernel, calls: Sequence[Sequence[torch.Tensor]]) -> list[Sequence[torch.Tensor]]:
     """If compiling fails, this batch is finished uncompiled, and later ones run on lists."""
     global _has_failed
     results = []
     if not _has_failed:
         try:
             function = _compile(kernel, torch.get_num_threads())
-            for inputs in calls:
-                results.append(function(*inputs))
+            for inputs in calls:  # A shard may have fewer elements than a kernel takes.
+                results.append((function if inputs[1].numel() > 1 else kernel.run)(list(inputs)))
         except Exception as error:  # No C++ compiler, most often.
             warnings.warn(
                 f"compiling the step failed ({type(error).__name__}: {first_line(error)}), so the "
@@ -203,4 +189,4 @@ def _call(kernel: _Kernel, calls: Sequence[Sequence[torch.Tensor]]) -> list[Tens
                 stacklevel=2,
             )
             _has_failed = True
-    return results + [kernel.run(*inputs) for inputs in calls[len(results) :]]
+    return results + [kernel.run(list(inputs)) for inputs in calls[len(results) :]]

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -69,21 +70,19 @@ def narrow(
     params = wide[PARAMETER]
     if COMPENSATION in stored:
         torch._foreach_copy_(wide[COMPENSATION], params)
+        torch._foreach_copy_(stored[PARAMETER], params)
         if is_compiled and stored[PARAMETER][0].dtype == torch.bfloat16:
             params = list(map(nearest_bfloat16, params))
-            torch._foreach_copy_(stored[PARAMETER], params)
         else:
-            torch._foreach_copy_(stored[PARAMETER], params)
             torch._foreach_copy_(params, stored[PARAMETER])
         torch._foreach_sub_(wide[COMPENSATION], params)
     elif params is not stored[PARAMETER]:
         torch._foreach_copy_(stored[PARAMETER], params)
-    round_state = round_floats if is_compiled else round_bits
     for arrays, buffers in copies:
         if arrays.keys().isdisjoint((PARAMETER, GRADIENT)):
             targets = _joined(stored[name] for name in arrays)
             for buffer in buffers if targets[0].dtype == torch.bfloat16 else ():
-                round_state(buffer, offset)
+                round_bits(buffer, offset)
             torch._foreach_copy_(targets, _joined(arrays.values()))
 
 
@@ -119,31 +118,14 @@ def _copy(arrays: Arrays, dtype: torch.dtype) -> Copy:
 def round_bits(x: torch.Tensor, offset: Offset, dropped: int = 16) -> None:
     """Add `offset` to the last `dropped` bits of a temporary's float32 values, and clear them."""
     single = x.float()
-    # The bound keeps a NaN with all of its bits set, as CUDA makes them, from wrapping round.
-    single.view(torch.int32).clamp_max_(0x7FFF0000).add_(offset).bitwise_and_(-1 << dropped)
+    # CUDA and a CPU's `maximum` make NaNs with all of their bits set, which would wrap round to 0.
+    single.nan_to_num_(math.nan, math.inf, -math.inf)
+    single.view(torch.int32).add_(offset).bitwise_and_(-1 << dropped)
     if single is not x:
         x.copy_(single)
 
 
-def round_floats(x: torch.Tensor, offset: Offset) -> None:
-    """`round_bits` for a compiled kernel, which takes twice as long if it reads floats as integers.
-
-    The float32 values near 2¹⁶x are as far apart as the bfloat16 values near x, so adding that
-    and taking it away again rounds. It may take the other neighbour in a tie, within 2⁻¹⁶ below a
-    power of 2, and from 2¹¹¹ up, where it could overflow and the nearest value is stored.
-    """
-    single = x.float()
-    large = single * 2.0**16
-    gap = (large + single * (1.01 * 2.0**-8)) - large  # It adds between 1/2 and 3/2 of a gap.
-    rounded = (single + gap * (offset * 2.0**-16 - 0.5) + large) - large
-    x.copy_(torch.where(single.abs() < 2.0**111, rounded, single))
-
-
 def nearest_bfloat16(x: torch.Tensor) -> torch.Tensor:
-    """`x.bfloat16().float()` by Veltkamp's splitting, which a kernel waits half as long for.
-
-    The terms are 2⁻¹⁶ of the usual ones, so that none overflows.
-    """
-    small = x * 2.0**-16
-    spread = small + x
-    return (spread - (spread - small)) * 2.0**16
+    """`x.bfloat16().float()` for any `x` but a NaN, in a tenth less of a compiled kernel's time."""
+    bits = x.view(torch.int32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) & (-1 << 16)).view(torch.float32)

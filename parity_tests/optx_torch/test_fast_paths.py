@@ -16,8 +16,7 @@ import optx
 import optx_torch
 from examples.normuon import NorMuon
 from optx.spec.algorithms import recording
-from optx.spec.rounding import rounding_offset
-from optx_torch.step import compiled, precision
+from optx_torch.step import compiled, inductor, precision
 from parity_tests.support import contract
 from parity_tests.support.torch_paths import PATHS, call_the_function_itself, take
 from parity_tests.support.twins import ALGORITHMS, SMALL, Twins, recipe_for, train, weights
@@ -201,18 +200,40 @@ def test_the_compiled_kernel_takes_the_largest_weights_and_moments_as_the_others
     torch.testing.assert_close(moves("compiled"), expected, rtol=contract.BFLOAT16, atol=0)
 
 
-@pytest.mark.parametrize("t", [1, 2, 3, 1000, 65_535])
-def test_both_ways_to_round_state_differ_only_in_ties_and_just_below_powers_of_2(t):
-    torch.manual_seed(t)
-    x = torch.randn(20_000) * 10 ** torch.randint(-30, 30, (20_000,)).float()
-    x[:1000] = 1 + torch.linspace(-0.01, 0.01, 1000)
-    x[-4:] = torch.tensor([0.0, torch.inf, -torch.inf, torch.nan])
-    offset, by_bits, by_floats = rounding_offset(t), x.clone(), x.clone()
-    precision.round_bits(by_bits, offset)
-    precision.round_floats(by_floats, torch.tensor(float(offset)))
-    bits = x.view(torch.int32)
-    is_tie = ((bits + offset) % 65536 == 0) | (bits % 2**23 >= 2**23 - 256)
-    torch.testing.assert_close(by_floats[~is_tie], by_bits[~is_tie], rtol=0, atol=0, equal_nan=True)
+@pytest.mark.filterwarnings("error:compiling the step failed")
+@pytest.mark.parametrize(
+    "path", [*PATHS, pytest.param("compiled", marks=[needs_compiler, pytest.mark.slow])]
+)
+@pytest.mark.parametrize("bits", [-1, 0x7FFFFFFF])
+@pytest.mark.parametrize("stochastic_rounding", [False, True])
+def test_rounding_keeps_a_nan_with_all_of_its_bits_set(
+    stochastic_rounding, bits, path, monkeypatch
+):
+    take(path, monkeypatch)
+    recipe = optx.Recipe(
+        [optx.Group(optx.SGD(0.9))],
+        optx.schedules.constant(0.1),
+        state_dtype="bfloat16",
+        stochastic_rounding=stochastic_rounding,
+    )
+    p = torch.nn.Parameter(torch.ones(40, dtype=torch.bfloat16))
+    optimizer, _ = optx_torch.build(recipe, torch.nn.ParameterList([p]))
+    p.grad_dtype = None
+    p.grad = torch.full([40], bits, dtype=torch.int32).view(torch.float32)
+    optimizer.step()
+    assert p.isnan().all()
+    assert optimizer.state[p]["momentum_buffer"].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_lion_takes_the_sign_of_the_least_and_the_largest_numbers(dtype, path):
+    info = torch.finfo(dtype)
+    p = torch.nn.Parameter(torch.zeros(5, dtype=dtype))
+    p.grad = torch.tensor([info.tiny * info.eps, -info.max, 0.0, -0.3, torch.nan], dtype=dtype)
+    recipe = optx.Recipe([optx.Group(optx.Lion(0.0))], optx.schedules.constant(1.0))
+    optx_torch.build(recipe, torch.nn.ParameterList([p]))[0].step()
+    assert p[:4].tolist() == [-1, 1, 0, 1]
+    assert p[4].isnan()
 
 
 @pytest.mark.parametrize("scale", [1.0, -(2.0**-100), 2.0**126])
@@ -220,7 +241,7 @@ def test_a_kernel_finds_the_nearest_bfloat16_as_a_cast_does_even_in_a_tie(scale)
     between_1_and_2 = torch.arange(127 << 23, 128 << 23, dtype=torch.int32).view(torch.float32)
     x = scale * between_1_and_2
     assert torch.equal(precision.nearest_bfloat16(x), x.bfloat16().float())
-    extremes = torch.tensor([0.0, torch.finfo(torch.bfloat16).min, 2.0**-126])
+    extremes = torch.tensor([0.0, torch.finfo(torch.bfloat16).min, 2.0**-133, torch.inf])
     assert torch.equal(precision.nearest_bfloat16(extremes), extremes)
 
 
@@ -262,7 +283,7 @@ def test_without_a_compiler_the_results_are_the_same_after_one_warning(algorithm
     expected = MIXED.run_torch(recipe, gradients)
     take("compiled", monkeypatch)
     monkeypatch.setattr(compiled, "_compile", compiled._compile.__wrapped__)
-    monkeypatch.setattr(torch._inductor, "compile", lambda *args: 1 / 0)
+    monkeypatch.setattr(inductor, "compile_for_any_size", lambda *args: 1 / 0)
     with pytest.warns(UserWarning, match="compiling the step failed .ZeroDivisionError") as warned:
         got = MIXED.run_torch(recipe, gradients)
     assert len(warned) == 1
