@@ -89,11 +89,18 @@ def _sort(members: Members, algorithm: Algorithm, form_of: FormOf) -> Iterator[M
         columns.append(map(shards.split_of, params))
     if needs_shapes := reach(algorithm) in ("matrix", "anything"):
         columns.append(map(form_of, members.names))
+    elif not all(map(torch.Tensor.is_contiguous, params)):
+        columns.append(map(_order_in_memory, params))
     for alike in members.split_by(*columns):
         device = alike.params[0].device
         if alike.grads[0].is_complex() or alike.grads[0].device != device:
             _refuse_gradients(alike)
         yield from alike.split_by(alike.shapes) if needs_shapes else [alike]
+
+
+def _order_in_memory(p: torch.Tensor) -> tuple[int, ...] | None:
+    """The axes from the outermost to the innermost, unless it is contiguous."""
+    return None if p.is_contiguous() else tuple(sorted(range(p.ndim), key=p.stride, reverse=True))
 
 
 def _have_shapes(xs: Iterable[torch.Tensor], shapes: Iterable[Sequence[int]]) -> bool:
@@ -169,6 +176,9 @@ def _bucket(
         kind[name] = list(map(operator.itemgetter(stored.key), members.states))
     if split is not None and not is_whole:
         arrays = {name: list(map(shards.local, xs, params)) for name, xs in arrays.items()}
+    # The order of the elements is nothing to such an algorithm, and the kernels walk memory.
+    if reach(algorithm) in ("elements", "means") and (order := _order_in_memory(params[0])):
+        arrays = {name: [x.permute(order) for x in xs] for name, xs in arrays.items()}
     h = settings_in_force(group, algorithm, max(members.states[0]["step"], 0) + 1)
     own = tuple((name, stored.slot) for name, stored in slots.items() if name != COMPENSATION)
     return Bucket(algorithm, h, split, params, arrays, own, members.states, form, scalars=scalars)

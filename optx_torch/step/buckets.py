@@ -62,7 +62,10 @@ class Bucket:
     split: shards.Split
     params: list[torch.Tensor]
     arrays: Arrays
-    """Local shards, unless the algorithm needs whole tensors."""
+    """Local shards, unless the algorithm needs whole tensors.
+
+    If it does not tell the axes apart, they are in the order that the parameter has in memory.
+    """
     slots: tuple[tuple[str, Slot], ...]
     """The algorithm's own. A scheduled momentum has its slot even at a step where it is 0."""
     states: list[dict[str, Any]]

@@ -277,6 +277,30 @@ def test_any_memory_layout(name, products):
     twins.assert_close(weights(model), twins.run_torch(recipe, gradients), STEPS, "float32")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("algorithm", [optx.AdamW(), optx.Lamb()], ids=str)
+def test_tensors_of_one_shape_may_differ_in_memory_layout(algorithm, dtype, path):
+    twins = Twins.random({f"{name}.weight": ("conv", (6, 4, 3, 2)) for name in "abcde"})
+    plain, mixed = twins.model(dtype), twins.model(dtype)
+    for layer in mixed.a, mixed.b:
+        layer.to(memory_format=torch.channels_last)
+    mixed.c.weight.data = mixed.c.weight.data.mT.contiguous().mT
+    mixed.d.weight.data = mixed.d.weight.data.repeat(1, 2, 1, 1)[:, :4]
+    for model in plain, mixed:
+        train(model, optx_torch.build(recipe_for(algorithm), model), twins.gradients(STEPS))
+    torch.testing.assert_close(mixed.state_dict(), plain.state_dict())
+
+
+def test_channels_last_weights_take_the_fused_kernel(monkeypatch):
+    kernel, updated = torch._fused_adamw_, []
+    monkeypatch.setattr(
+        torch, "_fused_adamw_", lambda *a, **k: (updated.extend(a[0]), kernel(*a, **k))
+    )
+    model = torch.nn.Conv2d(4, 6, 3).to(memory_format=torch.channels_last)
+    optx_torch.build(recipe_for(optx.AdamW()), model)[0].step()
+    assert {x.data_ptr() for x in updated} == {p.data_ptr() for p in model.parameters()}
+
+
 @pytest.mark.parametrize("algorithm", [optx.Lion(), optx.Lamb()], ids=str)
 def test_without_a_compiler_the_results_are_the_same_after_one_warning(algorithm, monkeypatch):
     recipe, gradients = recipe_for(algorithm), MIXED.gradients(STEPS, "spiky")
