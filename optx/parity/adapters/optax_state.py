@@ -176,16 +176,18 @@ def state_shapes(tx: Any, params: Any) -> Any:
         raise failure("the Optax chain's init in JAX", "before step 0", error) from error
 
 
-def planned_length(tx: Any, params: Any) -> int | None:
+def length_of_recipes(tx: Any, params: Any) -> int | None:
     """The length of the run that a chain's recipes were made for, if nothing else in it counts.
 
     Any other link that counts may follow a longer schedule.
     """
-    state = read_state(tx, state_shapes(tx, params), params)
     lengths = [planned_steps(recipe) for recipe, _ in recipes_in(tx, params)]
+    if not any(lengths):
+        return None
+    state = read_state(tx, state_shapes(tx, params), params)
     if state.others or len(state.counts) != len(state.updates_made) + len(lengths):
         return None
-    return max(filter(None, lengths), default=None)
+    return max(filter(None, lengths))
 
 
 def injected_chain(opt_state: Any, params: Any) -> tuple[Any, Any] | None:

@@ -9,7 +9,7 @@ import jax
 import optax
 import torch
 
-from optx.parity.adapters.optax_state import planned_length
+from optx.parity.adapters.optax_state import length_of_recipes
 from optx.parity.adapters.torch_setup import MakeOptimizer
 from optx.parity.adapters.user_code import UserCodeError, in_float64_on_the_cpu
 from optx.parity.arrays import spans_processes
@@ -177,5 +177,5 @@ def _known_length(inputs: Inputs) -> int | None:
     with suppress(UserCodeError):
         lengths.append(inputs.torch_side(space).set_up().known_length())
     with suppress(OptxError):
-        lengths.append(planned_length(inputs.tx, inputs.real_space.abstract_tree()))
+        lengths.append(length_of_recipes(inputs.tx, inputs.real_space.abstract_tree()))
     return max(filter(None, lengths), default=None)
