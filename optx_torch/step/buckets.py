@@ -147,7 +147,9 @@ class Bucket:
         sizes = [size or 1 for size in map(torch.Tensor.numel, self.params)]
         if len(set(sizes)) == 1:
             return sizes[0]
-        return torch.tensor(sizes, dtype=self.dtype).to(self.device, non_blocking=True)
+        return torch.tensor(sizes, dtype=self.dtype, device="cpu").to(
+            self.device, non_blocking=True
+        )
 
 
 def is_tiny(bucket: Bucket, size: int, count: int) -> bool:
@@ -176,6 +178,8 @@ def batches(bucket: Bucket) -> Iterator[Bucket]:
     ways = shards.count(bucket.split)
     sizes = {shape: shape.numel() // ways for shape in by_shape}
     limit = batch_limit(bucket.device)
+    if bucket.on_host and reach(bucket.algorithm) == "elements":
+        limit //= 2  # It costs few calls, and malloc keeps smaller temporaries for the next batch.
 
     def runs(shapes: Sequence[torch.Size], most: int) -> Iterator[list[int]]:
         run, total = list[int](), 0

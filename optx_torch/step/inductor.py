@@ -1,6 +1,7 @@
 """Compile a function of flat CPU tensors with Inductor. All of its private API is used here."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 from unittest import mock
@@ -37,6 +38,17 @@ def compile_for_any_size(function: Function, examples: Tensors) -> Function:
     So the caller must give contiguous tensors with the examples' dtypes, of one size where the
     examples are, and must tell autograd of those that change. A call empties its list.
     """
+    # As in `torch.compile`, since tracing changes what all threads share.
+    with (
+        torch._dynamo.convert_frame.compile_lock,
+        torch.compiler._compile_session_context(),
+        warnings.catch_warnings(action="ignore"),  # They are torch's, about its own code.
+    ):
+        trace = make_fx(lambda *inputs: function(list(inputs)), _DECOMPOSITIONS, "symbolic")
+        return _bare_kernel(trace(*examples))
+
+
+def _bare_kernel(graph: torch.fx.GraphModule) -> Function:
     # These take a second to import.
     from torch._inductor.codegen.cpp import CppVecOverrides
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -52,7 +64,6 @@ def compile_for_any_size(function: Function, examples: Tensors) -> Function:
         made.append(compile_fx_inner(*arguments, **options))
         return made[-1]
 
-    graph = make_fx(lambda *inputs: function(list(inputs)), _DECOMPOSITIONS, "symbolic")(*examples)
     inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
     with (
         mock.patch.object(CppVecOverrides, "to_dtype_bitcast", staticmethod(to_dtype_bitcast)),

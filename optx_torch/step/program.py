@@ -4,14 +4,13 @@
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from optx.spec.algorithms import recording
+from optx.spec.algorithms import recording, running
 from optx.spec.algorithms.base import Shape
 from optx.spec.algorithms.recording import GRADIENT, PARAMETER, Operation, Record
 from optx.spec.errors import OptxError
@@ -28,7 +27,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "addcdiv": lambda x, y, z, scale: x + scale * y / z,
     "lerp": lambda x, y, weight: x + weight * (y - x),
     "invert": lambda x: ~x if torch.is_tensor(x) else not x,
-    "reciprocal": lambda x: x.reciprocal() if torch.is_tensor(x) else 1 / x if x else math.inf,
+    "reciprocal": lambda x: x.reciprocal() if torch.is_tensor(x) else 1 / x,
 }
 """What the rearranging adds to the methods of `Ops` and Python's operators."""
 
@@ -84,7 +83,8 @@ class Program(NamedTuple):
             elif operation.name == "bias_correction":
                 values[place] = h.bias_correction[operation.detail]
             elif _is_number(operation):
-                values[place] = _function(operation.name)(*map(values.get, operation.operands))
+                operands = (running.as_numbers(values[x]) for x in operation.operands)
+                values[place] = _function(operation.name)(*operands)
         return values
 
 

@@ -61,11 +61,12 @@ def _update(bucket: Bucket, record: Record | None, clip: Clip) -> None:
 def _call_function(batch: Bucket, clip: Clip) -> None:
     """A stack goes through one call under `vmap`, as a stack's layers do in JAX."""
     ops = TorchOps(batch.form, dtype=batch.dtype, device=batch.device)
+    h = running.as_numbers(batch.h)
 
     def rule(
         g: torch.Tensor, state: dict[str, torch.Tensor], p: torch.Tensor
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        return running.run(batch.algorithm, ops, g, state, p, batch.h)
+        return running.run(batch.algorithm, ops, g, state, p, h)
 
     with precision.widened(batch) as arrays:
         for index, (p, g) in enumerate(zip(arrays[PARAMETER], arrays[GRADIENT], strict=True)):

@@ -1,5 +1,6 @@
 """Every path against the algorithm's own function, and the GPU's promises where there is a GPU."""
 
+import concurrent.futures
 import copy
 import functools
 import itertools
@@ -106,6 +107,12 @@ def nested_means(ops, g, a, b, p, h):
     return g / (ops.rms(g - ops.mean(g)) + 1), a, a
 
 
+def unchosen_branches(ops, g, a, b, p, h):
+    root = ops.where(h.t > 3, ops.sqrt(h.t - 3) + (h.t - 2.5) ** 0.5 + ops.log(h.t - 3), 1.0)
+    ratio = ops.where((h.t > 1) & (h.t != 4), 1 / (h.t - 1) + 1 / ops.abs(h.t - 4), 0.5)
+    return root * g, ratio * a + ops.minimum(ops.exp(200.0 * h.t), 1.0) * g, b
+
+
 def rows_and_columns(ops, g, a, b, p, h):
     if g.ndim < 2:
         return g, a, b
@@ -133,7 +140,9 @@ def own(register):
     return recipe
 
 
-@pytest.mark.parametrize("function", [swapped, masks, powers, nested_means, rows_and_columns])
+@pytest.mark.parametrize(
+    "function", [swapped, masks, powers, nested_means, rows_and_columns, unchosen_branches]
+)
 def test_every_path_equals_ones_own_function(function, own):
     assert_every_path_agrees(own(function))
 
@@ -144,6 +153,45 @@ def test_every_path_equals_ones_own_function(function, own):
 @pytest.mark.parametrize("function", [swapped, masks, powers])
 def test_ones_own_function_compiles(function, own):
     assert_every_path_agrees(own(function), ["compiled"], ["float32"])
+
+
+def test_a_branch_that_is_not_chosen_may_divide_by_0_as_in_jax(own):
+    recipe, gradients = own(unchosen_branches), SMALL.gradients(STEPS)
+    SMALL.assert_close(SMALL.run_torch(recipe, gradients), SMALL.run_jax(recipe, gradients), STEPS)
+
+
+@pytest.mark.parametrize("algorithm", [optx.Lamb(), optx.StableAdamW()], ids=str)
+def test_a_step_ignores_the_default_device(algorithm):
+    plain, other = MIXED.model("float32"), MIXED.model("float32")
+    for model, device in (plain, "cpu"), (other, "meta"):
+        optimizer, _ = optx_torch.build(recipe_for(algorithm), model)
+        with torch.device(device):
+            optimizer.step()
+    torch.testing.assert_close(other.state_dict(), plain.state_dict())
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_threads_may_compile_at_once_and_call_what_torch_has_compiled(monkeypatch):
+    take("compiled", monkeypatch)
+    monkeypatch.setattr(compiled, "_compile", compiled._compile.__wrapped__)
+    recipe = optx.Recipe([optx.Group(optx.Lion())], optx.schedules.constant(1.0))
+    doubled, call = torch.compile(lambda x: 2 * x, backend="eager"), torch.nn.Module.__call__
+    doubled(x := torch.ones(9))
+
+    def stepped():
+        p = torch.nn.Parameter(torch.zeros(9))
+        p.grad = x.clone()
+        optx_torch.build(recipe, torch.nn.ParameterList([p]))[0].step()
+        return p.tolist()
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        steps = [pool.submit(stepped) for _ in range(2)]
+        while concurrent.futures.wait(steps, timeout=0.002).not_done:
+            doubled(x)
+    assert [step.result() for step in steps] == [[-1.0] * 9] * 2
+    assert torch.nn.Module.__call__ is call
 
 
 def assert_compensated_paths_agree(algorithm, state_dtype, paths):

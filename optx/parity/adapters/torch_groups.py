@@ -227,7 +227,7 @@ def _our_run(algorithm: Algorithm, decay: float, grads: Array, p: Array) -> tupl
     state, updates = running.fresh_state(algorithm, p), []
     decay = decay / _PEAK_RATE if algorithm.decays_by_schedule else decay
     for t, g in enumerate(grads, 1):
-        h = running.settings_on_host(algorithm, t, _RATE, decay)
+        h = running.as_numbers(running.settings_on_host(algorithm, t, _RATE, decay))
         with np.errstate(all="ignore"):
             update, state = running.run(algorithm, Ops(), g, state, p, h)
         updates.append(update)

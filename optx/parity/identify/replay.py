@@ -199,7 +199,7 @@ def traits(algorithm: Algorithm, shape: Shape) -> Traits:
         try:
             state = running.fresh_state(algorithm, x[0, ...])
             for t in (1, 2):
-                h = running.settings_on_host(algorithm, t, lr**t, weight_decay)
+                h = running.as_numbers(running.settings_on_host(algorithm, t, lr**t, weight_decay))
                 update, state = running.run(algorithm, ops, x[t - 1, ...], state, x[0, ...], h)
         except Exception:  # A user's algorithm need not take every shape.
             return np.full(x[0].size, np.nan)
@@ -330,7 +330,11 @@ class Replay:
         try:
             corrections = running.bias_corrections(type(self.algorithm), numbers, t)
             h = Settings(
-                t=t, lr=rate, bias_correction=corrections, cautious=self.cautious, **numbers
+                t=running.as_numbers(t),
+                lr=rate,
+                bias_correction=corrections,
+                cautious=self.cautious,
+                **numbers,
             )
             for run, state in enumerate(states):
                 g, p = seen.grads[run, step % seen.grads.shape[1], ...], seen.values[run, ...]

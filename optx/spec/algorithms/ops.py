@@ -1,6 +1,5 @@
 """The functions of arrays that an algorithm may use, the same in JAX, torch and NumPy."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -45,15 +44,15 @@ class Ops:
 
     def sqrt(self, x: Array) -> Array:
         """The square root of each element."""
-        return math.sqrt(x) if _is_number(x) else self._xp.sqrt(x)
+        return _on_numbers(np.sqrt, x) if _is_number(x) else self._xp.sqrt(x)
 
     def exp(self, x: Array) -> Array:
         """The exponential of each element."""
-        return math.exp(x) if _is_number(x) else self._xp.exp(x)
+        return _on_numbers(np.exp, x) if _is_number(x) else self._xp.exp(x)
 
     def log(self, x: Array) -> Array:
         """The natural logarithm of each element."""
-        return math.log(x) if _is_number(x) else self._xp.log(x)
+        return _on_numbers(np.log, x) if _is_number(x) else self._xp.log(x)
 
     def abs(self, x: Array) -> Array:
         """The size of each element."""
@@ -61,17 +60,17 @@ class Ops:
 
     def sign(self, x: Array) -> Array:
         """-1, 0 or 1 for each element."""
-        return float(np.sign(x)) if _is_number(x) else self._xp.sign(x)
+        return _on_numbers(np.sign, x) if _is_number(x) else self._xp.sign(x)
 
     def maximum(self, a: Array, b: Array) -> Array:
         """The larger of each pair of elements."""
         a, b = (b, a) if _is_number(a) else (a, b)
-        return max(a, b) if _is_number(a) else self._xp.clip(a, b, None)
+        return _on_numbers(np.maximum, a, b) if _is_number(a) else self._xp.clip(a, b, None)
 
     def minimum(self, a: Array, b: Array) -> Array:
         """The smaller of each pair of elements."""
         a, b = (b, a) if _is_number(a) else (a, b)
-        return min(a, b) if _is_number(a) else self._xp.clip(a, None, b)
+        return _on_numbers(np.minimum, a, b) if _is_number(a) else self._xp.clip(a, None, b)
 
     def lerp(self, a: Array, b: Array, weight: Array) -> Array:
         """`a + weight * (b - a)`, as for one step of a moving average."""
@@ -195,7 +194,46 @@ class Ops:
 
 
 def _is_number(x: Any) -> bool:
-    return type(x) in (int, float)
+    return type(x) in (int, float, Number)
+
+
+def _on_numbers(function: Any, *xs: float) -> Any:
+    """NaN or infinity where `math` would raise. A plain float stays one, for JAX's dtypes."""
+    with np.errstate(all="ignore"):
+        result = function(*xs).item()
+    return Number(result) if Number in map(type, xs) else result
+
+
+def _operators(function: Any) -> tuple[Any, Any]:
+    """A `Number`'s operator and its reflection. An array's own takes over from them."""
+
+    def forward(a: Any, b: Any) -> Any:
+        are_numbers = isinstance(a, int | float) and isinstance(b, int | float)
+        return _on_numbers(function, a, b) if are_numbers else NotImplemented
+
+    return forward, lambda a, b: forward(b, a)
+
+
+class Number(float):
+    """A setting on the host. As in JAX, it gives NaN or infinity where a float would raise.
+
+    An algorithm may divide by 0 in a branch that `ops.where` does not choose. NumPy's own float
+    would not do, since torch takes the results of its comparisons for floats.
+    """
+
+    __add__, __radd__ = _operators(np.add)
+    __sub__, __rsub__ = _operators(np.subtract)
+    __mul__, __rmul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__ = _operators(np.mod)
+    __pow__, __rpow__ = _operators(np.power)
+
+    def __neg__(self) -> float:
+        return Number(super().__neg__())
+
+    def __abs__(self) -> float:
+        return Number(super().__abs__())
 
 
 def _shapes(x: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from optx.spec.algorithms.base import Algorithm, Settings, Shape, Slot, State
-from optx.spec.algorithms.ops import Array, Ops
+from optx.spec.algorithms.ops import Array, Number, Ops
 from optx.spec.errors import OptxError, listing
 from optx.spec.schedule import External, Schedule
 from optx.spec.tensors import Form
@@ -83,6 +83,15 @@ def bias_corrections(cls: type[Algorithm], values: Mapping[str, Any], t: int) ->
         for name, beta in betas.items()
         if beta is not None
     }
+
+
+def as_numbers(x: Any) -> Any:
+    """A setting, or all `Settings`, with a `Number` in place of each plain one."""
+    if isinstance(x, Settings):
+        return Settings(**as_numbers(vars(x)))
+    if isinstance(x, dict):
+        return {name: as_numbers(value) for name, value in x.items()}
+    return Number(x) if type(x) in (int, float) else x
 
 
 def settings_on_host(
@@ -214,7 +223,7 @@ def try_out(algorithm: Algorithm) -> None:
     x = np.linspace(0.5, 1.5, math.prod(shape)).reshape(shape)
     slots = slots_of(algorithm, shape)
     state = {name: np.ones(shape if s.shape is None else s.shape) for name, s in slots.items()}
-    h = settings_on_host(algorithm, 1, 0.1, 0.1)
+    h = as_numbers(settings_on_host(algorithm, 1, 0.1, 0.1))
     for direction_only in (True, False) if algorithm.has_direction else (False,):
         try:
             with np.errstate(all="ignore"):
