@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from optx.spec.algorithms import Algorithm, Settings, Slot, reach
@@ -28,6 +29,10 @@ _LARGE = 1 << 16
 _WORTH_COMPILING = 1 << 22
 """Compiling takes seconds, which only this many elements in large tensors pay back."""
 _HOST = "cpu"
+
+# Until a block this large has been freed, glibc hands each batch's temporaries back to the system,
+# and the page faults double a small model's step. The block is never touched.
+np.empty(32 * _CPU_BATCH, np.uint8)
 
 Tensors = list[torch.Tensor]
 Arrays = dict[str, Tensors]
@@ -178,8 +183,6 @@ def batches(bucket: Bucket) -> Iterator[Bucket]:
     ways = shards.count(bucket.split)
     sizes = {shape: shape.numel() // ways for shape in by_shape}
     limit = batch_limit(bucket.device)
-    if bucket.on_host and reach(bucket.algorithm) == "elements":
-        limit //= 2  # It costs few calls, and malloc keeps smaller temporaries for the next batch.
 
     def runs(shapes: Sequence[torch.Size], most: int) -> Iterator[list[int]]:
         run, total = list[int](), 0
