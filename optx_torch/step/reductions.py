@@ -6,12 +6,11 @@ import torch
 
 from optx.spec.algorithms.recording import GRADIENT
 from optx_torch.parallel import shards
-from optx_torch.step.buckets import Bucket, is_host, working_dtype
+from optx_torch.step.buckets import Bucket, batch_limit, is_host, working_dtype
 
 # torch's CPU norm adds up in float32 from left to right, and is 0.3 % off on 38 million
 # elements. Over rows it stays exact to 1e-5 at worst, and uses every core.
 _SHORTEST_ROW, _ROW, _LONGEST_ROW = 64, 2048, 1 << 15
-_FLOAT16_ROWS = 128
 
 Norms = dict[torch.Tensor, torch.Tensor]
 """By parameter, the norm of this process's part of its gradient."""
@@ -85,7 +84,6 @@ def _norms_of_rows(x: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
             flat[:end].view(-1, _ROW),
             [torch.linalg.vector_norm(flat[end:], dtype=dtype)[None]],
         )
-    if x.dtype == torch.float16:  # Its norms could overflow.
-        parts = x.split(_FLOAT16_ROWS)
-        return rest + [torch.linalg.vector_norm(part, dim=1, dtype=dtype) for part in parts]
-    return [*rest, torch.linalg.vector_norm(x, dim=1).to(dtype)]
+    # A CPU widens by making a copy. Norms in 16 bits would be up to 0.4 % off, or overflow.
+    parts = [x] if x.dtype == dtype else x.split(batch_limit(x.device) // x.shape[1] + 1)
+    return rest + [torch.linalg.vector_norm(part, dim=1, dtype=dtype) for part in parts]

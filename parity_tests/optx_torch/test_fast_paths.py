@@ -405,6 +405,17 @@ def test_a_compiled_norm_of_a_large_gradient_keeps_its_digits():
     assert optimizer.grad_norm.item() == pytest.approx(0.1 * 6_000_001**0.5, rel=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(300, 2100), (70_001,)])
+def test_the_norm_of_a_16_bit_gradient_has_the_digits_of_float32(shape, dtype):
+    p = torch.nn.Parameter(torch.zeros(shape, dtype=dtype))
+    p.grad = torch.full_like(p, 0.013)
+    optimizer, _ = optx_torch.build(recipe_for(optx.AdamW()), torch.nn.ParameterList([p]))
+    expected = p.grad.double().norm().item()
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(expected, rel=1e-5)
+
+
 @pytest.mark.parametrize("name", ["muon", "muon_sum"])
 def test_muon_in_batches_equals_one_at_a_time(name, monkeypatch):
     recipe, gradients = recipe_for(ALGORITHMS[name]), MIXED.gradients(STEPS)
