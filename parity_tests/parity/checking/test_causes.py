@@ -292,4 +292,43 @@ def test_a_decay_that_ignores_the_rate_keeps_its_value_beside_an_l2_decay():
     tx = optax.chain(optax.sgd(rate, 0.9), optax.add_decayed_weights(-1e-4))
     (finding,) = run(make, tx, PAIR, total_steps=30).findings
     assert finding.jax_value == "decoupled (0.0001 at each step, whatever the rate)"
-    assert finding.fix == "Put optax.add_decayed_weights(0.0005) before the moments."
+    assert finding.fix == (
+        "Put optax.add_decayed_weights(0.0005) before the moments. "
+        "Remove the decay that JAX has now."
+    )
+
+
+@pytest.mark.slow
+def test_an_l2_decay_that_is_normalised_is_not_given_as_a_decoupled_one():
+    def make(model):
+        return torch.optim.Adam(model.parameters(), LR, weight_decay=0.01)
+
+    both = chain(optax.add_decayed_weights(0.01), optax.adamw(LR, weight_decay=0.01))
+    (finding,) = run(make, both, PAIR, total_steps=20).findings
+    assert (finding.cause, finding.torch_value, finding.jax_value) == ("unexplained", None, None)
+    assert "decay" in finding.fix
+
+
+def test_adagrads_own_decay_of_the_rate_is_torchs_rate():
+    def make(model):
+        return torch.optim.Adagrad(model.parameters(), 0.01, 0.1, 0, 0.1, eps=0)
+
+    (finding,) = run(make, optax.adagrad(0.01, eps=0.0), PAIR, total_steps=31).findings
+    assert (finding.cause, finding.torch_value, finding.jax_value) == (
+        "learning_rate",
+        0.0025,
+        0.01,
+    )
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+def test_an_update_with_the_wrong_sign_is_mended_by_negating_it(maximize):
+    def make(model):
+        return torch.optim.AdamW(model.parameters(), LR, weight_decay=WD, maximize=maximize)
+
+    tx = optax.adamw(LR if maximize else -LR, weight_decay=WD)
+    (finding,) = run(make, tx, PAIR, total_steps=20).findings
+    assert "opposite sign" in finding.message
+    assert finding.fix.startswith("Put optax.scale(-1) last")
+    mended = chain(optax.scale(-1), tx) if maximize else chain(tx, optax.scale(-1))
+    assert run(make, mended, PAIR, total_steps=20).ok

@@ -327,7 +327,7 @@ OTHERS = {
         lambda m: AdamW(m.parameters(), LR, weight_decay=WD),
         adamw(),
         "weight_decay",
-        "Make the decay's mask True there",
+        "Make the decay's mask True for the tensors that decay in torch",
         lambda: adamw(mask=None),
     ),
     "a decay that ignores the rate in torch": small(

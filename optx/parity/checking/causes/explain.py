@@ -290,6 +290,7 @@ def _clipping_difference(
             f"Put optx.clip_grad_norm({rounded(torch.limit):g}) first in the chain, "
             "outside any partition."
         )
+        fix += " Remove the clipping of the updates." * (jax.on_updates and not torch.on_updates)
     sentence = f"torch {_how(torch)}, and JAX {_how(jax)}."
     slack = 2 * CLIPPING_EPSILON + SAME_SETTING * (torch.limit or 0)
     if torch.limit and jax.limit and abs(torch.limit - jax.limit) <= slack:
@@ -331,6 +332,11 @@ def _the_rest(trial: Trial, names: Sequence[str], so_far: Found) -> Found:
     fix = "No known cause reproduces this; report.plot() shows where it happens."
     if {kind for _, kind in starts} == {"tiny"}:
         fix = "Only tiny gradients show it, so look at ε and at where it is added."
+    elif step < trial.short_run_steps and kind == "zero":
+        fix = (
+            "It shows without a gradient, so compare the weight decays: their sizes, and whether "
+            "each side adds its own to the gradient, to the update or to both."
+        )
     elif step >= trial.short_run_steps:
         fix = "Look for a setting that changes at that step on one side only."
     difference = Difference("unexplained", "", sentence, None, None, fix)

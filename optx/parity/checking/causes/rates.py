@@ -25,6 +25,10 @@ from optx.spec.algorithms.newton_schulz import matrices
 from optx.spec.text import counted
 
 OTHER_CURVE = "Give JAX torch's rate at every step, with optx.schedules.from_values."
+_NEGATE = (
+    "Put optax.scale(-1) last in the chain, since Optax adds its updates; or first, if torch has "
+    "maximize=True."
+)
 _SHIFTS = (1, -1, 2, -2)
 _ARGUMENTS = {
     "total_steps": "has another length",
@@ -83,7 +87,7 @@ def rate_difference(
     if worst != first:
         sentence += f", and most at step {worst:,}: {both(torch[worst], jax[worst])}"
     # A factor or a shift mends all groups at once, and a schedule only those that have it.
-    if whole_run and not (group and fix) and (code := schedule_code(torch)):
+    if whole_run and kind != "sign" and not (group and fix) and (code := schedule_code(torch)):
         fix = f"Pass learning_rate={code}."
         if group:
             fix = f"For that tensor, pass learning_rate={code}. Each other group needs its own."
@@ -96,6 +100,8 @@ def _relation(torch: Array, jax: Array, tolerance: float, floor: float) -> tuple
     factor = float(jax @ torch / (torch @ torch)) if torch.any() else 0.0
     if factor and abs(factor - 1) > tolerance and np.all(np.abs(jax - factor * torch) <= floor):
         factor = shortest_decimal(factor, max(_SHOWN, tolerance / 30))
+        if factor < 0:
+            return "sign", f"has the opposite sign, {factor:.8g} times torch's", _NEGATE
         what = f"has another peak, {factor:.8g} times torch's"
         return "peak", what, f"Multiply it by {1 / factor:.8g}."
     for shift in _SHIFTS:
@@ -283,6 +289,7 @@ def _l2_difference(torch: Decay, jax: Decay, *per_rate: float) -> Difference:
     a, b = map(kind, (torch, jax), per_rate)
     sentence = f"The decay of <tensors> is {a} in torch, and {b} in JAX."
     fix = _decay_fix(torch, per_rate[0], f"{'before' if torch.l2.any() else 'after'} the moments")
+    fix += " Remove the decay that JAX has now."
     return Difference("weight_decay", "l2", sentence, a, b, fix)
 
 
@@ -292,7 +299,7 @@ def _mask_difference(torch: float, jax: float, is_l2: bool, decays: Sequence[boo
         fix = "Pass a mask that is False there." if decays[0] else "Pass weight_decay=0."
         return Difference("weight_decay", "mask", sentence, torch, jax, fix)
     sentence = f"<tensors> decay<s> in torch ({torch:g}) and not in JAX."
-    fix = "Make the decay's mask True there."
+    fix = "Make the decay's mask True for the tensors that decay in torch, and for no others."
     if not decays[1]:
         place = "the moments" if is_l2 else "the learning rate"
         fix = (

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from optx.parity.arrays import Array
-from optx.parity.checking.causes.findings import FITTED, Difference, close, ratio
+from optx.parity.checking.causes.findings import FITTED, SAME_CURVE, Difference, close, ratio
 from optx.parity.checking.causes.rates import (
     Decay,
     caution_difference,
@@ -77,7 +77,10 @@ class _Context:
     trial: Trial
     name: str
     shares: list[Array]
-    """For each side and each of the first steps, the share of it that decays without a gradient."""
+    """For each side and each of the first steps, the share of it that decays without a gradient.
+
+    It is empty unless that is one share at any size, as it is not if L2 decay gets normalised.
+    """
     any_decay: list[bool]
     """For each side, whether any tensor decays there."""
     group: str | None
@@ -89,6 +92,13 @@ class _Context:
     def declared(self) -> Array | None:
         """The rate that its group states in torch."""
         return self.trial.declared_rates.get(self.name)
+
+    def steps_at_its_stated_rate(self, torch: Fit) -> bool:
+        """Only a stock optimizer is sure to go on as it began. Adagrad may lower the rate."""
+        if self.declared is None or not self.trial.dry_run.stock:
+            return False
+        stated = self.declared[: torch.steps]
+        return not stated.any() or ratio(torch.rates, stated, SAME_CURVE) is not None
 
     def tolerance(self, noise: float) -> float:
         """The relative error of a rate whose fit left this error."""
@@ -184,18 +194,22 @@ def _fit_first_steps(
 def _contexts(trial: Trial, names: Sequence[str]) -> dict[str, _Context]:
     """Without a gradient, all that moves a tensor is its decay."""
     zeros, ones = np.zeros((trial.short_run_steps, trial.space.size)), np.ones(trial.space.size)
-    decays = [-side.respond(zeros, ones) for side in trial.sides]
+    decays, doubled = (
+        np.array([side.respond(zeros, size * ones) / -size for side in trial.sides])
+        for size in (1, 2)
+    )
+    places = {name: np.s_[..., trial.space.slices[name]] for name in names}
     peaks = {rates.max() for rates in {id(x): x for x in trial.declared_rates.values()}.values()}
     any_decay = [bool(own.any()) for own in decays]
     return {
         name: _Context(
             trial,
             name,
-            [own[:, trial.space.slices[name]].mean(axis=1) for own in decays],
+            list(decays[at].mean(axis=-1)) if close(decays[at], doubled[at], SAME_CURVE) else [],
             any_decay,
             name if len(peaks) > 1 else None,
         )
-        for name in names
+        for name, at in places.items()
     }
 
 
@@ -397,8 +411,7 @@ def _explain_whole_run(
         known = so_far.get(name, Explanation()).differences
         only_the_rate = all(x.cause == "learning_rate" for x in known)
         own = _compare_updates(observed[name], context) if only_the_rate else None
-        # Only a stock optimizer is sure to step at the rate that it states.
-        if name in fits and not (own and trial.dry_run.stock):
+        if name in fits and not (own and context.steps_at_its_stated_rate(fits[name][0])):
             fitted = by_fits(name)
             own = fitted if fitted and fitted.differences else own
         if own:
