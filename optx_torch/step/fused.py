@@ -6,12 +6,12 @@ AdamW's kernel runs the Adam kinds, given the `Factors` of each.
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 
-from optx.spec.algorithms import SGD, Adam, AdamW, AdamWScale, StableAdamW, running
+from optx.spec.algorithms import SGD, Adam, AdamW, AdamWScale, Ops, StableAdamW, running
 from optx.spec.algorithms.recording import GRADIENT, PARAMETER
 from optx_torch.step.buckets import Arrays, Bucket, Clip
-from optx_torch.step.ops import TorchOps
 
 _IN_ORDER = operator.itemgetter(PARAMETER, GRADIENT, "mu", "nu")
 
@@ -52,7 +52,9 @@ def update(bucket: Bucket, arrays: Arrays, clip: Clip, means: torch.Tensor | Non
         torch._fused_sgd_(arrays[PARAMETER], arrays[GRADIENT], arrays["momentum_sum"], **options)
         return
     assert isinstance(algorithm, Adam)
-    step, decay, eps = algorithm._factors(TorchOps(), h, None if means is None else means.double())
+    mean = None if means is None else np.array(means.tolist())  # NumPy's calls cost far less.
+    with np.errstate(all="ignore"):
+        step, decay, eps = algorithm._factors(Ops(), h, mean)
     rates, shrinks = h.lr * step, h.lr * h.weight_decay * decay
     if type(algorithm) is AdamWScale:  # Its decay comes after the step, and so shrinks that too.
         rates = rates * (1 - shrinks)
@@ -68,6 +70,6 @@ def update(bucket: Bucket, arrays: Arrays, clip: Clip, means: torch.Tensor | Non
     if means is None:
         run(_IN_ORDER(arrays), rates, shrinks)
         return
-    each = (x.tolist() if torch.is_tensor(x) else [x] * len(means) for x in (rates, shrinks))
+    each = (np.broadcast_to(x, len(means)).tolist() for x in (rates, shrinks))
     for p, g, mu, nu, rate, shrink in zip(*_IN_ORDER(arrays), *each, strict=True):
         run(([p], [g], [mu], [nu]), rate, shrink)

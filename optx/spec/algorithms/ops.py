@@ -1,5 +1,6 @@
 """The functions of arrays that an algorithm may use, the same in JAX, torch and NumPy."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -208,8 +209,12 @@ def _operators(function: Any) -> tuple[Any, Any]:
     """A `Number`'s operator and its reflection. An array's own takes over from them."""
 
     def forward(a: Any, b: Any) -> Any:
-        are_numbers = isinstance(a, int | float) and isinstance(b, int | float)
-        return _on_numbers(function, a, b) if are_numbers else NotImplemented
+        if not (isinstance(a, int | float) and isinstance(b, int | float)):
+            return NotImplemented
+        try:
+            return Number(function(float(a), float(b)))
+        except (ArithmeticError, TypeError):  # The power of a negative float may be complex.
+            return Number(_on_numbers(function, np.float64(a), np.float64(b)))
 
     return forward, lambda a, b: forward(b, a)
 
@@ -221,13 +226,13 @@ class Number(float):
     would not do, since torch takes the results of its comparisons for floats.
     """
 
-    __add__, __radd__ = _operators(np.add)
-    __sub__, __rsub__ = _operators(np.subtract)
-    __mul__, __rmul__ = _operators(np.multiply)
-    __truediv__, __rtruediv__ = _operators(np.divide)
-    __floordiv__, __rfloordiv__ = _operators(np.floor_divide)
-    __mod__, __rmod__ = _operators(np.mod)
-    __pow__, __rpow__ = _operators(np.power)
+    __add__, __radd__ = _operators(operator.add)
+    __sub__, __rsub__ = _operators(operator.sub)
+    __mul__, __rmul__ = _operators(operator.mul)
+    __truediv__, __rtruediv__ = _operators(operator.truediv)
+    __floordiv__, __rfloordiv__ = _operators(operator.floordiv)
+    __mod__, __rmod__ = _operators(operator.mod)
+    __pow__, __rpow__ = _operators(operator.pow)
 
     def __neg__(self) -> float:
         return Number(super().__neg__())

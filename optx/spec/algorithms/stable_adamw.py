@@ -48,8 +48,8 @@ class StableAdamW(Adam):
 
     def _statistic(self, ops: Ops, g: Array, state: State, p: Array, h: Settings) -> Array:
         floor = h.eps**2 * h.bias_correction["b2"]  # `_factors` corrects the bias.
-        bottom, again = ops.maximum(second_moment(g, state, h), floor), ops._gradient_again(g)
-        return again * again / bottom
+        again = ops._gradient_again(g)
+        return again * again / ops.maximum(second_moment(g, state, h), floor)
 
     def _factors(self, ops: Ops, h: Settings, mean: Array) -> Factors:
         # A square that overflows makes the mean NaN. As in optimi, the rate then stays as it is.
