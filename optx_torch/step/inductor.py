@@ -20,6 +20,9 @@ _OPTIONS = {
     "emulate_precision_casts": True,
     # A product and a sum become one instruction, as they are in torch's own kernels.
     "cpp.enable_floating_point_contract_flag": "fast",
+    # Splitting a long formula leaves a part that reads only float32. The loop then loads half
+    # vectors of bfloat16, in four times as long.
+    "realize_acc_reads_threshold": 100,
     "size_asserts": False,
 }
 _DECOMPOSITIONS: Any = {
