@@ -1,6 +1,6 @@
 """Sums over whole tensors that keep their digits, and the gradients' norm."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 
 import torch
 
@@ -48,9 +48,11 @@ def squared_norm(
 def _total_of_squares(xs: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
     short, vectors, parts = [], [], []
     if is_host(xs[0].device):
+        # One buffer serves all 16-bit tensors. A copy of each would scatter the process's heap.
+        room = xs[0].new_empty(batch_limit(xs[0].device) + _LONGEST_ROW, dtype=dtype)
         for x, size in zip(xs, map(torch.Tensor.numel, xs), strict=True):
             if size > _LONGEST_ROW:
-                parts += _norms_of_rows(x, dtype)
+                parts += _norms_of_rows(x, dtype, room)
             elif size <= _ROW and x.ndim == 1:
                 vectors.append(x)
             else:
@@ -74,8 +76,10 @@ def norms(xs: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.stack(torch._foreach_norm(list(xs), 2, dtype=dtype))
 
 
-def _norms_of_rows(x: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
-    """Vectors whose squares add up to those of `x`."""
+def _norms_of_rows(
+    x: torch.Tensor, dtype: torch.dtype, room: torch.Tensor | None = None
+) -> list[torch.Tensor]:
+    """Vectors whose squares add up to those of `x`, which is widened in `room` if it must be."""
     rest = []
     if not (x.ndim == 2 and _SHORTEST_ROW <= x.shape[1] <= _LONGEST_ROW and x.stride(1) == 1):
         flat = x.reshape(-1)
@@ -84,6 +88,8 @@ def _norms_of_rows(x: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
             flat[:end].view(-1, _ROW),
             [torch.linalg.vector_norm(flat[end:], dtype=dtype)[None]],
         )
-    # A CPU widens by making a copy. Norms in 16 bits would be up to 0.4 % off, or overflow.
-    parts = [x] if x.dtype == dtype else x.split(batch_limit(x.device) // x.shape[1] + 1)
+    parts: Iterable[torch.Tensor] = [x]
+    if room is not None and x.dtype != dtype:  # Norms in 16 bits are 0.4 % off, or overflow.
+        rows = x.split(len(room) // x.shape[1])
+        parts = (room[: part.numel()].view_as(part).copy_(part) for part in rows)
     return rest + [torch.linalg.vector_norm(part, dim=1, dtype=dtype) for part in parts]
