@@ -23,7 +23,6 @@ _OPTIONS = {
     # Splitting a long formula leaves a part that reads only float32. The loop then loads half
     # vectors of bfloat16, in four times as long.
     "realize_acc_reads_threshold": 100,
-    "size_asserts": False,
 }
 _DECOMPOSITIONS: Any = {
     # `round_bits` leaves infinities as they are, so the kernel need not look for them.
