@@ -48,11 +48,10 @@ def squared_norm(
 def _total_of_squares(xs: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
     short, vectors, parts = [], [], []
     if is_host(xs[0].device):
-        # One buffer serves all 16-bit tensors. A copy of each would scatter the process's heap.
-        room = xs[0].new_empty(batch_limit(xs[0].device) + _LONGEST_ROW, dtype=dtype)
+        room = _room_to_widen(xs[0], dtype)
         for x, size in zip(xs, map(torch.Tensor.numel, xs), strict=True):
             if size > _LONGEST_ROW:
-                parts += _norms_of_rows(x, dtype, room)
+                parts += _norms_of_rows(x, room)
             elif size <= _ROW and x.ndim == 1:
                 vectors.append(x)
             else:
@@ -60,7 +59,7 @@ def _total_of_squares(xs: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.T
     else:
         short = list(xs)
     if vectors:  # Copying one costs less than a call of its own.
-        parts += _norms_of_rows(torch.cat(vectors).to(dtype), dtype)
+        parts += _norms_of_rows(torch.cat(vectors).to(dtype), room)
     if short:
         parts.append(torch.stack(torch._foreach_norm(short, 2, dtype=dtype)))
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).square_().sum()
@@ -70,17 +69,21 @@ def norms(xs: Sequence[torch.Tensor]) -> torch.Tensor:
     """One for each tensor, in float32 or better."""
     dtype = working_dtype(xs[0])
     if is_host(xs[0].device) and max(map(torch.Tensor.numel, xs)) > _LONGEST_ROW:
+        room = _room_to_widen(xs[0], dtype)
         return norms(
-            [torch.cat(_norms_of_rows(x, dtype)) if x.numel() > _LONGEST_ROW else x for x in xs]
+            [torch.cat(_norms_of_rows(x, room)) if x.numel() > _LONGEST_ROW else x for x in xs]
         )
     return torch.stack(torch._foreach_norm(list(xs), 2, dtype=dtype))
 
 
-def _norms_of_rows(
-    x: torch.Tensor, dtype: torch.dtype, room: torch.Tensor | None = None
-) -> list[torch.Tensor]:
+def _room_to_widen(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """One buffer for all 16-bit tensors. A copy of each would scatter the process's heap."""
+    return like.new_empty(batch_limit(like.device) + _LONGEST_ROW, dtype=dtype)
+
+
+def _norms_of_rows(x: torch.Tensor, room: torch.Tensor) -> list[torch.Tensor]:
     """Vectors whose squares add up to those of `x`, which is widened in `room` if it must be."""
-    rest = []
+    rest, dtype = [], room.dtype
     if not (x.ndim == 2 and _SHORTEST_ROW <= x.shape[1] <= _LONGEST_ROW and x.stride(1) == 1):
         flat = x.reshape(-1)
         end = len(flat) // _ROW * _ROW
@@ -89,7 +92,7 @@ def _norms_of_rows(
             [torch.linalg.vector_norm(flat[end:], dtype=dtype)[None]],
         )
     parts: Iterable[torch.Tensor] = [x]
-    if room is not None and x.dtype != dtype:  # Norms in 16 bits are 0.4 % off, or overflow.
+    if x.dtype != dtype:  # Norms in 16 bits are 0.4 % off, or overflow.
         rows = x.split(len(room) // x.shape[1])
         parts = (room[: part.numel()].view_as(part).copy_(part) for part in rows)
     return rest + [torch.linalg.vector_norm(part, dim=1, dtype=dtype) for part in parts]
