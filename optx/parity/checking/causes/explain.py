@@ -290,7 +290,8 @@ def _clipping_difference(
             f"Put optx.clip_grad_norm({rounded(torch.limit):g}) first in the chain, "
             "outside any partition."
         )
-        fix += " Remove the clipping of the updates." * (jax.on_updates and not torch.on_updates)
+        if jax.on_updates and not torch.on_updates:
+            fix += " Remove the clipping of the updates."
     sentence = f"torch {_how(torch)}, and JAX {_how(jax)}."
     slack = 2 * CLIPPING_EPSILON + SAME_SETTING * (torch.limit or 0)
     if torch.limit and jax.limit and abs(torch.limit - jax.limit) <= slack:

@@ -135,7 +135,7 @@ def explain_tensors(trial: Trial, first_steps: Mapping[str, int]) -> dict[str, E
         if own := (
             (_compare_fits(fits[name], seen, context) if name in fits else None)
             or _compare_updates(seen, context)
-            or _compare_updates(seen, context, context.shares)
+            or (_compare_updates(seen, context, context.shares) if context.shares else None)
         ):
             found[name] = own
             if own.rates and name not in trial.probes.orthogonalized[0]:
