@@ -289,7 +289,7 @@ def test_a_kernel_finds_the_nearest_bfloat16_as_a_cast_does_even_in_a_tie(scale)
     between_1_and_2 = torch.arange(127 << 23, 128 << 23, dtype=torch.int32).view(torch.float32)
     x = scale * between_1_and_2
     assert torch.equal(precision.nearest_bfloat16(x), x.bfloat16().float())
-    extremes = torch.tensor([0.0, torch.finfo(torch.bfloat16).min, 2.0**-133, torch.inf])
+    extremes = torch.tensor([0.0, torch.finfo(torch.bfloat16).min, 2.0**-126, 2.0**-133, torch.inf])
     assert torch.equal(precision.nearest_bfloat16(extremes), extremes)
 
 
